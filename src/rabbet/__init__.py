@@ -1,0 +1,1 @@
+"""Language-model conversations on your own machine."""
