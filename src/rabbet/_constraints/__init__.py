@@ -1,0 +1,1 @@
+"""What may come next, over any vocabulary. Nothing else imports `llguidance`."""

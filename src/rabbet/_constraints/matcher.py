@@ -1,0 +1,106 @@
+"""Follows a reply through a grammar: masks and forced tokens."""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from types import SimpleNamespace
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from rabbet._errors import SchemaError
+from rabbet._prompt import Special
+from rabbet._vocabulary import Vocabulary
+
+_SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens; no UTF-8 text holds this byte
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Matcher:
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+
+    @property
+    def finished(self) -> bool:
+        """The text is whole, and nothing can follow."""
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    @property
+    def accepting(self) -> bool:
+        """The text could end here."""
+        return self._matcher.is_accepting()
+
+    @property
+    def error(self) -> str:
+        return _first_cause(self._matcher.get_error())
+
+    def mask(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, count=len(self._vocabulary.pieces), bitorder="little").view(np.bool_)
+        # A failed matcher offers the end token, which would pass a broken reply off as whole.
+        return np.zeros_like(allowed) if self._matcher.is_error() else allowed
+
+    def consume(self, tokens: Sequence[int]) -> bool:
+        return self._matcher.consume_tokens(list(tokens))
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next, split as the model itself would split them."""
+        return self._matcher.compute_ff_tokens()
+
+    def expected(self) -> list[int]:
+        """The likeliest tokens for dictated text that is not forced, because a longer token could also begin so."""
+        text = self._matcher.compute_ff_bytes()
+        return [] if _SPECIAL_MARK in text else self._vocabulary.encode(text.decode(errors="ignore").encode())
+
+    def allows(self, tokens: Sequence[int]) -> int:
+        """How many of the tokens could follow. Looser than the mask, so only good for guesses."""
+        return self._matcher.validate_tokens(list(tokens))
+
+
+class Matchers:
+    """Compiles grammars for one vocabulary, and keeps the latest."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._tokenizer = cache(lambda: _tokenizer(vocabulary))
+        self._compiled = lru_cache(maxsize=32)(self._compile)
+
+    def start(self, grammar: str) -> Matcher:
+        return Matcher(self._compiled(grammar).deep_copy(), self._vocabulary)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise SchemaError(f"the schema cannot be enforced: {_first_cause(matcher.get_error())}")
+        return matcher
+
+
+_END = Special(256, "<|end|>")
+BYTES = Matchers(Vocabulary([*(bytes([byte]) for byte in range(256)), _END], list, frozenset({_END.id})))
+"""Matchers whose tokens are single bytes, to try a grammar on text without a model."""
+
+
+def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    spellings = [
+        _SPECIAL_MARK + (piece.text.encode() or b"<>") if isinstance(piece, Special) else _unless_marked(piece)
+        for piece in vocabulary.pieces
+    ]
+    ends = sorted(vocabulary.ends)
+    described = _Described(tokens=spellings, eos_token_id=ends[0], bos_token_id=None, encode=vocabulary.encode)
+    return LLTokenizer(TokenizerWrapper(described), eos_token=ends)
+
+
+class _Described(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        return list(self.encode(text))
+
+
+def _unless_marked(piece: bytes) -> bytes:
+    return b"" if piece.startswith(_SPECIAL_MARK) else piece
+
+
+def _first_cause(error: str) -> str:
+    """llguidance's message without its position in, and its excerpt of, a grammar that the user never saw."""
+    cause = error.split("\n   1 |")[0].split("failed to compile JSON schema: ")[-1]
+    return " ".join(cause.split())[:300]

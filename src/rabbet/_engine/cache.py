@@ -1,0 +1,186 @@
+"""Knows which tokens have been read and where their state is, so that nothing is read twice."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rabbet._engine.parking import Block, clip, park, size_of, unpark
+from rabbet._engine.runtime import Runtime, State
+from rabbet._engine.transcript import Transcript, spell_all
+
+MAX_IDLE = 256
+MAX_CHECKPOINTS = 6  # for each sequence
+
+
+@dataclass(frozen=True)
+class Loan:
+    """Cells in the runtime that another sequence filled."""
+
+    lender: object
+    start: int
+    end: int
+
+
+@dataclass(eq=False)
+class Entry:
+    transcript: Transcript
+    read: int = 0  # how many of the tokens have state
+    slot: int | None = None  # None while parked
+    blocks: list[Block] = field(default_factory=list)
+    checkpoints: dict[int, State] = field(default_factory=dict)  # by the number of tokens read
+    loans: list[Loan] = field(default_factory=list)
+    reply_from: int = 0  # the last turn boundary of the prompt
+    mark: object = field(default_factory=object)  # stands for this entry in loans, without keeping its state alive
+
+    def cells(self) -> list[Loan]:
+        return [*self.loans, Loan(self.mark, self.loans[-1].end if self.loans else 0, self.read)]
+
+
+@dataclass(frozen=True)
+class Match:
+    """`source`'s first `kept` tokens spell the same as the prompt's first `covered`."""
+
+    source: Entry | None = None
+    kept: int = 0
+    covered: int = 0
+
+
+class Cache:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._capacity = runtime.capacity
+        self._spellings = spell_all(runtime.vocabulary)
+        self.running: list[Entry] = []
+        self.idle: list[Entry] = []  # the least recently used first
+
+    def transcribe(self, tokens: Sequence[int]) -> Transcript:
+        return Transcript(self._spellings, tokens)
+
+    def free_cells(self) -> int:
+        """Idle entries do not count: they are parked before anything else runs."""
+        filled: dict[object, int] = {}
+        for entry in self.running:
+            for cells in entry.cells():
+                filled[cells.lender] = max(filled.get(cells.lender, 0), cells.end - cells.start)
+        return self._capacity.cells - sum(filled.values())
+
+    def find(self, prompt: Transcript) -> Match:
+        """The best start for `prompt`. Its last token is always left to read, since that gives the first logits."""
+        entries = [*self.running, *reversed(self.idle)]
+        return max((self._match(entry, prompt) for entry in entries), key=lambda m: m.covered, default=Match())
+
+    def cells_to_open(self, prompt: Transcript, match: Match) -> int:
+        unread = len(prompt) - match.covered
+        if match.source is None or match.source in self.running:
+            return unread
+        return max(match.kept + unread, match.source.read if self._capacity.needs_checkpoints else 0)
+
+    def open(self, prompt: Transcript, match: Match) -> Entry:
+        """A running entry for the prompt, in a slot that holds all that could be reused."""
+        source = match.source
+        if source in self.idle and self._supersedes(match):
+            self.idle.remove(source)
+        self.park_idle(keep_in_place=source)
+        taken = {entry.slot for entry in self.running}
+        entry = Entry(prompt, slot=next(slot for slot in range(self._capacity.slots) if slot not in taken))
+        if source and self._resume(entry, source, match.kept):
+            entry.transcript = self.transcribe(source.transcript.tokens[: match.kept] + prompt.tokens[match.covered :])
+            entry.read = match.kept
+        self.running.append(entry)
+        self._trim()
+        return entry
+
+    def close(self, entry: Entry) -> None:
+        """The entry turns idle. It stays in its slot for now, since the next prompt most often continues it."""
+        self.running.remove(entry)
+        entry.transcript.truncate(entry.read)
+        self.idle.append(entry)
+        if self.running or not entry.read:
+            self.park_idle()
+            self._trim()
+
+    def discard(self, entry: Entry) -> None:
+        assert entry.slot is not None
+        self.running.remove(entry)
+        self._runtime.rewind(entry.slot, 0)
+
+    def checkpoint(self, entry: Entry) -> None:
+        assert entry.slot is not None
+        entry.checkpoints[entry.read] = self._runtime.save(entry.slot, checkpoint=True)
+        if len(entry.checkpoints) > MAX_CHECKPOINTS:
+            # The first stays: it ends the system prompt, which other chats share.
+            del entry.checkpoints[sorted(entry.checkpoints)[1]]
+        self._trim()
+
+    def park_idle(self, keep_in_place: Entry | None = None) -> None:
+        for entry in self.idle:
+            if entry.slot is not None:
+                entry.blocks = park(self._runtime, entry.slot, entry.blocks, entry.read)
+                if entry is not keep_in_place:
+                    self._runtime.rewind(entry.slot, 0)
+                    entry.slot = None
+
+    def reset(self) -> None:
+        """After a failure nothing in the runtime can be trusted. What was parked still can."""
+        self.running.clear()
+        self.idle = [entry for entry in self.idle if entry.slot is None]
+        for slot in range(self._capacity.slots + 1):
+            self._runtime.rewind(slot, 0)
+
+    def _match(self, entry: Entry, prompt: Transcript) -> Match:
+        for kept, covered in zip(*map(reversed, entry.transcript.meetings(prompt)), strict=True):
+            fits = kept + len(prompt) - covered < self._capacity.context
+            if kept and covered < len(prompt) and fits and self._can_resume(entry, kept):
+                return Match(entry, kept, covered)
+        return Match()
+
+    def _can_resume(self, entry: Entry, length: int) -> bool:
+        return length == entry.read or length in entry.checkpoints or (length < entry.read and self._intact(entry))
+
+    def _intact(self, entry: Entry) -> bool:
+        """Whether the state of every token is still there."""
+        window = self._capacity.window
+        return not self._capacity.recurrent and (not window or entry.read <= window)
+
+    def _supersedes(self, match: Match) -> bool:
+        """Whether the source is not worth keeping beside the prompt that goes on from it."""
+        assert match.source
+        # Without shared blocks, a reply that was regenerated or rewritten would cost a copy of its whole chat.
+        only_reply_differs = self._capacity.needs_checkpoints and match.kept >= match.source.reply_from
+        return match.kept == match.source.read or only_reply_differs
+
+    def _resume(self, entry: Entry, source: Entry, length: int) -> bool:
+        runtime, whole = self._runtime, self._capacity.needs_checkpoints
+        assert entry.slot is not None
+        if source in self.running:
+            assert source.slot is not None
+            runtime.share(source.slot, entry.slot, 0, source.read if whole else length)
+            entry.loans = [Loan(c.lender, c.start, min(c.end, length)) for c in source.cells() if c.start < length]
+            placed = True
+        elif source.slot is not None:
+            entry.slot, source.slot, placed = source.slot, None, True
+        else:
+            placed = unpark(runtime, entry.slot, source.blocks if whole else clip(source.blocks, length))
+        if placed and length < source.read and not self._intact(source):
+            placed = runtime.restore(entry.slot, source.checkpoints[length], checkpoint=True)
+        if not (placed and runtime.rewind(entry.slot, length)):
+            runtime.rewind(entry.slot, 0)
+            entry.loans = []
+            return False
+        entry.blocks = [] if whole else clip(source.blocks, length)
+        entry.checkpoints = {read: state for read, state in source.checkpoints.items() if read <= length}
+        return True
+
+    def _trim(self) -> None:
+        self.idle = [entry for entry in self.idle if entry.read][-MAX_IDLE:]
+        while self._saved_bytes() > self._capacity.parking and self.idle:
+            del self.idle[0]
+        for entry in self.running:
+            if self._saved_bytes() > self._capacity.parking:
+                entry.blocks = []
+            while entry.checkpoints and self._saved_bytes() > self._capacity.parking:
+                del entry.checkpoints[min(entry.checkpoints)]
+
+    def _saved_bytes(self) -> int:
+        entries = [*self.running, *self.idle]
+        blocks = [block.state for entry in entries for block in entry.blocks]
+        return size_of(blocks + [state for entry in entries for state in entry.checkpoints.values()])

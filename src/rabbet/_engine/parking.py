@@ -1,0 +1,54 @@
+"""Moves idle sequences' state out of the runtime and back. Attention would otherwise run over it at every step."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rabbet._engine.runtime import Runtime, State
+
+BLOCK = 256  # tokens
+
+
+@dataclass(frozen=True)
+class Block:
+    """Saved state, of which the tokens before `end` count. Sequences that begin alike share their first blocks."""
+
+    state: State
+    end: int
+
+
+def park(runtime: Runtime, slot: int, saved: list[Block], length: int) -> list[Block]:
+    """Blocks for the slot's first `length` tokens. Only what `saved` lacks is copied."""
+    start = saved[-1].end if saved else 0
+    if runtime.capacity.needs_checkpoints:
+        return saved if start == length else [Block(runtime.save(slot), length)]
+    scratch = runtime.capacity.slots
+    blocks = saved[:]
+    for first in range(start, length, BLOCK):
+        end = min(first + BLOCK, length)
+        runtime.share(slot, scratch, first, end)
+        blocks.append(Block(runtime.save(scratch), end))
+        runtime.rewind(scratch, 0)
+    return blocks
+
+
+def unpark(runtime: Runtime, slot: int, blocks: list[Block]) -> bool:
+    if runtime.capacity.needs_checkpoints:
+        return runtime.restore(slot, blocks[0].state)
+    scratch = runtime.capacity.slots
+    for block in blocks:
+        if not runtime.restore(scratch, block.state):
+            return False
+        runtime.share(scratch, slot, 0, block.end)
+        runtime.rewind(scratch, 0)
+    return True
+
+
+def clip(blocks: list[Block], length: int) -> list[Block]:
+    """The blocks for the first `length` tokens, as far as they reach."""
+    starts = [0, *(block.end for block in blocks)]
+    return [Block(b.state, min(b.end, length)) for b, start in zip(blocks, starts, strict=False) if start < length]
+
+
+def size_of(states: Iterable[State]) -> int:
+    """Bytes, with shared state counted once."""
+    return sum({id(state): state.nbytes for state in states}.values())

@@ -1,0 +1,65 @@
+"""What the engine needs of whatever does the arithmetic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rabbet._vocabulary import Vocabulary
+
+Logits = NDArray[np.float32]
+State = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    context: int  # tokens in one sequence
+    cells: int  # tokens in all running sequences together, shared ones counted once
+    slots: int  # running sequences
+    batch: int  # tokens in one forward pass
+    outputs: int  # rows of logits from one forward pass
+    parking: int  # bytes for the state of idle sequences
+    draft_cost: float  # what one more token in a pass costs, as a share of a pass with one
+    window: int = 0  # how far back a sliding-window model sees; 0 for all the way
+    recurrent: bool = False
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether the model overwrites old state, so that it cannot go back to just any token."""
+        return self.recurrent or self.window > 0
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One sequence's share of a batch."""
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    outputs: Sequence[int] = ()  # the indexes into `tokens` after which logits are wanted
+
+
+class Runtime(Protocol):
+    """Holds state for slots 0 to `capacity.slots`. The last one is scratch space. Called from one thread only."""
+
+    vocabulary: Vocabulary
+    capacity: Capacity
+
+    def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
+        """One forward pass. Gives each feed's logits, which last until the next call."""
+
+    def rewind(self, slot: int, position: int) -> bool:
+        """Forgets everything from `position` on. False if the sequence cannot go on from there."""
+
+    def share(self, source: int, target: int, start: int, end: int) -> None:
+        """Lets `target` use a range of `source`'s state too, without a copy."""
+
+    def save(self, slot: int, *, checkpoint: bool = False) -> State:
+        """A copy of the slot's state. A checkpoint is only the part that later tokens overwrite."""
+
+    def restore(self, slot: int, state: State, *, checkpoint: bool = False) -> bool:
+        """Replaces the slot's state with a saved one."""
+
+    def close(self) -> None: ...

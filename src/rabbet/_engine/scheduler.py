@@ -1,0 +1,156 @@
+"""The one thread that owns the runtime. Each step gathers every sequence's tokens into a batch, decodes and samples."""
+
+import threading
+from collections import deque
+from queue import SimpleQueue
+
+from rabbet._engine.cache import Cache, Match
+from rabbet._engine.runtime import Feed, Runtime
+from rabbet._engine.sequence import Request, Sequence
+from rabbet._errors import BackendError, ContextOverflow, InvalidRequest, RabbetError
+
+_HEADROOM = 64  # cells for a new sequence's first tokens, so that it need not make room again at once
+_WORTH_WAITING = 32  # tokens that another sequence is about to read
+
+
+class Engine:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._cache = Cache(runtime)
+        self._inbox: SimpleQueue[Sequence | None] = SimpleQueue()
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
+        self._closed = False
+        self._thread = threading.Thread(target=self._work, name="rabbet-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request) -> Sequence:
+        """Starts a reply, from any thread. Setting the result's `cancelled` stops it within one batch."""
+        context, size = self.runtime.capacity.context, len(self.runtime.vocabulary.pieces)
+        if not request.prompt:
+            raise InvalidRequest("the prompt is empty")
+        if len(request.prompt) >= context:
+            raise ContextOverflow(len(request.prompt), context)
+        if (token := max(request.sampling.logit_bias, default=0)) >= size:
+            raise InvalidRequest(f"logit_bias names token {token}, but the model has only {size}", "logit_bias")
+        sequence = Sequence(request, self._cache.transcribe(request.prompt), self.runtime)
+        self._inbox.put(sequence)
+        if self._closed:  # checked last, so that no request is left unanswered in the inbox
+            raise BackendError("the model is closed")
+        return sequence
+
+    def close(self) -> None:
+        self._closed = True
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _work(self) -> None:
+        while self._take_requests():
+            try:
+                self._step()
+            except Exception as error:  # whatever went wrong, the callers must hear of it and the thread must live
+                self._fail_running(error)
+        for sequence in [*self._running, *self._waiting]:
+            sequence.request.listener.fail(BackendError("the model is closed"))
+        self._cache.idle.clear()
+        self.runtime.close()
+
+    def _take_requests(self) -> bool:
+        while not self._inbox.empty() or not (self._running or self._waiting or self._closed):
+            if sequence := self._inbox.get():
+                self._waiting.append(sequence)
+        return not self._closed or not self._inbox.empty()
+
+    def _step(self) -> None:
+        self._drop_cancelled()
+        self._admit()
+        if batch := self._gather():
+            for sequence, rows in zip(batch, self.runtime.decode(list(batch.values())), strict=True):
+                try:
+                    sequence.advance(rows)
+                except RabbetError as error:
+                    self._fail(sequence, error)
+                else:
+                    self._settle(sequence)
+
+    def _drop_cancelled(self) -> None:
+        for sequence in [*self._running, *self._waiting]:
+            if sequence.cancelled:
+                sequence.reason = "cancelled"
+                self._settle(sequence)
+
+    def _admit(self) -> None:
+        for sequence in list(self._waiting):
+            if len(self._running) == self.runtime.capacity.slots:
+                return
+            prompt = sequence.entry.transcript
+            match = self._cache.find(prompt)
+            if self._is_being_read(sequence, match):
+                continue
+            promised = sum(other.unread + _HEADROOM for other in self._running)
+            if self._running and self._cache.cells_to_open(prompt, match) + promised > self._cache.free_cells():
+                return
+            self._waiting.remove(sequence)
+            self._running.append(sequence)
+            self._start(sequence, match)
+
+    def _start(self, sequence: Sequence, match: Match) -> None:
+        sequence.resume(self._cache.open(sequence.entry.transcript, match))
+        self._settle(sequence)
+
+    def _is_being_read(self, sequence: Sequence, match: Match) -> bool:
+        """Whether a running sequence is about to read much of this prompt, which can then be shared."""
+        for other in self._running:
+            if other.unread >= _WORTH_WAITING or other.boundaries[-1:] > [other.entry.read]:
+                theirs, ours = other.entry.transcript.meetings(sequence.entry.transcript)
+                if theirs[-1] > other.entry.read and ours[-1] >= match.covered + _WORTH_WAITING:
+                    return True
+        return False
+
+    def _gather(self) -> dict[Sequence, Feed]:
+        """Replies under way go first, so that a long prompt stalls nobody."""
+        while len(self._running) > 1 and self._cache.free_cells() < len(self._running):
+            self._suspend(self._running[-1])
+        capacity = self.runtime.capacity
+        room, outputs = min(capacity.batch, self._cache.free_cells()), capacity.outputs
+        batch: dict[Sequence, Feed] = {}
+        queue = sorted(self._running, key=lambda sequence: sequence.unread)
+        for position, sequence in enumerate(queue, 1):
+            behind = len(queue) - position  # each of them is owed one token and one row of logits
+            # Guessing uses time that a small batch leaves idle. A full one has none.
+            batch[sequence] = feed = sequence.feed(room - behind, outputs - behind, guess=len(queue) <= 4)
+            room, outputs = room - len(feed.tokens), outputs - len(feed.outputs)
+        return batch
+
+    def _suspend(self, sequence: Sequence) -> None:
+        """Frees a sequence's cells. It waits at the head of the queue, and goes on from its parked state."""
+        entry = sequence.entry
+        sequence.suspend(self._cache.transcribe(entry.transcript.tokens))
+        self._running.remove(sequence)
+        self._waiting.appendleft(sequence)
+        self._cache.close(entry)
+
+    def _settle(self, sequence: Sequence) -> None:
+        entry = sequence.entry
+        if sequence.reason:
+            # The caller hears first: parking can wait, and its failure is not this reply's.
+            (self._running if sequence in self._running else self._waiting).remove(sequence)
+            sequence.request.listener.finish(sequence.reason, sequence.usage)
+            if entry.slot is not None:
+                self._cache.close(entry)
+        elif entry.read in sequence.boundaries and entry.read not in entry.checkpoints:
+            self._cache.checkpoint(entry)
+
+    def _fail(self, sequence: Sequence, error: RabbetError) -> None:
+        self._running.remove(sequence)
+        sequence.request.listener.fail(error)
+        self._cache.discard(sequence.entry)
+
+    def _fail_running(self, cause: Exception) -> None:
+        for sequence in self._running:
+            error = BackendError(f"generation failed: {cause}")
+            error.__cause__ = cause
+            sequence.request.listener.fail(error)
+        self._running.clear()
+        self._cache.reset()

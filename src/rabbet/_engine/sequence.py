@@ -1,0 +1,178 @@
+"""One request on its way through the engine: what it feeds the model next, and what it makes of the logits."""
+
+from collections import deque
+from collections.abc import Sequence as Tokens
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rabbet._constraints.matcher import Matcher
+from rabbet._engine.cache import Entry
+from rabbet._engine.drafts import Drafter
+from rabbet._engine.runtime import Feed, Logits, Runtime
+from rabbet._engine.sampler import Sampler, Scores, score
+from rabbet._engine.transcript import Transcript
+from rabbet._errors import InvalidOutput
+from rabbet._events import FinishReason, Usage
+from rabbet._options import Sampling
+
+
+class Listener(Protocol):
+    """Called on the engine's thread, so it must be quick and must not block."""
+
+    def hear(self, token: int, scores: Scores | None) -> bool:
+        """Takes the reply's next token. False ends the reply there."""
+
+    def finish(self, reason: FinishReason, usage: Usage) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Tokens[int]
+    listener: Listener
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    logprobs: int | None = None
+    matcher: Matcher | None = None
+
+
+class Sequence:
+    def __init__(self, request: Request, prompt: Transcript, runtime: Runtime) -> None:
+        self.request = request
+        self.entry = Entry(prompt)  # not in the cache until `resume`
+        self.reason: FinishReason | None = None
+        self.cancelled = False
+        self.boundaries: list[int] = []  # where checkpoints are due
+        self._runtime = runtime
+        self._matcher = request.matcher
+        self._sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed)
+        self._drafter = Drafter(runtime.vocabulary.encode, runtime.capacity.draft_cost)
+        self._owed: deque[int] = deque()  # forced tokens that wait for their logprobs
+        self._fed = Feed(0, 0, ())
+        self._chosen = 0  # tokens that the model has chosen since the last dictated one
+        self._started = False
+        self._prompt_tokens = len(prompt)
+        self._cached = self._written = self._forced = self._drafted = 0
+
+    @property
+    def unread(self) -> int:
+        return len(self.entry.transcript) - self.entry.read
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached,
+            completion_tokens=self._written,
+            forced_tokens=self._forced,
+            drafted_tokens=self._drafted,
+        )
+
+    def resume(self, entry: Entry) -> None:
+        """Takes its place in the cache: at the start, or again after it had to make room."""
+        entry.reply_from, self.entry = self.entry.reply_from, entry
+        if not self._started:
+            self._started = True
+            self._prompt_tokens, self._cached = len(entry.transcript), entry.read
+            if self._runtime.capacity.needs_checkpoints:
+                self._plan_checkpoints()
+            self._follow_grammar()
+
+    def suspend(self, transcript: Transcript) -> None:
+        self.entry = Entry(transcript, reply_from=self.entry.reply_from)
+
+    def feed(self, room: int, outputs: int, *, guess: bool) -> Feed:
+        """Up to `room` tokens to read next, with logits for up to `outputs` of them."""
+        entry = self.entry
+        assert entry.slot is not None
+        room = min([room, *(boundary - entry.read for boundary in self.boundaries if boundary > entry.read)])
+        tokens = entry.transcript.tokens[entry.read : entry.read + room]
+        wanted = range(0)
+        if len(tokens) == self.unread:
+            ahead = self._ahead(guess)[: min(room - len(tokens), outputs - 1, self._tokens_left() - 1)]
+            wanted = range(len(tokens) - 1, len(tokens) + len(ahead))
+            tokens += ahead
+        self._fed = Feed(entry.slot, entry.read, tokens, wanted)
+        return self._fed
+
+    def advance(self, rows: list[Logits]) -> None:
+        """Samples from the logits of the last feed, for as long as what was fed ahead proves right."""
+        fed, tokens = self._fed, self.entry.transcript.tokens
+        logits_after = {fed.position + index + 1: row for index, row in zip(fed.outputs, rows, strict=True)}
+        fed_end = fed.position + len(fed.tokens)
+        right = min(len(tokens), fed_end)
+        while right == len(tokens) and right in logits_after and not self.reason:
+            sampled = not self._owed
+            self._write_next(logits_after[right])
+            guessed = right
+            while right < min(len(tokens), fed_end) and tokens[right] == fed.tokens[right - fed.position]:
+                right += 1
+            self._drafted += sampled and right > guessed
+        # The last token is read again if need be, since only that gives logits to go on from.
+        self.entry.read = right if self.reason else min(right, len(tokens) - 1)
+        if self.entry.read < fed_end and not self._runtime.rewind(fed.slot, self.entry.read):
+            self._runtime.rewind(fed.slot, 0)
+            self.entry.read, self.entry.loans = 0, []
+
+    def _ahead(self, guess: bool) -> list[int]:
+        if self._owed:
+            return list(self._owed)
+        if not guess or self._runtime.capacity.recurrent:  # recurrent state cannot take a wrong guess back
+            return []
+        if self._matcher and (expected := self._matcher.expected()):
+            self._chosen = -len(expected)
+            return expected
+        draft = self._drafter.propose(self.entry.transcript, self._chosen)
+        return draft[: self._matcher.allows(draft)] if self._matcher and draft else draft
+
+    def _write_next(self, logits: Logits) -> None:
+        token = self._owed.popleft() if self._owed else self._sample(logits)
+        alternatives = self.request.logprobs
+        self._write(token, None if alternatives is None else score(logits, token, alternatives))
+        if not self._owed:
+            self._follow_grammar()
+
+    def _sample(self, logits: Logits) -> int:
+        matcher = self._matcher
+        token = self._sampler.pick(logits, matcher.mask() if matcher else None)
+        if token is None or (matcher and token not in self._runtime.vocabulary.ends and not matcher.consume([token])):
+            cause = matcher.error if matcher and matcher.error else "no token is allowed"
+            raise InvalidOutput(f"the reply reached a dead end: {cause}")
+        self._drafter.observe(token)
+        self._chosen += 1
+        return token
+
+    def _follow_grammar(self) -> None:
+        """Writes what the grammar dictates. It rides in the next batch, and costs no pass of its own."""
+        matcher = self._matcher
+        if matcher and not self.reason and (forced := matcher.forced()[: self._tokens_left()]):
+            matcher.consume(forced)
+            self._chosen = 0
+            self._owed += forced
+            self._forced += len(forced)
+            while self._owed and self.request.logprobs is None and not self.reason:
+                self._write(self._owed.popleft(), None)
+        if not self._owed and not self.reason:
+            self.reason = "stop" if matcher and matcher.finished else None if self._tokens_left() else "length"
+        if self.reason:
+            self._forced -= len(self._owed)
+            self._owed.clear()
+
+    def _write(self, token: int, scores: Scores | None) -> None:
+        self._written += 1
+        self._sampler.note(token)
+        self.entry.transcript.extend([token])
+        if token in self._runtime.vocabulary.ends or not self.request.listener.hear(token, scores):
+            self.reason = "stop"
+
+    def _tokens_left(self) -> int:
+        room = self._runtime.capacity.context - len(self.entry.transcript)
+        return min(room, (self.request.max_tokens or room + self._written) - self._written)
+
+    def _plan_checkpoints(self) -> None:
+        """Turns end in a token that ends replies, whatever the template, and the next prompt diverges after one."""
+        tokens = self.entry.transcript.tokens
+        turns = [index + 1 for index, token in enumerate(tokens[:-1]) if token in self._runtime.vocabulary.ends]
+        self.entry.reply_from = turns[-1] if turns else len(tokens) - 1
+        self.boundaries = sorted({*turns[:1], *turns[-2:], len(tokens) - 1} - {0})

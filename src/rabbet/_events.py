@@ -1,0 +1,51 @@
+"""What a reply streams as. A whole reply is these, folded up."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's probability in the model's own eyes: before any mask, penalty or temperature."""
+
+    token: str
+    bytes: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # the part of the prompt that did not have to be read
+    completion_tokens: int = 0
+    forced_tokens: int = 0  # the part of the completion that the grammar dictated
+    drafted_tokens: int = 0  # the part of the completion that was guessed ahead and confirmed
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    text: str
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelDelta:
+    channel: str
+    text: str
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    usage: Usage
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event
+
+
+Event = TextDelta | ChannelDelta | Finish

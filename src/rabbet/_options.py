@@ -1,0 +1,138 @@
+"""The options of a model and of a turn, checked once, where they come in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any, Literal, TypedDict, get_args
+
+from rabbet._errors import InvalidRequest
+
+CacheType = Literal["f32", "f16", "q8_0", "q4_0"]
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """`None` leaves the choice to rabbet."""
+
+    context: int | None = None
+    threads: int | None = None
+    gpu_layers: int | None = None
+    cache_type: CacheType | None = None
+    cache_memory: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("context", self.context, 2, 1 << 24)
+        check_count("threads", self.threads, 1, 512)
+        check_count("gpu_layers", self.gpu_layers, -1, 1 << 16)
+        check_count("cache_memory", self.cache_memory, 1)
+        check_choice("cache_type", self.cache_type, (None, *get_args(CacheType)))
+
+
+class SamplingArguments(TypedDict, total=False):
+    """The keyword arguments of everything that generates. `None` stands for the default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    logprobs: bool | int | None
+    stop: str | Sequence[str] | None
+
+
+class SendArguments(SamplingArguments, total=False):
+    """The keyword arguments of `send`, `asend` and `stream`."""
+
+    include_schema_in_prompt: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    temperature: float = 0.8
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.05
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0, 100)
+        check_count("top_k", self.top_k, 0)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_number("presence_penalty", self.presence_penalty, -100, 100)
+        check_number("frequency_penalty", self.frequency_penalty, -100, 100)
+        check_count("seed", self.seed, -(1 << 63), (1 << 64) - 1)
+        if not isinstance(self.logit_bias, Mapping):
+            raise InvalidRequest("logit_bias must map token ids to numbers", "logit_bias")
+        for token, bias in self.logit_bias.items():
+            check_count("logit_bias", token, 0)
+            check_number("logit_bias", bias, -100, 100)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    logprobs: int | None = None  # how many alternatives each token gets; None for no logprobs at all
+    stop: tuple[str, ...] = ()
+    include_schema_in_prompt: bool = True
+
+    def __post_init__(self) -> None:
+        check_count("max_tokens", self.max_tokens, 1)
+        check_count("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        check_flag("include_schema_in_prompt", self.include_schema_in_prompt)
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], known: type = SendArguments) -> "Options":
+        if unknown := arguments.keys() - known.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        given = {name: value for name, value in arguments.items() if value is not None}
+        sampling = Sampling(**{option.name: given.pop(option.name) for option in fields(Sampling) if option.name in given})
+        if isinstance(given.get("logprobs"), bool):
+            given["logprobs"] = 0 if given["logprobs"] else None
+        return cls(sampling=sampling, stop=_stop_strings(given.pop("stop", ())), **given)
+
+
+def check_count(name: str, value: object, low: int, high: float = math.inf) -> None:
+    whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if value is not None and not (whole and low <= value <= high):  # type: ignore[operator]
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InvalidRequest(f"{name} must be a whole number {bounds}, not {value!r:.40}", name)
+
+
+def check_number(name: str, value: Any, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
+        raise InvalidRequest(f"{name} must be a number from {low} to {high}, not {value!r:.40}", name)
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InvalidRequest(f"{name} must be true or false, not {value!r:.40}", name)
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        listed = ", ".join(str(choice) for choice in choices if choice is not None)
+        raise InvalidRequest(f"{name} must be one of {listed}, not {value!r:.40}", name)
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    stops = [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or not all(isinstance(text, str) and text for text in stops):
+        raise InvalidRequest("stop must be a string or a list of strings, none of them empty", "stop")
+    if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stops):
+        raise InvalidRequest(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
+    return tuple(stops)

@@ -1,0 +1,57 @@
+"""The llama.cpp library itself: loading it, its log, and the devices that it sees."""
+
+import ctypes
+import logging
+from collections import deque
+from typing import Any
+
+from rabbet._errors import ModelError
+
+try:
+    from llama_cpp import _ggml, llama_cpp
+except (OSError, RuntimeError) as error:
+    raise ModelError(
+        f"the llama.cpp library does not load ({error}); reinstall llama-cpp-python for this machine, "
+        "as the README's section on installing says"
+    ) from error
+
+# The binding's annotations do not describe what ctypes accepts, so they would only add casts.
+llama: Any = llama_cpp
+
+_LOG_ERROR = 4
+_DEVICE_GPU, _DEVICE_INTEGRATED_GPU = 1, 2
+_logger = logging.getLogger("rabbet.llama")
+_recent_errors: deque[str] = deque(maxlen=16)
+
+
+def _log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    _logger.debug("%s", line)
+    if level == _LOG_ERROR:
+        _recent_errors.append(line)
+
+
+log_callback = llama.llama_log_callback(_log)
+llama.llama_log_set(log_callback, None)
+llama.llama_backend_init()
+
+
+def take_errors() -> str:
+    """What llama.cpp has complained of since the last call. Its functions return no more than a failure code."""
+    causes = [line.split(": ", 1)[-1] for line in list(_recent_errors)]
+    _recent_errors.clear()
+    return " ".join(causes[0].split()) if causes else "llama.cpp gave no reason"
+
+
+def free_gpu_memory() -> int:
+    """Free bytes on all GPUs together; 0 where the library has none."""
+    ggml = _ggml.libggml
+    ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    free_bytes = 0
+    for index in range(ggml.ggml_backend_dev_count() if llama.llama_supports_gpu_offload() else 0):
+        device = ctypes.c_void_p(ggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
+        if ggml.ggml_backend_dev_type(device) in (_DEVICE_GPU, _DEVICE_INTEGRATED_GPU):
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            ggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
+            free_bytes += free.value
+    return free_bytes

@@ -1,0 +1,74 @@
+"""Chooses what `load` leaves open, from the model's size and the machine's."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from rabbet._errors import InvalidRequest
+from rabbet._options import CacheType, LoadOptions
+
+_BYTES_PER_VALUE: dict[CacheType, float] = {"f32": 4, "f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
+_DEFAULT_CACHE_MEMORY = 8 << 30
+_SMALLEST_CONTEXT = 2048
+_SMALLEST_POOL = 4096  # cells, so that short chats can run side by side
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """What matters of a model for its memory."""
+
+    trained_context: int
+    values_per_token: int  # keys and values, over all layers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    context: int
+    cells: int
+    parking: int
+
+
+def plan_memory(shape: Shape, options: LoadOptions, cache_type: CacheType, *, slots: int, free: int) -> Plan:
+    """Running sequences get up to half of the cache memory, or what one context needs. Idle ones get the rest."""
+    budget = options.cache_memory or min(_DEFAULT_CACHE_MEMORY, max(free, 0) // 2)
+    token_bytes = max(1, math.ceil(shape.values_per_token * _BYTES_PER_VALUE[cache_type]))
+    fitting = budget // 2 // token_bytes
+    smallest = min(_SMALLEST_CONTEXT, budget // token_bytes) if options.cache_memory else _SMALLEST_CONTEXT
+    context = options.context or min(shape.trained_context, max(fitting, smallest, 2))
+    limit, source = (budget, "cache_memory allows") if options.cache_memory else (free, "is free")
+    if (options.context or options.cache_memory) and context * token_bytes > limit:
+        raise InvalidRequest(
+            f"a context of {context} tokens needs {context * token_bytes >> 20} MiB, but only {limit >> 20} MiB {source}",
+            "context",
+        )
+    cells = max(context, min(fitting, slots * context if options.cache_memory else _SMALLEST_POOL))
+    return Plan(context=context, cells=cells, parking=max(0, budget - cells * token_bytes))
+
+
+def layers_that_fit(layers: int, model_bytes: int, free_gpu_bytes: int) -> int:
+    """-1 for all. A fifth of the memory is left for the cache and the arithmetic."""
+    usable = free_gpu_bytes * 4 // 5
+    return -1 if model_bytes <= usable else layers * usable // model_bytes
+
+
+def usable_cores() -> int:
+    """Physical cores, since two threads on one gain nothing, within the process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if len(quota := _cgroup_numbers("cpu.max")) == 2:
+        limits.append(math.ceil(quota[0] / quota[1]))
+    return min(limits)
+
+
+def free_memory() -> int:
+    return min([psutil.virtual_memory().available, *_cgroup_numbers("memory.max")])
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    path = _CGROUP / name
+    return [int(word) for word in path.read_text().split() if word.isdigit()] if path.exists() else []

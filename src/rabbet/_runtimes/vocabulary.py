@@ -1,0 +1,111 @@
+"""Reads a `Vocabulary` from a GGUF."""
+
+import ctypes
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from rabbet._errors import BackendError, ModelError
+from rabbet._prompt import Piece, Special
+from rabbet._runtimes.library import llama
+from rabbet._runtimes.weights import Weights
+from rabbet._vocabulary import Vocabulary
+
+# Tokens that a publisher added are structure if they look like markup, but Gemma also adds HTML tags as plain words.
+_MARKUP = re.compile(r"<.+>|\[.+\]")
+_HTML_TAG = re.compile(
+    r"</?(a|b|i|u|s|em|strong|su[bp]|code|blockquote|h[1-6]|table|caption|t(head|body|foot|[rhd])"
+    r"|html|body|img|span|bbox|ul|li|div|iframe|footer)>"
+)
+# A character that merges with nothing, so it can soak up the space that SentencePiece puts first.
+_FILLER = b"\x02"
+
+
+class Tokenizer:
+    """Owns its weights' vocabulary, which callers' threads use while another may be closing the model."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._pointer = llama.llama_model_get_vocab(weights.pointer)
+        self._users = 0
+        self._idle = threading.Condition()
+        if llama.llama_vocab_type(self._pointer) == llama.LLAMA_VOCAB_TYPE_NONE:
+            raise ModelError("the model has no tokenizer")
+
+    def tokenize(self, text: bytes, *, parse_special: bool = False) -> list[int]:
+        # Escaped spaces and the added one can give more tokens than bytes.
+        tokens = (llama.llama_token * (3 * len(text) + 8))()
+        with self._in_use() as pointer:
+            count = llama.llama_tokenize(pointer, text, len(text), tokens, len(tokens), False, parse_special)
+        return list(tokens[:count])
+
+    def vocabulary(self) -> Vocabulary:
+        ids = range(llama.llama_vocab_n_tokens(self._pointer))
+        ends = frozenset(token for token in ids if llama.llama_vocab_is_eog(self._pointer, token))
+        buffer = ctypes.create_string_buffer(1 << 16)
+        pieces = [self._piece(token, buffer, token in ends) for token in ids]
+        adds_space = any(piece[:1] == b" " for t in self.tokenize(b"a") if isinstance(piece := pieces[t], bytes))
+        filler = _FILLER if adds_space else b""
+        skip = len(self.tokenize(filler))
+        count = ctypes.c_int32()
+        suppressed = llama.llama_vocab_get_suppress_tokens(self._pointer, ctypes.byref(count))
+        return Vocabulary(
+            pieces=pieces,
+            split=lambda text: self.tokenize(filler + text)[skip:],
+            ends=ends,
+            bos=_special(pieces, llama.llama_vocab_bos(self._pointer)),
+            eos=_special(pieces, llama.llama_vocab_eos(self._pointer)),
+            adds_bos=llama.llama_vocab_get_add_bos(self._pointer),
+            adds_space=adds_space,
+            suppressed=tuple(suppressed[: count.value]) if count.value else (),
+        )
+
+    def close(self) -> None:
+        with self._idle:
+            self._pointer = None
+            self._idle.wait_for(lambda: not self._users)
+        self._weights.close()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[object]:
+        with self._idle:
+            if not (pointer := self._pointer):
+                raise BackendError("the model is closed")
+            self._users += 1
+        try:
+            yield pointer
+        finally:
+            with self._idle:
+                self._users -= 1
+                self._idle.notify_all()
+
+    def _piece(self, token: int, buffer: "ctypes.Array[ctypes.c_char]", ends: bool) -> Piece:
+        size = llama.llama_token_to_piece(self._pointer, token, buffer, len(buffer), 0, True)
+        spelling = ctypes.string_at(buffer, max(size, 0))
+        flags = llama.llama_vocab_get_attr(self._pointer, token)
+        control = ends or bool(flags & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN))
+        if not control and not (flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED and _is_markup(spelling)):
+            return spelling
+        left, right = (bool(flags & flag) for flag in (llama.LLAMA_TOKEN_ATTR_LSTRIP, llama.LLAMA_TOKEN_ATTR_RSTRIP))
+        return Special(token, spelling.decode(errors="replace"), control, left, right)
+
+
+@contextmanager
+def open_tokenizer(path: Path) -> Iterator[Callable[[str], list[int]]]:
+    """llama.cpp's own tokenisation of a GGUF's vocabulary, special tokens included and no BOS added."""
+    with closing(Tokenizer(Weights([path], vocabulary_only=True))) as tokenizer:
+        yield lambda text: tokenizer.tokenize(text.encode(), parse_special=True)
+
+
+def _is_markup(spelling: bytes) -> bool:
+    text = spelling.decode(errors="replace")
+    return bool(_MARKUP.fullmatch(text)) and not _HTML_TAG.fullmatch(text)
+
+
+def _special(pieces: list[Piece], token: int) -> Special | None:
+    if token < 0:
+        return None
+    piece = pieces[token]
+    return piece if isinstance(piece, Special) else Special(token, piece.decode(errors="replace"))

@@ -1,0 +1,45 @@
+"""A GGUF's weights and metadata, as llama.cpp loads them."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rabbet._errors import ModelError
+from rabbet._runtimes.library import llama, take_errors
+
+# How llama.cpp words the ways in which a file can end early.
+_SIGNS_OF_A_CUT = ("file bounds", "failed to read", "unexpectedly reached", "exceeds remaining", "end of file")
+
+
+class Weights:
+    def __init__(self, paths: Sequence[Path], *, gpu_layers: int = 0, vocabulary_only: bool = False) -> None:
+        params = llama.llama_model_default_params()
+        params.n_gpu_layers = gpu_layers
+        params.vocab_only = vocabulary_only
+        names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+        take_errors()
+        self.pointer: Any = llama.llama_model_load_from_splits(names, len(paths), params)
+        if not self.pointer:
+            cause = take_errors()
+            cut = any(sign in cause for sign in _SIGNS_OF_A_CUT)
+            raise ModelError(f"{paths[0]} {'is cut short or damaged' if cut else 'does not load'}: {cause}")
+
+    def metadata(self, key: str) -> str | None:
+        size = llama.llama_model_meta_val_str(self.pointer, key.encode(), None, 0)
+        if size < 0:
+            return None
+        buffer = ctypes.create_string_buffer(size + 1)
+        llama.llama_model_meta_val_str(self.pointer, key.encode(), buffer, size + 1)
+        return buffer.value.decode(errors="replace")
+
+    def dimension(self, name: str) -> int:
+        """One of the architecture's own numbers, such as `block_count`; 0 where it has none."""
+        value = self.metadata(f"{self.metadata('general.architecture')}.{name}") or ""
+        return int(value) if value.isdigit() else 0
+
+    def close(self) -> None:
+        if self.pointer:
+            llama.llama_model_free(self.pointer)
+            self.pointer = None

@@ -1,0 +1,91 @@
+"""A model's tokens, and the way between them and pieces."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+from rabbet._prompt import Piece, Prompt, Special
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    pieces: Sequence[Piece]  # by token id
+    # Tokenises as in the middle of a text, with no space put in front. It may give special tokens: use `encode`.
+    split: Callable[[bytes], list[int]]
+    ends: frozenset[int]  # every token that ends a reply
+    bos: Special | None = None
+    eos: Special | None = None
+    adds_bos: bool = False
+    adds_space: bool = False  # SentencePiece puts a space before each run of text
+    suppressed: tuple[int, ...] = ()
+
+    @cached_property
+    def specials(self) -> dict[str, Special]:
+        return {piece.text: piece for piece in self.pieces if isinstance(piece, Special) and piece.text}
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Finds the spelling of any special token, the longest first."""
+        return re.compile(_trie_pattern(sorted(self.specials)) if self.specials else "(?!)")
+
+    def encode(self, text: bytes) -> list[int]:
+        """Plain text as tokens, none of them special."""
+        decoded = text.decode(errors="replace")
+        # Cutting each special token's spelling in two keeps the tokenizer from seeing it.
+        cuts = [0, *(found + 1 for found in self.special_starts(decoded)), len(decoded)]
+        return [token for i in range(1, len(cuts)) for token in self.split(decoded[cuts[i - 1] : cuts[i]].encode())]
+
+    def special_starts(self, text: str) -> Iterator[int]:
+        """Where `text` spells a special token, overlapping ones included."""
+        position = 0
+        while found := self.special_pattern.search(text, position):
+            yield found.start()
+            position = found.start() + 1
+
+    def parse(self, markup: str) -> Prompt:
+        """Trusted text as pieces: here the spelling of a special token is that token."""
+        pieces: list[Piece] = []
+        position = 0
+        for found in self.special_pattern.finditer(markup):
+            pieces += [markup[position : found.start()].encode(errors="replace"), self.specials[found[0]]]
+            position = found.end()
+        pieces.append(markup[position:].encode(errors="replace"))
+        return tuple(piece for piece in pieces if piece)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The tokens that the model's own tokenizer gives for the whole prompt, with one BOS if it wants one."""
+        pieces = list(_join_text(prompt))
+        if self.adds_bos and self.bos and pieces[:1] != [self.bos]:
+            pieces.insert(0, self.bos)
+        tokens: list[int] = []
+        for before, piece, after in zip([None, *pieces], pieces, [*pieces[1:], None], strict=False):
+            if isinstance(piece, Special):
+                tokens.append(piece.id)
+                continue
+            if isinstance(before, Special) and before.strips_right:
+                piece = piece.lstrip()
+            if isinstance(after, Special) and after.strips_left:
+                piece = piece.rstrip()
+            tokens += self.encode(b" " + piece if self.adds_space and piece else piece)
+        return tokens
+
+
+def _join_text(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, bytes)):
+        if is_text:
+            yield b"".join(piece for piece in run if isinstance(piece, bytes))
+        else:
+            yield from run
+
+
+def _trie_pattern(words: list[str]) -> str:
+    """A regex for any of the sorted words. Nested, since some vocabularies have thousands that begin alike."""
+    if len(words) == 1:
+        return re.escape(words[0])
+    branches = [
+        re.escape(first) + _trie_pattern([word[1:] for word in group])
+        for first, group in groupby(filter(None, words), lambda word: word[0])
+    ]
+    return f"(?:{'|'.join(branches)})" + ("" if words[0] else "?")
