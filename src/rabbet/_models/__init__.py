@@ -1,0 +1,1 @@
+"""A model's name becomes files on disk."""

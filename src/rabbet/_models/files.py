@@ -1,0 +1,78 @@
+"""What a model's files are called, and whether they are what they claim to be."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rabbet._errors import ModelError
+
+# Loads a GGUF's vocabulary alone, and gives `tokenize(text)`: special tokens are parsed and no BOS is added.
+OpenTokenizer = Callable[[Path], AbstractContextManager[Callable[[str], list[int]]]]
+
+_PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    weights: tuple[Path, ...]  # One GGUF, or all parts of a split one, in order.
+
+
+def part_names(name: str) -> tuple[str, ...]:
+    """The names of all parts of the GGUF that `name` belongs to."""
+    part = _PART.fullmatch(name)
+    if part is None:
+        return (name,)
+    numbers = range(1, int(part["count"]) + 1)
+    return tuple(f"{part['stem']}-{number:05}-of-{part['count']}{part['suffix']}" for number in numbers)
+
+
+def gguf_stem(name: str) -> str:
+    """A GGUF's name without its part number and extension."""
+    part = _PART.fullmatch(name)
+    return part["stem"] if part else name[: -len(".gguf")]
+
+
+def local_gguf(path: Path) -> ModelFiles:
+    parts = tuple(path.with_name(name) for name in part_names(path.name))
+    for number, part in enumerate(parts, 1):
+        if not part.exists():
+            raise ModelError(f"{part} is missing: it is part {number} of {len(parts)} of a split model")
+        require_gguf(part)
+    return ModelFiles(parts)
+
+
+def require_gguf(path: Path) -> None:
+    if read_start(path).startswith(b"GGUF"):
+        return
+    hint = ": to import safetensors, name the folder that holds them" if path.suffix == ".safetensors" else ""
+    raise ModelError(f"{path} is not a GGUF file{hint}")
+
+
+def read_start(path: Path) -> bytes:
+    """A file's first bytes. Refuses the stand-ins that a failed download or clone leaves."""
+    if not path.is_file():
+        raise ModelError(f"{path} is not a regular file" if path.exists() else f"{path} is missing")
+    with path.open("rb") as file:
+        start = file.read(len(_LFS_POINTER))
+    if not start:
+        raise ModelError(f"{path} is empty")
+    if start == _LFS_POINTER:
+        raise ModelError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its repository")
+    return start
+
+
+@contextmanager
+def os_errors_reported(doing: str) -> Iterator[None]:
+    """A full disk or a denied permission becomes one line."""
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise ModelError(f"cannot {doing}: {error.strerror or first_line(error)}{where}") from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,133 @@
+"""What frames a conversation: the chat template, and the tokens that begin and end it."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from gguf import GGUFWriter
+from pydantic import BaseModel
+
+from rabbet._models.importer.settings import parse_settings
+from rabbet._models.importer.source import CONFIG, NAMED_TEMPLATES, Source
+from rabbet._models.importer.vocabulary import TOKENIZER_CONFIG, Vocabulary
+
+_GENERATION_CONFIG = "generation_config.json"
+_SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+_TEMPLATE = "chat_template.jinja"
+# A GGUF has three keys for end tokens. llama.cpp knows these by their text, so they need none.
+_KNOWN_ENDS = frozenset(
+    ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>")
+)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    templates: dict[str, str]  # By name; "default" is the usual one.
+    bos: int | None
+    add_bos: bool
+    ends: tuple[int, ...]  # The EOS token, and up to two more.
+
+
+class _Token(BaseModel):
+    content: str
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(BaseModel):
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    add_bos_token: bool = False
+    chat_template: str | list[_NamedTemplate] = []
+
+
+class _TokenIds(BaseModel):
+    bos_token_id: int | None = None
+    eos_token_id: int | list[int] = []
+
+    @property
+    def ends(self) -> list[int]:
+        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id
+
+
+def read_conversation(source: Source, model_config: dict[str, Any], vocabulary: Vocabulary) -> Conversation:
+    raw = source.optional_json(_SPECIAL_TOKENS_MAP) | source.optional_json(TOKENIZER_CONFIG)
+    config = parse_settings(_TokenizerConfig, raw, source, TOKENIZER_CONFIG)
+    model = parse_settings(_TokenIds, model_config, source, CONFIG)
+    generation = parse_settings(_TokenIds, source.optional_json(_GENERATION_CONFIG), source, _GENERATION_CONFIG)
+
+    def valid(ids: list[int | None]) -> list[int]:
+        return [token for token in dict.fromkeys(ids) if token is not None and 0 <= token < len(vocabulary.tokens)]
+
+    prefix = _automatic_prefix(source, vocabulary)
+    starts = valid([prefix, _token_id(config.bos_token, source, vocabulary), model.bos_token_id])
+    # transformers stops at the ids of config.json only where generation_config.json gives none.
+    ends = valid([_token_id(config.eos_token, source, vocabulary), *(generation.ends or model.ends)])
+    return Conversation(
+        templates=_read_templates(source, config),
+        bos=starts[0] if starts else None,
+        add_bos=bool(starts) and (prefix is not None or config.add_bos_token),
+        ends=_ends_to_record(ends, source, vocabulary),
+    )
+
+
+def add_conversation(writer: GGUFWriter, conversation: Conversation) -> None:
+    writer.add_chat_template([{"name": name, "template": text} for name, text in conversation.templates.items()])
+    if conversation.bos is not None:
+        writer.add_bos_token_id(conversation.bos)
+    writer.add_add_bos_token(conversation.add_bos)
+    keys = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, token in zip(keys, conversation.ends, strict=False):
+        add(token)
+
+
+def _token_id(token: str | _Token | None, source: Source, vocabulary: Vocabulary) -> int | None:
+    if not token:
+        return None
+    text = token if isinstance(token, str) else token.content
+    token_id = vocabulary.reference.token_to_id(text)
+    if token_id is None:
+        raise source.broken(TOKENIZER_CONFIG, f"its token {text!r} is not in the vocabulary")
+    return token_id
+
+
+def _automatic_prefix(source: Source, vocabulary: Vocabulary) -> int | None:
+    """The token that tokenizer.json puts before every text."""
+    plain = vocabulary.reference.encode("a", add_special_tokens=False).ids
+    framed = vocabulary.reference.encode("a").ids
+    prefix = framed[: framed.index(plain[0])] if plain else []
+    if len(prefix) > 1:
+        raise source.unsupported("its tokenizer puts more than one token before every text")
+    return prefix[0] if prefix else None
+
+
+def _ends_to_record(ends: list[int], source: Source, vocabulary: Vocabulary) -> tuple[int, ...]:
+    if not ends:
+        raise source.unsupported("it names no token that ends a text")
+    unknown = [token for token in ends[1:] if vocabulary.tokens[token] not in _KNOWN_ENDS]
+    if len(unknown) > 2:
+        raise source.unsupported(f"it has {len(ends)} end tokens, more than a GGUF can record")
+    return (ends[0], *unknown)
+
+
+def _read_templates(source: Source, config: _TokenizerConfig) -> dict[str, str]:
+    """Template files win over tokenizer_config.json, as in transformers."""
+    named = [name for name in source.filenames if name.startswith(f"{NAMED_TEMPLATES}/") and name.endswith(".jinja")]
+    files = {PurePosixPath(name).stem: name for name in named}
+    if _TEMPLATE in source.filenames:
+        files["default"] = _TEMPLATE
+    if files:
+        return {name: _read_text(source, filename) for name, filename in files.items()}
+    if isinstance(config.chat_template, str):
+        return {"default": config.chat_template}
+    return {item.name: item.template for item in config.chat_template}
+
+
+def _read_text(source: Source, filename: str) -> str:
+    try:
+        return source.path(filename).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise source.broken(filename, "it is not UTF-8") from error

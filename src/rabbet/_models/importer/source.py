@@ -1,0 +1,64 @@
+"""The files that a model is imported from, be they in a folder or on the hub."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rabbet._errors import ModelError
+from rabbet._models.files import read_start
+
+CONFIG = "config.json"
+QUANT = "Q8_0"
+NAMED_TEMPLATES = "additional_chat_templates"
+USE_GGUF = "name a GGUF repository of this model instead, as owner/name-GGUF[:QUANT]"
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    filenames: tuple[str, ...]
+    fetch: Callable[[str], Path]  # Downloads on first use, so a model that is refused early costs little.
+
+    def path(self, filename: str) -> Path:
+        if filename not in self.filenames:
+            raise ModelError(f"cannot import {self.name}: it has no {filename}")
+        path = self.fetch(filename)
+        read_start(path)
+        return path
+
+    def json(self, filename: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self.path(filename).read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise self.broken(filename, f"it is not valid JSON ({error})") from error
+        if not isinstance(value, dict):
+            raise self.broken(filename, "it is not a JSON object")
+        return value
+
+    def optional_json(self, filename: str) -> dict[str, Any]:
+        return self.json(filename) if filename in self.filenames else {}
+
+    def broken(self, filename: str, problem: str) -> ModelError:
+        return ModelError(f"cannot read {filename} of {self.name}: {problem}")
+
+    def unsupported(self, reason: str) -> ModelError:
+        return ModelError(f"cannot import {self.name}: {reason}; {USE_GGUF}")
+
+
+def gguf_name(model_name: str) -> str:
+    return f"{model_name}-{QUANT}.gguf"
+
+
+def list_folder(folder: Path) -> tuple[str, ...]:
+    paths = [*folder.iterdir(), *folder.glob(f"{NAMED_TEMPLATES}/*")]
+    return tuple(sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file()))
+
+
+def fingerprint(folder: Path, filenames: tuple[str, ...]) -> str:
+    """Changes when a file that the importer may read does, at no cost that grows with the weights."""
+    stats = {name: (folder / name).stat() for name in filenames if name.endswith((".json", ".jinja", ".safetensors"))}
+    facts = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

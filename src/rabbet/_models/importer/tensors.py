@@ -1,0 +1,89 @@
+"""Read safetensors files a few rows at a time."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+
+from rabbet._errors import ModelError
+from rabbet._models.files import first_line
+from rabbet._models.importer.settings import parse_settings
+from rabbet._models.importer.source import Source
+
+Floats = NDArray[np.float32]
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_STORAGE = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}  # numpy has no bfloat16.
+_BLOCK_VALUES = 1 << 16  # Small enough that quantising a block stays in the processor's cache.
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor on its way into a GGUF."""
+
+    name: str
+    shape: tuple[int, ...]
+    blocks: Iterable[Floats]  # Runs of whole rows, read on demand.
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def blocks(self, row_multiple: int = 1) -> Iterator[Floats]:
+        storage = np.dtype(_STORAGE[self.dtype])
+        rows, row_values = self.shape[0], math.prod(self.shape[1:])
+        step = math.ceil(_BLOCK_VALUES / row_values / row_multiple) * row_multiple
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for start in range(0, rows, step):
+                size = min(step, rows - start) * row_values * storage.itemsize
+                data = file.read(size)
+                if len(data) < size:
+                    raise ModelError(f"{self.path} was cut short while it was being imported")
+                raw = np.frombuffer(data, storage).reshape(-1, *self.shape[1:])
+                yield (raw.astype(np.uint32) << 16).view(np.float32) if self.dtype == "BF16" else raw.astype(np.float32)
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+def index_tensors(source: Source) -> dict[str, StoredTensor]:
+    return {name: tensor for shard in _shard_names(source) for name, tensor in _read_header(source, shard)}
+
+
+def _shard_names(source: Source) -> list[str]:
+    if _SINGLE_FILE in source.filenames:
+        return [_SINGLE_FILE]
+    if _INDEX not in source.filenames:
+        raise source.unsupported(f"it has neither {_SINGLE_FILE} nor {_INDEX}")
+    return sorted(set(parse_settings(_Index, source.json(_INDEX), source, _INDEX).weight_map.values()))
+
+
+def _read_header(source: Source, shard: str) -> Iterator[tuple[str, StoredTensor]]:
+    path = source.path(shard)
+    # The library checks the header against the file, but it reveals no offsets and gives numpy no bfloat16.
+    try:
+        with safe_open(path, framework="numpy") as checked:
+            names = checked.keys()
+    except SafetensorError as error:
+        raise source.broken(shard, f"it is cut short or damaged ({first_line(error)})") from error
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    for name in names:
+        fields = header[name]
+        if fields["dtype"] not in _STORAGE:
+            raise source.unsupported(f"its tensor {name} is {fields['dtype']}, not {', '.join(_STORAGE)}")
+        yield name, StoredTensor(path, data_start + fields["data_offsets"][0], fields["dtype"], tuple(fields["shape"]))

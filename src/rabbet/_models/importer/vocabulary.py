@@ -1,0 +1,156 @@
+"""A tokenizer.json, and the ways in which a GGUF might describe it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+from pydantic import BaseModel
+from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
+
+from rabbet._models.files import first_line
+from rabbet._models.importer.settings import parse_settings
+from rabbet._models.importer.source import Source
+
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+_BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """One of the tokenizers built into llama.cpp, which a GGUF picks by name."""
+
+    model: str
+    pre: str = "default"
+    space_prefix: bool = False  # Before every run of text.
+    first_space_prefix: bool = False  # Before the first run alone.
+
+
+# llama.cpp's pre-tokenizers, by whether a word in the vocabulary skips the merges. The common ones come first.
+_WHOLE_WORDS = ("llama-bpe", "tekken", "minicpm5")
+_MERGED_WORDS = (
+    *("smollm", "gpt-2", "dbrx", "qwen2", "gpt-4o", "deepseek-llm", "deepseek-coder", "deepseek-v3"),
+    *("falcon", "bloom", "viking", "seed-coder"),
+)
+_SENTENCEPIECE = (
+    Scheme("llama", space_prefix=True),
+    Scheme("llama"),
+    # llama.cpp's SentencePiece cannot prefix the first run alone, but this BPE over raw text can.
+    Scheme("gpt2", "domyn-small", first_space_prefix=True),
+)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    reference: CompiledTokenizer
+    tokens: list[str]  # One for each row of the embeddings.
+    types: list[TokenType]
+    merges: list[tuple[str, str]]
+    schemes: tuple[Scheme, ...]  # The candidates, likeliest first.
+
+
+class _Bpe(BaseModel):
+    merges: list[str | tuple[str, str]]
+    unk_token: str | None = None
+    byte_fallback: bool = False
+    ignore_merges: bool = False
+
+
+class _AddedToken(BaseModel):
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+
+class _AddedTokens(BaseModel):
+    added_tokens_decoder: dict[int, _AddedToken] = {}
+
+
+def read_vocabulary(source: Source, size: int) -> Vocabulary:
+    if TOKENIZER not in source.filenames:
+        raise source.unsupported(f"it has no {TOKENIZER}")
+    raw = source.json(TOKENIZER)
+    reference = _load_reference(raw, source)
+    if raw["model"].get("type", "BPE") != "BPE":
+        raise source.unsupported(f"its tokenizer is {raw['model']['type']}, not BPE")
+    bpe = parse_settings(_Bpe, raw["model"], source, TOKENIZER)
+    ids = reference.get_vocab()
+    if max(ids.values(), default=0) >= size:
+        raise source.unsupported(f"its tokenizer has ids up to {max(ids.values())}, but its weights hold {size} tokens")
+    # llama.cpp aborts on a character that it can spell neither whole nor in bytes.
+    if bpe.byte_fallback and not _BYTE_TOKENS.issubset(ids):
+        raise source.unsupported("its tokenizer falls back on bytes, but lacks a token for some")
+    texts = {token_id: text for text, token_id in ids.items()}
+    tokens = [texts.get(token_id, f"<|rabbet_padding_{token_id}|>") for token_id in range(size)]
+    added = reference.added_tokens
+    types = [_token_type(texts.get(token_id), added.get(token_id), bpe) for token_id in range(size)]
+    return Vocabulary(reference, tokens, types, [_pair(merge) for merge in bpe.merges], _schemes(bpe))
+
+
+def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, scheme: Scheme) -> None:
+    writer.add_tokenizer_model(scheme.model)
+    writer.add_tokenizer_pre(scheme.pre)
+    writer.add_token_list(vocabulary.tokens)
+    writer.add_token_types([int(kind) for kind in vocabulary.types])
+    writer.add_add_space_prefix(scheme.space_prefix)
+    if scheme.first_space_prefix:
+        writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "first")
+    if scheme.model == "llama":
+        writer.add_token_scores(_scores(vocabulary))
+    else:
+        writer.add_token_merges([" ".join(pair) for pair in vocabulary.merges])
+
+
+def _load_reference(raw: dict[str, Any], source: Source) -> CompiledTokenizer:
+    """The tokenizer as transformers builds it, with the tokens that only tokenizer_config.json adds."""
+    config = parse_settings(_AddedTokens, source.optional_json(TOKENIZER_CONFIG), source, TOKENIZER_CONFIG)
+    try:
+        tokenizer = Tokenizer.from_str(json.dumps(raw | {"padding": None, "truncation": None}))
+        known = tokenizer.compile().added_tokens
+        extra = {key: token for key, token in sorted(config.added_tokens_decoder.items()) if key not in known}
+        tokenizer.add_tokens([AddedToken(**token.model_dump()) for token in extra.values()])
+        reference = tokenizer.compile()
+    except Exception as error:  # The library has no error type of its own.
+        raise source.broken(TOKENIZER, first_line(error)) from error
+    for token_id, token in config.added_tokens_decoder.items():
+        if reference.token_to_id(token.content) != token_id:
+            raise source.unsupported(f"{TOKENIZER_CONFIG} and {TOKENIZER} disagree on the id of {token.content!r}")
+    return reference
+
+
+def _token_type(text: str | None, added: AddedToken | None, bpe: _Bpe) -> TokenType:
+    if text is None:
+        return TokenType.UNUSED
+    if bpe.byte_fallback and text in _BYTE_TOKENS:
+        return TokenType.BYTE
+    if added is None:
+        return TokenType.NORMAL
+    if text == bpe.unk_token and bpe.byte_fallback:
+        return TokenType.UNKNOWN
+    return TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+
+
+def _pair(merge: str | tuple[str, str]) -> tuple[str, str]:
+    if isinstance(merge, tuple):
+        return merge
+    left, _, right = merge.partition(" ")
+    return left, right
+
+
+def _schemes(bpe: _Bpe) -> tuple[Scheme, ...]:
+    if bpe.byte_fallback:
+        return _SENTENCEPIECE
+    names = _WHOLE_WORDS + _MERGED_WORDS if bpe.ignore_merges else _MERGED_WORDS + _WHOLE_WORDS
+    return tuple(Scheme("gpt2", name) for name in names)
+
+
+def _scores(vocabulary: Vocabulary) -> list[float]:
+    """SentencePiece first joins the pair whose result scores highest, so an early merge means a high score."""
+    ranks: dict[str, int] = {}
+    for left, right in vocabulary.merges:
+        ranks.setdefault(left + right, len(ranks))
+    return [-float(ranks.get(token, len(ranks))) for token in vocabulary.tokens]

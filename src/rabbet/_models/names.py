@@ -1,0 +1,37 @@
+"""Tell a path from the name of a hub repository."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from rabbet._errors import ModelError
+
+_HUB_NAME = re.compile(
+    r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>\S+))?", re.ASCII
+)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
+
+
+@dataclass(frozen=True)
+class HubName:
+    repo: str
+    tag: str | None = None  # A quantisation or a file's name.
+
+    def __str__(self) -> str:
+        return f"{self.repo}:{self.tag}" if self.tag else self.repo
+
+
+def parse_name(name: str | os.PathLike[str]) -> Path | HubName:
+    """An absolute path, which need not exist, or a name to look up. What exists on disk wins."""
+    text = os.fspath(name)
+    if not text.strip():
+        raise ModelError("the model's name is empty")
+    # Path.expanduser raises for an unknown user, where this leaves a path that is reported as missing.
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+    match = _HUB_NAME.fullmatch(text)
+    if match is None or not isinstance(name, str) or path.exists():
+        return path
+    if match["repo"].lower().endswith(_FILE_SUFFIXES) and not (match["host"] or match["tag"]):
+        return path
+    return HubName(match["repo"], match["tag"])

@@ -1,0 +1,93 @@
+"""From a model's name to its files, and back out of the store."""
+
+import os
+from pathlib import Path
+
+from rabbet._errors import ModelError
+from rabbet._models import store
+from rabbet._models.files import ModelFiles, OpenTokenizer, local_gguf, os_errors_reported
+from rabbet._models.importer import source
+from rabbet._models.names import HubName, parse_name
+
+__all__ = ["ModelFiles", "OpenTokenizer", "remove", "resolve", "stored_sizes"]
+
+
+def resolve(name: str | os.PathLike[str], open_tokenizer: OpenTokenizer) -> ModelFiles:
+    """The files of a model, downloaded and imported if need be. A stored model costs no network call."""
+    with os_errors_reported(f"get {os.fspath(name)}"):
+        parsed = parse_name(name)
+        if isinstance(parsed, HubName):
+            return _from_hub(parsed, open_tokenizer)
+        if parsed.is_dir():
+            return _from_folder(parsed.resolve(), open_tokenizer)
+        if not parsed.exists():
+            hint = "" if Path(name).suffix == ".gguf" or len(Path(name).parts) > 1 else " (a hub model is owner/name)"
+            raise ModelError(f"there is no file or folder {os.fspath(name)}{hint}")
+        return local_gguf(parsed)
+
+
+def stored_sizes() -> dict[str, int]:
+    """The bytes that each stored model takes, by name."""
+    with os_errors_reported("read the model store"):
+        return {entry.name: entry.size for entry in store.entries()}
+
+
+def remove(name: str) -> str:
+    """Delete rabbet's own copy of a model, and return the name that it was stored under."""
+    with os_errors_reported(f"remove {name}"):
+        parsed = parse_name(name)
+        entry = store.find(str(parsed)) if isinstance(parsed, HubName) else None
+        entry = entry or _find_by_path(Path(name) if isinstance(parsed, HubName) else parsed)
+        if entry is not None:
+            store.remove(entry)
+        store.sweep()
+        if entry is None:
+            raise ModelError(f"{name} is not in rabbet's store{_other_tags(parsed)}")
+        return entry.name
+
+
+def _from_hub(name: HubName, open_tokenizer: OpenTokenizer) -> ModelFiles:
+    entry = store.find(str(name))
+    if entry is not None and entry.is_whole:
+        return entry.files
+
+    from rabbet._models.pull import pull
+
+    try:
+        return pull(name, open_tokenizer).files
+    except store.Interrupted as error:
+        raise ModelError(f"{error}{_other_tags(name)}") from error
+
+
+def _from_folder(folder: Path, open_tokenizer: OpenTokenizer) -> ModelFiles:
+    filenames = source.list_folder(folder)
+    if source.CONFIG not in filenames:
+        ggufs = [name for name in filenames if name.endswith(".gguf")]
+        hint = f": to use a GGUF, name the file, such as {folder / ggufs[0]}" if ggufs else ""
+        raise ModelError(f"{folder} has no {source.CONFIG} to import a model from{hint}")
+    filename = source.gguf_name(folder.name)
+    entry = store.Entry(str(folder), (), source.fingerprint(folder, filenames), (filename,))
+
+    def build(target: Path, _scratch: Path) -> None:
+        from rabbet._models.importer.convert import import_model
+
+        import_model(source.Source(str(folder), filenames, folder.joinpath), target / filename, open_tokenizer)
+
+    if store.find(entry.name) != entry or not entry.is_whole:
+        store.add(entry, build)
+    return entry.files
+
+
+def _find_by_path(path: Path) -> store.Entry | None:
+    """The entry imported from this folder, which may be gone, or the one that this file belongs to."""
+    real = path.resolve()
+    owners = (entry for entry in store.entries() if real in map(Path.resolve, entry.files.weights))
+    return store.find(str(real)) or next(owners, None)
+
+
+def _other_tags(name: Path | HubName) -> str:
+    if isinstance(name, Path):
+        return ""
+    prefix = f"{name.repo}:".casefold()
+    stored = [entry.name for entry in store.entries() if entry.name.casefold().startswith(prefix)]
+    return f"; the store has {', '.join(stored)}" if stored else ""

@@ -1,0 +1,167 @@
+"""The models that rabbet has downloaded or imported.
+
+    $RABBET_HOME/models/KEY/entry.json   a whole model: this manifest, and its files beside it
+    $RABBET_HOME/models/KEY.partial/     work in progress, or what a killed process left
+    $RABBET_HOME/models/KEY.lock         held by the process that writes either
+
+A model appears and disappears by the renaming of its folder, so readers need no lock.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import platformdirs
+
+from rabbet._errors import ModelError
+from rabbet._models.files import ModelFiles
+
+# Raise this when an older release would misread an entry, and go on reading every earlier format.
+FORMAT = 1
+_MANIFEST = "entry.json"
+_KEY_GLOB = "*-" + "[0-9a-f]" * 12
+
+
+class Interrupted(ModelError):
+    """A failure that a second try may get past, so finished downloads are kept."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # `owner/name:TAG`, or the absolute path of an imported folder.
+    aliases: tuple[str, ...]  # Every hub name that means this model, case-folded.
+    revision: str  # The hub's commit, or a fingerprint of the folder.
+    weights: tuple[str, ...]
+
+    @property
+    def files(self) -> ModelFiles:
+        return ModelFiles(tuple(_folder(self.name) / name for name in self.weights))
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files.weights if path.exists())
+
+    @property
+    def is_whole(self) -> bool:
+        return all(path.is_file() for path in self.files.weights)
+
+
+def entries() -> list[Entry]:
+    found = (_read(folder) for folder in _root().glob(_KEY_GLOB))
+    return sorted(filter(None, found), key=lambda entry: entry.name.casefold())
+
+
+def find(name: str) -> Entry | None:
+    return next((entry for entry in entries() if name == entry.name or name.casefold() in entry.aliases), None)
+
+
+def add(entry: Entry, build: Callable[[Path, Path], None]) -> None:
+    """Store `entry`, unless another process just has.
+
+    `build(target, scratch)` puts its files in `target`. `scratch` may hold what an interrupted try left there.
+    """
+    folder = _folder(entry.name)
+    with _locked(entry.name):
+        sweep()
+        if _read(folder) == entry and entry.is_whole:
+            return
+        partial = _partial(folder)
+        target, scratch = partial / "target", partial / "scratch"
+        shutil.rmtree(target, ignore_errors=True)
+        target.mkdir(parents=True)
+        scratch.mkdir(exist_ok=True)
+        try:
+            build(target, scratch)
+            _publish(entry, target)
+        except (Interrupted, KeyboardInterrupt):
+            shutil.rmtree(target, ignore_errors=True)
+            raise
+        except Exception:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+        shutil.rmtree(partial)
+
+
+def remove(entry: Entry) -> None:
+    with _locked(entry.name):
+        _discard(_folder(entry.name))
+
+
+def sweep() -> None:
+    """Delete the unfinished work of processes that are gone."""
+    from filelock import FileLock, Timeout
+
+    for partial in _root().glob(f"{_KEY_GLOB}.partial"):
+        with suppress(Timeout), FileLock(partial.with_suffix(".lock"), blocking=False):
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _root() -> Path:
+    home = os.environ.get("RABBET_HOME") or platformdirs.user_cache_dir("rabbet")
+    return Path(home).expanduser().absolute() / "models"
+
+
+def _folder(name: str) -> Path:
+    readable = re.sub(r"[^a-z0-9_]+", "-", name.lower())[-60:].strip("-")
+    return _root() / f"{readable}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
+
+
+def _partial(folder: Path) -> Path:
+    return folder.with_suffix(".partial")
+
+
+@contextmanager
+def _locked(name: str) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    _root().mkdir(parents=True, exist_ok=True)
+    lock = FileLock(_folder(name).with_suffix(".lock"))
+    try:
+        held = lock.acquire(timeout=1)
+    except Timeout:
+        print(f"Waiting for another process that is pulling {name}", file=sys.stderr)
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def _read(folder: Path) -> Entry | None:
+    """The entry in `folder`. A damaged one counts as absent, so the next pull replaces it."""
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise ModelError(
+                f"{folder} is in store format {manifest['format']}, and this rabbet reads up to {FORMAT}: "
+                "upgrade rabbet, or set RABBET_HOME to another folder"
+            )
+        return Entry(manifest["name"], tuple(manifest["aliases"]), manifest["revision"], tuple(manifest["weights"]))
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _publish(entry: Entry, target: Path) -> None:
+    (target / _MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(entry)}, indent=2), encoding="utf-8")
+    for path in target.iterdir():
+        # Without this, a power cut can leave the new name on disk and not the bytes.
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    folder = _folder(entry.name)
+    _discard(folder)
+    target.rename(folder)
+
+
+def _discard(folder: Path) -> None:
+    if not folder.exists():
+        return
+    doomed = _partial(folder) / "discarded"
+    shutil.rmtree(doomed, ignore_errors=True)
+    doomed.parent.mkdir(exist_ok=True)
+    folder.rename(doomed)
+    shutil.rmtree(doomed)
