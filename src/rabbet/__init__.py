@@ -1,1 +1,78 @@
-"""Language-model conversations on your own machine."""
+"""Language-model conversations on your own machine.
+
+The names in `__all__` and in `rabbet.testing` are public. Whatever begins with an underscore may change.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from rabbet._errors import (
+    BackendError,
+    ContextOverflow,
+    InvalidOutput,
+    InvalidRequest,
+    ModelError,
+    RabbetError,
+    SchemaError,
+    TemplateError,
+    Unsupported,
+)
+from rabbet._events import ChannelDelta, Event, Finish, Logprob, TextDelta, Usage
+from rabbet._messages import Channel, Message
+
+__all__ = [
+    "BackendError",
+    "Channel",
+    "ChannelDelta",
+    "Chat",
+    "ContextOverflow",
+    "Event",
+    "Finish",
+    "InvalidOutput",
+    "InvalidRequest",
+    "Logprob",
+    "Message",
+    "Model",
+    "ModelError",
+    "RabbetError",
+    "Reply",
+    "Schema",
+    "SchemaError",
+    "Stream",
+    "TemplateError",
+    "TextDelta",
+    "Unsupported",
+    "Usage",
+    "load",
+    "testing",
+]
+
+# These pull in NumPy, Pydantic and more, which `rabbet --help` should not wait for.
+_LAZY = {
+    "Chat": "_chat.chat",
+    "Model": "_chat.model",
+    "Reply": "_chat.reply",
+    "Schema": "_schemas.schema",
+    "Stream": "_chat.stream",
+    "load": "_chat.load",
+}
+
+if _TYPE_CHECKING:
+    from rabbet import testing
+    from rabbet._chat.chat import Chat
+    from rabbet._chat.load import load
+    from rabbet._chat.model import Model
+    from rabbet._chat.reply import Reply
+    from rabbet._chat.stream import Stream
+    from rabbet._schemas.schema import Schema
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":
+            return _import_module("rabbet.testing")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'rabbet' has no attribute {name!r}")
+        return getattr(_import_module(f"rabbet.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -100,7 +100,9 @@ class Options:
         if unknown := arguments.keys() - known.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         given = {name: value for name, value in arguments.items() if value is not None}
-        sampling = Sampling(**{option.name: given.pop(option.name) for option in fields(Sampling) if option.name in given})
+        sampling = Sampling(
+            **{option.name: given.pop(option.name) for option in fields(Sampling) if option.name in given}
+        )
         if isinstance(given.get("logprobs"), bool):
             given["logprobs"] = 0 if given["logprobs"] else None
         return cls(sampling=sampling, stop=_stop_strings(given.pop("stop", ())), **given)

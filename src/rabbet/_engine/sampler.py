@@ -87,4 +87,5 @@ def _nucleus_floor(weights: Logits, top_p: float, min_p: float) -> float:
     # Tokens below this bound add up to less than what is cut, so only the others need sorting.
     bound = min(max((1 - top_p) * total / len(weights), min_p), 1)
     ranked = np.sort(weights[weights >= bound])[::-1]
-    return float(ranked[min(np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * total), len(ranked) - 1)])
+    last = int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * total))
+    return float(ranked[min(last, len(ranked) - 1)])

@@ -25,14 +25,8 @@ class Engine:
         self._thread.start()
 
     def submit(self, request: Request) -> Sequence:
-        """Starts a reply, from any thread. Setting the result's `cancelled` stops it within one batch."""
-        context, size = self.runtime.capacity.context, len(self.runtime.vocabulary.pieces)
-        if not request.prompt:
-            raise InvalidRequest("the prompt is empty")
-        if len(request.prompt) >= context:
-            raise ContextOverflow(len(request.prompt), context)
-        if (token := max(request.sampling.logit_bias, default=0)) >= size:
-            raise InvalidRequest(f"logit_bias names token {token}, but the model has only {size}", "logit_bias")
+        """Starts a reply, from any thread. Cancelling the result stops it within one batch."""
+        self._check(request)
         sequence = Sequence(request, self._cache.transcribe(request.prompt), self.runtime)
         self._inbox.put(sequence)
         if self._closed:  # checked last, so that no request is left unanswered in the inbox
@@ -44,6 +38,15 @@ class Engine:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _check(self, request: Request) -> None:
+        context, size = self.runtime.capacity.context, len(self.runtime.vocabulary.pieces)
+        if not request.prompt:
+            raise InvalidRequest("the prompt is empty")
+        if len(request.prompt) >= context:
+            raise ContextOverflow(len(request.prompt), context)
+        if (token := max(request.sampling.logit_bias, default=0)) >= size:
+            raise InvalidRequest(f"logit_bias names token {token}, but the model has only {size}", "logit_bias")
 
     def _work(self) -> None:
         while self._take_requests():

@@ -69,6 +69,9 @@ class Sequence:
             drafted_tokens=self._drafted,
         )
 
+    def cancel(self) -> None:
+        self.cancelled = True
+
     def resume(self, entry: Entry) -> None:
         """Takes its place in the cache: at the start, or again after it had to make room."""
         entry.reply_from, self.entry = self.entry.reply_from, entry

@@ -3,7 +3,9 @@
 import ctypes
 import logging
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from rabbet._errors import ModelError
 
@@ -17,6 +19,8 @@ except (OSError, RuntimeError) as error:
 
 # The binding's annotations do not describe what ctypes accepts, so they would only add casts.
 llama: Any = llama_cpp
+
+T = TypeVar("T")
 
 _LOG_ERROR = 4
 _DEVICE_GPU, _DEVICE_INTEGRATED_GPU = 1, 2
@@ -34,6 +38,14 @@ def _log(level: int, text: bytes, _: object) -> None:
 log_callback = llama.llama_log_callback(_log)
 llama.llama_log_set(log_callback, None)
 llama.llama_backend_init()
+
+
+def interruptibly(function: Callable[..., T], *arguments: object) -> T:
+    """Makes a slow call on another thread. On the main one, Ctrl-C would be raised in the log callback and lost."""
+    pool = ThreadPoolExecutor(1, "rabbet-load")
+    result = pool.submit(function, *arguments)
+    pool.shutdown(wait=False)
+    return result.result()
 
 
 def take_errors() -> str:

@@ -12,7 +12,7 @@ from rabbet._engine.parking import BLOCK
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
 from rabbet._errors import BackendError, ModelError, Unsupported
 from rabbet._options import CacheType, LoadOptions
-from rabbet._runtimes.library import free_gpu_memory, llama, take_errors
+from rabbet._runtimes.library import free_gpu_memory, interruptibly, llama, take_errors
 from rabbet._runtimes.plan import Shape, free_memory, layers_that_fit, plan_memory, usable_cores
 from rabbet._runtimes.vocabulary import Tokenizer
 from rabbet._runtimes.weights import Weights
@@ -102,7 +102,7 @@ class LlamaRuntime:
         if self.cache_type == "f32":
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         take_errors()
-        if context := llama.llama_init_from_model(self.weights.pointer, params):
+        if context := interruptibly(llama.llama_init_from_model, self.weights.pointer, params):
             return context
         raise ModelError(f"cannot set up a {self.cache_type} cache of {capacity.cells} tokens: {take_errors()}")
 
@@ -147,12 +147,14 @@ def _capacity(weights: Weights, options: LoadOptions, cache_type: CacheType, *, 
 
 
 def _shape(weights: Weights) -> Shape:
-    """Counts every layer as full attention, which is too much for hybrid and sliding-window models, never too little."""
+    """Counts every layer as full attention, which overstates hybrid and sliding-window models."""
     model = weights.pointer
     heads = max(llama.llama_model_n_head(model), 1)
     usual_width = llama.llama_model_n_embd(model) // heads
     widths = [weights.dimension(f"attention.{part}_length") or usual_width for part in ("key", "value")]
-    per_layer = 0 if llama.llama_model_is_recurrent(model) else (llama.llama_model_n_head_kv(model) or heads) * sum(widths)
+    per_layer = (
+        0 if llama.llama_model_is_recurrent(model) else (llama.llama_model_n_head_kv(model) or heads) * sum(widths)
+    )
     return Shape(
         trained_context=llama.llama_model_n_ctx_train(model) or 4096,
         values_per_token=per_layer * llama.llama_model_n_layer(model),

@@ -41,10 +41,8 @@ def plan_memory(shape: Shape, options: LoadOptions, cache_type: CacheType, *, sl
     context = options.context or min(shape.trained_context, max(fitting, smallest, 2))
     limit, source = (budget, "cache_memory allows") if options.cache_memory else (free, "is free")
     if (options.context or options.cache_memory) and context * token_bytes > limit:
-        raise InvalidRequest(
-            f"a context of {context} tokens needs {context * token_bytes >> 20} MiB, but only {limit >> 20} MiB {source}",
-            "context",
-        )
+        needs = f"a context of {context} tokens needs {math.ceil(context * token_bytes / (1 << 20))} MiB"
+        raise InvalidRequest(f"{needs}, more than the {limit >> 20} MiB that {source}", "context")
     cells = max(context, min(fitting, slots * context if options.cache_memory else _SMALLEST_POOL))
     return Plan(context=context, cells=cells, parking=max(0, budget - cells * token_bytes))
 
@@ -56,7 +54,7 @@ def layers_that_fit(layers: int, model_bytes: int, free_gpu_bytes: int) -> int:
 
 
 def usable_cores() -> int:
-    """Physical cores, since two threads on one gain nothing, within the process's affinity and its container's quota."""
+    """Physical cores, since two threads on one gain nothing, within the process's affinity and quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rabbet._errors import ModelError
-from rabbet._runtimes.library import llama, take_errors
+from rabbet._runtimes.library import interruptibly, llama, take_errors
 
 # How llama.cpp words the ways in which a file can end early.
 _SIGNS_OF_A_CUT = ("file bounds", "failed to read", "unexpectedly reached", "exceeds remaining", "end of file")
@@ -20,7 +20,7 @@ class Weights:
         params.vocab_only = vocabulary_only
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
         take_errors()
-        self.pointer: Any = llama.llama_model_load_from_splits(names, len(paths), params)
+        self.pointer: Any = interruptibly(llama.llama_model_load_from_splits, names, len(paths), params)
         if not self.pointer:
             cause = take_errors()
             cut = any(sign in cause for sign in _SIGNS_OF_A_CUT)

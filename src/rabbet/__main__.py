@@ -1,0 +1,3 @@
+from rabbet._cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""A turn goes in, and events come out."""

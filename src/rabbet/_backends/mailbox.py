@@ -1,0 +1,55 @@
+"""Carries one reply's events from the thread that makes them to a reader, who may be a thread or a coroutine."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+from rabbet._events import Event
+
+
+class Mailbox:
+    """Unbounded, so that a slow reader stalls nobody. A reply is never longer than the context."""
+
+    def __init__(self) -> None:
+        self._items: SimpleQueue[Event | Exception] = SimpleQueue()
+        self._waiter: asyncio.Future[None] | None = None
+        self._stop: Callable[[], None] | None = None
+        self._cancelled = False
+
+    def put(self, item: Event | Exception) -> None:
+        self._items.put(item)
+        if waiter := self._waiter:
+            with suppress(RuntimeError):  # the reader's loop has closed
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    def get(self) -> Event:
+        item = self._items.get()
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    async def aget(self) -> Event:
+        while self._items.empty():
+            self._waiter = waiter = asyncio.get_running_loop().create_future()
+            try:
+                if self._items.empty():  # or an item that came just before the waiter would wake nobody
+                    await waiter
+            finally:
+                self._waiter = None
+        return self.get()
+
+    def on_cancel(self, stop: Callable[[], None]) -> None:
+        self._stop = stop
+        if self._cancelled:
+            stop()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._stop:
+            self._stop()
+
+
+def _wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,1 @@
+"""Models, chats and replies: what library users hold."""

@@ -1,0 +1,65 @@
+"""A whole reply: its stream, folded up."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
+
+from rabbet._errors import InvalidOutput
+from rabbet._events import ChannelDelta, Event, FinishReason, Logprob, TextDelta, Usage
+from rabbet._messages import Message
+
+T = TypeVar("T", default=Any)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply(Generic[T]):
+    text: str
+    channels: Mapping[str, str]
+    finish_reason: FinishReason
+    usage: Usage
+    logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
+    new_messages: tuple[Message, ...] = field(default=(), repr=False)  # what this reply added to the chat
+    _value: T | None = field(default=None, repr=False)
+    _problem: str = field(default="no schema was given, so the reply has no value", repr=False)
+
+    @property
+    def reasoning(self) -> str:
+        return self.channels.get("reasoning", "")
+
+    @property
+    def valid(self) -> bool:
+        """Whether the reply holds a value that fits its schema."""
+        return not self._problem
+
+    @property
+    def value(self) -> T:
+        if self._problem:
+            raise InvalidOutput(self._problem, self.text)
+        return cast(T, self._value)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Fold:
+    """Gathers one answer's events."""
+
+    def __init__(self) -> None:
+        self.logprobs: list[Logprob] = []
+        self._text: list[str] = []
+        self._channels: defaultdict[str, list[str]] = defaultdict(list)
+
+    def add(self, event: Event) -> None:
+        self.logprobs += event.logprobs
+        match event:
+            case TextDelta(text):
+                self._text.append(text)
+            case ChannelDelta(name, text):
+                self._channels[name].append(text)
+
+    def message(self) -> Message:
+        channels = {name: "".join(parts) for name, parts in self._channels.items()}
+        return Message("assistant", "".join(self._text), channels=channels)

@@ -1,0 +1,58 @@
+"""A reply as it is written."""
+
+from typing import Generic, Self
+
+from rabbet._chat.exchange import Exchange
+from rabbet._chat.reply import Reply, T
+from rabbet._chat.steps import anext_event, next_event
+from rabbet._errors import BackendError
+from rabbet._events import Event
+
+
+class Stream(Generic[T]):
+    """Events, for `for` or `async for`. Work starts with the first read, and stops if the stream is dropped."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._steps = exchange.steps()
+
+    @property
+    def reply(self) -> Reply[T]:
+        """The whole reply. Waits for the events that have not been read."""
+        for _ in self:
+            pass
+        if self._exchange.reply is None:
+            raise BackendError("the stream failed or was closed, so it has no reply")
+        return self._exchange.reply
+
+    def cancel(self) -> None:
+        """Stops the work, from any thread, and leaves the chat as it was before the message."""
+        self._exchange.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        if (event := next_event(self._steps)) is None:
+            raise StopIteration
+        return event
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if (event := await anext_event(self._steps)) is None:
+            raise StopAsyncIteration
+        return event
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()

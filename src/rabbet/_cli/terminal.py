@@ -1,0 +1,43 @@
+"""Standard input and output."""
+
+import os
+import re
+import stat
+import sys
+from typing import TextIO
+
+from rabbet._errors import InvalidRequest
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MAX_PIPED = 64 << 20
+
+
+def harmless(text: str) -> str:
+    """Text that a terminal can only show. An escape sequence could make it do things."""
+    return _CONTROL_CHARACTERS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+
+
+def write(text: str, file: TextIO) -> None:
+    file.write(harmless(text) if file.isatty() else text)
+    file.flush()
+
+
+def note(line: str) -> None:
+    write(" ".join(line.split()) + "\n", sys.stderr)
+
+
+def piped_text() -> str:
+    """What a pipe or a redirected file holds; nothing if standard input is anything else, which might never end."""
+    mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
+    return read_input() if stat.S_ISFIFO(mode) or stat.S_ISREG(mode) else ""
+
+
+def read_input() -> str:
+    sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
+    try:
+        text = sys.stdin.read(_MAX_PIPED + 1)
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"standard input is not UTF-8 text ({error.reason}): save it as UTF-8") from error
+    if len(text) > _MAX_PIPED:
+        raise InvalidRequest(f"standard input holds more than {_MAX_PIPED >> 20} MiB")
+    return text.rstrip("\n")

@@ -1,0 +1,1 @@
+"""How replies are marked up: the stream parser, and the grammar of a turn."""

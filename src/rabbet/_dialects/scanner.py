@@ -1,0 +1,64 @@
+"""Reads text that arrives in chunks. A reader that needs more text yields, so a parser is written as plain loops."""
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+
+
+class Delimiters:
+    """The earliest one wins, and of those that begin together, the longest."""
+
+    def __init__(self, delimiters: Iterable[str]) -> None:
+        self._all = sorted(set(delimiters), key=len, reverse=True)
+        self._firsts = {delimiter[0] for delimiter in self._all}
+        self.pattern = re.compile("|".join(map(re.escape, self._all)) or "(?!)")
+
+    def unfinished(self, text: str, start: int, end: int) -> int | None:
+        """The first index from `start` to `end` where a delimiter may have begun that `text` ends inside of."""
+        longest = len(self._all[0]) if self._all else 0
+        for index in range(max(start, len(text) - longest + 1), min(end + 1, len(text))):
+            if text[index] in self._firsts:
+                tail = text[index:]
+                if any(len(delimiter) > len(tail) and delimiter.startswith(tail) for delimiter in self._all):
+                    return index
+        return None
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._ended = False
+
+    def push(self, text: str, *, last: bool = False) -> None:
+        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+
+    def until(self, delimiters: Delimiters, emit: Callable[[str], None]) -> Reading[str | None]:
+        """Emits text as soon as it cannot be a delimiter. Takes and returns the delimiter, or None at the end."""
+        while True:
+            found = delimiters.pattern.search(self._text, self._at)
+            end = found.start() if found else len(self._text)
+            held = None if self._ended else delimiters.unfinished(self._text, self._at, end)
+            if text := self._text[self._at : end if held is None else held]:
+                self._at += len(text)
+                emit(text)
+            if found and held is None:
+                self._at = found.end()
+                return found[0]
+            if self._ended:
+                return None
+            yield
+
+    def take(self, delimiters: Delimiters) -> Reading[str | None]:
+        """Takes and returns a delimiter if one comes next."""
+        while not self._ended and (
+            self._at == len(self._text) or delimiters.unfinished(self._text, self._at, self._at) is not None
+        ):
+            yield
+        if found := delimiters.pattern.match(self._text, self._at):
+            self._at = found.end()
+            return found[0]
+        return None

@@ -1,0 +1,1 @@
+"""A JSON Schema becomes a grammar and a validator."""

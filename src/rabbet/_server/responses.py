@@ -1,0 +1,95 @@
+"""Events and replies in the shapes of OpenAI's chat completions."""
+
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from rabbet._chat.reply import Reply
+from rabbet._errors import BackendError, InvalidOutput, RabbetError
+from rabbet._events import Event, Finish, Logprob, TextDelta, Usage
+from rabbet._server.requests import Completion
+
+Json = dict[str, Any]
+
+
+def whole(completion: Completion, model: str) -> Json:
+    reply = _checked(completion)
+    choice = {
+        "index": 0,
+        "message": {"role": "assistant", "content": reply.text},
+        "logprobs": _logprobs(reply.logprobs) if completion.reports_logprobs else None,
+        "finish_reason": reply.finish_reason,
+    }
+    return {**_heading("chat.completion", model), "choices": [choice], "usage": _usage(reply.usage)}
+
+
+async def chunks(completion: Completion, first: Event, model: str) -> AsyncIterator[str]:
+    heading = _heading("chat.completion.chunk", model)
+
+    def chunk(delta: Json, logprobs: Sequence[Logprob] = (), reason: str | None = None) -> str:
+        choice = {
+            "index": 0,
+            "delta": delta,
+            "logprobs": _logprobs(logprobs) if logprobs else None,
+            "finish_reason": reason,
+        }
+        return _data({**heading, "choices": [choice]})
+
+    with completion.stream as stream:
+        yield chunk({"role": "assistant", "content": ""})
+        event = first
+        try:
+            while not isinstance(event, Finish):
+                if isinstance(event, TextDelta):
+                    yield chunk({"content": event.text}, event.logprobs)
+                event = await anext(stream)
+            _checked(completion)
+        except RabbetError as error:
+            yield _data(failure(error)[1])
+            return
+    yield chunk({}, event.logprobs, event.reason)
+    if completion.reports_usage:
+        yield _data({**heading, "choices": [], "usage": _usage(event.usage)})
+    yield "data: [DONE]\n\n"
+
+
+def failure(error: RabbetError) -> tuple[int, Json]:
+    ours = isinstance(error, BackendError | InvalidOutput)
+    kind = "server_error" if ours else "invalid_request_error"
+    return 500 if ours else 400, {
+        "error": {"message": str(error), "type": kind, "param": getattr(error, "field", None), "code": None}
+    }
+
+
+def _checked(completion: Completion) -> Reply:
+    """A reply that ended by itself and still does not fit its schema must not pass for a success."""
+    reply = completion.stream.reply
+    if completion.structured and reply.finish_reason == "stop":
+        _ = reply.value
+    return reply
+
+
+def _heading(kind: str, model: str) -> Json:
+    return {"id": f"chatcmpl-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def _logprobs(logprobs: Sequence[Logprob]) -> Json:
+    def entry(logprob: Logprob) -> Json:
+        return {"token": logprob.token, "logprob": logprob.logprob, "bytes": list(logprob.bytes)}
+
+    return {"content": [{**entry(each), "top_logprobs": [entry(other) for other in each.top]} for each in logprobs]}
+
+
+def _data(payload: Json) -> str:
+    return f"data: {json.dumps(payload)}\n\n"

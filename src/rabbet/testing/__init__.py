@@ -1,0 +1,24 @@
+"""Models without weights, for tests. Only the arithmetic is fake: the engine, masks and parser are the real ones."""
+
+import os
+from collections.abc import Iterable
+
+from rabbet._chat.model import Model
+from rabbet._templates.source import read_template
+from rabbet.testing._models import CHATML, fake_model
+from rabbet.testing._writers import noise_writers, script_writers
+
+__all__ = ["noise", "scripted"]
+
+
+def scripted(
+    replies: Iterable[str], *, chat_template: str | os.PathLike[str] | None = None, context: int = 32768
+) -> Model:
+    """A model that wants to write these replies, one for each request. A token is a byte or a piece of markup."""
+    template = CHATML if chat_template is None else read_template(chat_template)
+    return fake_model(script_writers([replies] if isinstance(replies, str) else replies), template, context=context)
+
+
+def noise(seed: int = 0, *, context: int = 32768) -> Model:
+    """A model that wants to write random bytes."""
+    return fake_model(noise_writers(seed), CHATML, context=context)

@@ -1,0 +1,63 @@
+"""Puts a real backend around a fake runtime."""
+
+import re
+from weakref import WeakKeyDictionary
+
+from rabbet._backends.local import LocalBackend
+from rabbet._chat.model import Model
+from rabbet._engine.cache import Match
+from rabbet._engine.runtime import Capacity
+from rabbet._engine.scheduler import Engine
+from rabbet._engine.sequence import Listener, Request, Sequence
+from rabbet._options import check_count
+from rabbet._prompt import Piece, Special
+from rabbet._templates.jinja import JinjaTemplate
+from rabbet._vocabulary import Vocabulary
+from rabbet.testing._runtime import FakeRuntime
+from rabbet.testing._writers import Writer, Writers
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_CONTROL_TOKEN = re.compile(r"<[|｜][^<>\s'{}]+[|｜]>|<(?:start|end)_of_\w+>")
+_END_TOKEN = re.compile(r"<\|(im_end|eot_id|endoftext)\|>|<end_of_(turn|utterance)>")
+
+
+class FakeEngine(Engine):
+    """Tells the runtime whose reply each slot holds, which a real model needs no telling."""
+
+    def __init__(self, runtime: FakeRuntime, writers: Writers) -> None:
+        self._fake = runtime
+        self._next_writer = writers
+        self._writers: WeakKeyDictionary[Listener, Writer] = WeakKeyDictionary()
+        super().__init__(runtime)
+
+    def _check(self, request: Request) -> None:
+        super()._check(request)
+        self._writers[request.listener] = self._next_writer(self._fake.vocabulary)
+
+    def _start(self, sequence: Sequence, match: Match) -> None:
+        super()._start(sequence, match)
+        if sequence.entry.slot is not None:
+            reply_start = len(sequence.entry.transcript) - sequence.usage.completion_tokens
+            self._fake.writers[sequence.entry.slot] = self._writers[sequence.request.listener], reply_start
+
+
+def fake_model(writers: Writers, template: str, *, context: int, vocabulary: Vocabulary | None = None) -> Model:
+    check_count("context", context, 2)
+    vocabulary = vocabulary or byte_vocabulary(template)
+    capacity = Capacity(
+        context=context, cells=context, slots=16, batch=512, outputs=64, parking=1 << 26, draft_cost=0.3
+    )
+    engine = FakeEngine(FakeRuntime(vocabulary, capacity), writers)
+    return Model(LocalBackend(engine, JinjaTemplate(template, vocabulary)))
+
+
+def byte_vocabulary(template: str) -> Vocabulary:
+    """Bytes, and the control tokens that the template seems to use."""
+    names = dict.fromkeys(["<|bos|>", "<|eos|>", *_CONTROL_TOKEN.findall(template)])
+    bos, eos, *others = (Special(token, name) for token, name in enumerate(names, 256))
+    pieces: list[Piece] = [*(bytes([byte]) for byte in range(256)), bos, eos, *others]
+    ends = frozenset({eos.id, *(special.id for special in others if _END_TOKEN.fullmatch(special.text))})
+    return Vocabulary(pieces, list, ends, bos=bos, eos=eos)
