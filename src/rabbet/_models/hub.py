@@ -1,5 +1,6 @@
 """List and download a repository's files. Nothing else touches the network."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,6 +41,9 @@ def download(repository: Repository, filenames: Iterable[str], scratch: Path) ->
     for filename in filenames:
         if filename not in repository.filenames:
             raise ModelError(f"{repository.name} lacks the file {filename}")
+        # The library draws its bar on a terminal only, and a log should not fall silent for minutes either.
+        if filename.lower().endswith((".gguf", ".safetensors")):
+            print(f"Downloading {filename} from {repository.name}", file=sys.stderr)
         with _hub_errors_reported(repository.name, f"cannot download {filename}: "):
             hf_hub_download(repository.name, filename, revision=repository.revision, local_dir=folder)
     return folder
@@ -62,5 +66,7 @@ def _hub_errors_reported(repo: str, lead: str) -> Iterator[None]:
         raise Interrupted(f"{lead}the hub answered {status}") from error
     except errors.LocalEntryNotFoundError as error:
         raise Interrupted(f"{lead}{first_line(error.__cause__ or error)}") from error
-    except (httpx2.HTTPError, errors.XetDownloadError) as error:
+    except httpx2.HTTPError as error:
         raise Interrupted(f"{lead}the connection to the hub failed: {first_line(error)}") from error
+    except (errors.XetDownloadError, RuntimeError) as error:  # The Xet client's failures may come unwrapped.
+        raise ModelError(f"{lead}{first_line(error)}") from error
