@@ -1,0 +1,71 @@
+import pytest
+
+from rabbet._errors import ModelError
+from rabbet._models.names import HubName
+from rabbet._models.variants import choose_variant, find_variants
+
+REPO = [
+    "README.md",
+    "m-Q4_K.gguf",
+    "m-Q4_K_M.gguf",
+    "m-IQ4_XS.gguf",
+    "m.q5_k_m.gguf",
+    "m-BF16.gguf",
+    "m-UD-Q2_K_XL.gguf",
+    "m-Q6_K-imatrix.gguf",
+    "Q8_0/m-Q8_0-00002-of-00002.gguf",
+    "Q8_0/m-Q8_0-00001-of-00002.gguf",
+    "mmproj-m-F16.gguf",
+    "mmproj-m-Q8_0.gguf",
+    "mtp-m-Q4_K_M.gguf",
+    "imatrix.gguf",
+    "m-F16.imatrix.gguf",
+]
+
+
+def choose(files, tag=None):
+    return list(choose_variant(HubName("o/m", tag), find_variants(files)).files)
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        (None, ["m-Q4_K_M.gguf"]),
+        ("Q4_K", ["m-Q4_K.gguf"]),
+        ("q4_k_m", ["m-Q4_K_M.gguf"]),
+        ("Q5_K_M", ["m.q5_k_m.gguf"]),
+        ("Q6_K", ["m-Q6_K-imatrix.gguf"]),
+        ("UD-Q2_K_XL", ["m-UD-Q2_K_XL.gguf"]),
+        ("Q2_K_XL", ["m-UD-Q2_K_XL.gguf"]),
+        ("m-BF16.gguf", ["m-BF16.gguf"]),
+        ("Q8_0", ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_tag_chooses_its_files(tag, expected):
+    assert choose(REPO, tag) == expected
+
+
+@pytest.mark.parametrize("tag", ["F16", "Q5_K", "Q4_XS", "imatrix"])
+def test_an_unknown_tag_lists_the_models_alone(tag):
+    with pytest.raises(ModelError, match=r"one of Q8_0, BF16, IQ4_XS, Q4_K, Q4_K_M, Q6_K, UD-Q2_K_XL, Q5_K_M$"):
+        choose(REPO, tag)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["model.gguf", "mmproj.gguf"], "model.gguf"),
+        (["m-f16.gguf", "m-q8_0.gguf"], "m-q8_0.gguf"),
+        (["m-q4_0.gguf", "m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf"], "m-q4_0.gguf"),
+    ],
+)
+def test_the_default(files, expected):
+    assert choose(files) == [expected]
+
+
+def test_two_models_of_one_quantisation_are_told_apart_by_name():
+    files = ["small-Q4_K_M.gguf", "large-Q4_K_M.gguf"]
+    for tag in (None, "Q4_K_M"):
+        with pytest.raises(ModelError, match="large-Q4_K_M, small-Q4_K_M"):
+            choose(files, tag)
+    assert choose(files, "small-Q4_K_M") == ["small-Q4_K_M.gguf"]
