@@ -9,9 +9,8 @@ def pull(
     model: Annotated[str, typer.Argument(help="A hub repository, as owner/name or owner/name:QUANT, or a folder.")],
 ) -> None:
     """Download or import a model, and print the path of its GGUF."""
-    from rabbet._runtimes.vocabulary import open_tokenizer
-
     from rabbet._models.resolve import resolve
+    from rabbet._runtimes.vocabulary import open_tokenizer
 
     typer.echo(resolve(model, open_tokenizer).weights[0])
 
