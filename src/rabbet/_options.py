@@ -75,7 +75,7 @@ class Sampling:
         check_number("presence_penalty", self.presence_penalty, -100, 100)
         check_number("frequency_penalty", self.frequency_penalty, -100, 100)
         check_count("seed", self.seed, -(1 << 63), (1 << 64) - 1)
-        if not isinstance(self.logit_bias, Mapping):
+        if not isinstance(self.logit_bias, Mapping) or None in self.logit_bias:
             raise InvalidRequest("logit_bias must map token ids to numbers", "logit_bias")
         for token, bias in self.logit_bias.items():
             check_count("logit_bias", token, 0)

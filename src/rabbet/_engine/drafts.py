@@ -11,7 +11,9 @@ from rabbet._engine.transcript import NOT_TEXT, Transcript
 MAX_DRAFT = 16
 _LONGEST_MATCH = 4  # tokens; a longer match says little more
 _SEARCHED = 1 << 16  # bytes, so that a step costs the same however long the history is
-_PRIOR_HIT_RATES = (0.3, 0.5, 0.65, 0.8)  # by the match's length
+# Hit rates to start from, by the match's length. Values in a structure are mostly copied, and prose mostly is not.
+_PROSE_PRIORS = (0.1, 0.3, 0.45, 0.65)
+_STRUCTURE_PRIORS = (0.45, 0.7, 0.7, 0.8)
 _PRIOR_WEIGHT = 4
 
 
@@ -24,10 +26,11 @@ class _Record:
 class Drafter:
     """Drafts as far as its record in this reply makes worthwhile. No record is shared, so a seed stays repeatable."""
 
-    def __init__(self, encode: Callable[[bytes], list[int]], cost: float) -> None:
+    def __init__(self, encode: Callable[[bytes], list[int]], cost: float, *, structured: bool) -> None:
         self._encode = encode
         self._cost = cost
-        self._records = [_Record(rate * _PRIOR_WEIGHT, _PRIOR_WEIGHT) for rate in _PRIOR_HIT_RATES]
+        priors = _STRUCTURE_PRIORS if structured else _PROSE_PRIORS
+        self._records = [_Record(rate * _PRIOR_WEIGHT, _PRIOR_WEIGHT) for rate in priors]
         self._guess: list[int] = []
         self._matched = 0
 

@@ -47,7 +47,7 @@ class Sequence:
         self._runtime = runtime
         self._matcher = request.matcher
         self._sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed)
-        self._drafter = Drafter(runtime.vocabulary.encode, runtime.capacity.draft_cost)
+        self._drafter = Drafter(runtime.vocabulary.encode, runtime.capacity.draft_cost, structured=bool(self._matcher))
         self._owed: deque[int] = deque()  # forced tokens that wait for their logprobs
         self._fed = Feed(0, 0, ())
         self._chosen = 0  # tokens that the model has chosen since the last dictated one

@@ -140,7 +140,7 @@ def _capacity(weights: Weights, options: LoadOptions, cache_type: CacheType, *, 
         # A CPU gains little from a larger batch, and a small one keeps cancelling quick.
         batch=512 if on_gpu else 128,
         outputs=_MAX_OUTPUTS,
-        draft_cost=0.05 if on_gpu else 0.3,
+        draft_cost=0.05 if on_gpu else 0.35,
         window=window,
         recurrent=recurrent,
     )

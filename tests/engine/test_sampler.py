@@ -1,0 +1,80 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from rabbet import BackendError
+from rabbet._engine.sampler import Sampler, score
+from rabbet._options import Sampling
+
+LOGITS = np.log(np.array([0.5, 0.25, 0.15, 0.07, 0.03], np.float32))
+
+
+def shares(allowed=None, **options):
+    sampler = Sampler(Sampling(**{"temperature": 1, "min_p": 0, "seed": 1, **options}), [])
+    counts = Counter(sampler.pick(LOGITS, allowed) for _ in range(3000))
+    return [counts[token] / 3000 for token in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [50, 25, 15, 7, 3]),
+        ({"temperature": 0}, [1, 0, 0, 0, 0]),
+        ({"temperature": 0.5}, [2500, 625, 225, 49, 9]),
+        ({"top_k": 2}, [50, 25, 0, 0, 0]),
+        ({"top_p": 0.8}, [50, 25, 15, 0, 0]),
+        ({"top_p": 0}, [1, 0, 0, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [50, 25, 0, 0, 0]),
+        ({"min_p": 0.1}, [50, 25, 15, 7, 0]),
+        ({"min_p": 0.4, "top_p": 0.95}, [50, 25, 0, 0, 0]),
+        ({"logit_bias": {0: -100, 4: float(np.log(10))}}, [0, 25, 15, 7, 30]),
+        ({"allowed": np.array([False, False, False, True, True])}, [0, 0, 0, 7, 3]),
+    ],
+)
+def test_tokens_come_as_often_as_the_options_say(options, weights):
+    observed = shares(**options)
+    assert observed == pytest.approx([weight / sum(weights) for weight in weights], abs=0.03)
+    assert [share > 0 for share in observed] == [weight > 0 for weight in weights]
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt", "written", "expected"),
+    [
+        ({"repetition_penalty": 2.1}, [0], [], 1),
+        ({"repetition_penalty": 1.9}, [0], [], 0),
+        ({"repetition_penalty": 2.1}, [0] + [4] * 64, [], 0),
+        ({"presence_penalty": 0.8}, [0], [], 0),
+        ({"presence_penalty": 0.8}, [], [0], 1),
+        ({"presence_penalty": 0.4}, [], [0, 0], 0),
+        ({"frequency_penalty": 0.4}, [], [0, 0], 1),
+    ],
+)
+def test_penalties(options, prompt, written, expected):
+    sampler = Sampler(Sampling(temperature=0, **options), prompt)
+    for token in written:
+        sampler.note(token)
+    assert sampler.pick(LOGITS) == expected
+
+
+def test_a_seed_repeats_and_zero_is_a_seed():
+    assert shares(seed=0) == shares(seed=0) != shares(seed=-1)
+
+
+def test_suppressed_tokens_stay_out_whatever_the_bias():
+    assert Sampler(Sampling(temperature=0, logit_bias={0: 100}), [], suppressed=[0]).pick(LOGITS) == 1
+
+
+def test_an_empty_mask_gives_no_token():
+    assert Sampler(Sampling(), []).pick(LOGITS, np.zeros(5, bool)) is None
+
+
+def test_logits_that_are_not_numbers_are_an_error():
+    with pytest.raises(BackendError, match="not a number"):
+        Sampler(Sampling(), []).pick(np.array([0, np.nan], np.float32))
+
+
+def test_scores_are_finite_log_probabilities():
+    scores = score(np.append(LOGITS + 7, -np.inf).astype(np.float32), 5, 2)
+    assert scores.logprob == -9999
+    assert scores.top == [(0, pytest.approx(np.log(0.5), 1e-4)), (1, pytest.approx(np.log(0.25), 1e-4))]

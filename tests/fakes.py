@@ -1,0 +1,78 @@
+"""Engines on fake runtimes, for tests below the level of a chat."""
+
+import threading
+import zlib
+from dataclasses import replace
+
+import numpy as np
+
+from rabbet._engine.runtime import Capacity
+from rabbet._engine.sequence import Request
+from rabbet._options import Sampling
+from rabbet.testing._models import CHATML, FakeEngine, byte_vocabulary
+from rabbet.testing._runtime import FakeRuntime
+
+VOCABULARY = byte_vocabulary(CHATML)
+CAPACITY = Capacity(context=2000, cells=2000, slots=4, batch=32, outputs=16, parking=1 << 20, draft_cost=0.3)
+
+
+class Collector:
+    def __init__(self):
+        self.tokens, self.scores = [], []
+        self.reason = self.usage = self.error = None
+        self._done = threading.Event()
+
+    def hear(self, token, scores):
+        self.tokens.append(token)
+        self.scores.append(scores)
+        return True
+
+    def finish(self, reason, usage):
+        self.reason, self.usage = reason, usage
+        self._done.set()
+
+    def fail(self, error):
+        self.error = error
+        self._done.set()
+
+    def wait(self):
+        assert self._done.wait(60)
+        return self
+
+
+class HashingRuntime(FakeRuntime):
+    """Its logits depend on every token in the slot, so any fault in the cache changes the output."""
+
+    def _read(self, feed):
+        tokens = self._slots[feed.slot]
+        assert feed.position == len(tokens) and -1 not in tokens
+        tokens += feed.tokens
+        assert max(map(len, self._slots.values())) <= self.capacity.context
+        return [hashed_logits(tokens[: feed.position + index + 1]) for index in feed.outputs]
+
+
+def hashed_logits(tokens):
+    logits = np.full(len(VOCABULARY.pieces), -100, np.float32)
+    logits[97:100] = np.random.default_rng(zlib.crc32(np.array(tokens).tobytes())).normal(size=3)
+    return logits
+
+
+def engine_on(writers=lambda vocabulary: None, runtime=FakeRuntime, vocabulary=VOCABULARY, **capacity):
+    return FakeEngine(runtime(vocabulary, replace(CAPACITY, **capacity)), writers)
+
+
+def start(engine, prompt, sampling=Sampling(temperature=0), **request):  # noqa: B008
+    collector = Collector()
+    collector.sequence = engine.submit(Request(prompt=list(prompt), listener=collector, sampling=sampling, **request))
+    return collector
+
+
+def generate(engine, prompt, *arguments, **request):
+    collector = start(engine, prompt, *arguments, **request).wait()
+    if collector.error:
+        raise collector.error
+    return collector
+
+
+def runtime_of(model):
+    return model._backend._engine.runtime

@@ -1,0 +1,97 @@
+"""SmolLM2 on llama.cpp, end to end."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+from fakes import runtime_of
+from llama_source import models_folder
+
+import rabbet
+from rabbet._options import LoadOptions
+from rabbet._runtimes.plan import Shape, layers_that_fit, plan_memory, usable_cores
+
+
+@dataclass
+class Person:
+    name: str
+    city: str
+
+
+def test_a_record_from_a_sentence(model):
+    reply = model.chat().send("Ada Moreau lives in Lyon.", schema=Person, temperature=0)
+    assert reply.value == Person("Ada Moreau", "Lyon")
+    assert reply.usage.forced_tokens and reply.usage.drafted_tokens
+
+
+def test_replies_in_one_batch_do_not_mix(model):
+    names = ["Ada Moreau", "Tomas Berg", "Mei Tanaka", "Omar Haddad"]
+
+    async def extract_all():
+        sends = [model.chat().asend(f"{name} lives in Lyon.", schema=Person, temperature=0) for name in names]
+        return [reply.value.name for reply in await asyncio.gather(*sends)]
+
+    assert asyncio.run(extract_all()) == names
+
+
+def test_a_seed_repeats_with_other_requests_between(model):
+    def story(seed):
+        return model.chat().send("Tell a story.", seed=seed, temperature=1.2, max_tokens=12).text
+
+    story(0)
+    first, other, again = story(0), story(1), story(0)
+    assert first == again != other
+
+
+def test_load_s_options_override_the_defaults(model, smollm):
+    assert runtime_of(model).threads == usable_cores()
+    with rabbet.load(smollm, context=64, threads=1, gpu_layers=0, cache_type="q8_0", cache_memory=8 << 20) as small:
+        runtime = runtime_of(small)
+        assert (runtime.threads, runtime.cache_type, runtime.capacity.context) == (1, "q8_0", 64)
+        assert "Paris" in small.chat().send("The capital of France?", temperature=0, max_tokens=12).text
+    with pytest.raises(rabbet.BackendError, match="closed"):
+        small.chat().send("Hello")
+
+
+@pytest.mark.parametrize("size", [3, 4, 30, 100_000, 2_000_000, 100_000_000])
+def test_a_cut_gguf_is_named_as_such(smollm, tmp_path, size):
+    with smollm.open("rb") as whole:
+        (tmp_path / "cut.gguf").write_bytes(whole.read(size))
+    with pytest.raises(rabbet.ModelError, match=r"cut\.gguf.*(cut short|not a GGUF)"):
+        rabbet.load(tmp_path / "cut.gguf")
+
+
+def test_a_gguf_without_weights_is_refused():
+    with pytest.raises(rabbet.ModelError, match="does not load"):
+        rabbet.load(models_folder() / "ggml-vocab-gpt-2.gguf")
+
+
+GIB = 1 << 30
+LARGE = Shape(trained_context=131072, values_per_token=65536)  # 128 KiB a token in f16
+
+
+@pytest.mark.parametrize(
+    ("options", "free", "context", "cells"),
+    [
+        ({}, 64 * GIB, 32768, 32768),
+        ({}, 4 * GIB, 8192, 8192),
+        ({}, 0, 2048, 2048),
+        ({"context": 512}, 64 * GIB, 512, 4096),
+        ({"context": 100_000}, 64 * GIB, 100_000, 100_000),
+        ({"cache_memory": GIB}, 64 * GIB, 4096, 4096),
+        ({"context": 1024, "cache_memory": 32 * GIB}, 64 * GIB, 1024, 16384),
+    ],
+)
+def test_the_context_is_what_fits(options, free, context, cells):
+    plan = plan_memory(LARGE, LoadOptions(**options), "f16", slots=16, free=free)
+    assert (plan.context, plan.cells) == (context, cells)
+
+
+@pytest.mark.parametrize("options", [{"context": 100_000}, {"context": 16384, "cache_memory": GIB}])
+def test_a_context_that_cannot_fit_is_refused(options):
+    with pytest.raises(rabbet.InvalidRequest, match=r"needs \d+ MiB"):
+        plan_memory(LARGE, LoadOptions(**options), "f16", slots=16, free=8 * GIB)
+
+
+def test_a_gpu_takes_the_layers_that_fit():
+    assert [layers_that_fit(40, 8 * GIB, free * GIB) for free in (24, 5, 0)] == [-1, 20, 0]

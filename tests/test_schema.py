@@ -1,0 +1,110 @@
+import json
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal, NotRequired, TypedDict
+
+import pydantic
+import pytest
+
+import rabbet
+from rabbet.testing import noise, scripted
+
+
+class Address(TypedDict):
+    city: str
+    zip: NotRequired[int]
+
+
+class PersonDict(TypedDict):
+    name: str
+    home: Address
+
+
+@dataclass
+class PersonData:
+    name: str
+    home: Address
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "owl"]
+    age: int = pydantic.Field(ge=0, le=30)
+
+
+PERSON = '{"name": "Ada", "home": {"city": "Lyon"}}'
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (PersonDict, PERSON, {"name": "Ada", "home": {"city": "Lyon"}}),
+        (PersonData, PERSON, PersonData("Ada", {"city": "Lyon"})),
+        (Pet, '{"kind": "owl", "age": 3}', Pet(kind="owl", age=3)),
+        (list[int], "[1, 2]", [1, 2]),
+        ({"type": "integer"}, "42", 42),
+        ({"type": "null"}, "null", None),
+        ({}, '[{"a": 1}]', [{"a": 1}]),
+        (True, "[1, 2]", [1, 2]),
+    ],
+)
+def test_each_form_of_schema_gives_its_own_kind_of_value(schema, text, value):
+    reply = scripted([text]).chat().send("?", schema=schema)
+    assert (reply.valid, reply.text, reply.value) == (True, text, value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_schema_file_as_editors_save_it(tmp_path, encoding):
+    path = tmp_path / "schema.json"
+    path.write_text('{\r\n"const": "é"\r\n}\r\n', encoding=encoding)
+    assert rabbet.Schema(path).accepts('"é"') and not rabbet.Schema(str(path)).accepts('"e"')
+
+
+def test_a_type_leaves_no_room_for_keys_that_it_would_drop():
+    assert not rabbet.Schema(Pet).accepts('{"kind": "owl", "age": 3, "more": 1}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause", "path"),
+    [
+        ({"properties": {"a/b": {"type": "strin"}}}, "malformed", "/properties/a~1b/type"),
+        ({"properties": {"zip": {"pattern": "(["}}}, "regex", "/properties/zip/pattern"),
+        ({"$ref": "#/$defs/Gone"}, "Gone", None),
+        ({"$ref": "other.json"}, "other.json", None),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "(?i)unsatisfiable", None),
+        ({"const": float("nan")}, "not JSON", None),
+        (reduce(lambda inner, _: {"items": inner}, range(200), {}), "nested deeper", None),
+        ("missing.json", "cannot read the schema missing.json", None),
+        (42, "no JSON Schema", None),
+        ([{"type": "string"}], "no JSON Schema", None),
+    ],
+)
+def test_a_bad_schema_is_refused_in_one_line(schema, cause, path):
+    with pytest.raises(rabbet.SchemaError, match=cause) as caught:
+        rabbet.Schema(schema)
+    assert "\n" not in str(caught.value)
+    assert path is None or caught.value.path == path
+
+
+def test_a_schema_cannot_switch_enforcement_off():
+    schema = rabbet.Schema({"items": {"type": "integer"}, "x-guidance": {"whitespace_flexible": True, "lenient": True}})
+    assert schema.accepts("[1, 2]") and not schema.accepts("[1,\n2]")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_even_noise_fits(seed):
+    assert isinstance(noise(seed).chat().send("?", schema=Pet).value, Pet)
+
+
+def test_a_type_s_own_validators_have_the_last_word():
+    class Even(pydantic.BaseModel):
+        n: int
+
+        @pydantic.field_validator("n")
+        @classmethod
+        def even(cls, n):
+            assert n % 2 == 0, "odd"
+            return n
+
+    reply = scripted([json.dumps({"n": 3})]).chat().send("?", schema=Even)
+    with pytest.raises(rabbet.InvalidOutput, match=r"/n.*odd"):
+        _ = reply.value
