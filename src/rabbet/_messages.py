@@ -1,12 +1,16 @@
 """What a conversation is made of."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 from rabbet._errors import InvalidRequest
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+Detail = Literal["auto", "low", "high"]
+REASONING = "reasoning"
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Channel:
     name: str
     opener: str
     closer: str
+    _: KW_ONLY
+    in_prompt: bool = False  # whether later prompts show the model what it wrote here
 
     def __post_init__(self) -> None:
         if not all(isinstance(part, str) and part for part in (self.name, self.opener, self.closer)):
@@ -23,14 +29,50 @@ class Channel:
 
 
 @dataclass(frozen=True)
+class Image:
+    data: bytes = field(repr=False)  # the file as it was given
+    media_type: str
+    detail: Detail = "auto"
+
+    @cached_property
+    def _digest(self) -> bytes:
+        return hashlib.sha256(self.detail.encode() + self.data).digest()
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+Part = str | Image
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
-    content: str = ""
+    content: str | tuple[Part, ...] = ""  # a string unless it holds an image
     _: KW_ONLY
+    name: str | None = None
     channels: Mapping[str, str] = field(default_factory=dict)
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
     # Goes into the prompt ahead of the content, as the schema does. Kept, so that later prompts begin alike.
     _preamble: str = field(default="", repr=False, compare=False)
 
     @property
     def text(self) -> str:
-        return self.content
+        return "\n".join(part for part in self._parts if isinstance(part, str))
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(part for part in self._parts if isinstance(part, Image))
+
+    @property
+    def reasoning(self) -> str:
+        return self.channels.get(REASONING, "")
+
+    @property
+    def _parts(self) -> tuple[Part, ...]:
+        return (self.content,) if isinstance(self.content, str) else self.content

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rabbet._messages import Image
+
 
 @dataclass(frozen=True, slots=True)
 class Special:
@@ -16,5 +18,5 @@ class Special:
     strips_right: bool = False
 
 
-Piece = bytes | Special
-Prompt = tuple[Piece, ...]
+Piece = bytes | Special  # what a token spells, and so what a model can write
+Prompt = tuple[Piece | Image, ...]
