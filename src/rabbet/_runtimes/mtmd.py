@@ -1,0 +1,122 @@
+"""llama.cpp's multimodal library: pixels become chunks, chunks embeddings, and embeddings cells of a context."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llama_cpp import mtmd_cpp
+from numpy.typing import NDArray
+
+from rabbet._errors import BackendError, InvalidRequest, ModelError
+from rabbet._runtimes.library import interruptibly, llama, log_callback, take_errors
+from rabbet._runtimes.weights import Weights
+
+Embeddings = NDArray[np.float32]
+
+_mtmd: Any = mtmd_cpp
+_mtmd.mtmd_helper_log_set(log_callback, None)  # This sets mtmd's own log too.
+
+
+class Chunk:
+    """An image or a tile, prepared for the encoder. It needs no context, so it may outlive one."""
+
+    def __init__(self, pointer: Any) -> None:
+        self.pointer = pointer
+        self.cells: int = _mtmd.mtmd_input_chunk_get_n_tokens(pointer)
+        self.positions: int = _mtmd.mtmd_input_chunk_get_n_pos(pointer)
+        weakref.finalize(self, _mtmd.mtmd_input_chunk_free, pointer).atexit = False
+
+    def without_pixels(self) -> "Chunk":
+        pointer = _mtmd.mtmd_input_chunk_get_placeholder(self.pointer)
+        return Chunk(pointer) if pointer else self
+
+
+class Encoder:
+    """An mtmd context, which any thread may use while another closes it."""
+
+    def __init__(self, path: Path, weights: Weights, *, threads: int, on_gpu: bool, max_tokens: int = -1) -> None:
+        params = _mtmd.mtmd_context_params_default()
+        params.use_gpu, params.n_threads, params.image_max_tokens = on_gpu, threads, max_tokens
+        params.print_timings = params.warmup = False
+        take_errors()
+        self._pointer = interruptibly(_mtmd.mtmd_init_from_file, os.fsencode(path), weights.pointer, params)
+        if not self._pointer:
+            cause = take_errors()
+            problem = "belongs to another model" if "mismatch between text model" in cause else "does not load"
+            raise ModelError(f"the projector {path} {problem}: {cause}")
+        self._width: int = llama.llama_model_n_embd_inp(weights.pointer)
+        self._users = 0
+        self._idle = threading.Condition()
+        self._output = threading.Lock()  # The context has one buffer for it.
+        self.causal = not _mtmd.mtmd_decode_use_non_causal(self._pointer, None)
+        self.encodes = 0
+
+    def split(self, size: tuple[int, int], rgb: bytes | None) -> list[int | Chunk]:
+        """The model's marker tokens and chunks for an image. Without `rgb`, the chunks serve only for counting."""
+        with self.in_use() as pointer:
+            bitmap = _mtmd.mtmd_bitmap_init(*size, ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8)))
+            chunks = _mtmd.mtmd_input_chunks_init()
+            try:
+                part = ctypes.pointer(_mtmd.mtmd_input_part(bitmap=bitmap))
+                if _mtmd.mtmd_tokenize_from_parts(pointer, chunks, ctypes.pointer(part), 1, False):
+                    raise InvalidRequest(f"the model cannot take this image: {take_errors()}", "images")
+                indexes = range(_mtmd.mtmd_input_chunks_size(chunks))
+                return [item for index in indexes for item in _unpack(_mtmd.mtmd_input_chunks_get(chunks, index))]
+            finally:
+                _mtmd.mtmd_input_chunks_free(chunks)
+                _mtmd.mtmd_bitmap_free(bitmap)
+
+    def encode(self, chunk: Chunk) -> Embeddings:
+        with self._output, self.in_use() as pointer:
+            if _mtmd.mtmd_encode_chunk(pointer, chunk.pointer):
+                raise BackendError(f"llama.cpp could not encode an image: {take_errors()}")
+            self.encodes += 1
+            return np.ctypeslib.as_array(_mtmd.mtmd_get_output_embd(pointer), (chunk.cells, self._width)).copy()
+
+    def decode(self, context: Any, slot: int, position: int, chunk: Chunk, embeddings: Embeddings, batch: int) -> None:
+        rows = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        end, no_callback = ctypes.byref(llama.llama_pos()), _mtmd.mtmd_helper_post_decode_callback()
+        with self.in_use() as pointer:
+            code = _mtmd.mtmd_helper_decode_image_chunk(
+                pointer, context, chunk.pointer, rows, position, slot, batch, end, no_callback, None
+            )
+        if code:
+            raise BackendError(f"llama.cpp could not decode an image (code {code}): {take_errors()}")
+
+    def check_open(self) -> None:
+        if not self._pointer:
+            raise BackendError("the model is closed")
+
+    def close(self) -> None:
+        with self._idle:
+            pointer, self._pointer = self._pointer, None
+            self._idle.wait_for(lambda: not self._users)
+        if pointer:
+            _mtmd.mtmd_free(pointer)
+
+    @contextmanager
+    def in_use(self) -> Iterator[object]:
+        with self._idle:
+            self.check_open()
+            pointer = self._pointer
+            self._users += 1
+        try:
+            yield pointer
+        finally:
+            with self._idle:
+                self._users -= 1
+                self._idle.notify_all()
+
+
+def _unpack(chunk: Any) -> list[int | Chunk]:
+    if _mtmd.mtmd_input_chunk_get_type(chunk) != _mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+        return [Chunk(_mtmd.mtmd_input_chunk_copy(chunk))]
+    count = ctypes.c_size_t()
+    tokens = _mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
+    return list(tokens[: count.value]) if count.value else []
