@@ -18,6 +18,11 @@ _LFS_POINTER = b"version https://git-lfs"
 @dataclass(frozen=True)
 class ModelFiles:
     weights: tuple[Path, ...]  # One GGUF, or all parts of a split one, in order.
+    projector: Path | None = None  # The GGUF that turns images into embeddings.
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return (*self.weights, self.projector) if self.projector else self.weights
 
 
 def part_names(name: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from rabbet._models import hub, store
 from rabbet._models.files import OpenTokenizer, require_gguf
 from rabbet._models.importer import source
 from rabbet._models.names import HubName
-from rabbet._models.variants import Variant, choose_variant, default_variant, find_variants
+from rabbet._models.variants import Variant, choose_projector, choose_variant, default_variant, find_variants
 
 
 def pull(name: HubName, open_tokenizer: OpenTokenizer) -> store.Entry:
@@ -22,17 +22,32 @@ def pull(name: HubName, open_tokenizer: OpenTokenizer) -> store.Entry:
 
 def _pull_gguf(name: HubName, repository: hub.Repository, variants: Sequence[Variant]) -> store.Entry:
     variant = choose_variant(name, variants)
+    projector = choose_projector(variant, repository.filenames)
     weights = tuple(PurePosixPath(file).name for file in variant.files)
     entry = _entry(name, repository, variant.tags, weights, is_default=variant == default_variant(variants))
 
-    def build(target: Path, scratch: Path) -> None:
-        folder = hub.download(repository, variant.files, scratch)
+    def build(target: Path, scratch: Path) -> str | None:
+        folder = hub.download(repository, [*variant.files, projector] if projector else variant.files, scratch)
         for file, stored_name in zip(variant.files, weights, strict=True):
             require_gguf(folder / file)
             (folder / file).rename(target / stored_name)
+        if projector is None or not _sees_images(folder / projector):
+            return None
+        return (folder / projector).rename(target / PurePosixPath(projector).name).name
 
-    store.add(entry, build)
-    return entry
+    return store.add(entry, build)
+
+
+def _sees_images(projector: Path) -> bool:
+    """A speech model's projector is named like any other, and would stop its model from loading."""
+    from gguf import GGUFReader, Keys
+
+    require_gguf(projector)
+    try:
+        field = GGUFReader(projector).get_field(Keys.Clip.HAS_VISION_ENCODER)
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        raise ModelError(f"the repository's projector {projector.name} is cut short or damaged") from error
+    return field is not None and bool(field.contents())
 
 
 def _pull_safetensors(name: HubName, repository: hub.Repository, open_tokenizer: OpenTokenizer) -> store.Entry:
@@ -46,14 +61,14 @@ def _pull_safetensors(name: HubName, repository: hub.Repository, open_tokenizer:
     filename = source.gguf_name(PurePosixPath(repository.name).name)
     entry = _entry(name, repository, [source.QUANT], (filename,), is_default=True)
 
-    def build(target: Path, scratch: Path) -> None:
+    def build(target: Path, scratch: Path) -> str | None:
         def fetch(file: str) -> Path:
             return hub.download(repository, [file], scratch) / file
 
-        import_model(source.Source(repository.name, repository.filenames, fetch), target / filename, open_tokenizer)
+        files = source.Source(repository.name, repository.filenames, fetch)
+        return import_model(files, target / filename, open_tokenizer)
 
-    store.add(entry, build)
-    return entry
+    return store.add(entry, build)
 
 
 def _entry(

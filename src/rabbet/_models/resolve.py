@@ -68,20 +68,19 @@ def _from_folder(folder: Path, open_tokenizer: OpenTokenizer) -> ModelFiles:
     filename = source.gguf_name(folder.name)
     entry = store.Entry(str(folder), (), source.fingerprint(folder, filenames), (filename,))
 
-    def build(target: Path, _scratch: Path) -> None:
+    def build(target: Path, _scratch: Path) -> str | None:
         from rabbet._models.importer.convert import import_model
 
-        import_model(source.Source(str(folder), filenames, folder.joinpath), target / filename, open_tokenizer)
+        return import_model(source.Source(str(folder), filenames, folder.joinpath), target / filename, open_tokenizer)
 
-    if store.find(entry.name) != entry or not entry.is_whole:
-        store.add(entry, build)
-    return entry.files
+    stored = store.find(entry.name)
+    return (stored if stored and stored == entry and stored.is_whole else store.add(entry, build)).files
 
 
 def _find_by_path(path: Path) -> store.Entry | None:
     """The entry imported from this folder, which may be gone, or the one that this file belongs to."""
     real = path.resolve()
-    owners = (entry for entry in store.entries() if real in map(Path.resolve, entry.files.weights))
+    owners = (entry for entry in store.entries() if real in map(Path.resolve, entry.files.paths))
     return store.find(str(real)) or next(owners, None)
 
 

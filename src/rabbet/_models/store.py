@@ -15,7 +15,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import platformdirs
@@ -39,18 +39,21 @@ class Entry:
     aliases: tuple[str, ...]  # Every hub name that means this model, case-folded.
     revision: str  # The hub's commit, or a fingerprint of the folder.
     weights: tuple[str, ...]
+    projector: str | None = field(default=None, compare=False)  # Known only once the entry is built.
 
     @property
     def files(self) -> ModelFiles:
-        return ModelFiles(tuple(_folder(self.name) / name for name in self.weights))
+        folder = _folder(self.name)
+        projector = folder / self.projector if self.projector else None
+        return ModelFiles(tuple(folder / name for name in self.weights), projector)
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.files.weights if path.exists())
+        return sum(path.stat().st_size for path in self.files.paths if path.exists())
 
     @property
     def is_whole(self) -> bool:
-        return all(path.is_file() for path in self.files.weights)
+        return all(path.is_file() for path in self.files.paths)
 
 
 def entries() -> list[Entry]:
@@ -62,23 +65,24 @@ def find(name: str) -> Entry | None:
     return next((entry for entry in entries() if name == entry.name or name.casefold() in entry.aliases), None)
 
 
-def add(entry: Entry, build: Callable[[Path, Path], None]) -> None:
-    """Store `entry`, unless another process just has.
+def add(entry: Entry, build: Callable[[Path, Path], str | None]) -> Entry:
+    """Store `entry`, unless another process just has, and return it as stored.
 
-    `build(target, scratch)` puts its files in `target`. `scratch` may hold what an interrupted try left there.
+    `build(target, scratch)` puts its files in `target`, and returns the projector's name if there is one.
+    `scratch` may hold what an interrupted try left there.
     """
     folder = _folder(entry.name)
     with _locked(entry.name):
         sweep()
-        if _read(folder) == entry and entry.is_whole:
-            return
+        if (stored := _read(folder)) and stored == entry and stored.is_whole:
+            return stored
         partial = _partial(folder)
         target, scratch = partial / "target", partial / "scratch"
         shutil.rmtree(target, ignore_errors=True)
         target.mkdir(parents=True)
         scratch.mkdir(exist_ok=True)
         try:
-            build(target, scratch)
+            entry = replace(entry, projector=build(target, scratch))
             _publish(entry, target)
         except (Interrupted, KeyboardInterrupt):
             shutil.rmtree(target, ignore_errors=True)
@@ -87,6 +91,7 @@ def add(entry: Entry, build: Callable[[Path, Path], None]) -> None:
             shutil.rmtree(partial, ignore_errors=True)
             raise
         shutil.rmtree(partial)
+        return entry
 
 
 def remove(entry: Entry) -> None:
@@ -141,7 +146,8 @@ def _read(folder: Path) -> Entry | None:
                 f"{folder} is in store format {manifest['format']}, and this rabbet reads up to {FORMAT}: "
                 "upgrade rabbet, or set RABBET_HOME to another folder"
             )
-        return Entry(manifest["name"], tuple(manifest["aliases"]), manifest["revision"], tuple(manifest["weights"]))
+        aliases, weights = tuple(manifest["aliases"]), tuple(manifest["weights"])
+        return Entry(manifest["name"], aliases, manifest["revision"], weights, manifest.get("projector"))
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
 

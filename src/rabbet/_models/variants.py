@@ -15,6 +15,7 @@ _QUANT = re.compile(
 )
 _FLOATS = ("BF16", "F16", "FP16", "F32", "FP32")
 _PREFERRED = ("Q4_K_M", "Q4_K", "Q4_K_S", "Q4_0", "MXFP4", "MXFP4_MOE", "IQ4_XS", "Q5_K_M", "Q6_K", "Q8_0", *_FLOATS)
+_PREFERRED_PROJECTORS = ("F16", "FP16", "Q8_0", "BF16", "F32", "FP32")
 # Projectors and draft heads are GGUFs too, and are named after their quantisation like any model.
 _COMPANION = re.compile(r"mmproj|(?:^|/)(?:mtp|eagle3|dflash)-", re.IGNORECASE)
 
@@ -54,6 +55,22 @@ def choose_variant(name: HubName, variants: Sequence[Variant]) -> Variant:
         choices = ", ".join(variant.tags[0] for variant in variants)
         raise ModelError(f"{name.repo} {problem}: write {name.repo}:TAG with one of {choices}")
     return chosen
+
+
+def choose_projector(variant: Variant, filenames: Sequence[str]) -> str | None:
+    """The projector whose name says most of this model, and nothing that is true only of the repository's others."""
+    own = _words(variant.files[0])
+    foreign = {word for name in filter(_is_model, filenames) for word in _words(name)} - own
+    projectors = [name for name in filenames if "mmproj" in name.lower() and name.lower().endswith(".gguf")]
+
+    def rank(name: str) -> tuple[int, int, str]:
+        return -len(_words(name) & own), (*_PREFERRED_PROJECTORS, _quant(name)).index(_quant(name)), name
+
+    return min((name for name in projectors if not _words(name) & foreign), key=rank, default=None)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[A-Z0-9]+(?:\.\d[A-Z0-9]*)?", _QUANT.sub("", gguf_stem(name).upper())))
 
 
 def _is_model(name: str) -> bool:

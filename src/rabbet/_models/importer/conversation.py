@@ -14,6 +14,7 @@ from rabbet._models.importer.vocabulary import TOKENIZER_CONFIG, Vocabulary
 _GENERATION_CONFIG = "generation_config.json"
 _SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 _TEMPLATE = "chat_template.jinja"
+_PROCESSOR_TEMPLATE = "chat_template.json"
 # A GGUF has three keys for end tokens. llama.cpp knows these by their text, so they need none.
 _KNOWN_ENDS = frozenset(
     ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>")
@@ -121,6 +122,8 @@ def _read_templates(source: Source, config: _TokenizerConfig) -> dict[str, str]:
         files["default"] = _TEMPLATE
     if files:
         return {name: _read_text(source, filename) for name, filename in files.items()}
+    if _PROCESSOR_TEMPLATE in source.filenames:
+        config = parse_settings(_TokenizerConfig, source.json(_PROCESSOR_TEMPLATE), source, _PROCESSOR_TEMPLATE)
     if isinstance(config.chat_template, str):
         return {"default": config.chat_template}
     return {item.name: item.template for item in config.chat_template}

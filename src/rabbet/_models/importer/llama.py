@@ -13,23 +13,24 @@ from rabbet._models.importer.settings import parse_settings
 from rabbet._models.importer.source import CONFIG, Source
 from rabbet._models.importer.tensors import Floats, StoredTensor, Tensor
 
-_Count = Annotated[int, Field(gt=0, lt=2**31)]
-_Positive = Annotated[float, Field(gt=0, lt=1e38)]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Positive = Annotated[float, Field(gt=0, lt=1e38)]
+Layout = dict[str, tuple[str, tuple[int, ...]]]  # Each tensor's GGUF name and shape, by its name in transformers.
 _MAX_LAYERS = 512  # llama.cpp aborts beyond this.
 
 
 class _Config(BaseModel):
     """The defaults are those of transformers."""
 
-    vocab_size: _Count = 32000
-    hidden_size: _Count = 4096
-    intermediate_size: _Count = 11008
+    vocab_size: Count = 32000
+    hidden_size: Count = 4096
+    intermediate_size: Count = 11008
     num_hidden_layers: Annotated[int, Field(gt=0, le=_MAX_LAYERS)] = 32
-    num_attention_heads: _Count = 32
-    num_key_value_heads: _Count | None = None
-    head_dim: _Count | None = None
-    max_position_embeddings: _Count = 2048
-    rms_norm_eps: _Positive = 1e-6
+    num_attention_heads: Count = 32
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Count = 2048
+    rms_norm_eps: Positive = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     attention_bias: bool = False
@@ -51,12 +52,12 @@ class _Config(BaseModel):
 
 class _Rope(BaseModel):
     rope_type: str = "default"
-    rope_theta: _Positive = 10000.0
+    rope_theta: Positive = 10000.0
     partial_rotary_factor: float = 1.0
-    factor: _Positive = 1.0
-    low_freq_factor: _Positive = 1.0
-    high_freq_factor: _Positive = 4.0
-    original_max_position_embeddings: _Count
+    factor: Positive = 1.0
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    original_max_position_embeddings: Count
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Llama:
 def read_llama(raw: dict[str, Any], source: Source) -> Llama:
     if raw.get("model_type") != "llama":
         found = raw.get("model_type") or "not named in its config.json"
-        raise source.unsupported(f"its architecture is {found}, and rabbet imports only llama")
+        raise source.unsupported(f"its architecture is {found}, and rabbet imports only llama and idefics3")
     config = parse_settings(_Config, raw, source, CONFIG)
     # Older files keep the base at the top level, and call the kind of scaling "type".
     scaling = config.rope_scaling or config.rope_parameters
@@ -109,21 +110,27 @@ def plan_tensors(model: Llama, stored: dict[str, StoredTensor], source: Source) 
     if model.config.tie_word_embeddings and "model.embed_tokens.weight" not in unused and "lm_head.weight" in unused:
         unused["model.embed_tokens.weight"] = unused.pop("lm_head.weight")
     planned = []
-    for name, (gguf_name, shape) in _layout(model.config, has_output="lm_head.weight" in unused).items():
-        tensor = unused.pop(name, None)
-        if tensor is None:
-            raise source.broken("the weights", f"the tensor {name} is missing")
-        if tensor.shape != shape:
-            raise source.broken("the weights", f"{name} has the shape {tensor.shape}, but {CONFIG} implies {shape}")
+    layout = _layout(model.config, has_output="lm_head.weight" in unused)
+    for name, tensor in take_tensors(layout, unused, source).items():
         is_rotated = ".q_proj." in name or ".k_proj." in name
         blocks = _interleaved_heads(tensor, model.config.head_size) if is_rotated else tensor.blocks()
-        planned.append(Tensor(gguf_name, shape, blocks))
-    if unused:
-        raise source.unsupported(f"the Llama architecture has no place for its tensor {min(unused)}")
+        planned.append(Tensor(layout[name][0], tensor.shape, blocks))
     if model.rope.rope_type == "llama3":
         divisors = _llama3_frequency_divisors(model.rope, model.config.head_size)
         planned.append(Tensor("rope_freqs.weight", divisors.shape, [divisors]))
     return planned
+
+
+def take_tensors(layout: Layout, stored: dict[str, StoredTensor], source: Source) -> dict[str, StoredTensor]:
+    """The stored tensors in the layout's order, if they are just those that it names."""
+    for name, (_, shape) in layout.items():
+        if name not in stored:
+            raise source.broken("the weights", f"the tensor {name} is missing")
+        if (found := stored[name].shape) != shape:
+            raise source.broken("the weights", f"{name} has the shape {found}, but {CONFIG} implies {shape}")
+    if unknown := stored.keys() - layout.keys():
+        raise source.unsupported(f"its architecture has no place for its tensor {min(unknown)}")
+    return {name: stored[name] for name in layout}
 
 
 def _obstacle(model: Llama) -> str | None:
@@ -145,8 +152,7 @@ def _obstacle(model: Llama) -> str | None:
     return None
 
 
-def _layout(config: _Config, *, has_output: bool) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Each tensor's GGUF name and shape, by its name in transformers."""
+def _layout(config: _Config, *, has_output: bool) -> Layout:
     width, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
     layer_modules: list[tuple[str, str, tuple[int, ...], bool]] = [
@@ -160,9 +166,7 @@ def _layout(config: _Config, *, has_output: bool) -> dict[str, tuple[str, tuple[
         ("mlp.up_proj", "ffn_up", (inner, width), config.mlp_bias),
         ("mlp.down_proj", "ffn_down", (width, inner), config.mlp_bias),
     ]
-    layout: dict[str, tuple[str, tuple[int, ...]]] = {
-        "model.embed_tokens.weight": ("token_embd.weight", (config.vocab_size, width))
-    }
+    layout: Layout = {"model.embed_tokens.weight": ("token_embd.weight", (config.vocab_size, width))}
     for layer in range(config.num_hidden_layers):
         for module, gguf_module, shape, has_bias in layer_modules:
             layout[f"model.layers.{layer}.{module}.weight"] = (f"blk.{layer}.{gguf_module}.weight", shape)

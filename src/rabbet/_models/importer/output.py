@@ -52,7 +52,7 @@ def append_tensors(path: Path, tensors: Sequence[Tensor], model_name: str) -> No
 
 
 def _type(tensor: Tensor) -> GGMLQuantizationType:
-    if len(tensor.shape) == 1:
+    if tensor.exact or len(tensor.shape) == 1:
         return GGMLQuantizationType.F32
     block_values, _ = GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0]
     return GGMLQuantizationType.F16 if tensor.shape[-1] % block_values else GGMLQuantizationType.Q8_0

@@ -31,6 +31,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     blocks: Iterable[Floats]  # Runs of whole rows, read on demand.
+    exact: bool = False  # Whether it must stay float32.
 
 
 @dataclass(frozen=True)
