@@ -27,7 +27,7 @@ class Collector:
         self.scores.append(scores)
         return True
 
-    def finish(self, reason, usage):
+    def finish(self, reason, usage, slid):
         self.reason, self.usage = reason, usage
         self._done.set()
 
@@ -76,3 +76,24 @@ def generate(engine, prompt, *arguments, **request):
 
 def runtime_of(model):
     return model._backend._engine.runtime
+
+
+def recording_prompts(model):
+    """A list that gains the text of each prompt, with special tokens in ‹angles›."""
+    prompts, engine = [], model._backend._engine
+    submit, pieces = engine.submit, engine.runtime.vocabulary.pieces
+
+    def spell(token):
+        piece = b"#" if token < 0 else pieces[token]
+        return piece if isinstance(piece, bytes) else f"‹{piece.text}›".encode()
+
+    def recording(request):
+        prompts.append(b"".join(map(spell, request.prompt)).decode(errors="replace"))
+        return submit(request)
+
+    engine.submit = recording
+    return prompts
+
+
+def evaluated(reply):
+    return reply.usage.prompt_tokens - reply.usage.cached_tokens

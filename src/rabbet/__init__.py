@@ -17,8 +17,8 @@ from rabbet._errors import (
     TemplateError,
     Unsupported,
 )
-from rabbet._events import ChannelDelta, Event, Finish, Logprob, TextDelta, Usage
-from rabbet._messages import Channel, Message
+from rabbet._events import ChannelDelta, Dropped, Event, Finish, Logprob, TextDelta, Usage
+from rabbet._messages import Channel, Image, Message, ToolCall
 
 __all__ = [
     "BackendError",
@@ -26,8 +26,10 @@ __all__ = [
     "ChannelDelta",
     "Chat",
     "ContextOverflow",
+    "Dropped",
     "Event",
     "Finish",
+    "Image",
     "InvalidOutput",
     "InvalidRequest",
     "Logprob",
@@ -41,6 +43,7 @@ __all__ = [
     "Stream",
     "TemplateError",
     "TextDelta",
+    "ToolCall",
     "Unsupported",
     "Usage",
     "load",

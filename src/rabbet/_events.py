@@ -1,7 +1,9 @@
 """What a reply streams as. A whole reply is these, folded up."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
+
+from rabbet._messages import Message
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -26,6 +28,17 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class Dropped:
+    """What the model did not see, because of the chat's overflow policy. It stays in the history."""
+
+    messages: tuple[Message, ...] = ()
+    tokens: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.messages or self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
 class TextDelta:
     text: str
     _: KW_ONLY
@@ -45,6 +58,7 @@ class Finish:
     reason: FinishReason
     usage: Usage
     _: KW_ONLY
+    dropped: Dropped = field(default_factory=Dropped)
     logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event
 
 

@@ -1,14 +1,17 @@
 """The options of a model and of a turn, checked once, where they come in."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, get_args
 
 from rabbet._errors import InvalidRequest
+from rabbet._messages import Image
 
 CacheType = Literal["f32", "f16", "q8_0", "q4_0"]
+Overflow = Literal["error", "drop_turns", "slide"]
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
@@ -48,10 +51,19 @@ class SamplingArguments(TypedDict, total=False):
     stop: str | Sequence[str] | None
 
 
-class SendArguments(SamplingArguments, total=False):
-    """The keyword arguments of `send`, `asend` and `stream`."""
+class CompleteArguments(SamplingArguments, total=False):
+    parse_special: bool | None
 
+
+class AnswerArguments(SamplingArguments, total=False):
     include_schema_in_prompt: bool | None
+    thinking: bool | None
+    template_variables: Mapping[str, Any] | None
+    keep_partial: bool | None
+
+
+class SendArguments(AnswerArguments, total=False):
+    images: Sequence[str | os.PathLike[str] | bytes | Image] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,14 +101,21 @@ class Options:
     logprobs: int | None = None  # how many alternatives each token gets; None for no logprobs at all
     stop: tuple[str, ...] = ()
     include_schema_in_prompt: bool = True
+    thinking: bool | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    keep_partial: bool = False
 
     def __post_init__(self) -> None:
         check_count("max_tokens", self.max_tokens, 1)
         check_count("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
         check_flag("include_schema_in_prompt", self.include_schema_in_prompt)
+        check_flag("thinking", False if self.thinking is None else self.thinking)
+        check_flag("keep_partial", self.keep_partial)
+        if not isinstance(self.template_variables, Mapping):
+            raise InvalidRequest("template_variables must map names to values", "template_variables")
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any], known: type = SendArguments) -> "Options":
+    def of(cls, arguments: Mapping[str, Any], known: type = AnswerArguments) -> "Options":
         if unknown := arguments.keys() - known.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         given = {name: value for name, value in arguments.items() if value is not None}

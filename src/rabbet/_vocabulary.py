@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
+from rabbet._messages import Image
 from rabbet._prompt import Piece, Prompt, Special
 
 
@@ -44,7 +45,7 @@ class Vocabulary:
             yield found.start()
             position = found.start() + 1
 
-    def parse(self, markup: str) -> Prompt:
+    def parse(self, markup: str) -> tuple[Piece, ...]:
         """Trusted text as pieces: here the spelling of a special token is that token."""
         pieces: list[Piece] = []
         position = 0
@@ -54,7 +55,7 @@ class Vocabulary:
         pieces.append(markup[position:].encode(errors="replace"))
         return tuple(piece for piece in pieces if piece)
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt, look_at: Callable[[Image], list[int]] | None = None) -> list[int]:
         """The tokens that the model's own tokenizer gives for the whole prompt, with one BOS if it wants one."""
         pieces = list(_join_text(prompt))
         if self.adds_bos and self.bos and pieces[:1] != [self.bos]:
@@ -64,6 +65,10 @@ class Vocabulary:
             if isinstance(piece, Special):
                 tokens.append(piece.id)
                 continue
+            if isinstance(piece, Image):
+                assert look_at, "only a model with a projector is given images"
+                tokens += look_at(piece)
+                continue
             if isinstance(before, Special) and before.strips_right:
                 piece = piece.lstrip()
             if isinstance(after, Special) and after.strips_left:
@@ -72,7 +77,7 @@ class Vocabulary:
         return tokens
 
 
-def _join_text(pieces: Iterable[Piece]) -> Iterator[Piece]:
+def _join_text(pieces: Iterable[Piece | Image]) -> Iterator[Piece | Image]:
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, bytes)):
         if is_text:
             yield b"".join(piece for piece in run if isinstance(piece, bytes))

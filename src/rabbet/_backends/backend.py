@@ -1,24 +1,54 @@
 """What a chat needs of whatever answers it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from datetime import datetime
+from typing import BinaryIO, Protocol
 
 from rabbet._backends.mailbox import Mailbox
 from rabbet._messages import Channel, Message
-from rabbet._options import Options
+from rabbet._options import Options, Overflow
 from rabbet._schemas.schema import Schema
+
+
+@dataclass(frozen=True)
+class RawText:
+    text: str
+    parse_special: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    messages: tuple[Message, ...]
+    messages: tuple[Message, ...] = ()
+    raw: RawText | None = None  # in place of messages, for a completion without a template
+    now: datetime
     options: Options
     schema: Schema | None = None
     channels: tuple[Channel, ...] = ()
+    overflow: Overflow = "error"
+
+    @property
+    def prefill(self) -> Message | None:
+        """The assistant's message that this turn continues."""
+        return self.messages[-1] if self.messages and self.messages[-1].role == "assistant" else None
 
 
 class Backend(Protocol):
     def start(self, turn: Turn, mailbox: Mailbox) -> None:
         """Checks and prepares the turn. Its events then arrive in the mailbox, ending in `Finish` or an error."""
+
+    def count_tokens(self, turn: Turn) -> int: ...
+
+    def remember(self, messages: Sequence[Message], now: datetime) -> None:
+        """Notes a conversation that ends in a reply of this backend's."""
+
+    def recall(self, messages: Sequence[Message]) -> tuple[list[Message], datetime | None]:
+        """A history that a client sent back, as it was when it was answered, and the date that it was shown."""
+
+    def write_cache(self, turn: Turn, file: BinaryIO) -> None:
+        """Writes whatever would spare another process from reading the turn's prompt."""
+
+    def read_cache(self, file: BinaryIO) -> None:
+        """Takes what `write_cache` wrote, if that is whole and suits this model."""
 
     def close(self) -> None: ...

@@ -5,17 +5,20 @@ from dataclasses import replace
 from rabbet._backends.mailbox import Mailbox
 from rabbet._dialects.parser import Parser
 from rabbet._engine.sampler import Scores
-from rabbet._events import Event, Finish, FinishReason, Logprob, Usage
+from rabbet._events import Dropped, Event, Finish, FinishReason, Logprob, Usage
 from rabbet._vocabulary import Vocabulary
 
 
 class ReplyListener:
     """`drops_space`: SentencePiece opens a text with a space that is no part of it."""
 
-    def __init__(self, vocabulary: Vocabulary, parser: Parser, mailbox: Mailbox, *, drops_space: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, parser: Parser, mailbox: Mailbox, dropped: Dropped, *, drops_space: bool
+    ) -> None:
         self._pieces = vocabulary.pieces
         self._parser = parser
         self._mailbox = mailbox
+        self._dropped = dropped
         self._drops_space = drops_space
         self._logprobs: list[Logprob] = []  # of tokens that have given no event yet
 
@@ -30,9 +33,10 @@ class ReplyListener:
         self._post(self._parser.feed([piece]))
         return not self._parser.stopped
 
-    def finish(self, reason: FinishReason, usage: Usage) -> None:
+    def finish(self, reason: FinishReason, usage: Usage, slid: int) -> None:
         self._post(self._parser.finish())
-        self._post([Finish("stop" if self._parser.stopped else reason, usage)])
+        dropped = replace(self._dropped, tokens=self._dropped.tokens + slid)
+        self._post([Finish("stop" if self._parser.stopped else reason, usage, dropped=dropped)])
 
     def fail(self, error: Exception) -> None:
         self._mailbox.put(error)

@@ -15,7 +15,7 @@ class Mailbox:
         self._items: SimpleQueue[Event | Exception] = SimpleQueue()
         self._waiter: asyncio.Future[None] | None = None
         self._stop: Callable[[], None] | None = None
-        self._cancelled = False
+        self.cancelled = False
 
     def put(self, item: Event | Exception) -> None:
         self._items.put(item)
@@ -41,11 +41,11 @@ class Mailbox:
 
     def on_cancel(self, stop: Callable[[], None]) -> None:
         self._stop = stop
-        if self._cancelled:
+        if self.cancelled:
             stop()
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self.cancelled = True
         if self._stop:
             self._stop()
 

@@ -1,30 +1,38 @@
 """A conversation."""
 
+import os
 import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Unpack, overload
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, Unpack, overload
 
 from rabbet._backends.backend import Backend, Turn
 from rabbet._chat.exchange import Exchange
+from rabbet._chat.openai import content_of, to_openai
 from rabbet._chat.reply import Reply, T
+from rabbet._chat.setup import Setup
+from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
-from rabbet._errors import InvalidRequest
-from rabbet._messages import Channel, Message
-from rabbet._options import Options, SendArguments
-from rabbet._schemas.schema import Schema
+from rabbet._errors import BackendError, InvalidRequest, TemplateError, Unsupported
+from rabbet._images import read_image
+from rabbet._messages import Message
+from rabbet._options import AnswerArguments, Options, SendArguments
+from rabbet._schemas.schema import Schema, as_schema
 
 
 class Chat:
     """Made by `Model.chat`. One reply at a time; different chats can be answered at once."""
 
-    def __init__(self, backend: Backend, messages: Sequence[Message], channels: Sequence[Channel]) -> None:
+    def __init__(self, backend: Backend, messages: Sequence[Message], setup: Setup) -> None:
         self._backend = backend
         self._messages = list(messages)
-        self._channels = tuple(channels)
+        self._setup = setup
         self._exchange: weakref.ref[Exchange] | None = None  # weak, so that a dropped stream frees the chat
-        self._starting = threading.Lock()
+        self._changing = threading.Lock()
 
     @property
     def messages(self) -> list[Message]:
@@ -64,29 +72,111 @@ class Chat:
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream: ...
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream:
         """`send`, as events."""
-        settings = Options.of(options)
-        compiled: Schema[Any] | None = schema if schema is None or isinstance(schema, Schema) else Schema(schema)
-        if not isinstance(text, str | None):
-            raise InvalidRequest(f"the message must be a string, not {type(text).__name__}", "text")
-        with self._starting:
+        added = _user_message(text, options.pop("images", None))
+        return self._start(added, as_schema(schema), Options.of(options))
+
+    @overload
+    def regenerate(self, *, schema: type[T] | Schema[T], **options: Unpack[AnswerArguments]) -> Reply[T]: ...
+    @overload
+    def regenerate(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Reply: ...
+    def regenerate(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Reply:
+        """Answers the last user message again, with these options. The old reply stays if the new one fails."""
+        return self._restream(schema=schema, **options).reply
+
+    def count_tokens(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> int:
+        """The length of the prompt that `send` would make of the same arguments, before anything is dropped."""
+        messages = [*self._messages, *_user_message(text, options.pop("images", None))]
+        return (
+            self._backend.count_tokens(self._turn(messages, as_schema(schema), Options.of(options))) if messages else 0
+        )
+
+    def to_openai(self) -> list[dict[str, Any]]:
+        return [to_openai(message) for message in self._messages]
+
+    def fork(self) -> "Chat":
+        """A chat with the same history, which goes its own way. What both have read is shared."""
+        return Chat(self._backend, self._messages, self._setup)
+
+    def undo(self) -> list[Message]:
+        """Removes the last user message and all that follows it, and returns them."""
+        with self._changing:
             self._check_idle()
-            kept = len(self._messages)
-            messages = [*self._messages, *([] if text is None else [Message("user", text)])]
-            if not messages:
+            cut = _last_user(self._messages)
+            removed = [] if cut is None else self._messages[cut:]
+            self._messages = self._messages[:cut]
+            return removed
+
+    def reset(self) -> None:
+        """Removes all but the system messages that the chat began with."""
+        with self._changing:
+            self._check_idle()
+            roles = [message.role in ("system", "developer") for message in self._messages]
+            self._messages = self._messages[: [*roles, False].index(False)]
+
+    def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
+        """With `cache`, the file also holds the model's state, so that loading it rereads nothing."""
+        messages = self._messages
+        write_chat(Path(path), messages, self._setup, partial(self._write_cache, messages if cache else []))
+
+    def _restream(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Stream:
+        return self._start([], as_schema(schema), Options.of(options), again=True)
+
+    def _start(self, added: list[Message], schema: Schema | None, options: Options, *, again: bool = False) -> Stream:
+        with self._changing:
+            self._check_idle()
+            known = self._messages
+            if again:
+                asked = _last_user(known)
+                known = [] if asked is None else [*known[:asked], replace(known[asked], _preamble="")]
+            if not known and not added:
                 raise InvalidRequest("there is no message to answer", "messages")
-            if compiled and settings.include_schema_in_prompt:
-                messages = _with_instruction(messages, compiled._instruction())
-            turn = Turn(messages=tuple(messages), options=settings, schema=compiled, channels=self._channels)
-            exchange = Exchange(self._backend, turn, messages[kept:], self._messages.extend)
+            turn = self._turn([*known, *added], schema, options)
+            self._setup = replace(self._setup, now=turn.now)
+            exchange = Exchange(self._backend, turn, len(known), partial(self._commit, turn.now))
             self._exchange = weakref.ref(exchange)
         return Stream(exchange)
+
+    def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
+        if schema and options.include_schema_in_prompt:
+            # It leads the last user message: earlier turns stay cached, and jobs that differ in their text share it.
+            index = _last_user(messages) or 0
+            messages[index] = replace(messages[index], _preamble=schema._instruction())
+        setup = self._setup
+        return Turn(
+            messages=tuple(messages),
+            now=setup.now or datetime.now(),
+            options=options,
+            schema=schema,
+            channels=setup.channels,
+            overflow=setup.overflow,
+        )
+
+    def _commit(self, now: datetime, messages: Sequence[Message]) -> None:
+        self._messages = list(messages)
+        self._backend.remember(messages, now)
+
+    def _write_cache(self, messages: list[Message], file: BinaryIO) -> None:
+        if messages:
+            following = [Message("user", "?")] if messages[-1].role == "assistant" else []
+            try:
+                self._backend.write_cache(self._turn([*messages, *following], None, Options()), file)
+            except (BackendError, InvalidRequest, TemplateError, Unsupported):
+                return  # the messages are worth saving even if the model is closed, or could not answer them
 
     def _check_idle(self) -> None:
         if self._exchange and (exchange := self._exchange()) and not exchange.settled:
             raise InvalidRequest("this chat is still writing a reply: read its stream to the end, or cancel it")
 
 
-def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:
-    """It leads the last user message: earlier turns stay cached, and jobs that differ only in their text share it."""
-    index = max((i for i, message in enumerate(messages) if message.role == "user"), default=len(messages) - 1)
-    return [*messages[:index], replace(messages[index], _preamble=instruction), *messages[index + 1 :]]
+def _user_message(text: object, images: object) -> list[Message]:
+    if not isinstance(text, str | None):
+        raise InvalidRequest(f"the message must be a string, not {type(text).__name__}", "text")
+    if not isinstance(images, list | tuple | None):
+        raise InvalidRequest("images must be a list of paths, bytes or data URLs", "images")
+    if text is None and not images:
+        return []
+    return [Message("user", content_of([*map(read_image, images or ()), *filter(None, [text])]))]
+
+
+def _last_user(messages: Sequence[Message]) -> int | None:
+    return next((index for index in reversed(range(len(messages))) if messages[index].role == "user"), None)

@@ -17,68 +17,87 @@ _UNFINISHED = {"length": "the reply was cut off at its token limit", "cancelled"
 
 
 class Exchange:
-    """The history changes once, through `commit`, so that a failure or a cancel has nothing to undo."""
+    """The history changes once, through `commit`, so that a failure or a cancel has nothing to undo.
 
-    def __init__(
-        self, backend: Backend, turn: Turn, added: Sequence[Message], commit: Callable[[Sequence[Message]], None]
-    ) -> None:
+    The turn's first `known` messages are those that the chat already has.
+    """
+
+    def __init__(self, backend: Backend, turn: Turn, known: int, commit: Callable[[Sequence[Message]], None]) -> None:
         self.reply: Reply | None = None
         self.settled = False
         self._backend = backend
         self._turn = turn
-        self._added = tuple(added)
+        self._known = known
         self._commit = commit
+        self._committed: Sequence[Message] = ()
+        self._fold = Fold()
         self._mailbox = Mailbox()
         self._settling = threading.Lock()
 
     def steps(self) -> Steps[None]:
         try:
             yield from in_thread(lambda: self._backend.start(self._turn, self._mailbox))
-            fold = Fold()
             while not isinstance(event := (yield Wait(self._mailbox.get, self._mailbox.aget)), Finish):
                 if not self.settled:
-                    fold.add(event)
+                    self._fold.add(event)
                     yield event
-            fold.add(event)
-            yield self._conclude(fold, event)
+            self._fold.add(event)
+            yield self._conclude(event)
         finally:
             self.cancel()
 
     def cancel(self) -> None:
+        self._settle(keep=self._turn.options.keep_partial and self._fold.has_content)
         self._mailbox.cancel()
-        self._settle(())
 
-    def _conclude(self, fold: Fold, finish: Finish) -> Finish:
-        answer = fold.message()
-        reply: Reply[Any] = Reply(
+    def _conclude(self, finish: Finish) -> Finish:
+        answer, history = self._fold.message(), self._history()
+        value, problem = self._judge(history[-1].text, finish.reason)
+        if not self._settle(keep=True):
+            finish = replace(finish, reason="cancelled")
+            value, problem = self._judge("", "cancelled")
+        self.reply = Reply(
             text=answer.text,
             channels=answer.channels,
             finish_reason=finish.reason,
             usage=finish.usage,
-            logprobs=tuple(fold.logprobs),
-            new_messages=(*self._added, answer),
+            dropped=finish.dropped,
+            logprobs=tuple(self._fold.logprobs),
+            new_messages=tuple(self._committed[self._known - bool(self._turn.prefill) :]),
+            _value=value,
+            _problem=problem,
         )
-        reply = self._with_value(reply)
-        if not self._settle(reply.new_messages):
-            reply = self._with_value(replace(reply, finish_reason="cancelled", new_messages=()))
-        self.reply = reply
-        return replace(finish, reason=reply.finish_reason)
+        return finish
 
-    def _with_value(self, reply: Reply) -> Reply:
-        if not (schema := self._turn.schema):
-            return reply
-        if reply.finish_reason in _UNFINISHED:
-            return replace(reply, _value=None, _problem=f"{_UNFINISHED[reply.finish_reason]}, so it has no value")
+    def _judge(self, text: str, reason: str) -> tuple[Any, str]:
+        """The value, or why there is none."""
+        if not self._turn.schema:
+            return None, "no schema was given, so the reply has no value"
+        if reason in _UNFINISHED:
+            return None, f"{_UNFINISHED[reason]}, so it has no value"
         try:
-            return replace(reply, _value=schema._parse(reply.text), _problem="")
+            return self._turn.schema._parse(text), ""
         except InvalidOutput as error:
-            return replace(reply, _problem=str(error))
+            return None, str(error)
 
-    def _settle(self, messages: Sequence[Message]) -> bool:
+    def _history(self) -> list[Message]:
+        messages, answer = self._turn.messages, self._fold.message()
+        return [*messages[:-1], _continued(messages[-1], answer)] if self._turn.prefill else [*messages, answer]
+
+    def _settle(self, *, keep: bool) -> bool:
         """Only the first outcome counts: another thread may cancel while this one finishes."""
         with self._settling:
             if self.settled:
                 return False
-            self._commit(messages)
+            if keep:
+                self._committed = self._history()
+                self._commit(self._committed)
             self.settled = True
             return True
+
+
+def _continued(begun: Message, rest: Message) -> Message:
+    names = {**begun.channels, **rest.channels}
+    channels = {name: begun.channels.get(name, "") + rest.channels.get(name, "") for name in names}
+    content = begun.content + rest.text if isinstance(begun.content, str) else (*begun.content, rest.text)
+    return replace(begun, content=content, channels=channels)

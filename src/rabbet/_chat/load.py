@@ -1,15 +1,15 @@
 """Puts a model together from its name."""
 
 import os
+from dataclasses import replace
+from pathlib import Path
 
 from rabbet._backends.local import LocalBackend
 from rabbet._chat.model import Model
 from rabbet._engine.scheduler import Engine
-from rabbet._errors import TemplateError
 from rabbet._models.resolve import resolve
 from rabbet._options import CacheType, LoadOptions
-from rabbet._templates.jinja import JinjaTemplate
-from rabbet._templates.source import read_template
+from rabbet._templates.source import load_template, read_template
 
 
 def load(
@@ -18,6 +18,7 @@ def load(
     *,
     context: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    projector: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     gpu_layers: int | None = None,
     cache_type: CacheType | None = None,
@@ -32,14 +33,16 @@ def load(
         context=context, threads=threads, gpu_layers=gpu_layers, cache_type=cache_type, cache_memory=cache_memory
     )
     source = None if chat_template is None else read_template(chat_template)
-    runtime = LlamaRuntime(resolve(model, open_tokenizer).weights, options)
+    files = resolve(model, open_tokenizer)
+    runtime = LlamaRuntime(
+        files.weights, options, files.projector if projector is None else Path(projector).expanduser()
+    )
     try:
-        if not (source := source or runtime.weights.metadata("tokenizer.chat_template")):
-            raise TemplateError(
-                f"{os.fspath(model)} has no chat template: give one with --chat-template or chat_template="
-            )
-        template = JinjaTemplate(source, runtime.vocabulary)
+        source = source or runtime.weights.metadata("tokenizer.chat_template")
+        template = load_template(source, runtime.vocabulary) if source else None
     except BaseException:
         runtime.close()
         raise
-    return Model(LocalBackend(Engine(runtime), template))
+    if template and not template.ends <= runtime.vocabulary.ends:
+        runtime.vocabulary = replace(runtime.vocabulary, ends=runtime.vocabulary.ends | template.ends)
+    return Model(LocalBackend(Engine(runtime), template, runtime.projector.see if runtime.projector else None))

@@ -1,15 +1,23 @@
 """A loaded model."""
 
+import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self, Unpack, overload
 
-from rabbet._backends.backend import Backend
+from rabbet._backends.backend import Backend, RawText, Turn
 from rabbet._chat.chat import Chat
+from rabbet._chat.exchange import Exchange
 from rabbet._chat.openai import from_openai
+from rabbet._chat.reply import Reply, T
+from rabbet._chat.setup import Setup
+from rabbet._chat.storage import read_chat
+from rabbet._chat.stream import Stream
 from rabbet._errors import InvalidRequest
 from rabbet._messages import Channel, Message
-
-MAX_CHANNELS = 32
+from rabbet._options import CompleteArguments, Options, Overflow, SamplingArguments, check_flag
+from rabbet._schemas.schema import Schema, as_schema
 
 
 class Model:
@@ -24,12 +32,27 @@ class Model:
         system: str | None = None,
         messages: Iterable[Mapping[str, Any] | Message] = (),
         channels: Iterable[Channel] = (),
+        overflow: Overflow = "error",
+        now: datetime | None = None,
     ) -> Chat:
         """Starts a conversation. `messages` is its history so far, as OpenAI dicts."""
         if not isinstance(system, str | None):
             raise InvalidRequest(f"system must be a string, not {type(system).__name__}", "system")
         opening = [] if system is None else [Message("system", system)]
-        return Chat(self._backend, opening + from_openai(messages), _checked(list(channels)))
+        history, shown = self._backend.recall(opening + from_openai(messages))
+        return Chat(self._backend, history, Setup(channels=tuple(channels), overflow=overflow, now=now or shown))
+
+    def load_chat(self, path: str | os.PathLike[str]) -> Chat:
+        """Opens what `Chat.save` wrote, with this model or any other."""
+        return Chat(self._backend, *read_chat(Path(path), self._backend.read_cache))
+
+    @overload
+    def complete(self, text: str, *, schema: type[T] | Schema[T], **options: Unpack[CompleteArguments]) -> Reply[T]: ...
+    @overload
+    def complete(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Reply: ...
+    def complete(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Reply:
+        """Continues a text as it is, with no chat template."""
+        return self._stream_completion(text, schema=schema, **options).reply
 
     def close(self) -> None:
         """Ends the replies under way and frees the model's memory."""
@@ -41,10 +64,10 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-
-def _checked(channels: list[Channel]) -> list[Channel]:
-    if len(channels) > MAX_CHANNELS or not all(isinstance(channel, Channel) for channel in channels):
-        raise InvalidRequest(f"channels must be a list of up to {MAX_CHANNELS} rabbet.Channel", "channels")
-    if len({channel.opener for channel in channels}) < len(channels):
-        raise InvalidRequest("two channels have the same opener", "channels")
-    return channels
+    def _stream_completion(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Stream:
+        if not isinstance(text, str):
+            raise InvalidRequest(f"the text must be a string, not {type(text).__name__}", "text")
+        check_flag("parse_special", parse_special := options.pop("parse_special", None) or False)
+        settings = Options.of(options, SamplingArguments)
+        turn = Turn(raw=RawText(text, parse_special), now=datetime.now(), options=settings, schema=as_schema(schema))
+        return Stream(Exchange(self._backend, turn, 0, lambda _: None))

@@ -8,8 +8,8 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from rabbet._errors import InvalidOutput
-from rabbet._events import ChannelDelta, Event, FinishReason, Logprob, TextDelta, Usage
-from rabbet._messages import Message
+from rabbet._events import ChannelDelta, Dropped, Event, FinishReason, Logprob, TextDelta, Usage
+from rabbet._messages import REASONING, Message
 
 T = TypeVar("T", default=Any)
 
@@ -20,14 +20,15 @@ class Reply(Generic[T]):
     channels: Mapping[str, str]
     finish_reason: FinishReason
     usage: Usage
+    dropped: Dropped = field(repr=False)
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
     new_messages: tuple[Message, ...] = field(default=(), repr=False)  # what this reply added to the chat
     _value: T | None = field(default=None, repr=False)
-    _problem: str = field(default="no schema was given, so the reply has no value", repr=False)
+    _problem: str = field(default="", repr=False)
 
     @property
     def reasoning(self) -> str:
-        return self.channels.get("reasoning", "")
+        return self.channels.get(REASONING, "")
 
     @property
     def valid(self) -> bool:
@@ -52,6 +53,10 @@ class Fold:
         self._text: list[str] = []
         self._channels: defaultdict[str, list[str]] = defaultdict(list)
 
+    @property
+    def has_content(self) -> bool:
+        return bool(self._text or self._channels)
+
     def add(self, event: Event) -> None:
         self.logprobs += event.logprobs
         match event:
@@ -61,5 +66,5 @@ class Fold:
                 self._channels[name].append(text)
 
     def message(self) -> Message:
-        channels = {name: "".join(parts) for name, parts in self._channels.items()}
+        channels = {name: "".join(parts) for name, parts in list(self._channels.items())}
         return Message("assistant", "".join(self._text), channels=channels)

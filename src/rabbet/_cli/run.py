@@ -10,6 +10,7 @@ import typer
 import rabbet
 from rabbet._cli import terminal
 from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._images import read_image
 
 
 @loads_a_model
@@ -19,6 +20,7 @@ def run(
     schema: Annotated[Path | None, typer.Option(help="A JSON Schema file that the reply must fit.")] = None,
     schema_in_prompt: Annotated[bool, typer.Option(help="Show the model the schema.")] = True,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="An image to show the model. Can be repeated.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
@@ -26,10 +28,12 @@ def run(
     """Answer one prompt."""
     text = _prompt_text(prompt)
     compiled = None if schema is None else rabbet.Schema(schema)
+    images = [read_image(path) for path in image or ()]
     chat = loading.load().chat(system=system)
     began = time.perf_counter()
     stream = chat.stream(
         text,
+        images=images,
         schema=compiled,
         include_schema_in_prompt=schema_in_prompt,
         temperature=temperature,

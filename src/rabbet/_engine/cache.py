@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rabbet._engine.parking import Block, clip, park, size_of, unpark
+from rabbet._engine.parking import Block, clip, park, size_of, trimmed, unpark
 from rabbet._engine.runtime import Runtime, State
+from rabbet._engine.snapshot import Snapshot
 from rabbet._engine.transcript import Transcript, spell_all
 
 MAX_IDLE = 256
@@ -114,10 +115,29 @@ class Cache:
     def park_idle(self, keep_in_place: Entry | None = None) -> None:
         for entry in self.idle:
             if entry.slot is not None:
-                entry.blocks = park(self._runtime, entry.slot, entry.blocks, entry.read)
+                entry.blocks = park(self._runtime, entry.slot, entry.transcript, entry.blocks)
                 if entry is not keep_in_place:
                     self._runtime.rewind(entry.slot, 0)
                     entry.slot = None
+
+    def snapshot(self, prompt: Transcript) -> Snapshot | None:
+        """The state that `prompt` would start from, and nothing of any other conversation's."""
+        match = max((self._match(entry, prompt) for entry in self.idle), key=lambda m: m.covered, default=Match())
+        if not (source := match.source):
+            return None
+        self.park_idle(keep_in_place=source)
+        if not self._capacity.needs_checkpoints:
+            blocks = trimmed(self._runtime, source.transcript, clip(source.blocks, match.kept))
+            return Snapshot(source.transcript.tokens[: blocks[-1].end], blocks, {}, 0) if blocks else None
+        if match.kept < source.reply_from:
+            return None
+        return Snapshot(source.transcript.tokens[:], source.blocks, dict(source.checkpoints), source.reply_from)
+
+    def adopt(self, snapshot: Snapshot) -> None:
+        entry = Entry(self.transcribe(snapshot.tokens), len(snapshot.tokens), reply_from=snapshot.reply_from)
+        entry.blocks, entry.checkpoints = snapshot.blocks, snapshot.checkpoints
+        self.idle.append(entry)
+        self._trim()
 
     def reset(self) -> None:
         """After a failure nothing in the runtime can be trusted. What was parked still can."""
@@ -150,19 +170,22 @@ class Cache:
 
     def _resume(self, entry: Entry, source: Entry, length: int) -> bool:
         runtime, whole = self._runtime, self._capacity.needs_checkpoints
+        position = source.transcript.position
         assert entry.slot is not None
         if source in self.running:
             assert source.slot is not None
-            runtime.share(source.slot, entry.slot, 0, source.read if whole else length)
+            runtime.share(source.slot, entry.slot, 0, position(source.read if whole else length))
             entry.loans = [Loan(c.lender, c.start, min(c.end, length)) for c in source.cells() if c.start < length]
             placed = True
         elif source.slot is not None:
             entry.slot, source.slot, placed = source.slot, None, True
         else:
-            placed = unpark(runtime, entry.slot, source.blocks if whole else clip(source.blocks, length))
+            placed = unpark(
+                runtime, entry.slot, source.transcript, source.blocks if whole else clip(source.blocks, length)
+            )
         if placed and length < source.read and not self._intact(source):
             placed = runtime.restore(entry.slot, source.checkpoints[length], checkpoint=True)
-        if not (placed and runtime.rewind(entry.slot, length)):
+        if not (placed and runtime.rewind(entry.slot, position(length))):
             runtime.rewind(entry.slot, 0)
             entry.loans = []
             return False
@@ -172,9 +195,11 @@ class Cache:
 
     def _trim(self) -> None:
         self.idle = [entry for entry in self.idle if entry.read][-MAX_IDLE:]
-        while self._saved_bytes() > self._capacity.parking and self.idle:
-            del self.idle[0]
-        for entry in self.running:
+        for entry in [entry for entry in self.idle if entry.slot is None]:
+            if self._saved_bytes() <= self._capacity.parking:
+                break
+            self.idle.remove(entry)
+        for entry in [*self.idle, *self.running] if self._saved_bytes() > self._capacity.parking else ():
             if self._saved_bytes() > self._capacity.parking:
                 entry.blocks = []
             while entry.checkpoints and self._saved_bytes() > self._capacity.parking:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rabbet._engine.runtime import Runtime, State
+from rabbet._engine.transcript import Transcript
 
 BLOCK = 256  # tokens
 
@@ -16,29 +17,29 @@ class Block:
     end: int
 
 
-def park(runtime: Runtime, slot: int, saved: list[Block], length: int) -> list[Block]:
-    """Blocks for the slot's first `length` tokens. Only what `saved` lacks is copied."""
-    start = saved[-1].end if saved else 0
+def park(runtime: Runtime, slot: int, transcript: Transcript, saved: list[Block]) -> list[Block]:
+    """Blocks for the transcript that the slot holds. Only what `saved` lacks is copied."""
+    start, length = saved[-1].end if saved else 0, len(transcript)
     if runtime.capacity.needs_checkpoints:
         return saved if start == length else [Block(runtime.save(slot), length)]
     scratch = runtime.capacity.slots
     blocks = saved[:]
     for first in range(start, length, BLOCK):
         end = min(first + BLOCK, length)
-        runtime.share(slot, scratch, first, end)
+        runtime.share(slot, scratch, transcript.position(first), transcript.position(end))
         blocks.append(Block(runtime.save(scratch), end))
         runtime.rewind(scratch, 0)
     return blocks
 
 
-def unpark(runtime: Runtime, slot: int, blocks: list[Block]) -> bool:
+def unpark(runtime: Runtime, slot: int, transcript: Transcript, blocks: list[Block]) -> bool:
     if runtime.capacity.needs_checkpoints:
         return runtime.restore(slot, blocks[0].state)
     scratch = runtime.capacity.slots
     for block in blocks:
         if not runtime.restore(scratch, block.state):
             return False
-        runtime.share(scratch, slot, 0, block.end)
+        runtime.share(scratch, slot, 0, transcript.position(block.end))
         runtime.rewind(scratch, 0)
     return True
 
@@ -47,6 +48,19 @@ def clip(blocks: list[Block], length: int) -> list[Block]:
     """The blocks for the first `length` tokens, as far as they reach."""
     starts = [0, *(block.end for block in blocks)]
     return [Block(b.state, min(b.end, length)) for b, start in zip(blocks, starts, strict=False) if start < length]
+
+
+def trimmed(runtime: Runtime, transcript: Transcript, blocks: list[Block]) -> list[Block]:
+    """Blocks that hold nothing past their ends. What lies there belongs to other conversations."""
+    scratch, exact = runtime.capacity.slots, []
+    for block in blocks:
+        if not runtime.restore(scratch, block.state):
+            break
+        runtime.rewind(scratch, transcript.position(block.end))
+        state = runtime.save(scratch)
+        exact.append(block if len(state) == len(block.state) else Block(state, block.end))
+    runtime.rewind(scratch, 0)
+    return exact
 
 
 def size_of(states: Iterable[State]) -> int:

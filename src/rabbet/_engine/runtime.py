@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet._engine.pictures import Picture
 from rabbet._vocabulary import Vocabulary
 
 Logits = NDArray[np.float32]
@@ -46,6 +47,12 @@ class Runtime(Protocol):
 
     vocabulary: Vocabulary
     capacity: Capacity
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal only for runtimes that can read each other's saved state."""
+
+    def read_picture(self, slot: int, position: int, picture: Picture) -> None: ...
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         """One forward pass. Gives each feed's logits, which last until the next call."""

@@ -30,7 +30,7 @@ class Sampler:
         self._random = np.random.default_rng(None if options.seed is None else options.seed % (1 << 64))
         bias = {**options.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
-        self._recent = deque(prompt[-REPETITION_WINDOW:], REPETITION_WINDOW)
+        self._recent = deque((token for token in prompt[-REPETITION_WINDOW:] if token >= 0), REPETITION_WINDOW)
         self._counts: Counter[int] = Counter()
 
     def note(self, token: int) -> None:

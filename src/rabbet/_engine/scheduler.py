@@ -2,12 +2,19 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
+from typing import TypeVar
 
 from rabbet._engine.cache import Cache, Match
 from rabbet._engine.runtime import Feed, Runtime
 from rabbet._engine.sequence import Request, Sequence
+from rabbet._engine.snapshot import Snapshot
 from rabbet._errors import BackendError, ContextOverflow, InvalidRequest, RabbetError
+
+T = TypeVar("T")
 
 _HEADROOM = 64  # cells for a new sequence's first tokens, so that it need not make room again at once
 _WORTH_WAITING = 32  # tokens that another sequence is about to read
@@ -17,7 +24,7 @@ class Engine:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._cache = Cache(runtime)
-        self._inbox: SimpleQueue[Sequence | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._closed = False
@@ -28,21 +35,47 @@ class Engine:
         """Starts a reply, from any thread. Cancelling the result stops it within one batch."""
         self._check(request)
         sequence = Sequence(request, self._cache.transcribe(request.prompt), self.runtime)
-        self._inbox.put(sequence)
-        if self._closed:  # checked last, so that no request is left unanswered in the inbox
-            raise BackendError("the model is closed")
+        self._post(lambda: self._waiting.append(sequence))
         return sequence
+
+    def cached_length(self, tokens: list[int]) -> int:
+        prompt = self._cache.transcribe(tokens)
+        return self._between_steps(lambda: self._cache.find(prompt).covered)
+
+    def snapshot(self, tokens: list[int]) -> Snapshot | None:
+        prompt = self._cache.transcribe(tokens)
+        return self._between_steps(lambda: self._cache.snapshot(prompt))
+
+    def adopt(self, snapshot: Snapshot) -> None:
+        self._between_steps(lambda: self._cache.adopt(snapshot))
 
     def close(self) -> None:
         self._closed = True
-        self._inbox.put(None)
+        self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _post(self, errand: Callable[[], None]) -> None:
+        self._inbox.put(errand)
+        if self._closed:  # checked last, so that nothing is left unanswered in the inbox
+            raise BackendError("the model is closed")
+
+    def _between_steps(self, work: Callable[[], T]) -> T:
+        result: Future[T] = Future()
+
+        def errand() -> None:
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+        self._post(errand)
+        return result.result()
+
     def _check(self, request: Request) -> None:
         context, size = self.runtime.capacity.context, len(self.runtime.vocabulary.pieces)
-        if not request.prompt:
-            raise InvalidRequest("the prompt is empty")
+        if not request.prompt or request.prompt[-1] < 0:
+            raise InvalidRequest("the prompt is empty, or ends in an image")
         if len(request.prompt) >= context:
             raise ContextOverflow(len(request.prompt), context)
         if (token := max(request.sampling.logit_bias, default=0)) >= size:
@@ -61,21 +94,16 @@ class Engine:
 
     def _take_requests(self) -> bool:
         while not self._inbox.empty() or not (self._running or self._waiting or self._closed):
-            if sequence := self._inbox.get():
-                self._waiting.append(sequence)
+            self._inbox.get()()
         return not self._closed or not self._inbox.empty()
 
     def _step(self) -> None:
         self._drop_cancelled()
         self._admit()
+        self._read_a_picture()
         if batch := self._gather():
             for sequence, rows in zip(batch, self.runtime.decode(list(batch.values())), strict=True):
-                try:
-                    sequence.advance(rows)
-                except RabbetError as error:
-                    self._fail(sequence, error)
-                else:
-                    self._settle(sequence)
+                self._attempt(sequence, partial(sequence.advance, rows))
 
     def _drop_cancelled(self) -> None:
         for sequence in [*self._running, *self._waiting]:
@@ -111,6 +139,24 @@ class Engine:
                     return True
         return False
 
+    def _read_a_picture(self) -> None:
+        """An image is a batch of its own."""
+        for sequence in self._running:
+            if picture := sequence.picture:
+                while self._cache.free_cells() < picture.cells and sequence in self._running:
+                    self._suspend(self._running[-1])
+                if sequence in self._running:
+                    self._attempt(sequence, sequence.read_picture)
+                return
+
+    def _attempt(self, sequence: Sequence, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except RabbetError as error:
+            self._fail(sequence, error)
+        else:
+            self._settle(sequence)
+
     def _gather(self) -> dict[Sequence, Feed]:
         """Replies under way go first, so that a long prompt stalls nobody."""
         while len(self._running) > 1 and self._cache.free_cells() < len(self._running):
@@ -118,7 +164,7 @@ class Engine:
         capacity = self.runtime.capacity
         room, outputs = min(capacity.batch, self._cache.free_cells()), capacity.outputs
         batch: dict[Sequence, Feed] = {}
-        queue = sorted(self._running, key=lambda sequence: sequence.unread)
+        queue = sorted((s for s in self._running if not s.picture), key=lambda sequence: sequence.unread)
         for position, sequence in enumerate(queue, 1):
             behind = len(queue) - position  # each of them is owed one token and one row of logits
             # Guessing uses time that a small batch leaves idle. A full one has none.
@@ -129,7 +175,7 @@ class Engine:
     def _suspend(self, sequence: Sequence) -> None:
         """Frees a sequence's cells. It waits at the head of the queue, and goes on from its parked state."""
         entry = sequence.entry
-        sequence.suspend(self._cache.transcribe(entry.transcript.tokens))
+        sequence.suspend(self._cache.transcribe)
         self._running.remove(sequence)
         self._waiting.appendleft(sequence)
         self._cache.close(entry)
@@ -139,9 +185,11 @@ class Engine:
         if sequence.reason:
             # The caller hears first: parking can wait, and its failure is not this reply's.
             (self._running if sequence in self._running else self._waiting).remove(sequence)
-            sequence.request.listener.finish(sequence.reason, sequence.usage)
+            sequence.request.listener.finish(sequence.reason, sequence.usage, sequence.slid)
             if entry.slot is not None:
                 self._cache.close(entry)
+        elif sequence.full:
+            self._suspend(sequence)
         elif entry.read in sequence.boundaries and entry.read not in entry.checkpoints:
             self._cache.checkpoint(entry)
 

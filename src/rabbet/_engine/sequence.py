@@ -1,16 +1,20 @@
 """One request on its way through the engine: what it feeds the model next, and what it makes of the logits."""
 
 from collections import deque
+from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Tokens
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Protocol
 
 from rabbet._constraints.matcher import Matcher
 from rabbet._engine.cache import Entry
 from rabbet._engine.drafts import Drafter
+from rabbet._engine.pictures import Picture
 from rabbet._engine.runtime import Feed, Logits, Runtime
 from rabbet._engine.sampler import Sampler, Scores, score
 from rabbet._engine.transcript import Transcript
+from rabbet._engine.window import slide
 from rabbet._errors import InvalidOutput
 from rabbet._events import FinishReason, Usage
 from rabbet._options import Sampling
@@ -22,7 +26,8 @@ class Listener(Protocol):
     def hear(self, token: int, scores: Scores | None) -> bool:
         """Takes the reply's next token. False ends the reply there."""
 
-    def finish(self, reason: FinishReason, usage: Usage) -> None: ...
+    def finish(self, reason: FinishReason, usage: Usage, slid: int) -> None:
+        """`slid` counts the tokens that left a sliding window during the reply."""
 
     def fail(self, error: Exception) -> None: ...
 
@@ -30,11 +35,13 @@ class Listener(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Tokens[int]
+    pictures: Mapping[int, Picture] = field(default_factory=dict)  # by their first stand-in
     listener: Listener
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
     logprobs: int | None = None
     matcher: Matcher | None = None
+    window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start
 
 
 class Sequence:
@@ -43,6 +50,7 @@ class Sequence:
         self.entry = Entry(prompt)  # not in the cache until `resume`
         self.reason: FinishReason | None = None
         self.cancelled = False
+        self.slid = 0
         self.boundaries: list[int] = []  # where checkpoints are due
         self._runtime = runtime
         self._matcher = request.matcher
@@ -52,12 +60,23 @@ class Sequence:
         self._fed = Feed(0, 0, ())
         self._chosen = 0  # tokens that the model has chosen since the last dictated one
         self._started = False
+        # A sliding window never fills up, so something else has to end a reply that goes on and on.
+        self._max_tokens = request.max_tokens or runtime.capacity.context
         self._prompt_tokens = len(prompt)
         self._cached = self._written = self._forced = self._drafted = 0
 
     @property
     def unread(self) -> int:
         return len(self.entry.transcript) - self.entry.read
+
+    @property
+    def full(self) -> bool:
+        return len(self.entry.transcript) >= self._runtime.capacity.context
+
+    @property
+    def picture(self) -> Picture | None:
+        """The image that is next to be read."""
+        return self.request.pictures.get(self.entry.transcript.tokens[self.entry.read])
 
     @property
     def usage(self) -> Usage:
@@ -80,41 +99,54 @@ class Sequence:
             self._prompt_tokens, self._cached = len(entry.transcript), entry.read
             if self._runtime.capacity.needs_checkpoints:
                 self._plan_checkpoints()
+        if not self._owed:
             self._follow_grammar()
 
-    def suspend(self, transcript: Transcript) -> None:
-        self.entry = Entry(transcript, reply_from=self.entry.reply_from)
+    def suspend(self, transcribe: Callable[[list[int]], Transcript]) -> None:
+        """Leaves the cache, with the tokens to go on from: all of them, unless they fill the context."""
+        tokens, context = self.entry.transcript.tokens, self._runtime.capacity.context
+        if self.full and self.request.window_head is not None:
+            kept = slide(tokens, self.request.window_head, context - 1, context)
+            self.slid, self.boundaries, tokens = self.slid + len(tokens) - len(kept), [], kept
+        self.entry = Entry(transcribe(tokens), reply_from=self.entry.reply_from)
+
+    def read_picture(self) -> None:
+        entry, picture = self.entry, self.picture
+        assert picture and entry.slot is not None
+        self._runtime.read_picture(entry.slot, entry.transcript.position(entry.read), picture)
+        entry.read += picture.cells
 
     def feed(self, room: int, outputs: int, *, guess: bool) -> Feed:
         """Up to `room` tokens to read next, with logits for up to `outputs` of them."""
         entry = self.entry
         assert entry.slot is not None
         room = min([room, *(boundary - entry.read for boundary in self.boundaries if boundary > entry.read)])
-        tokens = entry.transcript.tokens[entry.read : entry.read + room]
+        tokens = list(takewhile(lambda token: token >= 0, entry.transcript.tokens[entry.read : entry.read + room]))
         wanted = range(0)
         if len(tokens) == self.unread:
             ahead = self._ahead(guess)[: min(room - len(tokens), outputs - 1, self._tokens_left() - 1)]
             wanted = range(len(tokens) - 1, len(tokens) + len(ahead))
             tokens += ahead
-        self._fed = Feed(entry.slot, entry.read, tokens, wanted)
+        self._fed = Feed(entry.slot, entry.transcript.position(entry.read), tokens, wanted)
         return self._fed
 
     def advance(self, rows: list[Logits]) -> None:
         """Samples from the logits of the last feed, for as long as what was fed ahead proves right."""
-        fed, tokens = self._fed, self.entry.transcript.tokens
-        logits_after = {fed.position + index + 1: row for index, row in zip(fed.outputs, rows, strict=True)}
-        fed_end = fed.position + len(fed.tokens)
+        fed, start, tokens = self._fed, self.entry.read, self.entry.transcript.tokens
+        logits_after = {start + index + 1: row for index, row in zip(fed.outputs, rows, strict=True)}
+        fed_end = start + len(fed.tokens)
         right = min(len(tokens), fed_end)
         while right == len(tokens) and right in logits_after and not self.reason:
             sampled = not self._owed
             self._write_next(logits_after[right])
             guessed = right
-            while right < min(len(tokens), fed_end) and tokens[right] == fed.tokens[right - fed.position]:
+            while right < min(len(tokens), fed_end) and tokens[right] == fed.tokens[right - start]:
                 right += 1
             self._drafted += sampled and right > guessed
         # The last token is read again if need be, since only that gives logits to go on from.
         self.entry.read = right if self.reason else min(right, len(tokens) - 1)
-        if self.entry.read < fed_end and not self._runtime.rewind(fed.slot, self.entry.read):
+        position = self.entry.transcript.position(self.entry.read)
+        if self.entry.read < fed_end and not self._runtime.rewind(fed.slot, position):
             self._runtime.rewind(fed.slot, 0)
             self.entry.read, self.entry.loans = 0, []
 
@@ -157,7 +189,11 @@ class Sequence:
             while self._owed and self.request.logprobs is None and not self.reason:
                 self._write(self._owed.popleft(), None)
         if not self._owed and not self.reason:
-            self.reason = "stop" if matcher and matcher.finished else None if self._tokens_left() else "length"
+            slides = self.request.window_head is not None and self._written < self._max_tokens
+            if matcher and matcher.finished:
+                self.reason = "stop"
+            elif not self._tokens_left() and not slides:
+                self.reason = "length"
         if self.reason:
             self._forced -= len(self._owed)
             self._owed.clear()
@@ -170,8 +206,7 @@ class Sequence:
             self.reason = "stop"
 
     def _tokens_left(self) -> int:
-        room = self._runtime.capacity.context - len(self.entry.transcript)
-        return min(room, (self.request.max_tokens or room + self._written) - self._written)
+        return min(self._runtime.capacity.context - len(self.entry.transcript), self._max_tokens - self._written)
 
     def _plan_checkpoints(self) -> None:
         """Turns end in a token that ends replies, whatever the template, and the next prompt diverges after one."""

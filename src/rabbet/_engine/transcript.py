@@ -1,11 +1,13 @@
 """Tokens together with what they spell, so that two tokenisations of one text can be matched."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice
 
 import numpy as np
 
+from rabbet._engine.pictures import takes_no_position
 from rabbet._vocabulary import Vocabulary
 
 NOT_TEXT = b"\xff"  # begins the spelling of every token that is not text; no UTF-8 holds this byte
@@ -13,7 +15,7 @@ NOT_TEXT = b"\xff"  # begins the spelling of every token that is not text; no UT
 
 def spell_all(vocabulary: Vocabulary) -> list[bytes]:
     return [
-        piece if isinstance(piece, bytes) and piece and NOT_TEXT not in piece else b"%b%d\xfe" % (NOT_TEXT, token)
+        piece if isinstance(piece, bytes) and piece and NOT_TEXT not in piece else _by_number(token)
         for token, piece in enumerate(vocabulary.pieces)
     ]
 
@@ -24,6 +26,7 @@ class Transcript:
         self.tokens: list[int] = []
         self.spelling = bytearray()
         self.offsets = array("q", [0])  # where each token begins in `spelling`, and where the last one ends
+        self._stalls: list[int] = []  # the indexes of tokens that take no position
         self.extend(tokens)
 
     def __len__(self) -> int:
@@ -31,13 +34,20 @@ class Transcript:
 
     def extend(self, tokens: Iterable[int]) -> None:
         tokens = list(tokens)
-        spelled = [self._spellings[token] for token in tokens]
+        spelled = [self._spellings[token] if token >= 0 else _by_number(token) for token in tokens]
+        if min(tokens, default=0) < 0:
+            self._stalls += [index for index, token in enumerate(tokens, len(self)) if takes_no_position(token)]
         self.offsets.extend(islice(accumulate(map(len, spelled), initial=len(self.spelling)), 1, None))
         self.spelling += b"".join(spelled)
         self.tokens += tokens
 
     def truncate(self, length: int) -> None:
         del self.spelling[self.offsets[length] :], self.offsets[length + 1 :], self.tokens[length:]
+        del self._stalls[bisect_left(self._stalls, length) :]
+
+    def position(self, index: int) -> int:
+        """Where the model has the token at `index`."""
+        return index - bisect_left(self._stalls, index)
 
     def meetings(self, other: "Transcript") -> tuple[list[int], list[int]]:
         """The lengths, here and in `other`, at which both have spelled the same and both are between tokens."""
@@ -47,6 +57,10 @@ class Transcript:
         ours, theirs = (_up_to(transcript.offsets, agreed) for transcript in (self, other))
         _, here, there = np.intersect1d(ours, theirs, assume_unique=True, return_indices=True)
         return here.tolist(), there.tolist()
+
+
+def _by_number(token: int) -> bytes:
+    return b"%b%d\xfe" % (NOT_TEXT, token)
 
 
 def _up_to(offsets: "array[int]", limit: int) -> "np.ndarray":

@@ -3,26 +3,31 @@
 import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rabbet._engine.parking import BLOCK
+from rabbet._engine.pictures import Picture
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
 from rabbet._errors import BackendError, ModelError, Unsupported
 from rabbet._options import CacheType, LoadOptions
 from rabbet._runtimes.library import free_gpu_memory, interruptibly, llama, take_errors
 from rabbet._runtimes.plan import Shape, free_memory, layers_that_fit, plan_memory, usable_cores
+from rabbet._runtimes.vision import Projector
 from rabbet._runtimes.vocabulary import Tokenizer
-from rabbet._runtimes.weights import Weights
+from rabbet._runtimes.weights import Weights, sample_digest
 
 _GGML_TYPES: dict[CacheType, int] = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8}
 _MAX_OUTPUTS = 64
 
 
 class LlamaRuntime:
-    def __init__(self, paths: Sequence[Path], options: LoadOptions) -> None:
+    def __init__(self, paths: Sequence[Path], options: LoadOptions, projector: Path | None = None) -> None:
+        self._files = [*paths, *filter(None, [projector])]
         model_bytes = sum(path.stat().st_size for path in paths)
         gpu_layers = _gpu_layers(paths, model_bytes, options.gpu_layers)
         with ExitStack() as resources:
@@ -33,15 +38,29 @@ class LlamaRuntime:
             resources.callback(tokenizer.close)
             self.vocabulary = tokenizer.vocabulary()
             self.threads = options.threads or usable_cores()
+            self.projector = projector and Projector(
+                projector, self.weights, threads=self.threads, on_gpu=gpu_layers != 0
+            )
+            if self.projector:
+                resources.callback(self.projector.close)
             self.cache_type = options.cache_type or "f16"
             free = free_gpu_memory() if gpu_layers < 0 else free_memory() - model_bytes
             self.capacity = _capacity(self.weights, options, self.cache_type, free=free, on_gpu=gpu_layers != 0)
+            self._largest_batch = max(self.capacity.batch, self.projector.min_batch if self.projector else 0)
             self._context = self._new_context()
             resources.callback(llama.llama_free, self._context)
             self._memory = llama.llama_get_memory(self._context)
             self._batch = llama.llama_batch_init(self.capacity.batch, 0, 1)
             resources.callback(llama.llama_batch_free, self._batch)
             self._resources = resources.pop_all()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return f"llama-cpp-python {version('llama-cpp-python')} {self.cache_type} {sample_digest(self._files)}"
+
+    def read_picture(self, slot: int, position: int, picture: Picture) -> None:
+        assert self.projector
+        self.projector.read(self._context, slot, position, picture, self._largest_batch)
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         batch, size = self._batch, 0
@@ -70,6 +89,9 @@ class LlamaRuntime:
 
     def share(self, source: int, target: int, start: int, end: int) -> None:
         llama.llama_memory_seq_cp(self._memory, source, target, start, end)
+        # llama.cpp never recycles the cells of a window while they are shared, so the target gets its own.
+        if self.capacity.window and not self.restore(target, self.save(source, checkpoint=True), checkpoint=True):
+            self.rewind(target, 0)
 
     def save(self, slot: int, *, checkpoint: bool = False) -> State:
         flags = _state_flags(checkpoint)
@@ -91,8 +113,10 @@ class LlamaRuntime:
     def _new_context(self) -> Any:
         capacity = self.capacity
         params = llama.llama_context_default_params()
-        params.n_ctx = capacity.cells + BLOCK  # a parked block is restored whole, and then trimmed
-        params.n_batch = params.n_ubatch = capacity.batch
+        params.n_ctx = max(
+            capacity.cells + BLOCK, self._largest_batch
+        )  # a parked block is restored whole, and then trimmed
+        params.n_batch = params.n_ubatch = self._largest_batch
         params.n_outputs_max = capacity.outputs
         params.n_seq_max = capacity.slots + 1
         params.n_threads = params.n_threads_batch = self.threads

@@ -1,6 +1,7 @@
 """A GGUF's weights and metadata, as llama.cpp loads them."""
 
 import ctypes
+import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,3 +44,16 @@ class Weights:
         if self.pointer:
             llama.llama_model_free(self.pointer)
             self.pointer = None
+
+
+def sample_digest(paths: Sequence[Path]) -> str:
+    """Tells models apart, fine-tunes of one base too, without reading gigabytes: from samples all through."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            digest.update(b"%d " % size + file.read(1 << 20))
+            for offset in range(0, size, size // 2048 + 4096):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()

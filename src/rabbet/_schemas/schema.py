@@ -65,5 +65,9 @@ class Schema(Generic[T]):
         return parsed
 
 
+def as_schema(source: object) -> Schema[Any] | None:
+    return source if source is None or isinstance(source, Schema) else Schema(source)
+
+
 def _misfit(path: str, cause: str, text: str) -> InvalidOutput:
     return InvalidOutput(f"the reply does not fit the schema at {path or '/'}: {cause:.300}", text)

@@ -8,8 +8,9 @@ from typing import Any
 from rabbet._chat.model import Model
 from rabbet._chat.stream import Stream
 from rabbet._errors import InvalidRequest
-from rabbet._options import SendArguments, check_count, check_flag
+from rabbet._options import SamplingArguments, SendArguments, check_count, check_flag
 
+_SAME_NAMES = (*SamplingArguments.__annotations__, "include_schema_in_prompt")
 # Known fields that nothing here can honour, each with the value that asks for nothing.
 _UNSUPPORTED: dict[str, object] = {
     "n": 1,
@@ -61,7 +62,7 @@ def _json_object(raw: bytes) -> dict[str, Any]:
 
 
 def _options(body: Mapping[str, Any]) -> SendArguments:
-    options: Any = {name: body[name] for name in SendArguments.__annotations__ if name in body}
+    options: Any = {name: body[name] for name in _SAME_NAMES if name in body}
     check_count("max_completion_tokens", body.get("max_completion_tokens"), 1)
     options["max_tokens"] = body.get("max_completion_tokens", body.get("max_tokens"))
     if body.get("top_logprobs") and not body.get("logprobs"):

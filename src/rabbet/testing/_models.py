@@ -1,9 +1,11 @@
 """Puts a real backend around a fake runtime."""
 
 import re
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from rabbet._backends.local import LocalBackend
+from rabbet._backends.prompts import Sight
 from rabbet._chat.model import Model
 from rabbet._engine.cache import Match
 from rabbet._engine.runtime import Capacity
@@ -11,7 +13,7 @@ from rabbet._engine.scheduler import Engine
 from rabbet._engine.sequence import Listener, Request, Sequence
 from rabbet._options import check_count
 from rabbet._prompt import Piece, Special
-from rabbet._templates.jinja import JinjaTemplate
+from rabbet._templates.source import load_template
 from rabbet._vocabulary import Vocabulary
 from rabbet.testing._runtime import FakeRuntime
 from rabbet.testing._writers import Writer, Writers
@@ -40,18 +42,23 @@ class FakeEngine(Engine):
     def _start(self, sequence: Sequence, match: Match) -> None:
         super()._start(sequence, match)
         if sequence.entry.slot is not None:
-            reply_start = len(sequence.entry.transcript) - sequence.usage.completion_tokens
+            transcript = sequence.entry.transcript
+            reply_start = max(0, transcript.position(len(transcript)) - sequence.usage.completion_tokens)
             self._fake.writers[sequence.entry.slot] = self._writers[sequence.request.listener], reply_start
 
 
-def fake_model(writers: Writers, template: str, *, context: int, vocabulary: Vocabulary | None = None) -> Model:
+def fake_model(
+    writers: Writers, template: str, *, context: int, vocabulary: Vocabulary | None = None, see: Sight | None = None
+) -> Model:
     check_count("context", context, 2)
     vocabulary = vocabulary or byte_vocabulary(template)
+    loaded = load_template(template, vocabulary)
+    vocabulary = replace(vocabulary, ends=vocabulary.ends | loaded.ends)
     capacity = Capacity(
         context=context, cells=context, slots=16, batch=512, outputs=64, parking=1 << 26, draft_cost=0.3
     )
     engine = FakeEngine(FakeRuntime(vocabulary, capacity), writers)
-    return Model(LocalBackend(engine, JinjaTemplate(template, vocabulary)))
+    return Model(LocalBackend(engine, loaded, see))
 
 
 def byte_vocabulary(template: str) -> Vocabulary:

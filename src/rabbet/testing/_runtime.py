@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rabbet._engine.pictures import Picture
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
 from rabbet._vocabulary import Vocabulary
 from rabbet.testing._writers import Writer
@@ -17,6 +18,15 @@ class FakeRuntime:
         self.batches: list[int] = []  # the number of tokens in each forward pass
         self.writers: dict[int, tuple[Writer, int]] = {}  # by slot, with the position where the reply begins
         self._slots: defaultdict[int, list[int]] = defaultdict(list)  # -1 where a position is missing
+
+    @property
+    def fingerprint(self) -> str:
+        return f"fake, with {len(self.vocabulary.pieces)} tokens"
+
+    def read_picture(self, slot: int, position: int, picture: Picture) -> None:
+        assert position == len(self._slots[slot]), "positions must follow one another"
+        picture.encode()
+        self._slots[slot] += [int.from_bytes(picture.digest[:3])] * picture.positions
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         self.batches.append(sum(len(feed.tokens) for feed in feeds))

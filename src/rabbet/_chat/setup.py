@@ -1,0 +1,27 @@
+"""What stays the same through a chat."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import get_args
+
+from rabbet._errors import InvalidRequest
+from rabbet._messages import Channel
+from rabbet._options import Overflow, check_choice
+
+MAX_CHANNELS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    channels: tuple[Channel, ...] = ()
+    overflow: Overflow = "error"
+    now: datetime | None = None  # held from the first turn on, or the cached prompt would go stale at midnight
+
+    def __post_init__(self) -> None:
+        check_choice("overflow", self.overflow, get_args(Overflow))
+        if not isinstance(self.now, datetime | None):
+            raise InvalidRequest("now must be a datetime", "now")
+        if len(self.channels) > MAX_CHANNELS or not all(isinstance(channel, Channel) for channel in self.channels):
+            raise InvalidRequest(f"channels must be a list of up to {MAX_CHANNELS} rabbet.Channel", "channels")
+        if len({channel.opener for channel in self.channels}) < len(self.channels):
+            raise InvalidRequest("two channels have the same opener", "channels")

@@ -1,0 +1,73 @@
+"""A saved chat: one line of JSON, which is the truth, and after it cache state, which is only a shortcut."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from rabbet._chat.openai import from_openai, to_openai
+from rabbet._chat.setup import Setup
+from rabbet._errors import InvalidRequest
+from rabbet._messages import Channel, Message
+
+FORMAT = 1
+
+
+def write_chat(path: Path, messages: Sequence[Message], setup: Setup, write_cache: Callable[[BinaryIO], None]) -> None:
+    """Whatever happens, `path` holds either all of the old chat or all of the new one."""
+    record = {
+        "rabbet_chat": FORMAT,
+        "now": setup.now and setup.now.isoformat(),
+        "overflow": setup.overflow,
+        "channels": [asdict(channel) for channel in setup.channels],
+        "messages": [to_openai(m) | ({"preamble": m._preamble} if m._preamble else {}) for m in messages],
+    }
+    target = path.expanduser().resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name:.100}.") as folder:
+            with (draft := Path(folder, "chat")).open("wb") as file:
+                file.write(json.dumps(record).encode() + b"\n")
+                write_cache(file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.chmod(target.stat().st_mode if target.is_file() else 0o600)
+            draft.replace(target)
+    except OSError as error:
+        raise InvalidRequest(f"cannot save the chat to {path}: {error.strerror}", "path") from error
+
+
+def read_chat(path: Path, read_cache: Callable[[BinaryIO], None]) -> tuple[list[Message], Setup]:
+    try:
+        with path.expanduser().open("rb") as file:
+            chat = _parse(file.readline(), path)
+            read_cache(file)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read the chat {path}: {error.strerror}", "path") from error
+    return chat
+
+
+def _parse(line: bytes, path: Path) -> tuple[list[Message], Setup]:
+    try:
+        record = json.loads(line)
+        if (version := record["rabbet_chat"]) <= FORMAT:
+            return _from_record(record)
+    except (ValueError, KeyError, TypeError, RecursionError, InvalidRequest) as error:
+        cause = f"its first line is not what rabbet writes ({type(error).__name__}: {error})"
+        raise InvalidRequest(f"{path} is not a saved chat, or is damaged: {cause}", "path") from error
+    raise InvalidRequest(f"{path} has format {version}, which needs a newer rabbet than this one", "path")
+
+
+def _from_record(record: Any) -> tuple[list[Message], Setup]:
+    saved = record["messages"]
+    messages = [
+        replace(m, _preamble=str(s.get("preamble", ""))) for m, s in zip(from_openai(saved), saved, strict=True)
+    ]
+    return messages, Setup(
+        channels=tuple(Channel(**channel) for channel in record["channels"]),
+        overflow=record["overflow"],
+        now=record["now"] and datetime.fromisoformat(record["now"]),
+    )
