@@ -1,56 +1,91 @@
-"""Jinja chat templates, in the environment that transformers gives them."""
+"""Jinja chat templates."""
 
-import json
-from collections.abc import Sequence
-from datetime import datetime
-from typing import Any, NoReturn
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from rabbet._errors import TemplateError
+from rabbet._errors import InvalidRequest, TemplateError
 from rabbet._messages import Message
 from rabbet._prompt import Prompt
-from rabbet._templates.shield import shield, unshield
+from rabbet._templates.habits import Habits
+from rabbet._templates.probe import learn
+from rabbet._templates.sandbox import Sandbox
+from rabbet._templates.shapes import completed, inputs
+from rabbet._templates.shield import END_MARK, IMAGE_MARK, Draft, Shield
+from rabbet._templates.template import Conversation
+from rabbet._templates.turns import arrange, is_prefill
 from rabbet._vocabulary import Vocabulary
+
+_RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
 
 
 class JinjaTemplate:
+    stops: tuple[str, ...] = ()
+    ends: frozenset[int] = frozenset()
+
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self._sandbox = Sandbox(source, vocabulary)
+        self._shield = Shield(vocabulary)
+        self._habits: Habits | None = None
+
+    @property
+    def habits(self) -> Habits:
+        return self._learned({}) or Habits()
+
+    def render(self, conversation: Conversation) -> Prompt:
+        draft = Draft(self._shield, conversation.channels)
+        messages = [draft.message(message) for message in conversation.messages]
+        if is_prefill(messages):
+            return draft.prompt(self._continue(conversation, messages))
+        return draft.prompt(self._run(conversation, messages, generation_prompt=True))
+
+    def text(self, conversation: Conversation, *, generation_prompt: bool) -> str:
+        """What the template writes, with every message closed. To read, never to tokenise: it is no longer shielded."""
+        draft = Draft(self._shield, conversation.channels)
+        messages = [draft.message(message) for message in conversation.messages]
+        return draft.text(self._run(conversation, messages, generation_prompt=generation_prompt))
+
+    def _continue(self, conversation: Conversation, messages: list[Message]) -> str:
+        *history, last = messages
+        if last.text or last.reasoning:
+            text = last.text.rstrip()  # many templates would trim the rest
+            marked = [*history, replace(last, content=text + END_MARK)]
+            start, mark, _ = self._run(conversation, marked, generation_prompt=False).rpartition(END_MARK)
+            if mark:
+                return start + last.text[len(text) :]
+        return self._run(conversation, history, generation_prompt=True) + last.text
+
+    def _run(self, conversation: Conversation, messages: Sequence[Message], *, generation_prompt: bool) -> str:
+        if reserved := _RESERVED.intersection(conversation.variables):
+            raise InvalidRequest(f"the template variable {min(reserved)!r} is not the caller's to set", "variables")
+        own = self._shield.data(conversation.variables)
+        learned = self._learned(own)
+        habits = learned or Habits()
+        turns = arrange(messages, habits)
+        tools = [self._shield.tool(tool) for tool in conversation.tools]
+        settings = {**_switches(conversation.thinking, habits), **own, "add_generation_prompt": generation_prompt}
         try:
-            self._template = _environment().from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise TemplateError(f"the chat template is malformed at line {error.lineno}: {error.message}") from error
+            rendered = self._sandbox.run(inputs(turns, tools, habits) | settings, conversation.now)
+        except TemplateError:
+            # Which schemas a template chokes on cannot be probed in advance, and the others should stay as given.
+            if not tools:
+                raise
+            rendered = self._sandbox.run(inputs(turns, [*map(completed, tools)], habits) | settings, conversation.now)
+        if not learned:
+            raise TemplateError("the chat template does not show the user's messages")
+        if habits.image_placeholder:
+            return re.sub(f"{re.escape(habits.image_placeholder)}(?={IMAGE_MARK.pattern})", "", rendered)
+        return rendered
 
-    def render(self, messages: Sequence[Message]) -> Prompt:
-        vocabulary = self._vocabulary
-        turns = [{"role": m.role, "content": shield(m._preamble + m.text, vocabulary)} for m in messages]
-        try:
-            rendered = self._template.render(
-                messages=turns,
-                add_generation_prompt=True,
-                bos_token=vocabulary.bos.text if vocabulary.bos else "",
-                eos_token=vocabulary.eos.text if vocabulary.eos else "",
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise TemplateError(f"the chat template refuses this conversation: {error}") from error
-        return unshield(rendered, vocabulary)
-
-
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment
+    def _learned(self, variables: Mapping[str, Any]) -> Habits | None:
+        """The caller's variables count only for a template that cannot render without them."""
+        if self._habits is None:
+            self._habits = learn(self._sandbox, {}) or (learn(self._sandbox, variables) if variables else None)
+        return self._habits
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _switches(thinking: bool | None, habits: Habits) -> dict[str, Any]:
+    if thinking is None:
+        return {}
+    return {"enable_thinking": thinking, **(habits.thinking_on if thinking else habits.thinking_off)}

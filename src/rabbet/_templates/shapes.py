@@ -1,0 +1,89 @@
+"""Spells messages and tools as the variables that a Jinja template reads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rabbet._messages import Message, ToolCall
+from rabbet._templates.habits import Habits
+from rabbet._templates.shield import IMAGE_MARK
+
+Json = dict[str, Any]
+
+
+def inputs(messages: Sequence[Message], tools: Sequence[Json], habits: Habits) -> Json:
+    variables: Json = {
+        "messages": [_message(message, habits) for message in messages],
+        "tools": list(tools) if tools or habits.tools_form == "list" else None,
+    }
+    if habits.tools_form == "json":
+        variables["functions"] = json.dumps([tool["function"] for tool in tools], indent=4, ensure_ascii=False)
+    return variables
+
+
+def completed(tool: Json) -> Json:
+    """The tool with the optional keys that some templates cannot do without."""
+    function = {"description": "", **tool["function"]}
+    parameters = {"type": "object", "properties": {}, "required": [], **(function.get("parameters") or {})}
+    return {**tool, "function": {**function, "parameters": {**parameters, **_completed_children(parameters)}}}
+
+
+def _completed_schema(schema: Any) -> Json:
+    schema = dict(schema) if isinstance(schema, Mapping) else {}
+    kind = schema.setdefault("type", _implied_type(schema))
+    kinds = kind if isinstance(kind, list) else [kind]
+    if isinstance(kind, list):
+        # Templates that spell a union look up each member's details, which they then lack.
+        schema["type"] = next((name for name in kinds if name in ("array", "object")), kind)
+    if "array" in kinds:
+        schema.setdefault("items", {})
+    if "object" in kinds:
+        schema.setdefault("additionalProperties", {})
+    if "default" in schema and ("enum" in schema or "oneOf" in schema) and not isinstance(schema["default"], str):
+        schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return {**schema, "description": schema.get("description") or "", **_completed_children(schema)}
+
+
+def _implied_type(schema: Json) -> str:
+    return "object" if "properties" in schema else "array" if "items" in schema else "any"
+
+
+def _completed_children(schema: Json) -> Json:
+    children = {key: _completed_schema(schema[key]) for key in ("items", "additionalProperties") if key in schema}
+    if isinstance(properties := schema.get("properties"), Mapping):
+        children["properties"] = {name: _completed_schema(child) for name, child in properties.items()}
+    return children
+
+
+def _message(message: Message, habits: Habits) -> Json:
+    shaped: Json = {"role": message.role, "content": _content(message, habits)}
+    if message.name:
+        shaped["name"] = message.name
+    if message.tool_calls:
+        shaped["tool_calls"] = [_call(call, habits) for call in message.tool_calls]
+    if message.tool_call_id is not None:
+        shaped["tool_call_id"] = message.tool_call_id
+    shown = message.role == "assistant" and (message.reasoning or habits.needs_reasoning)
+    if shown and habits.reasoning and habits.reasoning not in ("part", "block"):
+        shaped[habits.reasoning] = message.reasoning
+    return shaped
+
+
+def _content(message: Message, habits: Habits) -> str | list[Json] | Json | None:
+    text = message.text or ("" if message.tool_calls else habits.blank)
+    parts = [{"type": "text", "text": text}]
+    if message.role == "assistant" and habits.reasoning == "block":
+        blocks = {"thoughts": message.reasoning, "response": text}
+        return {"blocks": [{"type": kind, "text": said} for kind, said in blocks.items() if said]}
+    if message.role == "assistant" and habits.reasoning == "part" and message.reasoning:
+        return [{"type": "thinking", "thinking": message.reasoning}, *parts]
+    if message.tool_calls and not text and habits.null_content:
+        return None
+    if message.role == "user" and habits.image_placeholder and IMAGE_MARK.match(text):
+        return [{"type": "image"}, *parts]
+    return parts if message.role in habits.typed_roles else text
+
+
+def _call(call: ToolCall, habits: Habits) -> Json:
+    arguments = json.dumps(call.arguments, ensure_ascii=False) if habits.string_arguments else dict(call.arguments)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
