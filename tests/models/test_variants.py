@@ -2,7 +2,7 @@ import pytest
 
 from rabbet._errors import ModelError
 from rabbet._models.names import HubName
-from rabbet._models.variants import choose_variant, find_variants
+from rabbet._models.variants import choose_projector, choose_variant, find_variants
 
 REPO = [
     "README.md",
@@ -69,3 +69,28 @@ def test_two_models_of_one_quantisation_are_told_apart_by_name():
         with pytest.raises(ModelError, match="large-Q4_K_M, small-Q4_K_M"):
             choose(files, tag)
     assert choose(files, "small-Q4_K_M") == ["small-Q4_K_M.gguf"]
+
+
+SIZES = [
+    "vl-2B-Q4_0.gguf",
+    "vl-2.5B-Q4_0.gguf",
+    "text-7B-Q4_0.gguf",
+    "mmproj-vl-2.5B-F16.gguf",
+    "vl-2B.mmproj-Q8_0.gguf",
+]
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "expected"),
+    [
+        (REPO, "Q8_0", "mmproj-m-F16.gguf"),
+        (["m-Q4_0.gguf", "mmproj-F32.gguf", "mmproj-BF16.gguf"], None, "mmproj-BF16.gguf"),
+        (["m-Q4_0.gguf", "vision/mmproj-model.gguf", "mmproj.md"], None, "vision/mmproj-model.gguf"),
+        (["m-Q4_0.gguf"], None, None),
+        (SIZES, "vl-2B-Q4_0", "vl-2B.mmproj-Q8_0.gguf"),
+        (SIZES, "vl-2.5B-Q4_0", "mmproj-vl-2.5B-F16.gguf"),
+        (SIZES, "text-7B-Q4_0", None),
+    ],
+)
+def test_a_model_gets_its_own_projector(files, tag, expected):
+    assert choose_projector(choose_variant(HubName("o/m", tag), find_variants(files)), files) == expected

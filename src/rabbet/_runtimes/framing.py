@@ -1,17 +1,15 @@
-"""How much of an image a model is shown, and in what tiles."""
+"""How much of an image a model is shown, and in what tiles. Text models need neither Pillow nor gguf loaded."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gguf import GGUFReader, Keys
-from PIL.Image import Image as Pixels
-from PIL.Image import Resampling, new
-
 from rabbet._errors import ModelError
 
 if TYPE_CHECKING:
+    from PIL.Image import Image as Pixels
+
     from rabbet._messages import Detail
 
 # 448 is one tile to most models that cut tiles, and 896 is four, or all that Gemma 3 sees.
@@ -49,8 +47,10 @@ class Idefics(Framing):
     def longest_edge(self, detail: "Detail") -> int:
         return min({"low": self.tile, "auto": 2 * self.tile, "high": self.full_edge}[detail], self.full_edge)
 
-    def layout(self, pixels: Pixels) -> Iterator[str | Pixels]:
-        """Marker text and tiles, as the family was trained: the rows, if there is more than one tile, then the whole."""
+    def layout(self, pixels: "Pixels") -> Iterator["str | Pixels"]:
+        """Marker text and tiles, as the family was trained: the rows of tiles, if several, then the whole."""
+        from PIL.Image import Resampling
+
         tile = self.tile
         columns, rows = (max(1, round(edge / tile)) for edge in pixels.size)
         if columns * rows > 1:
@@ -68,6 +68,8 @@ class Idefics(Framing):
 
 def read_framing(path: Path) -> Framing:
     """Also refuses what is no whole vision projector, in plainer words than mtmd's."""
+    from gguf import GGUFReader, Keys
+
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
@@ -90,8 +92,10 @@ def read_framing(path: Path) -> Framing:
     return Framing(tile)
 
 
-def padded(pixels: Pixels) -> Pixels:
+def padded(pixels: "Pixels") -> "Pixels":
     """Gives a sliver a white margin, so that no edge shrinks to nothing inside mtmd."""
+    from PIL.Image import new
+
     least = max(_SHORTEST_EDGE, max(pixels.size) // _WIDEST_RATIO)
     if min(pixels.size) >= least:
         return pixels

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 from rabbet._engine.pictures import Picture
 from rabbet._errors import InvalidRequest
 from rabbet._images import upright_pixels
-from rabbet._runtimes.framing import Idefics, Pixels, padded, read_framing
+from rabbet._runtimes.framing import Idefics, padded, read_framing
 from rabbet._runtimes.library import interruptibly
 from rabbet._runtimes.mtmd import Chunk, Embeddings, Encoder
 from rabbet._runtimes.vocabulary import Tokenizer
 from rabbet._runtimes.weights import Weights
 
 if TYPE_CHECKING:
+    from PIL.Image import Image as Pixels
+
     from rabbet._messages import Image
 
 CACHE_BYTES = 512 << 20
@@ -107,7 +109,7 @@ class Projector:
             for index, item in enumerate(items)
         ]
 
-    def _split(self, pixels: Pixels) -> Iterator[int | Chunk]:
+    def _split(self, pixels: "Pixels") -> Iterator[int | Chunk]:
         if not isinstance(self._framing, Idefics):
             pixels = padded(pixels)
             yield from self._encoder.split(pixels.size, pixels.tobytes())

@@ -1,0 +1,223 @@
+"""Getting a projector, and what it makes of images, on tiny ones."""
+
+import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import numpy as np
+import PIL.Image
+import pytest
+from gguf import GGUFReader
+from models import tiny, tiny_vision
+from models.support import files_in, refusal
+from models.tiny_vision import TILE, TILE_CELLS
+
+from rabbet._engine.runtime import Feed
+from rabbet._errors import BackendError, InvalidRequest, ModelError
+from rabbet._images import read_image
+from rabbet._models.resolve import remove, resolve, stored_sizes
+from rabbet._options import LoadOptions
+from rabbet._runtimes import vision
+from rabbet._runtimes.llama import LlamaRuntime
+from rabbet._runtimes.vocabulary import open_tokenizer
+
+
+@pytest.fixture
+def files(tmp_path):
+    return resolve(tiny_vision.write_idefics(tmp_path / "vlm"), open_tokenizer)
+
+
+@pytest.fixture
+def start(files, tmp_path):
+    """Opens the tiny model with its own projector, one of another kind, or a given file."""
+    with ExitStack() as stack:
+
+        def start(kind=None, *, path=files.projector):
+            path = tiny_vision.write_projector(tmp_path / "other.gguf", kind) if kind else path
+            return stack.enter_context(closing(LlamaRuntime(files.weights, LoadOptions(context=1024, threads=1), path)))
+
+        yield start
+
+
+def image(size=(TILE, TILE), colour="red", detail="auto"):
+    PIL.Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG")
+    return read_image(file.getvalue(), detail)
+
+
+def pictures(projector, image):
+    return [item for item in projector.see(image) if not isinstance(item, int)]
+
+
+def logits_after(runtime, picture):
+    assert runtime.rewind(0, 0)
+    runtime.read_picture(0, 0, picture)
+    return runtime.decode([Feed(0, picture.positions, [70], [0])])[0][0].copy()
+
+
+def test_a_gguf_repository_comes_with_its_projector(hub, home, tmp_path):
+    projector = tiny_vision.write_projector(tmp_path / "p.gguf", "gemma3").read_bytes()
+    hub.repos["Org/V"] = {"v-Q4_0.gguf": b"GGUF", "mmproj-F32.gguf": b"unused", "mmproj-F16.gguf": projector}
+    files = resolve("Org/V", open_tokenizer)
+    assert files.projector.read_bytes() == projector
+    assert stored_sizes() == {"Org/V:Q4_0": 4 + len(projector)}
+    assert resolve("Org/V", open_tokenizer) == files
+    assert hub.downloads == ["v-Q4_0.gguf", "mmproj-F16.gguf"]
+    files.projector.unlink()
+    assert resolve("Org/V", open_tokenizer).projector.is_file()
+    remove(str(files.projector))
+    assert files_in(home) == []
+
+
+def test_a_projector_that_cannot_see_is_dropped_and_a_cut_one_refused(hub, tmp_path):
+    projector = tiny_vision.write_projector(tmp_path / "p.gguf", "gemma3", sees=False).read_bytes()
+    hub.repos["Org/Speech"] = {"m.gguf": b"GGUF", "mmproj.gguf": projector}
+    hub.repos["Org/Cut"] = {"m.gguf": b"GGUF", "mmproj.gguf": projector[:-500]}
+    assert resolve("Org/Speech", open_tokenizer).projector is None
+    assert "mmproj.gguf is cut short" in refusal("Org/Cut")
+
+
+def test_an_import_keeps_its_projector_and_prefers_the_processors_template(hub, tmp_path):
+    folder = tiny_vision.write_idefics(tmp_path / "vlm")
+    tiny.write_json(folder / "chat_template.json", {"chat_template": "sees"})
+    hub.add_folder("Org/Vlm", folder)
+    for name in (folder, "Org/Vlm"):
+        files = resolve(name, open_tokenizer)
+        assert GGUFReader(files.weights[0]).fields["tokenizer.chat_template"].contents() == "sees"
+        assert files.projector.is_file()
+        assert resolve(name, open_tokenizer) == files
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ({"hidden_act": "relu"}, "activation is relu"),
+        ({"num_attention_heads": 3}, "does not divide"),
+        ({"intermediate_size": 16}, "no wider"),
+        ({"image_size": 40}, "whole groups of patches"),
+        ({"num_hidden_layers": 2}, "layers.1.layer_norm1.weight is missing"),
+        ({"edit_weights": lambda w: w.update({"model.vision_model.head": w["lm_head.weight"]})}, "vision_model.head"),
+    ],
+)
+def test_an_encoder_that_cannot_be_imported_is_named(tmp_path, home, overrides, cause):
+    assert cause in refusal(tiny_vision.write_idefics(tmp_path / "vlm", **overrides))
+    assert files_in(home) == []
+
+
+def test_a_wrong_projector_file_is_named(start, files, tmp_path):
+    whole = files.projector.read_bytes()
+    causes = {
+        tmp_path / "absent": "No such file",
+        tmp_path / "vlm" / "config.json": "not a GGUF",
+        files.weights[0]: "not a vision projector",
+        tiny_vision.write_projector(tmp_path / "wide.gguf", "gemma3", 48): "belongs to another model",
+        tiny_vision.write_projector(tmp_path / "new.gguf", "unheard-of"): "does not load: .*unheard-of",
+    }
+    for size in (4, 30, 300, len(whole) // 2, len(whole) - 100):
+        (tmp_path / f"cut-{size}").write_bytes(whole[:size])
+        causes[tmp_path / f"cut-{size}"] = "cut short"
+    for path, cause in causes.items():
+        with pytest.raises(ModelError, match=f"^[^\n]*{cause}[^\n]*$"):
+            start(path=path)
+
+
+@pytest.mark.parametrize(
+    ("size", "tiles"),
+    [
+        ((1, 1), [1, 1, 1]),
+        ((40, 40), [1, 1, 1]),
+        ((96, 64), [1, 3, 7]),
+        ((999, 999), [1, 5, 17]),
+        ((1, 999), [1, 3, 5]),
+    ],
+)
+def test_tiles_follow_the_size_and_the_detail(start, size, tiles):
+    projector = start().projector
+    assert [len(pictures(projector, image(size, detail=detail))) for detail in ("low", "auto", "high")] == tiles
+
+
+def test_tiles_are_marked_as_the_family_was_trained(start):
+    runtime = start()
+
+    def spelled(size):
+        items = runtime.projector.see(image(size))
+        pieces = [runtime.vocabulary.pieces[item] if isinstance(item, int) else b"#" for item in items]
+        text = "".join(piece.decode() if isinstance(piece, bytes) else piece.text for piece in pieces)
+        return text.replace("<fake_token_around_image>", "|")
+
+    assert spelled((9, 9)) == "|<global-img>#|"
+    assert spelled((64, 64)) == "|<row_1_col_1>#|<row_1_col_2>#\n|<row_2_col_1>#|<row_2_col_2>#\n\n|<global-img>#|"
+
+
+def test_a_model_of_any_resolution_is_shown_no_more_than_the_detail_and_the_image_allow(start):
+    projector = start("qwen2vl_merger").projector
+
+    def cells(size):
+        return [pictures(projector, image(size, detail=detail))[0].cells for detail in ("low", "auto", "high")]
+
+    assert cells((112, 112)) == [4 * 4] * 3
+    assert cells((1120, 560)) == [16 * 8, 32 * 16, 40 * 20]
+    assert max(cells((1, 1)) + cells((5000, 1))) < 300
+    assert projector.min_batch == 0
+
+
+@pytest.mark.parametrize("kind", [None, "gemma3", "qwen2vl_merger"])
+def test_a_picture_is_encoded_once_and_read_as_itself(start, kind):
+    runtime = start(kind)
+    red, blue, red_again = (
+        logits_after(runtime, pictures(runtime.projector, image(colour=colour))[0]) for colour in ("red", "blue", "red")
+    )
+    assert np.array_equal(red, red_again)
+    assert not np.allclose(red, blue, atol=1e-3)
+    assert runtime.projector.encodes == 2
+
+
+def test_a_chunk_that_must_be_read_whole_is_refused_if_it_cannot_be(start, monkeypatch):
+    assert start("gemma3").projector.min_batch == 256
+    monkeypatch.setattr(vision, "_LARGEST_BATCH", 128)
+    with pytest.raises(InvalidRequest, match="takes 256 tokens, and this model reads at most 128"):
+        start("gemma3").projector.see(image())
+
+
+def test_digests_tell_tiles_images_and_details_apart_in_any_projector(start):
+    images = [image((64, 64)), image((64, 64), "blue"), image((64, 64), detail="high")]
+    first, second = ([p.digest for one in images for p in pictures(start().projector, one)] for _ in range(2))
+    assert first == second
+    assert len(set(first)) == 15
+
+
+def test_the_least_recently_seen_image_is_forgotten_first(start, monkeypatch):
+    encoded, waiting = 4 * TILE_CELLS * tiny_vision.TEXT_WIDTH, 12 * TILE * TILE
+    monkeypatch.setattr(vision, "CACHE_BYTES", 2 * encoded + waiting)
+    projector, counts = start().projector, []
+    for colour in ("red", "blue", "green", "red", "white", "red", "blue"):
+        pictures(projector, image(colour=colour))[0].encode()
+        counts.append(projector.encodes)
+    assert counts == [1, 2, 3, 3, 4, 4, 5]
+
+
+def test_threads_share_one_encoding(start):
+    projector = start().projector
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: [picture.encode() for picture in pictures(projector, image((64, 64)))], range(8)))
+    assert projector.encodes == 5
+
+
+def test_closing_ends_the_threads_that_are_looking(start):
+    runtime, busy = start(), threading.Barrier(5)
+    (unread,) = pictures(runtime.projector, image())
+
+    def look(thread):
+        busy.wait()
+        for shade in range(1 << 16):
+            for picture in pictures(runtime.projector, image((64, 64), (thread, *divmod(shade, 256)))):
+                picture.encode()
+
+    with ThreadPoolExecutor(4) as pool:
+        results = [pool.submit(look, thread) for thread in range(4)]
+        busy.wait()
+        pictures(runtime.projector, image(colour="blue"))[0].encode()
+        runtime.close()
+    for late in (*(result.result for result in results), unread.encode, lambda: runtime.projector.see(image())):
+        with pytest.raises(BackendError, match="the model is closed"):
+            late()
