@@ -4,8 +4,6 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from llama_cpp import mtmd_cpp
 from numpy.typing import NDArray
 
 from rabbet._errors import BackendError, InvalidRequest, ModelError
+from rabbet._runtimes.handle import Handle
 from rabbet._runtimes.library import interruptibly, llama, log_callback, take_errors
 from rabbet._runtimes.weights import Weights
 
@@ -45,21 +44,20 @@ class Encoder:
         params.use_gpu, params.n_threads, params.image_max_tokens = on_gpu, threads, max_tokens
         params.print_timings = params.warmup = False
         take_errors()
-        self._pointer = interruptibly(_mtmd.mtmd_init_from_file, os.fsencode(path), weights.pointer, params)
-        if not self._pointer:
+        pointer = interruptibly(_mtmd.mtmd_init_from_file, os.fsencode(path), weights.pointer, params)
+        if not pointer:
             cause = take_errors()
             problem = "belongs to another model" if "mismatch between text model" in cause else "does not load"
             raise ModelError(f"the projector {path} {problem}: {cause}")
         self._width: int = llama.llama_model_n_embd_inp(weights.pointer)
-        self._users = 0
-        self._idle = threading.Condition()
+        self.handle = Handle(pointer)
         self._output = threading.Lock()  # The context has one buffer for it.
-        self.causal = not _mtmd.mtmd_decode_use_non_causal(self._pointer, None)
+        self.causal = not _mtmd.mtmd_decode_use_non_causal(pointer, None)
         self.encodes = 0
 
     def split(self, size: tuple[int, int], rgb: bytes | None) -> list[int | Chunk]:
         """The model's marker tokens and chunks for an image. Without `rgb`, the chunks serve only for counting."""
-        with self.in_use() as pointer:
+        with self.handle.in_use() as pointer:
             bitmap = _mtmd.mtmd_bitmap_init(*size, ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8)))
             chunks = _mtmd.mtmd_input_chunks_init()
             try:
@@ -73,7 +71,7 @@ class Encoder:
                 _mtmd.mtmd_bitmap_free(bitmap)
 
     def encode(self, chunk: Chunk) -> Embeddings:
-        with self._output, self.in_use() as pointer:
+        with self._output, self.handle.in_use() as pointer:
             if _mtmd.mtmd_encode_chunk(pointer, chunk.pointer):
                 raise BackendError(f"llama.cpp could not encode an image: {take_errors()}")
             self.encodes += 1
@@ -82,36 +80,16 @@ class Encoder:
     def decode(self, context: Any, slot: int, position: int, chunk: Chunk, embeddings: Embeddings, batch: int) -> None:
         rows = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         end, no_callback = ctypes.byref(llama.llama_pos()), _mtmd.mtmd_helper_post_decode_callback()
-        with self.in_use() as pointer:
+        with self.handle.in_use() as pointer:
             code = _mtmd.mtmd_helper_decode_image_chunk(
                 pointer, context, chunk.pointer, rows, position, slot, batch, end, no_callback, None
             )
         if code:
             raise BackendError(f"llama.cpp could not decode an image (code {code}): {take_errors()}")
 
-    def check_open(self) -> None:
-        if not self._pointer:
-            raise BackendError("the model is closed")
-
     def close(self) -> None:
-        with self._idle:
-            pointer, self._pointer = self._pointer, None
-            self._idle.wait_for(lambda: not self._users)
-        if pointer:
+        if pointer := self.handle.withdraw():
             _mtmd.mtmd_free(pointer)
-
-    @contextmanager
-    def in_use(self) -> Iterator[object]:
-        with self._idle:
-            self.check_open()
-            pointer = self._pointer
-            self._users += 1
-        try:
-            yield pointer
-        finally:
-            with self._idle:
-                self._users -= 1
-                self._idle.notify_all()
 
 
 def _unpack(chunk: Any) -> list[int | Chunk]:

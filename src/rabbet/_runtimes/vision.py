@@ -68,7 +68,7 @@ class Projector:
 
     def see(self, image: "Image") -> list[int | Picture]:
         """The model's marker tokens and the image's pictures, in order. Nothing is encoded yet."""
-        self._encoder.check_open()
+        self._encoder.handle.check_open()
         digest = image._digest
         with self._lock:
             if digest in self._seen:
@@ -116,7 +116,7 @@ class Projector:
             return
         for part in self._framing.layout(pixels):
             if isinstance(part, str):
-                with self._encoder.in_use():  # Or the weights might be closed meanwhile.
+                with self._encoder.handle.in_use():  # Or the weights might be closed meanwhile.
                     tokens = self._tokenizer.tokenize(part.encode(), parse_special=True)
                 yield from tokens
             else:
