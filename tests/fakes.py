@@ -63,7 +63,7 @@ def engine_on(writers=lambda vocabulary: None, runtime=FakeRuntime, vocabulary=V
 
 def start(engine, prompt, sampling=Sampling(temperature=0), **request):  # noqa: B008
     collector = Collector()
-    collector.sequence = engine.submit(Request(prompt=list(prompt), listener=collector, sampling=sampling, **request))
+    collector.cancel = engine.submit(Request(prompt=list(prompt), listener=collector, sampling=sampling, **request))
     return collector
 
 

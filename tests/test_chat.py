@@ -1,6 +1,8 @@
 import asyncio
 import gc
 import json
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -178,3 +180,13 @@ def test_a_prompt_beyond_the_context_gives_both_numbers():
     assert (caught.value.prompt_tokens, caught.value.context) == (719, 512)
     with pytest.raises(rabbet.InvalidRequest, match="far beyond a context of 512"):
         chat.send("x" * 2_000_000)
+
+
+def test_a_forked_process_is_told_to_load_its_own_model():
+    script = "import os, rabbet; m = rabbet.testing.noise(); os.wait() if os.fork() else m.chat().send('?')"
+    assert "before a fork" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+
+
+def test_an_opener_that_json_could_begin_with_is_refused():
+    with pytest.raises(rabbet.InvalidRequest, match="start of the JSON"):
+        scripted([]).chat(channels=[Channel("aside", "[", "]")]).send("?", schema=list[int])

@@ -83,7 +83,7 @@ def oracle(text, channels, stops):
         if found is None:
             events.append(TextDelta(text[0]))
             text = text[1:]
-        elif found in stops:
+        elif text.startswith(tuple(stops)):
             break
         else:
             inside, _, text = text[len(found) :].partition(openers[found].closer)

@@ -1,6 +1,9 @@
 """SmolLM2 on llama.cpp, end to end."""
 
 import asyncio
+import signal
+import sys
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -9,6 +12,7 @@ from llama_source import models_folder
 
 import rabbet
 from rabbet._options import LoadOptions
+from rabbet._runtimes.library import create
 from rabbet._runtimes.plan import Shape, layers_that_fit, plan_memory, usable_cores
 
 
@@ -95,3 +99,21 @@ def test_a_context_that_cannot_fit_is_refused(options):
 
 def test_a_gpu_takes_the_layers_that_fit():
     assert [layers_that_fit(40, 8 * GIB, free * GIB) for free in (24, 5, 0)] == [-1, 20, 0]
+
+
+def test_a_small_context_loads_beside_weights_that_fill_the_memory():
+    assert plan_memory(LARGE, LoadOptions(context=512), "f16", slots=16, free=4 * GIB, mapped=6 * GIB).context == 512
+
+
+def test_ctrl_c_waits_for_what_is_being_created_and_frees_it():
+    aborted, freed = threading.Event(), []
+
+    def interrupted():
+        while sys._current_frames()[threading.main_thread().ident].f_back.f_code.co_name != "result":
+            pass
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return aborted.wait(30) and "context"
+
+    with pytest.raises(KeyboardInterrupt):
+        create(interrupted, free=freed.append, abort=aborted.set)
+    assert freed == ["context"]

@@ -1,7 +1,13 @@
+from dataclasses import replace
+
 import pytest
 from llama_source import tokenizer, vocabulary
+from models import tiny
 
+from rabbet._models.resolve import resolve
 from rabbet._prompt import Special
+from rabbet._runtimes.vocabulary import Tokenizer, open_tokenizer
+from rabbet._runtimes.weights import Weights
 from rabbet.testing._models import CHATML, fake_model
 from rabbet.testing._writers import script_writers
 
@@ -40,3 +46,19 @@ def test_records_come_out_whole_on_real_vocabularies(name):
     reply = model.chat().send("?", schema=schema)
     assert reply.text == answer
     assert reply.usage.forced_tokens >= 4
+
+
+@pytest.mark.parametrize("run", ["a", " ", "-", "\n/"])
+def test_a_very_long_word_does_not_overflow_the_stack(run):
+    words, text = vocabulary("deepseek-llm"), run.encode() * 200_000
+    assert b"".join(words.pieces[token] for token in words.encode(text)) == text
+
+
+@pytest.mark.parametrize("text", ["the", " the", "<s>the\nthe</s>the", "</s> the"])
+def test_a_space_that_only_opens_the_text(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("RABBET_HOME", str(tmp_path))
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    folder = tiny.write_model(tmp_path / "model", tokenizer=tiny.sentencepiece_tokenizer(pre_tokenizer=metaspace))
+    theirs = Tokenizer(Weights(resolve(folder, open_tokenizer).weights, vocabulary_only=True))
+    ours = replace(theirs.vocabulary(), adds_bos=False)
+    assert ours.tokenize(ours.parse(text)) == theirs.tokenize(text.encode(), parse_special=True)

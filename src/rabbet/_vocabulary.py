@@ -9,6 +9,10 @@ from itertools import groupby
 from rabbet._messages import Image
 from rabbet._prompt import Piece, Prompt, Special
 
+# Some of llama.cpp's tokenizers recurse once for each character of a word, and overflow the stack on a very long one.
+_LONGEST_RUN = 2000
+_RUN = re.compile(rf"[\s/]{{{_LONGEST_RUN // 20},{_LONGEST_RUN}}}|\S{{{_LONGEST_RUN // 20},{_LONGEST_RUN}}}")
+
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
@@ -20,6 +24,7 @@ class Vocabulary:
     eos: Special | None = None
     adds_bos: bool = False
     adds_space: bool = False  # SentencePiece puts a space before each run of text
+    opens_with_space: bool = False  # its Metaspace variant puts one only at the very start, if there is none
     suppressed: tuple[int, ...] = ()
 
     @cached_property
@@ -36,6 +41,7 @@ class Vocabulary:
         decoded = text.decode(errors="replace")
         # Cutting each special token's spelling in two keeps the tokenizer from seeing it.
         cuts = [0, *(found + 1 for found in self.special_starts(decoded)), len(decoded)]
+        cuts = sorted([*cuts, *(run.end() for run in _RUN.finditer(decoded) if len(run[0]) == _LONGEST_RUN)])
         return [token for i in range(1, len(cuts)) for token in self.split(decoded[cuts[i - 1] : cuts[i]].encode())]
 
     def special_starts(self, text: str) -> Iterator[int]:
@@ -58,6 +64,8 @@ class Vocabulary:
     def tokenize(self, prompt: Prompt, look_at: Callable[[Image], list[int]] | None = None) -> list[int]:
         """The tokens that the model's own tokenizer gives for the whole prompt, with one BOS if it wants one."""
         pieces = list(_join_text(prompt))
+        if self.opens_with_space and pieces and isinstance(pieces[0], bytes):
+            pieces[0] = b" " + pieces[0].removeprefix(b" ")
         if self.adds_bos and self.bos and pieces[:1] != [self.bos]:
             pieces.insert(0, self.bos)
         tokens: list[int] = []

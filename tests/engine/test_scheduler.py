@@ -70,7 +70,7 @@ def test_cancel_stops_work_within_one_batch(batches_before):
     for _ in range(batches_before):
         runtime.gate.release()
         runtime.arrived.acquire()
-    reply.sequence.cancel()
+    reply.cancel()
     runtime.gate.release()
     assert reply.wait().reason == "cancelled"
     assert len(runtime.batches) == batches_before + 1

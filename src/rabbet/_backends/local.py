@@ -56,7 +56,7 @@ class LocalBackend:
             window_head=fitted.head,
         )
         self._encode_pictures(fitted.prompt, mailbox)
-        mailbox.on_cancel(self._engine.submit(request).cancel)
+        mailbox.on_cancel(self._engine.submit(request))
 
     def count_tokens(self, turn: Turn) -> int:
         return len(self._prompter.tokenize(turn).tokens)

@@ -11,6 +11,7 @@ import rabbet
 from rabbet._cli import terminal
 from rabbet._cli.loading import Loading, loads_a_model
 from rabbet._images import read_image
+from rabbet._options import Options
 
 
 @loads_a_model
@@ -28,6 +29,7 @@ def run(
     """Answer one prompt."""
     text = _prompt_text(prompt)
     compiled = None if schema is None else rabbet.Schema(schema)
+    Options.of({"temperature": temperature, "max_tokens": max_tokens, "seed": seed})  # before a long download
     images = [read_image(path) for path in image or ()]
     chat = loading.load().chat(system=system)
     began = time.perf_counter()

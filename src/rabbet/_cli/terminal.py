@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import stat
 import sys
 from typing import TextIO
@@ -33,6 +34,10 @@ def piped_text() -> str:
 
 
 def read_input() -> str:
+    if not sys.stdin:
+        return ""
+    if os.name == "posix" and not sys.stdin.isatty() and not select.select([sys.stdin], [], [], 2)[0]:
+        note("Waiting for standard input. If none will come, run with < /dev/null.")
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
     try:
         text = sys.stdin.read(_MAX_PIPED + 1)

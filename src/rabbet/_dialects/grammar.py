@@ -1,16 +1,22 @@
 """The grammar of a turn, in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Sequence
 
+from rabbet._errors import InvalidRequest
 from rabbet._messages import Channel
 from rabbet._prompt import Piece
 from rabbet._schemas.schema import Schema
 from rabbet._vocabulary import Vocabulary
 
+_JSON_START = re.compile(r'\[*(\]|$|["\d-]|\{(["}]|$)|true|false|null)')
+
 
 def turn_grammar(vocabulary: Vocabulary, schema: Schema, channels: Sequence[Channel]) -> str:
     """Each channel at most once, in the order declared, and then the answer."""
+    if clash := next((channel for channel in channels if _JSON_START.match(channel.opener)), None):
+        raise InvalidRequest(f"the opener of channel {clash.name!r} could be the start of the JSON answer", "channels")
     names = [f"channel_{index}" for index in range(len(channels))]
     rules = [f"start: {''.join(f'{name}? ' for name in names)}answer", f"answer: {schema._rule}", "ANY: /(?s:.*)/"]
     for name, channel in zip(names, channels, strict=True):

@@ -53,7 +53,9 @@ class Parser:
         return events
 
     def _prose(self) -> Reading[None]:
-        delimiters = Delimiters([*self._sections, *self._stops])
+        # Whatever begins with a stop string is already a stop, so there is nothing to wait for.
+        candidates = [*self._sections, *self._stops]
+        delimiters = Delimiters(d for d in candidates if not any(d != s and d.startswith(s) for s in self._stops))
         while (found := (yield from self._scanner.until(delimiters, self._text))) and found not in self._stops:
             yield from self._sections[found]()
         self.stopped = found is not None

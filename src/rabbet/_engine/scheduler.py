@@ -31,12 +31,12 @@ class Engine:
         self._thread = threading.Thread(target=self._work, name="rabbet-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request) -> Sequence:
-        """Starts a reply, from any thread. Cancelling the result stops it within one batch."""
+    def submit(self, request: Request) -> Callable[[], None]:
+        """Starts a reply, from any thread. Calling the result stops it within one batch."""
         self._check(request)
         sequence = Sequence(request, self._cache.transcribe(request.prompt), self.runtime)
         self._post(lambda: self._waiting.append(sequence))
-        return sequence
+        return sequence.cancelled.set  # not the sequence, whose state the caller would then keep alive
 
     def cached_length(self, tokens: list[int]) -> int:
         prompt = self._cache.transcribe(tokens)
@@ -56,6 +56,8 @@ class Engine:
             self._thread.join()
 
     def _post(self, errand: Callable[[], None]) -> None:
+        if not self._closed and not self._thread.is_alive():
+            raise BackendError("the model was loaded before a fork: load it in the process that uses it")
         self._inbox.put(errand)
         if self._closed:  # checked last, so that nothing is left unanswered in the inbox
             raise BackendError("the model is closed")
@@ -107,7 +109,7 @@ class Engine:
 
     def _drop_cancelled(self) -> None:
         for sequence in [*self._running, *self._waiting]:
-            if sequence.cancelled:
+            if sequence.cancelled.is_set():
                 sequence.reason = "cancelled"
                 self._settle(sequence)
 
@@ -184,8 +186,8 @@ class Engine:
         entry = sequence.entry
         if sequence.reason:
             # The caller hears first: parking can wait, and its failure is not this reply's.
-            (self._running if sequence in self._running else self._waiting).remove(sequence)
             sequence.request.listener.finish(sequence.reason, sequence.usage, sequence.slid)
+            (self._running if sequence in self._running else self._waiting).remove(sequence)
             if entry.slot is not None:
                 self._cache.close(entry)
         elif sequence.full:

@@ -1,5 +1,6 @@
 """One request on its way through the engine: what it feeds the model next, and what it makes of the logits."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Tokens
@@ -49,7 +50,7 @@ class Sequence:
         self.request = request
         self.entry = Entry(prompt)  # not in the cache until `resume`
         self.reason: FinishReason | None = None
-        self.cancelled = False
+        self.cancelled = threading.Event()
         self.slid = 0
         self.boundaries: list[int] = []  # where checkpoints are due
         self._runtime = runtime
@@ -87,9 +88,6 @@ class Sequence:
             forced_tokens=self._forced,
             drafted_tokens=self._drafted,
         )
-
-    def cancel(self) -> None:
-        self.cancelled = True
 
     def resume(self, entry: Entry) -> None:
         """Takes its place in the cache: at the start, or again after it had to make room."""

@@ -4,7 +4,8 @@ import ctypes
 import logging
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from rabbet._errors import ModelError
@@ -42,10 +43,34 @@ llama.llama_backend_init()
 
 def interruptibly(function: Callable[..., T], *arguments: object) -> T:
     """Makes a slow call on another thread. On the main one, Ctrl-C would be raised in the log callback and lost."""
+    return _aside(function, *arguments).result()
+
+
+def create(
+    function: Callable[..., T],
+    *arguments: object,
+    free: Callable[[T], object],
+    abort: Callable[[], None] = lambda: None,
+) -> T:
+    """The same for a call that allocates. After Ctrl-C it must end before the caller frees what it is using."""
+    call = _aside(function, *arguments)
+    try:
+        return call.result()
+    except KeyboardInterrupt:
+        abort()
+        while not call.done():
+            with suppress(KeyboardInterrupt):
+                call.result()
+        if created := call.result():
+            free(created)
+        raise
+
+
+def _aside(function: Callable[..., T], *arguments: object) -> "Future[T]":
     pool = ThreadPoolExecutor(1, "rabbet-load")
-    result = pool.submit(function, *arguments)
+    call = pool.submit(function, *arguments)
     pool.shutdown(wait=False)
-    return result.result()
+    return call
 
 
 def take_errors() -> str:

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +16,7 @@ from rabbet._engine.pictures import Picture
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
 from rabbet._errors import BackendError, ModelError, Unsupported
 from rabbet._options import CacheType, LoadOptions
-from rabbet._runtimes.library import free_gpu_memory, interruptibly, llama, take_errors
+from rabbet._runtimes.library import create, free_gpu_memory, llama, take_errors
 from rabbet._runtimes.plan import Shape, free_memory, layers_that_fit, plan_memory, usable_cores
 from rabbet._runtimes.vision import Projector
 from rabbet._runtimes.vocabulary import Tokenizer
@@ -44,8 +45,7 @@ class LlamaRuntime:
             if self.projector:
                 resources.callback(self.projector.close)
             self.cache_type = options.cache_type or "f16"
-            free = free_gpu_memory() if gpu_layers < 0 else free_memory() - model_bytes
-            self.capacity = _capacity(self.weights, options, self.cache_type, free=free, on_gpu=gpu_layers != 0)
+            self.capacity = _capacity(self.weights, options, self.cache_type, model_bytes, gpu_layers)
             self._largest_batch = max(self.capacity.batch, self.projector.min_batch if self.projector else 0)
             self._context = self._new_context()
             resources.callback(llama.llama_free, self._context)
@@ -75,7 +75,7 @@ class LlamaRuntime:
                 size += 1
         batch.n_tokens = size
         if code := llama.llama_decode(self._context, batch):
-            raise BackendError(f"llama.cpp could not decode (code {code}): {take_errors()}")
+            raise BackendError(f"llama.cpp could not decode: {'its cache is full' if code == 1 else take_errors()}")
         return [[self._logits(index) for index in indexes] for indexes in wanted]
 
     def rewind(self, slot: int, position: int) -> bool:
@@ -126,7 +126,7 @@ class LlamaRuntime:
         if self.cache_type == "f32":
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         take_errors()
-        if context := interruptibly(llama.llama_init_from_model, self.weights.pointer, params):
+        if context := create(llama.llama_init_from_model, self.weights.pointer, params, free=llama.llama_free):
             return context
         raise ModelError(f"cannot set up a {self.cache_type} cache of {capacity.cells} tokens: {take_errors()}")
 
@@ -150,12 +150,19 @@ def _check_generates_text(weights: Weights, path: Path) -> None:
         raise ModelError(f"{path} is a {architecture} model, which does not write text token by token")
 
 
-def _capacity(weights: Weights, options: LoadOptions, cache_type: CacheType, *, free: int, on_gpu: bool) -> Capacity:
+def _capacity(
+    weights: Weights, options: LoadOptions, cache_type: CacheType, model_bytes: int, gpu_layers: int
+) -> Capacity:
     model = weights.pointer
     recurrent = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
     window = llama.llama_model_n_swa(model)
     slots = 4 if recurrent or window else 16  # there each slot costs memory, used or not
-    plan = plan_memory(_shape(weights), options, cache_type, slots=slots, free=free)
+    on_gpu, layers = gpu_layers != 0, llama.llama_model_n_layer(model)
+    # Mapped weights count as free memory, but a cache that took their place would make them page.
+    mapped = 0 if gpu_layers < 0 else model_bytes * max(layers - gpu_layers, 0) // layers
+    free = free_memory() if mapped else free_gpu_memory()
+    shape = replace(_shape(weights), exact=not recurrent and not window)
+    plan = plan_memory(shape, options, cache_type, slots=slots, free=free, mapped=mapped)
     return Capacity(
         context=plan.context,
         cells=plan.cells,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rabbet._errors import BackendError, InvalidRequest, ModelError
 from rabbet._runtimes.handle import Handle
-from rabbet._runtimes.library import interruptibly, llama, log_callback, take_errors
+from rabbet._runtimes.library import create, llama, log_callback, take_errors
 from rabbet._runtimes.weights import Weights
 
 Embeddings = NDArray[np.float32]
@@ -44,7 +44,7 @@ class Encoder:
         params.use_gpu, params.n_threads, params.image_max_tokens = on_gpu, threads, max_tokens
         params.print_timings = params.warmup = False
         take_errors()
-        pointer = interruptibly(_mtmd.mtmd_init_from_file, os.fsencode(path), weights.pointer, params)
+        pointer = create(_mtmd.mtmd_init_from_file, os.fsencode(path), weights.pointer, params, free=_mtmd.mtmd_free)
         if not pointer:
             cause = take_errors()
             problem = "belongs to another model" if "mismatch between text model" in cause else "does not load"

@@ -23,6 +23,7 @@ class Shape:
 
     trained_context: int
     values_per_token: int  # keys and values, over all layers
+    exact: bool = True  # False if that is only an upper bound, which is no ground to refuse a context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,15 +33,17 @@ class Plan:
     parking: int
 
 
-def plan_memory(shape: Shape, options: LoadOptions, cache_type: CacheType, *, slots: int, free: int) -> Plan:
+def plan_memory(
+    shape: Shape, options: LoadOptions, cache_type: CacheType, *, slots: int, free: int, mapped: int = 0
+) -> Plan:
     """Running sequences get up to half of the cache memory, or what one context needs. Idle ones get the rest."""
-    budget = options.cache_memory or min(_DEFAULT_CACHE_MEMORY, max(free, 0) // 2)
+    budget = options.cache_memory or min(_DEFAULT_CACHE_MEMORY, max(free - mapped, 0) // 2)
     token_bytes = max(1, math.ceil(shape.values_per_token * _BYTES_PER_VALUE[cache_type]))
     fitting = budget // 2 // token_bytes
     smallest = min(_SMALLEST_CONTEXT, budget // token_bytes) if options.cache_memory else _SMALLEST_CONTEXT
     context = options.context or min(shape.trained_context, max(fitting, smallest, 2))
     limit, source = (budget, "cache_memory allows") if options.cache_memory else (free, "is free")
-    if (options.context or options.cache_memory) and context * token_bytes > limit:
+    if shape.exact and (options.context or options.cache_memory) and context * token_bytes > limit:
         needs = f"a context of {context} tokens needs {math.ceil(context * token_bytes / (1 << 20))} MiB"
         raise InvalidRequest(f"{needs}, more than the {limit >> 20} MiB that {source}", "context")
     cells = max(context, min(fitting, slots * context if options.cache_memory else _SMALLEST_POOL))

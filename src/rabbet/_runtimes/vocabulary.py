@@ -46,8 +46,10 @@ class Tokenizer:
         ends = frozenset(token for token in ids if llama.llama_vocab_is_eog(self._pointer, token))
         buffer = ctypes.create_string_buffer(1 << 16)
         pieces = [self._piece(token, buffer, token in ends) for token in ids]
-        adds_space = any(piece[:1] == b" " for t in self.tokenize(b"a") if isinstance(piece := pieces[t], bytes))
-        filler = _FILLER if adds_space else b""
+        spaced = self._spells_space(pieces, b"a")
+        marker = next((piece.text.encode() for piece in pieces if isinstance(piece, Special) and piece.text), b"")
+        adds_space = spaced and self._spells_space(pieces, marker + b"a")
+        filler = _FILLER if spaced else b""
         skip = len(self.tokenize(filler))
         count = ctypes.c_int32()
         suppressed = llama.llama_vocab_get_suppress_tokens(self._pointer, ctypes.byref(count))
@@ -59,6 +61,7 @@ class Tokenizer:
             eos=_special(pieces, llama.llama_vocab_eos(self._pointer)),
             adds_bos=llama.llama_vocab_get_add_bos(self._pointer),
             adds_space=adds_space,
+            opens_with_space=spaced and not adds_space,
             suppressed=tuple(suppressed[: count.value]) if count.value else (),
         )
 
@@ -80,6 +83,10 @@ class Tokenizer:
             with self._idle:
                 self._users -= 1
                 self._idle.notify_all()
+
+    def _spells_space(self, pieces: list[Piece], text: bytes) -> bool:
+        spelled = [pieces[token] for token in self.tokenize(text, parse_special=True)]
+        return any(isinstance(piece, bytes) and piece.startswith(b" ") for piece in spelled)
 
     def _piece(self, token: int, buffer: "ctypes.Array[ctypes.c_char]", ends: bool) -> Piece:
         size = llama.llama_token_to_piece(self._pointer, token, buffer, len(buffer), 0, True)

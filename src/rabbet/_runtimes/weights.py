@@ -3,12 +3,13 @@
 import ctypes
 import hashlib
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rabbet._errors import ModelError
-from rabbet._runtimes.library import interruptibly, llama, take_errors
+from rabbet._runtimes.library import create, llama, take_errors
 
 # How llama.cpp words the ways in which a file can end early.
 _SIGNS_OF_A_CUT = ("file bounds", "failed to read", "unexpectedly reached", "exceeds remaining", "end of file")
@@ -19,9 +20,18 @@ class Weights:
         params = llama.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.vocab_only = vocabulary_only
+        aborted = threading.Event()
+        params.progress_callback = llama.llama_progress_callback(lambda *_: not aborted.is_set())
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
         take_errors()
-        self.pointer: Any = interruptibly(llama.llama_model_load_from_splits, names, len(paths), params)
+        self.pointer: Any = create(
+            llama.llama_model_load_from_splits,
+            names,
+            len(paths),
+            params,
+            free=llama.llama_model_free,
+            abort=aborted.set,
+        )
         if not self.pointer:
             cause = take_errors()
             cut = any(sign in cause for sign in _SIGNS_OF_A_CUT)

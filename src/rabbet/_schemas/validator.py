@@ -1,6 +1,7 @@
 """Checks that a schema is well formed, and that a value fits it."""
 
 import json
+import re
 from collections.abc import Iterable
 
 import jsonschema_rs
@@ -10,6 +11,9 @@ from rabbet._schemas.sources import JsonSchema
 
 MAX_DEPTH = 100  # levels of JSON, of which a nested object takes two
 MAX_SIZE = 4 << 20  # characters of JSON
+MAX_REFERENCES = 1000  # llguidance recurses along them, and a longer chain overflows the stack
+_REFERENCE = re.compile(rb'"\$ref": "([^"]*)"')
+_WRAPPER_KEYS = {"type", "name", "description", "strict", "schema", "json_schema"}
 
 
 def pointer(steps: Iterable[str | int]) -> str:
@@ -26,6 +30,10 @@ def plain_copy(schema: JsonSchema) -> JsonSchema:
         raise SchemaError(f"the schema is larger than {MAX_SIZE >> 20} MiB")
     copy: JsonSchema = json.loads(text)
     _check_depth(copy, ())
+    if len(set(_REFERENCE.findall(text))) > MAX_REFERENCES:
+        raise SchemaError(f"the schema has more than {MAX_REFERENCES} different $refs")
+    if isinstance(copy, dict) and copy.keys() <= _WRAPPER_KEYS and (inner := copy.keys() & {"schema", "json_schema"}):
+        raise SchemaError(f"this is OpenAI's wrapper, which would allow anything: give what its {min(inner)!r} holds")
     return copy
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from rabbet._chat.reply import Reply
-from rabbet._errors import BackendError, InvalidOutput, RabbetError
+from rabbet._errors import BackendError, RabbetError
 from rabbet._events import Event, Finish, Logprob, TextDelta, Usage
 from rabbet._server.requests import Completion
 
@@ -56,7 +56,7 @@ async def chunks(completion: Completion, first: Event, model: str) -> AsyncItera
 
 
 def failure(error: RabbetError) -> tuple[int, Json]:
-    ours = isinstance(error, BackendError | InvalidOutput)
+    ours = isinstance(error, BackendError)
     kind = "server_error" if ours else "invalid_request_error"
     return 500 if ours else 400, {
         "error": {"message": str(error), "type": kind, "param": getattr(error, "field", None), "code": None}

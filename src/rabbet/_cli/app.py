@@ -1,0 +1,41 @@
+"""The commands, and how their failures reach the user."""
+
+import sys
+
+import typer
+
+from rabbet._cli import models, run, serve, terminal
+from rabbet._cli.chat.command import chat
+from rabbet._errors import RabbetError
+
+app = typer.Typer(
+    help="Language-model conversations on your own machine.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(chat)
+app.command()(serve.serve)
+app.command()(models.pull)
+app.command("list")(models.list_models)
+app.command("rm")(models.remove)
+
+
+def dispatch(arguments: list[str]) -> int | None:
+    """Runs a command, and gives its exit status."""
+    sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    try:
+        status: int | None = typer.main.get_command(app).main(arguments or ["--help"], "rabbet", standalone_mode=False)
+    except (RabbetError, OSError) as error:
+        return _complain(str(error), 1)
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+    except typer.TyperException as error:
+        return _complain(error.format_message(), 2)
+    return status
+
+
+def _complain(cause: str, status: int) -> int:
+    terminal.note(f"rabbet: {cause}")
+    return status
