@@ -42,7 +42,7 @@ def test_a_client_that_resends_its_history_pays_the_same(schema):
     model, history = scripted(['"a long reply"'] * 30), []
     shown = len(rabbet.Schema(schema)._instruction()) if schema else 0
     costs = [evaluated(resend(model, history, f"{turn:03}", schema=schema)) for turn in range(30)]
-    assert max(costs[1:]) <= 3 + FRAMING + shown
+    assert max(costs[1:]) <= 3 + FRAMING + shown + 1  # a record's last token is left unread
 
 
 @pytest.mark.parametrize("thinking", [True, False])

@@ -2,13 +2,13 @@
 
 import ctypes
 import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from rabbet._errors import BackendError, ModelError
+from rabbet._errors import ModelError
 from rabbet._prompt import Piece, Special
+from rabbet._runtimes.handle import Handle
 from rabbet._runtimes.library import llama
 from rabbet._runtimes.weights import Weights
 from rabbet._vocabulary import Vocabulary
@@ -24,20 +24,19 @@ _FILLER = b"\x02"
 
 
 class Tokenizer:
-    """Owns its weights' vocabulary, which callers' threads use while another may be closing the model."""
+    """Any thread may use it. Closing it frees the weights."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._pointer = llama.llama_model_get_vocab(weights.pointer)
-        self._users = 0
-        self._idle = threading.Condition()
+        self._handle = Handle(self._pointer)
         if llama.llama_vocab_type(self._pointer) == llama.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError("the model has no tokenizer")
 
     def tokenize(self, text: bytes, *, parse_special: bool = False) -> list[int]:
         # Escaped spaces and the added one can give more tokens than bytes.
         tokens = (llama.llama_token * (3 * len(text) + 8))()
-        with self._in_use() as pointer:
+        with self._handle.in_use() as pointer:
             count = llama.llama_tokenize(pointer, text, len(text), tokens, len(tokens), False, parse_special)
         return list(tokens[:count])
 
@@ -66,23 +65,8 @@ class Tokenizer:
         )
 
     def close(self) -> None:
-        with self._idle:
-            self._pointer = None
-            self._idle.wait_for(lambda: not self._users)
+        self._handle.withdraw()
         self._weights.close()
-
-    @contextmanager
-    def _in_use(self) -> Iterator[object]:
-        with self._idle:
-            if not (pointer := self._pointer):
-                raise BackendError("the model is closed")
-            self._users += 1
-        try:
-            yield pointer
-        finally:
-            with self._idle:
-                self._users -= 1
-                self._idle.notify_all()
 
     def _spells_space(self, pieces: list[Piece], text: bytes) -> bool:
         spelled = [pieces[token] for token in self.tokenize(text, parse_special=True)]
