@@ -35,5 +35,5 @@ class Habits:
     reasoning: ReasoningForm | None = None  # None if it never shows any
     needs_reasoning: bool = False  # the field must be there, even if empty
     keeps_old_reasoning: bool = False  # after the next user message
-    thinking_on: Mapping[str, Any] = field(default_factory=dict)  # the variables that switch it; empty if none do
+    thinking_on: Mapping[str, Any] = field(default_factory=dict)  # the variables that switch it, beside its default
     thinking_off: Mapping[str, Any] = field(default_factory=dict)

@@ -48,7 +48,7 @@ class JinjaTemplate:
 
     def _continue(self, conversation: Conversation, messages: list[Message]) -> str:
         *history, last = messages
-        if last.text or last.reasoning:
+        if last.text or last.reasoning or not history:
             text = last.text.rstrip()  # many templates would trim the rest
             marked = [*history, replace(last, content=text + END_MARK)]
             start, mark, _ = self._run(conversation, marked, generation_prompt=False).rpartition(END_MARK)
@@ -64,7 +64,7 @@ class JinjaTemplate:
         habits = learned or Habits()
         turns = arrange(messages, habits)
         tools = [self._shield.tool(tool) for tool in conversation.tools]
-        settings = {**_switches(conversation.thinking, habits), **own, "add_generation_prompt": generation_prompt}
+        settings = {**_switches(conversation, habits), **own, "add_generation_prompt": generation_prompt}
         try:
             rendered = self._sandbox.run(inputs(turns, tools, habits) | settings, conversation.now)
         except TemplateError:
@@ -85,7 +85,10 @@ class JinjaTemplate:
         return self._habits
 
 
-def _switches(thinking: bool | None, habits: Habits) -> dict[str, Any]:
-    if thinking is None:
-        return {}
-    return {"enable_thinking": thinking, **(habits.thinking_on if thinking else habits.thinking_off)}
+def _switches(conversation: Conversation, habits: Habits) -> dict[str, Any]:
+    switches: dict[str, Any] = {}
+    if (thinking := conversation.thinking) is not None:
+        switches = {"enable_thinking": thinking, **(habits.thinking_on if thinking else habits.thinking_off)}
+    if conversation.tools and conversation.tool_choice != "auto":
+        switches["tool_choice"] = "none" if conversation.tool_choice == "none" else "required"
+    return switches

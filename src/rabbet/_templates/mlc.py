@@ -48,14 +48,18 @@ class MlcTemplate:
         self._config = config = _read_config(file)
         self._shield = Shield(vocabulary)
         self._prefix = [_prefix_piece(token, vocabulary) for token in config.system_prefix_token_ids]
+        bos = vocabulary.bos
+        self._system_form = config.system_template.removeprefix(bos.text if bos and bos in self._prefix else "")
         self._after_image = "\n" if file.get("model_type") == "phi3_v" else ""
         self.stops = tuple(filter(None, config.stop_str))
+        # A token that this model lacks can never come, so it does no harm.
         self.ends = frozenset(token for token in config.stop_token_ids if token < len(vocabulary.pieces))
+        forms = [config.system_template, *config.role_templates.values()]
         self.habits = Habits(
             has_system="{system_message}" in config.system_template,
             several_systems=False,
             late_system=False,
-            shows_tools=any("{function_string}" in t for t in [config.system_template, *config.role_templates.values()]),
+            shows_tools=any("{function_string}" in form for form in forms),
             writes_calls=False,
             several_calls=False,
             shows_results=config.roles.tool is not None,
@@ -69,7 +73,7 @@ class MlcTemplate:
         turns = arrange(messages, self.habits)
         functions = self._functions(conversation)
         system = turns.pop(0).text if turns and turns[0].role == "system" else config.system_message
-        parts = [_fill(config.system_template, system_message=system, function_string=functions)]
+        parts = [_fill(self._system_form, system_message=system, function_string=functions)]
         if prefill or opening:
             text = prefill if prefill.startswith("<think>") else opening + prefill
             turns.append(Message("assistant", text + END_MARK))

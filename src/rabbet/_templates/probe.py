@@ -18,6 +18,7 @@ _SWITCHES: tuple[tuple[str, Any, Any], ...] = (
     ("enable_thinking", True, False),
     ("thinking", True, False),
     ("reasoning", True, False),
+    ("disable_reasoning", False, True),
     ("thinking_mode", "thinking", "chat"),
     ("thinking_mode", "enabled", "disabled"),
     ("thinking_budget", -1, 0),
@@ -25,6 +26,7 @@ _SWITCHES: tuple[tuple[str, Any, Any], ...] = (
     ("reasoning_effort", "high", "none"),
     ("reasoning_effort", "high", "minimal"),
 )
+_TOOLS_FORMS = ("optional", "list", "json")
 _NOW = datetime(2025, 1, 1)
 
 
@@ -60,14 +62,17 @@ def learn(sandbox: Sandbox, variables: Mapping[str, Any]) -> Habits | None:
     forms = [{"tools_form": form, "typed_roles": frozenset(r)} for r in ((), ["user"]) for form in _TOOLS_FORMS]
     if not probe.adopt([_ASK], forms):
         return None
-    for step in (_learn_replies, _learn_calls, _learn_results, _learn_reasoning, _learn_call_turns):
-        step(probe)
-    for step in (_learn_systems, _learn_order, _learn_images, _learn_switch):
-        step(probe)
+    # Each step renders with what those before it learned.
+    _learn_switch(probe)
+    _learn_replies(probe)
+    _learn_calls(probe)
+    _learn_results(probe)
+    _learn_reasoning(probe)
+    _learn_call_turns(probe)
+    _learn_systems(probe)
+    _learn_order(probe)
+    _learn_images(probe)
     return probe.habits
-
-
-_TOOLS_FORMS = ("optional", "list", "json")
 
 
 class _Probe:
@@ -118,7 +123,7 @@ def _learn_replies(probe: _Probe) -> None:
 
 
 def _learn_calls(probe: _Probe) -> None:
-    probe.note(shows_tools=_DESCRIPTION in probe.render([_ASK], {} | inputs([_ASK], [_tool()], probe.habits)))
+    probe.note(shows_tools=_DESCRIPTION in probe.render([_ASK], inputs([_ASK], [_tool()], probe.habits)))
     arguments = _CALLS[0].arguments
     for string in (False, True):
         # A template that wants a string may print a mapping as Python does.
@@ -141,13 +146,14 @@ def _learn_results(probe: _Probe) -> None:
 def _learn_reasoning(probe: _Probe) -> None:
     answer = replace(_ANSWER, channels=_THINKS)
     chats = [[_ASK, answer], [_ASK, replace(_CALL, channels=_THINKS), _RESULTS[0]]]
+    switch = dict(probe.habits.thinking_on)
     for form in [probe.habits.reasoning] if probe.habits.needs_reasoning else get_args(ReasoningForm):
-        rendered = [probe.render(chat, reasoning=form) for chat in chats]
+        rendered = [probe.render(chat, switch, reasoning=form) for chat in chats]
         # Typed content that is merely printed does not count, nor does any that costs the answer.
         printed = any(f"{_THOUGHT}{quote}}}" in text for text in rendered for quote in "'\"")
         if any(_THOUGHT in text for text in rendered) and not printed and _ANSWER.text in rendered[0]:
             probe.note(reasoning=form)
-            probe.note(keeps_old_reasoning=_THOUGHT in probe.render([_ASK, answer, _ASK_AGAIN]))
+            probe.note(keeps_old_reasoning=_THOUGHT in probe.render([_ASK, answer, _ASK_AGAIN], switch))
             return
 
 
@@ -209,6 +215,6 @@ def _learn_switch(probe: _Probe) -> None:
         with_on, with_off = (probe.render([_ASK], {name: value}) for value in (on, off))
         if with_on and with_off and with_on != with_off:
             # Where thinking is on anyway, the template's own effort stands.
-            stays = isinstance(on, str) and usual != with_off
+            stays = name == "reasoning_effort" and usual != with_off
             probe.note(thinking_on={} if stays else {name: on}, thinking_off={name: off})
             return

@@ -1,7 +1,7 @@
 """Runs a Jinja template in the environment that transformers gives it, except that lists can be changed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -59,7 +59,7 @@ class _Generation(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **layout)
 
 
 def _refuse(message: str) -> NoReturn:

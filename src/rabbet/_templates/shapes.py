@@ -23,33 +23,27 @@ def inputs(messages: Sequence[Message], tools: Sequence[Json], habits: Habits) -
 
 def completed(tool: Json) -> Json:
     """The tool with the optional keys that some templates cannot do without."""
-    function = {"description": "", **tool["function"]}
+    function = {**tool["function"], "description": tool["function"].get("description") or ""}
     parameters = {"type": "object", "properties": {}, "required": [], **(function.get("parameters") or {})}
     return {**tool, "function": {**function, "parameters": {**parameters, **_completed_children(parameters)}}}
 
 
 def _completed_schema(schema: Any) -> Json:
     schema = dict(schema) if isinstance(schema, Mapping) else {}
-    kind = schema.setdefault("type", _implied_type(schema))
-    kinds = kind if isinstance(kind, list) else [kind]
-    if isinstance(kind, list):
-        # Templates that spell a union look up each member's details, which they then lack.
-        schema["type"] = next((name for name in kinds if name in ("array", "object")), kind)
-    if "array" in kinds:
-        schema.setdefault("items", {})
+    given = schema.pop("type", [])
+    # Templates that spell types in another language know no null, and no object inside a union.
+    kinds = [kind for kind in (given if isinstance(given, list) else [given]) if kind != "null"]
     if "object" in kinds:
-        schema.setdefault("additionalProperties", {})
+        schema = {"type": "object", "additionalProperties": {}, **schema}
+    elif kinds:
+        schema = {"type": kinds[0] if len(kinds) == 1 else kinds, **schema}
     if "default" in schema and ("enum" in schema or "oneOf" in schema) and not isinstance(schema["default"], str):
         schema["default"] = json.dumps(schema["default"], ensure_ascii=False)
     return {**schema, "description": schema.get("description") or "", **_completed_children(schema)}
 
 
-def _implied_type(schema: Json) -> str:
-    return "object" if "properties" in schema else "array" if "items" in schema else "any"
-
-
 def _completed_children(schema: Json) -> Json:
-    children = {key: _completed_schema(schema[key]) for key in ("items", "additionalProperties") if key in schema}
+    children: Json = {key: _completed_schema(schema[key]) for key in ("items", "additionalProperties") if key in schema}
     if isinstance(properties := schema.get("properties"), Mapping):
         children["properties"] = {name: _completed_schema(child) for name, child in properties.items()}
     return children
@@ -64,8 +58,9 @@ def _message(message: Message, habits: Habits) -> Json:
     if message.tool_call_id is not None:
         shaped["tool_call_id"] = message.tool_call_id
     shown = message.role == "assistant" and (message.reasoning or habits.needs_reasoning)
-    if shown and habits.reasoning and habits.reasoning not in ("part", "block"):
-        shaped[habits.reasoning] = message.reasoning
+    if shown and habits.reasoning not in ("part", "block"):
+        # A template that showed the probes none may yet do so under a caller's variables.
+        shaped[habits.reasoning or "reasoning_content"] = message.reasoning
     return shaped
 
 

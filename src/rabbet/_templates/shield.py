@@ -49,7 +49,7 @@ class Shield:
         """Leaves tags such as `<think>` whole unless they hold a control token: templates look for them in replies."""
         parts, position = [], 0
         for tag in self._tags.finditer(text):
-            specials = (piece for piece in self.vocabulary.parse(tag[0]) if not isinstance(piece, bytes | Image))
+            specials = (piece for piece in self.vocabulary.parse(tag[0]) if not isinstance(piece, bytes))
             if not any(special.control for special in specials):
                 parts += [self.text(text[position : tag.start()]), tag[0]]
                 position = tag.end()
@@ -141,6 +141,11 @@ class Draft:
 
     def _restore(self, rendered: str) -> str:
         return _MARKUP_MARK.sub(lambda mark: self._markup[int(mark[1])], rendered)
+
+
+def disguise(markup: str) -> str:
+    """Markup that still becomes tokens, but that a template does not recognise at the start of a message."""
+    return _WEDGE + markup
 
 
 def plain(shielded: str) -> str:

@@ -11,7 +11,7 @@ from itertools import groupby, takewhile
 from rabbet._errors import InvalidRequest
 from rabbet._messages import REASONING, Message, Role, ToolCall
 from rabbet._templates.habits import Habits
-from rabbet._templates.shield import plain
+from rabbet._templates.shield import disguise, plain
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
@@ -95,7 +95,8 @@ def _spell(call: ToolCall) -> str:
 def _results(results: list[Message], *, native: bool) -> list[Message]:
     if native or not results:
         return results
-    return [Message("user", "\n".join(f"<tool_response>\n{result.text}\n</tool_response>" for result in results))]
+    text = "\n".join(f"<tool_response>\n{result.text}\n</tool_response>" for result in results)
+    return [Message("user", disguise(text))]  # some templates would not count it as the user's, and miss one
 
 
 def _place_systems(messages: list[Message], habits: Habits) -> list[Message]:
