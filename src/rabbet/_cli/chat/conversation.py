@@ -1,0 +1,106 @@
+"""A chat, what is set for its next message, and how its replies reach the screen."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from rabbet._chat.model import Model
+from rabbet._chat.reply import Reply
+from rabbet._chat.stream import Stream
+from rabbet._cli.chat.screen import Screen
+from rabbet._errors import ContextOverflow, InvalidRequest, Unsupported
+from rabbet._events import ChannelDelta, TextDelta
+from rabbet._messages import Image
+from rabbet._options import AnswerArguments, Overflow
+from rabbet._schemas.schema import Schema
+
+
+class Conversation:
+    def __init__(
+        self,
+        model: Model,
+        screen: Screen,
+        options: AnswerArguments,
+        *,
+        system: str | None = None,
+        schema: Schema | None = None,
+        overflow: Overflow | None = None,
+    ) -> None:
+        self.chat = model.chat(system=system, overflow=overflow or "error")
+        self.screen = screen
+        self.schema = schema
+        self.images: list[Image] = []  # for the next message
+        self.unanswered: str | None = None  # a message whose reply failed or was cancelled
+        self.file: Path | None = None  # where the chat was last saved to or loaded from
+        self.over = False
+        self._model = model
+        self._options = options
+        self._overflow = overflow
+        self._retries = 0
+
+    @property
+    def status(self) -> str:
+        """What goes with the next message."""
+        images = [count(len(self.images), "image")] if self.images else []
+        return ", ".join([*images, "schema"] if self.schema else images)
+
+    def send(self, text: str) -> None:
+        self.unanswered, known = text, len(self.chat.messages)
+        try:
+            self._show(self.chat.stream(text, images=self.images, schema=self.schema, **self._options))
+        except Unsupported as error:
+            if self.images:
+                raise Unsupported(f"{error} (/image alone removes what is attached)") from error
+            raise
+        finally:
+            if len(self.chat.messages) > known:
+                self.unanswered, self.images = None, []
+
+    def retry(self) -> None:
+        if self.unanswered is not None:
+            self.send(self.unanswered)
+            return
+        self._retries += 1
+        options = self._options.copy()
+        if (seed := options.get("seed")) is not None:  # the same seed would give the same reply
+            options["seed"] = (seed + self._retries) % (1 << 64)
+        self._show(self.chat._restream(schema=self.schema, **options))
+
+    def load(self, path: Path) -> None:
+        self.chat, self.file, self.unanswered = self._model.load_chat(path), path, None
+        if self._overflow:
+            self.chat._setup = replace(self.chat._setup, overflow=self._overflow)
+
+    def _show(self, stream: Stream) -> None:
+        began = time.perf_counter()
+        try:
+            with self.screen.reply(markdown=not self.schema) as page, stream:
+                for event in stream:
+                    if isinstance(event, TextDelta | ChannelDelta):
+                        page.add(event.text, aside=isinstance(event, ChannelDelta))
+        except KeyboardInterrupt:
+            self.screen.note("Cancelled. /retry asks again.")
+            raise
+        except ContextOverflow as error:
+            raise InvalidRequest(f"{error}: /undo or /reset makes room, and so does --overflow") from error
+        self.screen.note(_figures(stream.reply, time.perf_counter() - began))
+        if self.schema:
+            _ = stream.reply.value  # raises if there is none
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _figures(reply: Reply, seconds: float) -> str:
+    usage, dropped = reply.usage, reply.dropped
+    parts = [
+        f"{count(usage.completion_tokens, 'token')} in {seconds:.1f} s",
+        f"{usage.prompt_tokens + usage.completion_tokens} in the context",
+    ]
+    if reply.finish_reason == "length":
+        parts.append("cut off at the limit")
+    if dropped:
+        unseen = count(len(dropped.messages), "old message") if dropped.messages else count(dropped.tokens, "old token")
+        parts.append(f"{unseen} left out")
+    return ", ".join(parts)
