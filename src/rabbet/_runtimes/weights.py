@@ -1,13 +1,15 @@
 """A GGUF's weights and metadata, as llama.cpp loads them."""
 
 import ctypes
+import hashlib
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rabbet._errors import ModelError
-from rabbet._runtimes.library import interruptibly, llama, take_errors
+from rabbet._runtimes.library import create, llama, take_errors
 
 # How llama.cpp words the ways in which a file can end early.
 _SIGNS_OF_A_CUT = ("file bounds", "failed to read", "unexpectedly reached", "exceeds remaining", "end of file")
@@ -18,9 +20,18 @@ class Weights:
         params = llama.llama_model_default_params()
         params.n_gpu_layers = gpu_layers
         params.vocab_only = vocabulary_only
+        aborted = threading.Event()
+        params.progress_callback = llama.llama_progress_callback(lambda *_: not aborted.is_set())
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
         take_errors()
-        self.pointer: Any = interruptibly(llama.llama_model_load_from_splits, names, len(paths), params)
+        self.pointer: Any = create(
+            llama.llama_model_load_from_splits,
+            names,
+            len(paths),
+            params,
+            free=llama.llama_model_free,
+            abort=aborted.set,
+        )
         if not self.pointer:
             cause = take_errors()
             cut = any(sign in cause for sign in _SIGNS_OF_A_CUT)
@@ -43,3 +54,16 @@ class Weights:
         if self.pointer:
             llama.llama_model_free(self.pointer)
             self.pointer = None
+
+
+def sample_digest(paths: Sequence[Path]) -> str:
+    """Tells models apart, fine-tunes of one base too, without reading gigabytes: from samples all through."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            digest.update(b"%d " % size + file.read(1 << 20))
+            for offset in range(0, size, size // 2048 + 4096):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
