@@ -178,3 +178,13 @@ def test_a_saved_chat_goes_on_in_a_fresh_model(load, warm, assert_as_if_cold, tm
         regenerated = fresh.load_chat(tmp_path / "chat").regenerate(**OPTIONS)
     assert read(regenerated) <= framed("First?")
     assert regenerated.text == last.text and distance(regenerated, last) < ROUNDING
+
+
+def test_going_back_two_turns_does_not_reread_the_chat(warm, assert_as_if_cold):
+    chat = warm.chat(messages=history(3))
+    for turn in range(4):
+        chat.send(words(turn, 40), **OPTIONS)
+    chat.undo(), chat.undo()
+    reply = chat.send("Again?", **OPTIONS)
+    assert read(reply) < 200
+    assert_as_if_cold(chat, reply)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, takewhile
 
 from rabbet._backends.backend import Turn
-from rabbet._backends.prompts import MAX_BYTES_PER_TOKEN, Prompter, Tokenized
+from rabbet._backends.prompts import MAX_CHARACTERS_PER_TOKEN, Prompter, Tokenized
 from rabbet._engine.window import slide
 from rabbet._errors import InvalidRequest
 from rabbet._events import Dropped
@@ -40,7 +40,7 @@ def _drop_turns(prompter: Prompter, turn: Turn, limit: int) -> Fitted:
         return prompter.tokenize(replace(turn, messages=(*filter(_instructs, messages[:cut]), *messages[cut:])))
 
     def fits(cut: int) -> bool:
-        surely_not = sum(len(message.text) for message in messages[cut:]) > MAX_BYTES_PER_TOKEN * limit
+        surely_not = sum(len(message.text) for message in messages[cut:]) > MAX_CHARACTERS_PER_TOKEN * limit
         return not surely_not and len(prompt_from(cut).tokens) <= limit
 
     cuts = _cuts(messages, sizes, max(1, prompter.context // 4))

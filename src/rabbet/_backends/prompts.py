@@ -14,7 +14,7 @@ from rabbet._vocabulary import Vocabulary
 Sight = Callable[[Image], Sequence[int | Picture]]
 
 # Far more than text needs, so a prompt past this is refused without the time that tokenising it would take.
-MAX_BYTES_PER_TOKEN = 64
+MAX_CHARACTERS_PER_TOKEN = 64
 MIN_PROMPT_LIMIT = 1 << 20
 
 
@@ -32,11 +32,10 @@ class Prompter:
     see: Sight | None = None
 
     def tokenize(self, turn: Turn) -> Tokenized:
-        prompt = self._render(turn)
-        size = sum(len(piece) for piece in prompt if isinstance(piece, bytes))
-        if size > max(MIN_PROMPT_LIMIT, MAX_BYTES_PER_TOKEN * self.context):
+        size = len(turn.raw.text) if turn.raw else sum(len(m.text) + len(m.reasoning) for m in turn.messages)
+        if size > max(MIN_PROMPT_LIMIT, MAX_CHARACTERS_PER_TOKEN * self.context):
             raise InvalidRequest(
-                f"the prompt has {size} bytes, far beyond a context of {self.context} tokens", "messages"
+                f"the prompt has {size} characters, far beyond a context of {self.context} tokens", "messages"
             )
         pictures: dict[int, Picture] = {}
 
@@ -51,7 +50,7 @@ class Prompter:
                     pictures[cells[0]] = part
             return tokens
 
-        return Tokenized(self.vocabulary.tokenize(prompt, look_at), pictures)
+        return Tokenized(self.vocabulary.tokenize(self._render(turn), look_at), pictures)
 
     def _render(self, turn: Turn) -> Prompt:
         if raw := turn.raw:

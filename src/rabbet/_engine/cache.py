@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from rabbet._engine.parking import Block, clip, park, size_of, trimmed, unpark
 from rabbet._engine.runtime import Runtime, State
@@ -108,8 +109,9 @@ class Cache:
         assert entry.slot is not None
         entry.checkpoints[entry.read] = self._runtime.save(entry.slot, checkpoint=True)
         if len(entry.checkpoints) > MAX_CHECKPOINTS:
-            # The first stays: it ends the system prompt, which other chats share.
-            del entry.checkpoints[sorted(entry.checkpoints)[1]]
+            # The first ends the system prompt, and the last three are this turn's. Of the rest, the least useful goes.
+            _, needless = min((end - start, end) for start, end in pairwise(sorted(entry.checkpoints)[:-3]))
+            del entry.checkpoints[needless]
         self._trim()
 
     def park_idle(self, keep_in_place: Entry | None = None) -> None:
