@@ -178,7 +178,7 @@ def test_a_prompt_beyond_the_context_gives_both_numbers():
     with pytest.raises(rabbet.ContextOverflow) as caught:
         chat.send("x" * 700)
     assert (caught.value.prompt_tokens, caught.value.context) == (719, 512)
-    with pytest.raises(rabbet.InvalidRequest, match="far beyond a context of 512"):
+    with pytest.raises(rabbet.ContextOverflow, match="about 500000 tokens"):
         chat.send("x" * 2_000_000)
 
 

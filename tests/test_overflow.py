@@ -31,7 +31,7 @@ def test_whole_old_turns_go_and_are_reported():
 @pytest.mark.parametrize("overflow", ["drop_turns", "slide"])
 def test_a_full_chat_is_not_reread_at_every_turn(overflow):
     _, prompts, replies = converse(overflow)
-    assert all(reply.usage.prompt_tokens <= 512 - 20 and reply.finish_reason == "stop" for reply in replies)
+    assert all(reply.usage.prompt_tokens <= 384 and reply.finish_reason == "stop" for reply in replies)
     assert all(prompt.startswith("‹<|im_start|>›system\nBe brief.") for prompt in prompts)
     assert replies[-1].dropped.tokens and sum(evaluated(reply) > 40 for reply in replies[1:]) <= 8
 
@@ -67,3 +67,15 @@ def test_a_window_slides_while_the_reply_is_written():
     assert (len(reply.text), reply.finish_reason) == (500, "length")
     assert 0 < reply.usage.prompt_tokens + 500 - reply.dropped.tokens <= 128
     assert bytes(max(runtime_of(model)._slots.values(), key=len)[1:13]) == b"system\nHead."
+
+
+def test_the_schema_counts_towards_what_a_turn_takes():
+    chat = scripted(["1"] * 30, context=1024).chat(overflow="drop_turns")
+    sizes = [chat.send("?", schema=int).usage.prompt_tokens for _ in range(30)]
+    assert min(sizes[10:]) > 1024 * 0.4
+
+
+def test_a_sliding_chat_has_no_longest_history():
+    history = [{"role": role, "content": "x" * 1000} for role in ["user", "assistant"] * 600]
+    reply = scripted(["ok"], context=2048).chat(messages=history, overflow="slide").send("?")
+    assert reply.usage.prompt_tokens > 1000 and reply.dropped.tokens > 1_190_000

@@ -93,13 +93,14 @@ def test_the_least_recently_used_goes_first():
 def test_the_date_is_true_on_the_first_turn_and_then_held(monkeypatch):
     clock = SimpleNamespace(now=lambda: datetime(2031, 5, 1, 23, 59))
     monkeypatch.setattr("rabbet._chat.chat.datetime", clock)
-    model = scripted(["ok"] * 6, chat_template="{{ strftime_now('%d') }}" + CHATML)
+    model = scripted(["ok"] * 7, chat_template="{{ strftime_now('%d') }}" + CHATML)
     prompts, chat, history = recording_prompts(model), model.chat(), []
     chat.send("kept"), resend(model, history, "resent")
     clock.now = lambda: datetime(2031, 5, 2)
     chat.send("kept"), resend(model, history, "resent"), resend(model, [], "resent")
     model.chat(now=datetime(2031, 5, 9)).send("set")
-    assert [prompt[:2] for prompt in prompts] == ["01", "01", "01", "01", "02", "09"]
+    chat.reset(), chat.send("anew")
+    assert [prompt[:2] for prompt in prompts] == ["01", "01", "01", "01", "02", "09", "02"]
 
 
 def test_a_call_sent_back_with_sorted_keys_is_the_same_call():
@@ -139,3 +140,10 @@ def test_an_image_is_read_once_and_never_for_another(positions):
     assert reads == [b"red", b"blue"]
     assert first.tokens == again.tokens != other.tokens
     assert (other.usage.cached_tokens, again.usage.cached_tokens) == (5, 311)
+
+
+def test_a_client_that_trims_replies_still_hits_the_cache():
+    model, history = scripted([" " + "x" * 300 + "\n", ""]), []
+    resend(model, history, "1")
+    history[-1]["content"] = history[-1]["content"].strip()
+    assert evaluated(resend(model, history, "2")) == 1 + FRAMING

@@ -6,6 +6,7 @@ from fakes import evaluated
 
 import rabbet
 from rabbet.testing import scripted
+from rabbet.testing._models import CHATML
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -111,3 +112,20 @@ def test_format_1_opens_whole(tmp_path, edit):
     chat.save(tmp_path / "new", cache=False)
     assert json.loads((tmp_path / "new").read_text()) == json.loads(original)
     assert chat.messages[1].images[0].media_type == "image/gif"
+
+
+def test_the_cache_is_saved_for_the_options_last_used_and_while_a_reply_is_written(tmp_path):
+    template = "{{ mood }}" + CHATML
+    options = {"template_variables": {"mood": "calm"}}
+    chat = scripted(["Hi", "long " * 2000], chat_template=template).chat(system="s" * 600)
+    chat.send("Hello", **options)
+    with chat.stream("More", **options) as stream:
+        next(stream)
+        chat.save(tmp_path / "chat")
+    assert evaluated(scripted([""], chat_template=template).load_chat(tmp_path / "chat").send("Go", **options)) < 30
+
+
+@pytest.mark.parametrize("path", ["~nobody-at-all/chat", "a\0b", "."])
+def test_a_path_that_cannot_hold_a_chat_is_named(saved, path):
+    with pytest.raises(rabbet.InvalidRequest, match="cannot save"):
+        saved[0].save(path)

@@ -188,3 +188,21 @@ def test_going_back_two_turns_does_not_reread_the_chat(warm, assert_as_if_cold):
     reply = chat.send("Again?", **OPTIONS)
     assert read(reply) < 200
     assert_as_if_cold(chat, reply)
+
+
+def test_a_chat_saved_after_undo_keeps_its_cache(warm, load, assert_as_if_cold, tmp_path):
+    chat = warm.chat(messages=history(3))
+    chat.send("One", **OPTIONS), chat.send("Two", **OPTIONS), chat.undo()
+    chat.save(tmp_path / "chat")
+    with load() as model:
+        chat = model.load_chat(tmp_path / "chat")
+        reply = chat.send("Three", **OPTIONS)
+    assert read(reply) < 60
+    assert_as_if_cold(chat, reply)
+
+
+def test_turns_are_found_in_a_template_without_end_tokens(load):
+    with load(chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}assistant: ") as model:
+        chat, other = (model.chat(system=words(1, 600)) for _ in range(2))
+        chat.send(words(2, 300), **OPTIONS), chat.send("Red?", **OPTIONS), chat.undo()
+        assert read(chat.send("Blue?", **OPTIONS)) < 40 and read(other.send("Hello", **OPTIONS)) < 40

@@ -30,15 +30,17 @@ class InvalidRequest(RabbetError):
 
 
 class ContextOverflow(RabbetError):
-    """The prompt leaves no room for a reply."""
+    """The prompt leaves no room for a reply. One that is far too long is only estimated, to refuse it quickly."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
-        super().__init__(prompt_tokens, context)
+    def __init__(self, prompt_tokens: int, context: int, estimated: bool = False) -> None:
+        super().__init__(prompt_tokens, context, estimated)
         self.prompt_tokens = prompt_tokens
         self.context = context
+        self._about = "about " if estimated else ""
 
     def __str__(self) -> str:
-        return f"the prompt has {self.prompt_tokens} tokens, which leaves no room in a context of {self.context}"
+        count = f"{self._about}{self.prompt_tokens}"
+        return f"the prompt has {count} tokens, which leaves no room in a context of {self.context}"
 
 
 class InvalidOutput(RabbetError):

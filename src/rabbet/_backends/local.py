@@ -7,7 +7,7 @@ from rabbet._backends.backend import Turn
 from rabbet._backends.listener import ReplyListener
 from rabbet._backends.mailbox import Mailbox
 from rabbet._backends.memory import ReplyMemory
-from rabbet._backends.overflow import fit
+from rabbet._backends.overflow import boundaries, fit
 from rabbet._backends.prompts import Prompter, Sight, Tokenized
 from rabbet._constraints.matcher import Matcher, Matchers
 from rabbet._dialects.grammar import turn_grammar
@@ -53,6 +53,7 @@ class LocalBackend:
             max_tokens=options.max_tokens,
             logprobs=options.logprobs,
             matcher=self._matcher(turn, channels),
+            boundaries=boundaries(self._prompter, fitted) if self._engine.runtime.capacity.needs_checkpoints else (),
             window_head=fitted.head,
         )
         self._encode_pictures(fitted.prompt, mailbox)

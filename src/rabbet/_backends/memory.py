@@ -1,6 +1,7 @@
 """Remembers recent replies, so that a history which a client sends back gives the prompt that is in the cache.
 
-On the way through a client a history loses its date, the schema that was shown, and the order of calls' arguments.
+On the way through a client a history loses its date, the schema that was shown, the order of calls' arguments,
+and often the whitespace around a reply.
 """
 
 import hashlib
@@ -20,6 +21,7 @@ MAX_CHARACTERS = 16 << 20
 class _Note:
     now: datetime
     preamble: str
+    padding: tuple[str, str]  # the whitespace around the text
     calls: tuple[ToolCall, ...]
     size: int
 
@@ -34,7 +36,9 @@ class ReplyMemory:
         *_, key = _keys(messages)
         preamble = next((message._preamble for message in reversed(messages) if message.role == "user"), "")
         calls = messages[-1].tool_calls
-        note = _Note(now, preamble, calls, len(preamble) + len(repr(calls)))
+        text = messages[-1].text
+        before, _, after = text.partition(text.strip()) if text.strip() else (text, "", "")
+        note = _Note(now, preamble, (before, after), calls, len(preamble + before + after) + len(repr(calls)))
         with self._lock:
             self._size += note.size - (self._notes.pop(key).size if key in self._notes else 0)
             self._notes[key] = note
@@ -48,7 +52,12 @@ class ReplyMemory:
                 asked = index
             elif note := self._use(key):
                 now = note.now
-                recalled[index] = replace(message, tool_calls=tuple(map(_as_written, message.tool_calls, note.calls)))
+                content = (
+                    message.text.strip().join(note.padding) if isinstance(message.content, str) else message.content
+                )
+                recalled[index] = replace(
+                    message, content=content, tool_calls=tuple(map(_as_written, message.tool_calls, note.calls))
+                )
                 if asked is not None and note.preamble:
                     recalled[asked] = replace(messages[asked], _preamble=note.preamble)
         return recalled, now

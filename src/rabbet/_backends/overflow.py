@@ -2,51 +2,64 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, takewhile
+from itertools import accumulate
 
 from rabbet._backends.backend import Turn
-from rabbet._backends.prompts import MAX_CHARACTERS_PER_TOKEN, Prompter, Tokenized
+from rabbet._backends.prompts import Prompter, Tokenized
 from rabbet._engine.window import slide
-from rabbet._errors import InvalidRequest
+from rabbet._errors import ContextOverflow, InvalidRequest
 from rabbet._events import Dropped
 from rabbet._messages import Message
 
 _SINKS = 4  # models lean on their very first tokens, whatever those say
+_NEAR = 8  # contexts
 _FRAMING = 4  # about what a template adds to a message
 
 
 @dataclass(frozen=True)
 class Fitted:
+    turn: Turn  # without the messages that were dropped
     prompt: Tokenized
     dropped: Dropped = field(default_factory=Dropped)
     head: int | None = None  # the tokens that a sliding window keeps
 
 
 def fit(prompter: Prompter, turn: Turn) -> Fitted:
-    """A policy leaves the reply `max_tokens` of room, or a quarter of the context if that is less or not given."""
-    reserve = min(turn.options.max_tokens or prompter.context, max(1, prompter.context // 4))
+    """A policy leaves a quarter of the context to the reply. Going by `max_tokens` would move the cut between turns."""
+    limit = prompter.context - max(1, prompter.context // 4)
     if turn.overflow == "drop_turns":
-        return _drop_turns(prompter, turn, prompter.context - reserve)
+        return _drop_turns(prompter, turn, limit, step=prompter.context // 4)
     if turn.overflow == "slide":
-        return _slide(prompter, turn, prompter.context - reserve)
-    return Fitted(prompter.tokenize(turn))
+        return _slide(prompter, turn, limit)
+    return Fitted(turn, prompter.tokenize(turn))
 
 
-def _drop_turns(prompter: Prompter, turn: Turn, limit: int) -> Fitted:
+def boundaries(prompter: Prompter, fitted: Fitted) -> list[int]:
+    """Where later prompts are likely to part from this one: after the system message, and at the last user message."""
+    if fitted.head is not None and fitted.dropped:
+        return [fitted.head]
+    users = [index for index, message in enumerate(fitted.turn.messages) if message.role == "user"]
+    return [prompter.shared_length(fitted.turn, fitted.prompt.tokens, index) for index in {*users[:1], *users[-1:]}]
+
+
+def _drop_turns(prompter: Prompter, turn: Turn, limit: int, *, step: int) -> Fitted:
     messages = turn.messages
-    sizes = [len(prompter.vocabulary.encode(m.text.encode(errors="replace"))) for m in messages]
+    sizes = [prompter.size_of(message) for message in messages]
 
-    def prompt_from(cut: int) -> Tokenized:
-        return prompter.tokenize(replace(turn, messages=(*filter(_instructs, messages[:cut]), *messages[cut:])))
+    def kept_from(cut: int) -> Turn:
+        return replace(turn, messages=(*filter(_instructs, messages[:cut]), *messages[cut:]))
 
     def fits(cut: int) -> bool:
-        surely_not = sum(len(message.text) for message in messages[cut:]) > MAX_CHARACTERS_PER_TOKEN * limit
-        return not surely_not and len(prompt_from(cut).tokens) <= limit
+        try:
+            return len(prompter.tokenize(kept_from(cut)).tokens) <= limit
+        except ContextOverflow:
+            return False
 
-    cuts = _cuts(messages, sizes, max(1, prompter.context // 4))
+    cuts = _cuts(messages, sizes, max(1, step))
     cut = cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]
     lost = [index for index in range(cut) if not _instructs(messages[index])]
-    return Fitted(prompt_from(cut), Dropped(tuple(messages[i] for i in lost), sum(sizes[i] for i in lost)))
+    dropped = Dropped(tuple(messages[index] for index in lost), sum(sizes[index] for index in lost))
+    return Fitted(kept_from(cut), prompter.tokenize(kept_from(cut)), dropped)
 
 
 def _cuts(messages: tuple[Message, ...], sizes: list[int], step: int) -> list[int]:
@@ -64,21 +77,19 @@ def _cuts(messages: tuple[Message, ...], sizes: list[int], step: int) -> list[in
 
 
 def _slide(prompter: Prompter, turn: Turn, limit: int) -> Fitted:
-    prompt = prompter.tokenize(turn)
+    # Turns that lie far outside the window go whole, so that the history can grow without end.
+    near = _drop_turns(prompter, turn, _NEAR * prompter.context, step=_NEAR * prompter.context // 2)
+    turn, prompt = near.turn, near.prompt
     opening = next((index for index, message in enumerate(turn.messages) if not _instructs(message)), 0)
-    # The head is what the prompt begins with whatever is said: the system message and the template's framing.
-    probes = [replace(turn, messages=(*turn.messages[:opening], Message("user", text))) for text in "AB"]
-    columns = zip(prompt.tokens, *(prompter.tokenize(probe).tokens for probe in probes), strict=False)
-    head = max(
-        sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns)), min(_SINKS, prompter.context // 4)
-    )
+    head = max(prompter.shared_length(turn, prompt.tokens, opening), min(_SINKS, prompter.context // 4))
     while head < len(prompt.tokens) and prompt.tokens[head - 1] < 0 and prompt.tokens[head] < 0:
         head += 1
     if head > prompter.context // 2:
         cause = f"the system message takes {head} tokens, more than half of a context of {prompter.context}"
         raise InvalidRequest(f"{cause}, which leaves a window no room to slide", "overflow")
     tokens = slide(prompt.tokens, head, limit, prompter.context)
-    return Fitted(replace(prompt, tokens=tokens), Dropped(tokens=len(prompt.tokens) - len(tokens)), head)
+    dropped = replace(near.dropped, tokens=near.dropped.tokens + len(prompt.tokens) - len(tokens))
+    return Fitted(turn, replace(prompt, tokens=tokens), dropped, head)
 
 
 def _instructs(message: Message) -> bool:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, takewhile
 
 from rabbet._backends.backend import Turn
 from rabbet._engine.pictures import Picture, stand_ins
-from rabbet._errors import InvalidRequest, TemplateError, Unsupported
+from rabbet._errors import ContextOverflow, TemplateError, Unsupported
 from rabbet._messages import Image, Message
 from rabbet._prompt import Prompt
 from rabbet._templates.template import Conversation, Template
@@ -16,6 +18,8 @@ Sight = Callable[[Image], Sequence[int | Picture]]
 # Far more than text needs, so a prompt past this is refused without the time that tokenising it would take.
 MAX_CHARACTERS_PER_TOKEN = 64
 MIN_PROMPT_LIMIT = 1 << 20
+_CHARACTERS_PER_TOKEN = 4
+_COUNTED_IMAGES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -24,33 +28,57 @@ class Tokenized:
     pictures: dict[int, Picture]  # by their first stand-in
 
 
-@dataclass(frozen=True)
 class Prompter:
-    vocabulary: Vocabulary
-    template: Template | None
-    context: int
-    see: Sight | None = None
+    def __init__(self, vocabulary: Vocabulary, template: Template | None, context: int, see: Sight | None) -> None:
+        self.vocabulary = vocabulary
+        self.template = template
+        self.context = context
+        self.max_characters = max(MIN_PROMPT_LIMIT, MAX_CHARACTERS_PER_TOKEN * context)
+        self.see = see
+        self._cells: dict[bytes, int] = {}  # by image, so that one which has been dropped is not prepared again
 
     def tokenize(self, turn: Turn) -> Tokenized:
-        size = len(turn.raw.text) if turn.raw else sum(len(m.text) + len(m.reasoning) for m in turn.messages)
-        if size > max(MIN_PROMPT_LIMIT, MAX_CHARACTERS_PER_TOKEN * self.context):
-            raise InvalidRequest(
-                f"the prompt has {size} characters, far beyond a context of {self.context} tokens", "messages"
-            )
+        size = len(turn.raw.text) if turn.raw else sum(len(_all_text(message)) for message in turn.messages)
+        if size > self.max_characters:
+            raise ContextOverflow(size // _CHARACTERS_PER_TOKEN, self.context, estimated=True)
+        images = [image for message in turn.messages for image in message.images]
+        for count, cells in enumerate(accumulate(map(self._cells_of, images)), 1):
+            if cells > 2 * self.context:  # before all their pixels are held at once
+                raise ContextOverflow(cells * len(images) // count, self.context, estimated=True)
         pictures: dict[int, Picture] = {}
+        return Tokenized(self.vocabulary.tokenize(self._render(turn), partial(self._look_at, pictures)), pictures)
 
-        def look_at(image: Image) -> list[int]:
-            assert self.see
-            tokens: list[int] = []
-            for part in self.see(image):
-                if isinstance(part, int):
-                    tokens.append(part)
-                else:
-                    tokens += (cells := stand_ins(part))
-                    pictures[cells[0]] = part
-            return tokens
+    def size_of(self, message: Message) -> int:
+        """Its tokens, without the template's framing."""
+        text = _all_text(message)
+        tokens = (
+            len(self.vocabulary.encode(text.encode(errors="replace"))) if len(text) < self.max_characters else len(text)
+        )
+        return tokens + sum(map(self._cells_of, message.images))
 
-        return Tokenized(self.vocabulary.tokenize(self._render(turn), look_at), pictures)
+    def shared_length(self, turn: Turn, tokens: list[int], index: int) -> int:
+        """How much of the prompt stays the same whatever a user says in place of the message at `index`."""
+        probes = (replace(turn, messages=(*turn.messages[:index], Message("user", text))) for text in "AB")
+        columns = zip(tokens, *(self.tokenize(probe).tokens for probe in probes), strict=False)
+        return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+
+    def _cells_of(self, image: Image) -> int:
+        if (cells := self._cells.get(image._digest)) is None:
+            if len(self._cells) > _COUNTED_IMAGES:
+                self._cells.clear()
+            cells = self._cells[image._digest] = len(self._look_at({}, image)) if self.see else 0
+        return cells
+
+    def _look_at(self, pictures: dict[int, Picture], image: Image) -> list[int]:
+        assert self.see
+        tokens: list[int] = []
+        for part in self.see(image):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                tokens += (cells := stand_ins(part))
+                pictures[cells[0]] = part
+        return tokens
 
     def _render(self, turn: Turn) -> Prompt:
         if raw := turn.raw:
@@ -69,6 +97,11 @@ class Prompter:
             variables=turn.options.template_variables,
         )
         return self.template.render(conversation)
+
+
+def _all_text(message: Message) -> str:
+    calls = (f"{call.name}{call.arguments}" for call in message.tool_calls)
+    return "".join([message._preamble, message.text, *message.channels.values(), *calls])
 
 
 def _with_preamble(message: Message) -> Message:

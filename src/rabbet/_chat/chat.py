@@ -17,7 +17,7 @@ from rabbet._chat.reply import Reply, T
 from rabbet._chat.setup import Setup
 from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
-from rabbet._errors import BackendError, InvalidRequest, TemplateError, Unsupported
+from rabbet._errors import InvalidRequest, RabbetError
 from rabbet._images import read_image
 from rabbet._messages import Message
 from rabbet._options import AnswerArguments, Options, SendArguments
@@ -31,6 +31,7 @@ class Chat:
         self._backend = backend
         self._messages = list(messages)
         self._setup = setup
+        self._options = Options()  # the last turn's, which can shape the whole prompt
         self._exchange: weakref.ref[Exchange] | None = None  # weak, so that a dropped stream frees the chat
         self._changing = threading.Lock()
 
@@ -95,7 +96,9 @@ class Chat:
 
     def fork(self) -> "Chat":
         """A chat with the same history, which goes its own way. What both have read is shared."""
-        return Chat(self._backend, self._messages, self._setup)
+        fork = Chat(self._backend, self._messages, self._setup)
+        fork._options = self._options
+        return fork
 
     def undo(self) -> list[Message]:
         """Removes the last user message and all that follows it, and returns them."""
@@ -112,6 +115,7 @@ class Chat:
             self._check_idle()
             roles = [message.role in ("system", "developer") for message in self._messages]
             self._messages = self._messages[: [*roles, False].index(False)]
+            self._setup = replace(self._setup, shown=None)
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
         """With `cache`, the file also holds the model's state, so that loading it rereads nothing."""
@@ -131,7 +135,7 @@ class Chat:
             if not known and not added:
                 raise InvalidRequest("there is no message to answer", "messages")
             turn = self._turn([*known, *added], schema, options)
-            self._setup = replace(self._setup, now=turn.now)
+            self._setup, self._options = replace(self._setup, shown=turn.now), options
             exchange = Exchange(self._backend, turn, len(known), partial(self._commit, turn.now))
             self._exchange = weakref.ref(exchange)
         return Stream(exchange)
@@ -140,11 +144,13 @@ class Chat:
         if schema and options.include_schema_in_prompt:
             # It leads the last user message: earlier turns stay cached, and jobs that differ in their text share it.
             index = _last_user(messages) or 0
+            if messages[index].role == "assistant":
+                messages.insert(0, Message("system"))
             messages[index] = replace(messages[index], _preamble=schema._instruction())
         setup = self._setup
         return Turn(
             messages=tuple(messages),
-            now=setup.now or datetime.now(),
+            now=setup.now or setup.shown or datetime.now(),
             options=options,
             schema=schema,
             channels=setup.channels,
@@ -159,8 +165,8 @@ class Chat:
         if messages:
             following = [Message("user", "?")] if messages[-1].role == "assistant" else []
             try:
-                self._backend.write_cache(self._turn([*messages, *following], None, Options()), file)
-            except (BackendError, InvalidRequest, TemplateError, Unsupported):
+                self._backend.write_cache(self._turn([*messages, *following], None, self._options), file)
+            except RabbetError:
                 return  # the messages are worth saving even if the model is closed, or could not answer them
 
     def _check_idle(self) -> None:

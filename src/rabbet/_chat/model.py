@@ -40,7 +40,7 @@ class Model:
             raise InvalidRequest(f"system must be a string, not {type(system).__name__}", "system")
         opening = [] if system is None else [Message("system", system)]
         history, shown = self._backend.recall(opening + from_openai(messages))
-        return Chat(self._backend, history, Setup(channels=tuple(channels), overflow=overflow, now=now or shown))
+        return Chat(self._backend, history, Setup(channels=tuple(channels), overflow=overflow, now=now, shown=shown))
 
     def load_chat(self, path: str | os.PathLike[str]) -> Chat:
         """Opens what `Chat.save` wrote, with this model or any other."""

@@ -15,7 +15,8 @@ MAX_CHANNELS = 32
 class Setup:
     channels: tuple[Channel, ...] = ()
     overflow: Overflow = "error"
-    now: datetime | None = None  # held from the first turn on, or the cached prompt would go stale at midnight
+    now: datetime | None = None  # the caller's
+    shown: datetime | None = None  # held from the first turn on, or the cached prompt would go stale at midnight
 
     def __post_init__(self) -> None:
         check_choice("overflow", self.overflow, get_args(Overflow))

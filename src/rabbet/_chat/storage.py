@@ -15,19 +15,21 @@ from rabbet._errors import InvalidRequest
 from rabbet._messages import Channel, Message
 
 FORMAT = 1
+_PATH_ERRORS = (OSError, RuntimeError, ValueError)  # the last two for an unknown ~user and a NUL
 
 
 def write_chat(path: Path, messages: Sequence[Message], setup: Setup, write_cache: Callable[[BinaryIO], None]) -> None:
     """Whatever happens, `path` holds either all of the old chat or all of the new one."""
     record = {
         "rabbet_chat": FORMAT,
-        "now": setup.now and setup.now.isoformat(),
+        "now": (now := setup.now or setup.shown) and now.isoformat(),
         "overflow": setup.overflow,
         "channels": [asdict(channel) for channel in setup.channels],
         "messages": [to_openai(m) | ({"preamble": m._preamble} if m._preamble else {}) for m in messages],
     }
-    target = path.expanduser().resolve()
     try:
+        if (target := path.expanduser().resolve()).exists() and not target.is_file():
+            raise InvalidRequest(f"cannot save the chat to {path}: it is not a regular file", "path")
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name:.100}.") as folder:
             with (draft := Path(folder, "chat")).open("wb") as file:
                 file.write(json.dumps(record).encode() + b"\n")
@@ -36,8 +38,8 @@ def write_chat(path: Path, messages: Sequence[Message], setup: Setup, write_cach
                 os.fsync(file.fileno())
             draft.chmod(target.stat().st_mode if target.is_file() else 0o600)
             draft.replace(target)
-    except OSError as error:
-        raise InvalidRequest(f"cannot save the chat to {path}: {error.strerror}", "path") from error
+    except _PATH_ERRORS as error:
+        raise InvalidRequest(f"cannot save the chat to {path}: {getattr(error, 'strerror', error)}", "path") from error
 
 
 def read_chat(path: Path, read_cache: Callable[[BinaryIO], None]) -> tuple[list[Message], Setup]:
@@ -45,8 +47,8 @@ def read_chat(path: Path, read_cache: Callable[[BinaryIO], None]) -> tuple[list[
         with path.expanduser().open("rb") as file:
             chat = _parse(file.readline(), path)
             read_cache(file)
-    except OSError as error:
-        raise InvalidRequest(f"cannot read the chat {path}: {error.strerror}", "path") from error
+    except _PATH_ERRORS as error:
+        raise InvalidRequest(f"cannot read the chat {path}: {getattr(error, 'strerror', error)}", "path") from error
     return chat
 
 
@@ -69,5 +71,5 @@ def _from_record(record: Any) -> tuple[list[Message], Setup]:
     return messages, Setup(
         channels=tuple(Channel(**channel) for channel in record["channels"]),
         overflow=record["overflow"],
-        now=record["now"] and datetime.fromisoformat(record["now"]),
+        shown=record["now"] and datetime.fromisoformat(record["now"]),
     )

@@ -10,7 +10,7 @@ from rabbet._engine.snapshot import Snapshot
 from rabbet._engine.transcript import Transcript, spell_all
 
 MAX_IDLE = 256
-MAX_CHECKPOINTS = 6  # for each sequence
+MAX_CHECKPOINTS = 8  # for each sequence
 
 
 @dataclass(frozen=True)
@@ -124,16 +124,19 @@ class Cache:
 
     def snapshot(self, prompt: Transcript) -> Snapshot | None:
         """The state that `prompt` would start from, and nothing of any other conversation's."""
-        match = max((self._match(entry, prompt) for entry in self.idle), key=lambda m: m.covered, default=Match())
+        match = self.find(prompt)
         if not (source := match.source):
             return None
-        self.park_idle(keep_in_place=source)
+        self.park_idle()
+        runtime, kept = self._runtime, self.transcribe(source.transcript.tokens[: match.kept])
         if not self._capacity.needs_checkpoints:
-            blocks = trimmed(self._runtime, source.transcript, clip(source.blocks, match.kept))
-            return Snapshot(source.transcript.tokens[: blocks[-1].end], blocks, {}, 0) if blocks else None
-        if match.kept < source.reply_from:
-            return None
-        return Snapshot(source.transcript.tokens[:], source.blocks, dict(source.checkpoints), source.reply_from)
+            blocks = clip(source.blocks, match.kept)
+            blocks = trimmed(runtime, kept, blocks if source.slot is None else park(runtime, source.slot, kept, blocks))
+            return Snapshot(kept.tokens[: blocks[-1].end], blocks, {}, 0) if blocks else None
+        copy = Entry(kept, slot=(scratch := self._capacity.slots))
+        blocks = park(runtime, scratch, kept, []) if self._resume(copy, source, match.kept) else []
+        runtime.rewind(scratch, 0)
+        return Snapshot(kept.tokens, blocks, copy.checkpoints, min(source.reply_from, match.kept)) if blocks else None
 
     def adopt(self, snapshot: Snapshot) -> None:
         entry = Entry(self.transcribe(snapshot.tokens), len(snapshot.tokens), reply_from=snapshot.reply_from)

@@ -42,6 +42,7 @@ class Request:
     max_tokens: int | None = None
     logprobs: int | None = None
     matcher: Matcher | None = None
+    boundaries: Tokens[int] = ()  # lengths of the prompt at which a checkpoint would pay
     window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start
 
 
@@ -207,8 +208,10 @@ class Sequence:
         return min(self._runtime.capacity.context - len(self.entry.transcript), self._max_tokens - self._written)
 
     def _plan_checkpoints(self) -> None:
-        """Turns end in a token that ends replies, whatever the template, and the next prompt diverges after one."""
-        tokens = self.entry.transcript.tokens
-        turns = [index + 1 for index, token in enumerate(tokens[:-1]) if token in self._runtime.vocabulary.ends]
+        """Also after the last end token, since templates rewrite what follows it, and for a regenerated reply."""
+        tokens, ends = self.entry.transcript.tokens, self._runtime.vocabulary.ends
+        turns = [index + 1 for index, token in enumerate(tokens[:-1]) if token in ends]
         self.entry.reply_from = turns[-1] if turns else len(tokens) - 1
-        self.boundaries = sorted({*turns[:1], *turns[-2:], len(tokens) - 1} - {0})
+        # The cached part may be split into another number of tokens than the request's.
+        asked = (length + len(tokens) - len(self.request.prompt) for length in self.request.boundaries)
+        self.boundaries = sorted(n for n in {*asked, *turns[-1:], len(tokens) - 1} if 0 < n < len(tokens))

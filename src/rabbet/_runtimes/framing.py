@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _EDGES = {"low": 448, "auto": 896, "high": 4096}
 _SHORTEST_EDGE = 32
 _WIDEST_RATIO = 64
+_STRETCH = 0.25  # of a tile: an edge that falls short of another tile by more is shrunk instead
 _AROUND = "<fake_token_around_image>"
 
 
@@ -52,7 +53,7 @@ class Idefics(Framing):
         from PIL.Image import Resampling
 
         tile = self.tile
-        columns, rows = (max(1, round(edge / tile)) for edge in pixels.size)
+        columns, rows = (max(1, int(edge / tile + _STRETCH)) for edge in pixels.size)
         if columns * rows > 1:
             grid = pixels.resize((columns * tile, rows * tile), Resampling.LANCZOS)
             for row in range(rows):

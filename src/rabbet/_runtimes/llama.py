@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,6 @@ _MAX_OUTPUTS = 64
 
 class LlamaRuntime:
     def __init__(self, paths: Sequence[Path], options: LoadOptions, projector: Path | None = None) -> None:
-        self._files = [*paths, *filter(None, [projector])]
         model_bytes = sum(path.stat().st_size for path in paths)
         gpu_layers = _gpu_layers(paths, model_bytes, options.gpu_layers)
         with ExitStack() as resources:
@@ -45,6 +43,9 @@ class LlamaRuntime:
             if self.projector:
                 resources.callback(self.projector.close)
             self.cache_type = options.cache_type or "f16"
+            # Now, since the files may be replaced or deleted while the model is loaded.
+            files = sample_digest([*paths, *filter(None, [projector])])
+            self.fingerprint = f"llama-cpp-python {version('llama-cpp-python')} {self.cache_type} {files}"
             self.capacity = _capacity(self.weights, options, self.cache_type, model_bytes, gpu_layers)
             self._largest_batch = max(self.capacity.batch, self.projector.min_batch if self.projector else 0)
             self._context = self._new_context()
@@ -53,10 +54,6 @@ class LlamaRuntime:
             self._batch = llama.llama_batch_init(self.capacity.batch, 0, 1)
             resources.callback(llama.llama_batch_free, self._batch)
             self._resources = resources.pop_all()
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return f"llama-cpp-python {version('llama-cpp-python')} {self.cache_type} {sample_digest(self._files)}"
 
     def read_picture(self, slot: int, position: int, picture: Picture) -> None:
         assert self.projector
@@ -113,9 +110,8 @@ class LlamaRuntime:
     def _new_context(self) -> Any:
         capacity = self.capacity
         params = llama.llama_context_default_params()
-        params.n_ctx = max(
-            capacity.cells + BLOCK, self._largest_batch
-        )  # a parked block is restored whole, and then trimmed
+        # A parked block is restored whole, and then trimmed.
+        params.n_ctx = max(capacity.cells + BLOCK, self._largest_batch)
         params.n_batch = params.n_ubatch = self._largest_batch
         params.n_outputs_max = capacity.outputs
         params.n_seq_max = capacity.slots + 1

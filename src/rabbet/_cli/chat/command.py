@@ -15,6 +15,7 @@ from rabbet._options import AnswerArguments, Options, Overflow
 def chat(
     loading: Loading,
     schema: Annotated[Path | None, typer.Option(help="A JSON Schema file that replies must fit.")] = None,
+    schema_in_prompt: Annotated[bool, typer.Option(help="Show the model the schema.")] = True,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
@@ -29,6 +30,7 @@ def chat(
     from rabbet._cli.chat.screen import Screen
 
     options: AnswerArguments = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    options["include_schema_in_prompt"] = schema_in_prompt
     Options.of(options)  # a flag cannot be mended from inside the chat, so it is checked first
     compiled = None if schema is None else rabbet.Schema(schema)
     conversation = Conversation(loading.load(), Screen(), options, system=system, schema=compiled, overflow=overflow)
