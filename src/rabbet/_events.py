@@ -3,9 +3,9 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from rabbet._messages import Message
+from rabbet._messages import Message, ToolCall
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,7 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # the part of the prompt that did not have to be read
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # the part of the completion that was reasoning
     forced_tokens: int = 0  # the part of the completion that the grammar dictated
     drafted_tokens: int = 0  # the part of the completion that was guessed ahead and confirmed
 
@@ -54,12 +55,47 @@ class ChannelDelta:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCallStart:
+    index: int  # counts the reply's calls from 0
+    id: str
+    name: str
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    index: int
+    text: str  # a piece of the arguments as JSON, whatever the model's own syntax
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallEnd:
+    index: int
+    call: ToolCall
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    call: ToolCall
+    text: str  # as the model is shown it
+    _: KW_ONLY
+    failed: bool = False  # the call was denied, its arguments were refused, or the function raised
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     reason: FinishReason
     usage: Usage
     _: KW_ONLY
     dropped: Dropped = field(default_factory=Dropped)
+    relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that were not enforced, each as "name: /path"
     logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event
 
 
-Event = TextDelta | ChannelDelta | Finish
+Written = TextDelta | ChannelDelta | ToolCallStart | ToolCallDelta | ToolCallEnd  # what a model's tokens give
+Event = Written | ToolResult | Finish

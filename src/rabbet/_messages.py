@@ -40,10 +40,25 @@ class Image:
 
 
 @dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any]  # a JSON Schema of an object
+    description: str = ""
+    strict: bool = False  # whether a schema that cannot be enforced whole is an error
+
+    def _as_openai(self) -> dict[str, Any]:
+        described = {"description": self.description} if self.description else {}
+        return {"type": "function", "function": {"name": self.name, **described, "parameters": self.parameters}}
+
+
+@dataclass(frozen=True)
 class ToolCall:
     id: str
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, Any]  # empty unless the call is complete
+    _: KW_ONLY
+    complete: bool = True  # False if the reply was cut inside it
+    text: str = field(default="", repr=False, compare=False)  # the arguments as they streamed: JSON, as far as it got
 
 
 Part = str | Image

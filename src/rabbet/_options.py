@@ -57,7 +57,9 @@ class CompleteArguments(SamplingArguments, total=False):
 
 class AnswerArguments(SamplingArguments, total=False):
     include_schema_in_prompt: bool | None
-    thinking: bool | None
+    thinking: bool | int | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     template_variables: Mapping[str, Any] | None
     keep_partial: bool | None
 
@@ -101,7 +103,9 @@ class Options:
     logprobs: int | None = None  # how many alternatives each token gets; None for no logprobs at all
     stop: tuple[str, ...] = ()
     include_schema_in_prompt: bool = True
-    thinking: bool | None = None
+    thinking: bool | int | None = None  # a number is a budget of tokens
+    tool_choice: str = "auto"  # or "none", "required", or a tool's name
+    parallel_tool_calls: bool = True
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     keep_partial: bool = False
 
@@ -109,7 +113,8 @@ class Options:
         check_count("max_tokens", self.max_tokens, 1)
         check_count("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
         check_flag("include_schema_in_prompt", self.include_schema_in_prompt)
-        check_flag("thinking", False if self.thinking is None else self.thinking)
+        check_count("thinking", None if isinstance(self.thinking, bool) else self.thinking, 0)
+        check_flag("parallel_tool_calls", self.parallel_tool_calls)
         check_flag("keep_partial", self.keep_partial)
         if not isinstance(self.template_variables, Mapping):
             raise InvalidRequest("template_variables must map names to values", "template_variables")
@@ -124,6 +129,7 @@ class Options:
         )
         if isinstance(given.get("logprobs"), bool):
             given["logprobs"] = 0 if given["logprobs"] else None
+        given["tool_choice"] = _tool_choice(given.get("tool_choice", "auto"))
         return cls(sampling=sampling, stop=_stop_strings(given.pop("stop", ())), **given)
 
 
@@ -157,3 +163,12 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
     if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stops):
         raise InvalidRequest(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters", "stop")
     return tuple(stops)
+
+
+def _tool_choice(choice: object) -> str:
+    match choice:
+        case str():
+            return choice
+        case {"type": "function", "function": {"name": str(name)}} if name not in ("auto", "none", "required"):
+            return name
+    raise InvalidRequest("tool_choice must be auto, none, required, or name a function", "tool_choice")

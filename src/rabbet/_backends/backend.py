@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import BinaryIO, Protocol
 
 from rabbet._backends.mailbox import Mailbox
-from rabbet._messages import Channel, Message
+from rabbet._messages import Channel, Message, Tool
 from rabbet._options import Options, Overflow
 from rabbet._schemas.schema import Schema
 
@@ -25,6 +25,7 @@ class Turn:
     options: Options
     schema: Schema | None = None
     channels: tuple[Channel, ...] = ()
+    tools: tuple[Tool, ...] = ()
     overflow: Overflow = "error"
 
     @property
