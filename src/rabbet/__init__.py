@@ -17,7 +17,19 @@ from rabbet._errors import (
     TemplateError,
     Unsupported,
 )
-from rabbet._events import ChannelDelta, Dropped, Event, Finish, Logprob, TextDelta, Usage
+from rabbet._events import (
+    ChannelDelta,
+    Dropped,
+    Event,
+    Finish,
+    Logprob,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallEnd,
+    ToolCallStart,
+    ToolResult,
+    Usage,
+)
 from rabbet._messages import Channel, Image, Message, ToolCall
 
 __all__ = [
@@ -44,6 +56,10 @@ __all__ = [
     "TemplateError",
     "TextDelta",
     "ToolCall",
+    "ToolCallDelta",
+    "ToolCallEnd",
+    "ToolCallStart",
+    "ToolResult",
     "Unsupported",
     "Usage",
     "load",

@@ -154,6 +154,7 @@ class Chat:
             options=options,
             schema=schema,
             channels=setup.channels,
+            tools=setup.tools,
             overflow=setup.overflow,
         )
 

@@ -61,6 +61,8 @@ class Exchange:
             channels=answer.channels,
             finish_reason=finish.reason,
             usage=finish.usage,
+            tool_calls=tuple(self._fold.calls),
+            relaxed=finish.relaxed,
             dropped=finish.dropped,
             logprobs=tuple(self._fold.logprobs),
             new_messages=tuple(self._committed[self._known - bool(self._turn.prefill) :]),

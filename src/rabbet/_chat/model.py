@@ -8,6 +8,7 @@ from typing import Any, Self, Unpack, overload
 
 from rabbet._backends.backend import Backend, RawText, Turn
 from rabbet._chat.chat import Chat
+from rabbet._chat.declarations import read_declaration
 from rabbet._chat.exchange import Exchange
 from rabbet._chat.openai import from_openai
 from rabbet._chat.reply import Reply, T
@@ -31,6 +32,7 @@ class Model:
         *,
         system: str | None = None,
         messages: Iterable[Mapping[str, Any] | Message] = (),
+        tools: Iterable[Mapping[str, Any]] = (),
         channels: Iterable[Channel] = (),
         overflow: Overflow = "error",
         now: datetime | None = None,
@@ -40,7 +42,9 @@ class Model:
             raise InvalidRequest(f"system must be a string, not {type(system).__name__}", "system")
         opening = [] if system is None else [Message("system", system)]
         history, shown = self._backend.recall(opening + from_openai(messages))
-        return Chat(self._backend, history, Setup(channels=tuple(channels), overflow=overflow, now=now, shown=shown))
+        declared = tuple(read_declaration(tool, f"tools[{index}]") for index, tool in enumerate(tools))
+        setup = Setup(channels=tuple(channels), tools=declared, overflow=overflow, now=now, shown=shown)
+        return Chat(self._backend, history, setup)
 
     def load_chat(self, path: str | os.PathLike[str]) -> Chat:
         """Opens what `Chat.save` wrote, with this model or any other."""

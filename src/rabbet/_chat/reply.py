@@ -8,8 +8,8 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from rabbet._errors import InvalidOutput
-from rabbet._events import ChannelDelta, Dropped, Event, FinishReason, Logprob, TextDelta, Usage
-from rabbet._messages import REASONING, Message
+from rabbet._events import ChannelDelta, Dropped, Event, FinishReason, Logprob, TextDelta, ToolCallEnd, Usage
+from rabbet._messages import REASONING, Message, ToolCall
 
 T = TypeVar("T", default=Any)
 
@@ -20,6 +20,8 @@ class Reply(Generic[T]):
     channels: Mapping[str, str]
     finish_reason: FinishReason
     usage: Usage
+    tool_calls: tuple[ToolCall, ...] = ()  # those that were not run
+    relaxed: tuple[str, ...] = field(default=(), repr=False)
     dropped: Dropped = field(repr=False)
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
     new_messages: tuple[Message, ...] = field(default=(), repr=False)  # what this reply added to the chat
@@ -50,6 +52,7 @@ class Fold:
 
     def __init__(self) -> None:
         self.logprobs: list[Logprob] = []
+        self.calls: list[ToolCall] = []
         self._text: list[str] = []
         self._channels: defaultdict[str, list[str]] = defaultdict(list)
 
@@ -58,13 +61,16 @@ class Fold:
         return bool(self._text or self._channels)
 
     def add(self, event: Event) -> None:
-        self.logprobs += event.logprobs
+        self.logprobs += getattr(event, "logprobs", ())
         match event:
             case TextDelta(text):
                 self._text.append(text)
             case ChannelDelta(name, text):
                 self._channels[name].append(text)
+            case ToolCallEnd(_, call):
+                self.calls.append(call)
 
     def message(self) -> Message:
         channels = {name: "".join(parts) for name, parts in list(self._channels.items())}
-        return Message("assistant", "".join(self._text), channels=channels)
+        calls = tuple(call for call in self.calls if call.complete)
+        return Message("assistant", "".join(self._text), channels=channels, tool_calls=calls)

@@ -1,0 +1,48 @@
+"""Tools as OpenAI's API declares them."""
+
+import re
+from collections.abc import Mapping
+
+from rabbet._errors import InvalidRequest, SchemaError
+from rabbet._messages import Tool
+from rabbet._options import check_flag
+from rabbet._schemas.validator import build_validator, plain_copy
+
+_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+
+
+def read_declaration(declaration: Mapping[str, object], where: str) -> Tool:
+    if (kind := declaration.get("type")) != "function":
+        raise InvalidRequest(f"{where}.type must be function, not {kind!r:.40}", f"{where}.type")
+    where += ".function"
+    if not isinstance(function := declaration.get("function"), Mapping):
+        raise InvalidRequest(f"{where} must be an object with a name and parameters", where)
+    given = {key: value for key, value in function.items() if value is not None}
+    name = checked_name(given.get("name"), f"{where}.name")
+    if not isinstance(description := given.get("description", ""), str):
+        raise InvalidRequest(f"{where}.description must be a string", f"{where}.description")
+    check_flag(f"{where}.strict", strict := given.get("strict", False))
+    parameters = checked_parameters(given.get("parameters", {}), name, f"{where}.parameters")
+    if strict:
+        try:
+            build_validator(parameters)
+        except SchemaError as error:
+            raise SchemaError(f"the tool {name}: {error}", error.path) from error
+    return Tool(name, parameters, description, strict)
+
+
+def checked_name(name: object, where: str) -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise InvalidRequest(f"{where} must be 1 to 128 of A-Z, a-z, 0-9, _, . and -, not {name!r:.40}", where)
+    return name
+
+
+def checked_parameters(schema: object, name: str, where: str) -> dict[str, object]:
+    """A copy that the caller can no longer change."""
+    try:
+        copy = plain_copy(dict(schema)) if isinstance(schema, Mapping) else None
+    except SchemaError as error:
+        raise InvalidRequest(f"the parameters of the tool {name} are refused: {error}", where) from error
+    if not isinstance(copy, dict) or copy.get("type", "object") not in ("object", ["object"]):
+        raise InvalidRequest(f"the parameters of the tool {name} must be the JSON Schema of an object", where)
+    return copy or {"type": "object", "properties": {}}
