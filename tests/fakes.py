@@ -27,6 +27,11 @@ class Collector:
         self.scores.append(scores)
         return True
 
+    def dictate(self):
+        return []
+
+    guess = dictate
+
     def finish(self, reason, usage, slid):
         self.reason, self.usage = reason, usage
         self._done.set()

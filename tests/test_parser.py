@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from rabbet import Channel, ChannelDelta, TextDelta
+from rabbet import Channel, ChannelDelta, Schema, TextDelta
+from rabbet._dialects.layout import Layout
 from rabbet._dialects.parser import Parser
 from rabbet.testing._models import byte_vocabulary
 
@@ -22,8 +23,8 @@ def fold(events):
     return runs
 
 
-def parse(chunks, channels=(THINK, NOTE, TOKENS), **options):
-    parser = Parser(VOCABULARY, channels, **options)
+def parse(chunks, channels=(THINK, NOTE, TOKENS), stop=(), schema=None):
+    parser = Parser(VOCABULARY, Layout(channels=tuple(channels), schema=schema), stop)
     return fold([event for chunk in chunks for event in parser.feed([chunk])] + parser.finish())
 
 
@@ -45,7 +46,7 @@ def bytewise(pieces):
         ("abd.", {"channels": [Channel("late", "b", "."), Channel("early", "abc", ".")]}, [(None, "a"), ("late", "d")]),
         ("<<a.", {"channels": [Channel("short", "<", "."), Channel("long", "<<", ".")]}, [("long", "a")]),
         ("*a*b*c", {"channels": [Channel("same", "*", "*")]}, [("same", "a"), (None, "b"), ("same", "c")]),
-        ('<t>a</t>\n\n["<t>"]', {"structured": True}, [("think", "a"), (None, '["<t>"]')]),
+        ('<t>a</t>\n\n["<t>"]', {"schema": Schema({})}, [("think", "a"), (None, '["<t>"]')]),
         ("🦉<t>🦉</t>", {}, [(None, "🦉"), ("think", "🦉")]),
     ],
 )
@@ -63,7 +64,7 @@ def test_a_cut_character_is_one_replacement():
 
 
 def test_a_tail_is_held_back_no_longer_than_it_must_be():
-    parser = Parser(VOCABULARY, [THINK], stop=["END"])
+    parser = Parser(VOCABULARY, Layout(channels=(THINK,)), stop=["END"])
     steps = [
         (b"a<", [TextDelta("a")]),
         (b"t", []),
@@ -109,7 +110,7 @@ def test_any_chunking_of_any_output_gives_the_same_reply(seed):
 
 
 def test_only_the_held_tail_is_ever_read_again():
-    parser = Parser(VOCABULARY, [THINK])
+    parser = Parser(VOCABULARY, Layout(channels=(THINK,)))
     for _ in range(5000):
         parser.feed([b"<t></x"])
         assert len(parser._scanner._text) < 10

@@ -44,6 +44,15 @@ class Vocabulary:
         cuts = sorted([*cuts, *(run.end() for run in _RUN.finditer(decoded) if len(run[0]) == _LONGEST_RUN)])
         return [token for i in range(1, len(cuts)) for token in self.split(decoded[cuts[i - 1] : cuts[i]].encode())]
 
+    def encode_pieces(self, pieces: Iterable[Piece]) -> list[int]:
+        """Tokens for the middle of a reply, where nothing is put in front."""
+        return [token for p in pieces for token in (self.encode(p) if isinstance(p, bytes) else [p.id])]
+
+    def spell(self, tokens: Iterable[int]) -> str:
+        """For people to read. Images are left out."""
+        pieces = (self.pieces[token] for token in tokens if token >= 0)
+        return b"".join(p if isinstance(p, bytes) else p.text.encode() for p in pieces).decode(errors="replace")
+
     def special_starts(self, text: str) -> Iterator[int]:
         """Where `text` spells a special token, overlapping ones included."""
         position = 0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from rabbet._backends.mailbox import Mailbox
 from rabbet._messages import Channel, Message, Tool
@@ -34,6 +34,13 @@ class Turn:
         return self.messages[-1] if self.messages and self.messages[-1].role == "assistant" else None
 
 
+@dataclass(frozen=True)
+class Report:
+    facts: dict[str, str]
+    dialect: dict[str, Any]
+    prompt: str  # of a sample turn
+
+
 class Backend(Protocol):
     def start(self, turn: Turn, mailbox: Mailbox) -> None:
         """Checks and prepares the turn. Its events then arrive in the mailbox, ending in `Finish` or an error."""
@@ -51,5 +58,7 @@ class Backend(Protocol):
 
     def read_cache(self, file: BinaryIO) -> None:
         """Takes what `write_cache` wrote, if that is whole and suits this model."""
+
+    def inspect(self) -> Report: ...
 
     def close(self) -> None: ...

@@ -1,11 +1,12 @@
 """Takes a reply's tokens from the engine and posts them as events."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rabbet._backends.mailbox import Mailbox
-from rabbet._dialects.parser import Parser
+from rabbet._backends.speech import Speech
 from rabbet._engine.sampler import Scores
-from rabbet._events import Dropped, Event, Finish, FinishReason, Logprob, Usage
+from rabbet._events import Dropped, Finish, FinishReason, Logprob, Usage, Written
 from rabbet._vocabulary import Vocabulary
 
 
@@ -13,41 +14,62 @@ class ReplyListener:
     """`drops_space`: SentencePiece opens a text with a space that is no part of it."""
 
     def __init__(
-        self, vocabulary: Vocabulary, parser: Parser, mailbox: Mailbox, dropped: Dropped, *, drops_space: bool
+        self, vocabulary: Vocabulary, speech: Speech, mailbox: Mailbox, dropped: Dropped, *, drops_space: bool
     ) -> None:
-        self._pieces = vocabulary.pieces
-        self._parser = parser
+        self._vocabulary = vocabulary
+        self._speech = speech
+        self._parser = speech.parser
         self._mailbox = mailbox
         self._dropped = dropped
         self._drops_space = drops_space
+        self._reasoning_tokens = 0
         self._logprobs: list[Logprob] = []  # of tokens that have given no event yet
 
     def hear(self, token: int, scores: Scores | None) -> bool:
-        piece = self._pieces[token]
+        piece = self._vocabulary.pieces[token]
         if self._drops_space and isinstance(piece, bytes):
             piece = piece.removeprefix(b" ")
         self._drops_space = False
         if scores:
             top = tuple(self._logprob(*alternative) for alternative in scores.top)
             self._logprobs.append(replace(self._logprob(token, scores.logprob), top=top))
+        self._reasoning_tokens += self._parser.in_reasoning
         self._post(self._parser.feed([piece]))
         return not self._parser.stopped
 
+    def dictate(self) -> list[int]:
+        budget = self._speech.budget
+        spent = budget is not None and self._reasoning_tokens >= budget
+        # A closer that the model has begun by itself, or half a character, gets a few tokens to end.
+        overdue = budget is not None and self._reasoning_tokens >= budget + len(self._speech.closing) + 3
+        return (
+            self._speech.closing
+            if self._parser.in_reasoning and spent and (overdue or not self._parser.holding)
+            else []
+        )
+
+    def guess(self) -> list[int]:
+        return self._vocabulary.encode_pieces(self._parser.guess())
+
     def finish(self, reason: FinishReason, usage: Usage, slid: int) -> None:
-        self._post(self._parser.finish())
+        parser = self._parser
+        self._post(parser.finish(whole=reason == "stop"))
+        if parser.stopped or reason == "stop":
+            reason = "tool_calls" if parser.calls else "stop"
         dropped = replace(self._dropped, tokens=self._dropped.tokens + slid)
-        self._post([Finish("stop" if self._parser.stopped else reason, usage, dropped=dropped)])
+        usage = replace(usage, reasoning_tokens=self._reasoning_tokens)
+        self._post([Finish(reason, usage, dropped=dropped, relaxed=self._speech.relaxed)])
 
     def fail(self, error: Exception) -> None:
         self._mailbox.put(error)
 
-    def _post(self, events: list[Event]) -> None:
+    def _post(self, events: Sequence[Written | Finish]) -> None:
         for event in events:
             if self._logprobs:
                 event, self._logprobs = replace(event, logprobs=tuple(self._logprobs)), []
             self._mailbox.put(event)
 
     def _logprob(self, token: int, logprob: float) -> Logprob:
-        piece = self._pieces[token]
+        piece = self._vocabulary.pieces[token]
         spelling = piece if isinstance(piece, bytes) else piece.text.encode()
         return Logprob(spelling.decode(errors="replace"), spelling, logprob)

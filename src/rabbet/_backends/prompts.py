@@ -29,12 +29,20 @@ class Tokenized:
 
 
 class Prompter:
-    def __init__(self, vocabulary: Vocabulary, template: Template | None, context: int, see: Sight | None) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        template: Template | None,
+        context: int,
+        see: Sight | None,
+        briefing: Callable[[Turn], str],
+    ) -> None:
         self.vocabulary = vocabulary
         self.template = template
         self.context = context
         self.max_characters = max(MIN_PROMPT_LIMIT, MAX_CHARACTERS_PER_TOKEN * context)
         self.see = see
+        self._briefing = briefing
         self._cells: dict[bytes, int] = {}  # by image, so that one which has been dropped is not prepared again
 
     def tokenize(self, turn: Turn) -> Tokenized:
@@ -90,13 +98,24 @@ class Prompter:
                 f"messages[{places[0]}] holds an image, but the model reads text only: it has no projector"
             )
         conversation = Conversation(
-            messages=tuple(map(_with_preamble, turn.messages)),
+            messages=_briefed(tuple(map(_with_preamble, turn.messages)), self._briefing(turn)),
             now=turn.now,
             channels=turn.channels,
-            thinking=turn.options.thinking,
+            tools=tuple(tool._as_openai() for tool in turn.tools if self.template.habits.shows_tools),
+            tool_choice=turn.options.tool_choice,
+            thinking=None if turn.options.thinking is None else bool(turn.options.thinking),
             variables=turn.options.template_variables,
         )
         return self.template.render(conversation)
+
+
+def _briefed(messages: tuple[Message, ...], briefing: str) -> tuple[Message, ...]:
+    if not briefing:
+        return messages
+    first = messages[0]
+    if first.role in ("system", "developer") and isinstance(first.content, str):
+        return (replace(first, content=f"{first.content}\n\n{briefing}"), *messages[1:])
+    return (Message("system", briefing), *messages)
 
 
 def _all_text(message: Message) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rabbet._backends.local import LocalBackend
 from rabbet._chat.model import Model
+from rabbet._dialects.source import DialectSource, read_dialect
 from rabbet._engine.scheduler import Engine
 from rabbet._models.resolve import resolve
 from rabbet._options import CacheType, LoadOptions
@@ -18,6 +19,7 @@ def load(
     *,
     context: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    dialect: DialectSource | None = None,
     projector: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     gpu_layers: int | None = None,
@@ -33,6 +35,7 @@ def load(
         context=context, threads=threads, gpu_layers=gpu_layers, cache_type=cache_type, cache_memory=cache_memory
     )
     source = None if chat_template is None else read_template(chat_template)
+    described = None if dialect is None else read_dialect(dialect)
     files = resolve(model, open_tokenizer)
     runtime = LlamaRuntime(
         files.weights, options, files.projector if projector is None else Path(projector).expanduser()
@@ -45,4 +48,6 @@ def load(
         raise
     if template and not template.ends <= runtime.vocabulary.ends:
         runtime.vocabulary = replace(runtime.vocabulary, ends=runtime.vocabulary.ends | template.ends)
-    return Model(LocalBackend(Engine(runtime), template, runtime.projector.see if runtime.projector else None))
+    return Model(
+        LocalBackend(Engine(runtime), template, runtime.projector.see if runtime.projector else None, described)
+    )

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rabbet._cli import models, run, serve, terminal
+from rabbet._cli import inspect, models, run, serve, terminal
 from rabbet._cli.chat.command import chat
 from rabbet._errors import RabbetError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(chat)
 app.command()(serve.serve)
+app.command()(inspect.inspect)
 app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command("rm")(models.remove)

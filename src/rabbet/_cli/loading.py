@@ -25,6 +25,7 @@ class Loading:
     model: Annotated[str, typer.Argument(help="A GGUF file, a hub repository[:QUANT] or a safetensors folder.")]
     context: Annotated[int | None, typer.Option(help="Tokens in one conversation. Default: what fits.")] = None
     chat_template: Annotated[Path | None, typer.Option(help="A template to use instead of the model's own.")] = None
+    dialect: Annotated[Path | None, typer.Option(help="How the model spells reasoning and calls, as JSON.")] = None
     projector: Annotated[Path | None, typer.Option(help="The GGUF that lets the model see images.")] = None
     threads: Annotated[int | None, typer.Option(help="Default: the cores that this process may use.")] = None
     gpu_layers: Annotated[int | None, typer.Option(help="Layers on the GPU, -1 for all. Default: what fits.")] = None

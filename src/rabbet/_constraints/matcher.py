@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from types import SimpleNamespace
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from numpy.typing import NDArray
 
 from rabbet._errors import SchemaError
@@ -62,12 +62,12 @@ class Matchers:
     """Compiles grammars for one vocabulary, and keeps the latest."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._tokenizer = cache(lambda: _tokenizer(vocabulary))
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
     def start(self, grammar: str) -> Matcher:
-        return Matcher(self._compiled(grammar).deep_copy(), self._vocabulary)
+        return Matcher(self._compiled(grammar).deep_copy(), self.vocabulary)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
@@ -79,6 +79,12 @@ class Matchers:
 _END = Special(256, "<|end|>")
 BYTES = Matchers(Vocabulary([*(bytes([byte]) for byte in range(256)), _END], list, frozenset({_END.id})))
 """Matchers whose tokens are single bytes, to try a grammar on text without a model."""
+
+
+def lark_regex(regex: str) -> str | None:
+    """An ECMA regex as a literal for a grammar; None if llguidance cannot match it."""
+    literal = f"/{regex_to_lark(regex, 'dw')}/"
+    return None if LLMatcher.validate_grammar(f"start: {literal}") else literal
 
 
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:

@@ -1,41 +1,174 @@
-"""The grammar of a turn, in llguidance's dialect of Lark."""
+"""The grammar of a turn: reasoning and channels, and then text, calls or the schema's answer."""
 
-import json
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-from rabbet._errors import InvalidRequest
-from rabbet._messages import Channel
-from rabbet._prompt import Piece
-from rabbet._schemas.schema import Schema
+from rabbet._dialects.argument_rules import ArgumentRules
+from rabbet._dialects.description import NAME, Calls
+from rabbet._dialects.layout import Layout, Trigger
+from rabbet._dialects.rules import ANY, SPACE, Rules, quoted
+from rabbet._errors import InvalidRequest, SchemaError
+from rabbet._messages import Tool
+from rabbet._prompt import Special
+from rabbet._schemas.validator import pointer
 from rabbet._vocabulary import Vocabulary
 
 _JSON_START = re.compile(r'\[*(\]|$|["\d-]|\{(["}]|$)|true|false|null)')
 
 
-def turn_grammar(vocabulary: Vocabulary, schema: Schema, channels: Sequence[Channel]) -> str:
-    """Each channel at most once, in the order declared, and then the answer."""
-    if clash := next((channel for channel in channels if _JSON_START.match(channel.opener)), None):
+@dataclass(frozen=True)
+class TurnGrammar:
+    source: str
+    relaxed: tuple[str, ...]  # keywords of tools that it does not enforce, each as "name: /path"
+
+
+def turn_grammar(vocabulary: Vocabulary, layout: Layout) -> TurnGrammar:
+    if layout.schema and (clash := next((c for c in layout.channels if _JSON_START.match(c.opener)), None)):
         raise InvalidRequest(f"the opener of channel {clash.name!r} could be the start of the JSON answer", "channels")
-    names = [f"channel_{index}" for index in range(len(channels))]
-    rules = [f"start: {''.join(f'{name}? ' for name in names)}answer", f"answer: {schema._rule}", "ANY: /(?s:.*)/"]
-    for name, channel in zip(names, channels, strict=True):
-        rules += _channel_rules(name, vocabulary.parse(channel.opener), vocabulary.parse(channel.closer))
-    return "\n".join(rules)
+    turn = _Turn(Rules(vocabulary), layout)
+    return TurnGrammar(turn.rules.grammar(turn.whole()), tuple(turn.relaxed))
 
 
-def _channel_rules(name: str, opener: Sequence[Piece], closer: Sequence[Piece]) -> list[str]:
-    # Text that begins the closer must be in one lexeme with the body, which would otherwise swallow it.
-    lead, rest = (closer[:1], closer[1:]) if isinstance(closer[0], bytes) else ((), closer)
-    body = f"{name}_body{'' if rest else '[lazy]'}: {name.upper()}"
-    return [
-        f"{name}: {_literal(opener)} {name}_body {_literal(rest)} /\\n{{1,2}}/?",
-        body,
-        f"{name.upper()}: ANY {_literal(lead)}",
-    ]
+class _Turn:
+    def __init__(self, rules: Rules, layout: Layout) -> None:
+        self.rules = rules
+        self.relaxed: dict[str, None] = {}
+        self._layout = layout
+        self._dialect = layout.dialect
+        self._triggers = () if layout.choice == "none" else layout.triggers
+        self._arguments: dict[tuple[int, str], str] = {}
+        self._calls: dict[int, str] = {}
 
+    def whole(self) -> str:
+        layout, reasoning, rules = self._layout, self._dialect.reasoning, self.rules
+        body = self._wrapped() if self._dialect.texts else self._prose() if layout.has_prose else self._strict()
+        gap = "" if self._dialect.texts or layout.has_prose else SPACE
+        thought = self._thought(f"{gap} {body}") if reasoning else ""
+        if layout.start == "reasoning":
+            return thought
+        leads = self._dialect.lead or any(calls.opener[:1].isspace() for calls in self._dialect.calls if self._triggers)
+        direct = f"{gap if leads and layout.start != 'text' else ''} {body}"
+        if not reasoning or layout.start != "fresh":
+            return direct
+        opener, closer = self._dialect.marks
+        space = "" if self._dialect.texts else SPACE
+        return rules.any_of(
+            [direct, f"{rules.until(opener, space)} {thought}", f"{rules.until(closer, space)} {gap} {body}"]
+        )
 
-def _literal(pieces: Sequence[Piece]) -> str:
-    return " ".join(
-        json.dumps(p.decode(), ensure_ascii=False) if isinstance(p, bytes) else f"<[{p.id}]>" for p in pieces
-    )
+    def _thought(self, then: str) -> str:
+        """Free, down to the special tokens of calls: the model may quote one, or make it without closing the block."""
+        rules, closer = self.rules, self._dialect.marks[1]
+        quotable = sorted(self._specials(repr(self._dialect.calls)) - self._specials(closer))
+        quotes = f"({ANY} <[{','.join(map(str, quotable))}]>)*" if quotable and self._triggers else ""
+        unclosed = [f"{quotes} {self._last_prose()}"] if self._layout.has_prose else []
+        return rules.any_of([f"{quotes} {rules.until(closer)} {then}", *unclosed])
+
+    def _specials(self, markup: str) -> set[int]:
+        return {piece.id for piece in self.rules.vocabulary.parse(markup) if isinstance(piece, Special)}
+
+    def _prose(self) -> str:
+        """Free text, in which a channel or a block of calls may open anywhere."""
+        rules = self.rules
+        blocks = [(self._block(trigger, after_prose=True), self._repeats(trigger.calls)) for trigger in self._triggers]
+        going_on = [*self._closed_channels(), *(block for block, repeats in blocks if repeats)]
+        final = [self._last_prose(self._allowed_text()), *self._open_channels()]
+        final += [block for block, repeats in blocks if not repeats]
+        return f"{f'{rules.any_of(going_on)}*' if going_on else ''} {rules.any_of(final)}"
+
+    def _strict(self) -> str:
+        """Each channel at most once, in the order declared, and then calls or the answer."""
+        return f"{self._leading_channels()} {self.rules.any_of([*self._answer(), *self._blocks()])}"
+
+    def _wrapped(self) -> str:
+        """For a family that wraps its text too, so that nothing stands between sections."""
+        rules, layout, texts = self.rules, self._layout, self._dialect.texts
+        blocks = self._blocks()
+        if layout.has_prose:
+            channels = f"{rules.any_of(closed)}*" if (closed := self._closed_channels()) else ""
+            last = rules.any_of([self._last_prose(), *self._open_channels()])
+            after, insides = rules.new_name(), []
+            for text in texts:
+                closing = [f"{rules.until(text.closer)} {after}"] if text.closer else []
+                insides.append(f"{channels} {rules.any_of([last, *closing])}")
+            sections = [f"{rules.literal(text.opener)} {inside}" for text, inside in zip(texts, insides, strict=True)]
+            rules.define(after, [*sections, *blocks, self._ending()])
+            return insides[0] if layout.start == "text" else rules.any_of([*sections, *blocks])
+        no_text = [f"{rules.literal(texts[0].closer)} {block}" for block in blocks if texts[0].closer]
+        inside = [f"{self._leading_channels()} {rules.any_of(ways)}" for ways in [[*self._answer(), *no_text]] if ways]
+        if layout.start == "text":
+            return rules.any_of(inside or blocks)
+        return rules.any_of([*(f"{rules.literal(texts[0].opener)} {way}" for way in inside), *blocks])
+
+    def _answer(self) -> list[str]:
+        schema = self._layout.schema
+        return [self.rules.any_of([schema._rule])] if schema and self._layout.choice != "required" else []
+
+    def _blocks(self) -> list[str]:
+        """Calls, with no text among them."""
+        if not self._triggers:
+            return []
+        block = self.rules.any_of(self._block(trigger) for trigger in self._triggers)
+        calls = self._dialect.calls[0]
+        if not (self._layout.parallel and calls.several):
+            return [block]
+        gap = "" if self._dialect.texts else SPACE
+        return [f"({block} {gap}){'+' if calls.separator is None else ''} {self._ending()}"]
+
+    def _block(self, trigger: Trigger, *, after_prose: bool = False) -> str:
+        rules, calls = self.rules, trigger.calls
+        opening = rules.until(trigger.markup) if after_prose else rules.literal(trigger.markup)
+        if trigger.tool:
+            header = (calls.opener + calls.header.replace(NAME, trigger.tool.name)).removeprefix(trigger.markup)
+            first = self._call(calls, trigger.tool, header)
+        else:
+            first = f"{rules.literal(calls.opener.removeprefix(trigger.markup))} {self._any_call(calls)}"
+        more = calls.separator is not None and self._repeats(calls)
+        others = f"({rules.literal(calls.separator or '')} {self._any_call(calls)})*" if more else ""
+        return f"{opening} {first} {others} {rules.literal(calls.closer)}"
+
+    def _repeats(self, calls: Calls) -> bool:
+        return self._layout.parallel and calls.several
+
+    def _any_call(self, calls: Calls) -> str:
+        if id(calls) not in self._calls:
+            each = [self._call(calls, tool, calls.header.replace(NAME, tool.name)) for tool in self._layout.tools]
+            self._calls[id(calls)] = self.rules.any_of(each)
+        return self._calls[id(calls)]
+
+    def _call(self, calls: Calls, tool: Tool, header: str) -> str:
+        key = (id(calls.arguments), tool.name)
+        if key not in self._arguments:
+            compiler = ArgumentRules(self.rules, calls.arguments, tool.parameters)
+            self._arguments[key] = compiler.arguments()
+            for path in map(pointer, compiler.relaxed):
+                if tool.strict:
+                    raise SchemaError(f"the strict tool {tool.name!r} cannot be enforced at {path or '/'}", path)
+                self.relaxed[f"{tool.name}: {path or '/'}"] = None
+        return f"{self.rules.literal(header)} {self._arguments[key]} {self.rules.literal(calls.trailer)}"
+
+    def _leading_channels(self) -> str:
+        rules = self.rules
+        return " ".join(
+            f"({rules.literal(c.opener)} {rules.until(c.closer)} /\\n{{0,2}}/)?" for c in self._layout.channels
+        )
+
+    def _closed_channels(self) -> list[str]:
+        until = self.rules.until
+        return [f"{until(c.opener, self._allowed_text())} {until(c.closer)}" for c in self._layout.channels]
+
+    def _open_channels(self) -> list[str]:
+        return [f"{self.rules.until(c.opener, self._allowed_text())} {ANY}" for c in self._layout.channels]
+
+    def _allowed_text(self) -> str:
+        """With calls ruled out, so is their markup. Special tokens are never part of text anyway."""
+        triggers = self._layout.triggers if self._layout.choice == "none" else ()
+        banned = [quoted(lead) for lead, special in (self.rules.split(t.markup) for t in triggers) if not special]
+        return self.rules.terminal(f"{ANY} & ~({ANY} ({' | '.join(banned)}) {ANY})") if banned else ANY
+
+    def _last_prose(self, text: str = ANY) -> str:
+        marked = [self.rules.until(end, text) for end in self._dialect.ends if self.rules.split(end)[1]]
+        return self.rules.any_of([text, *marked])
+
+    def _ending(self) -> str:
+        return self.rules.any_of(["", *map(self.rules.literal, self._dialect.ends)])

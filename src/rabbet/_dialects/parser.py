@@ -1,81 +1,216 @@
 """A reply's pieces become events."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
-from rabbet._dialects.scanner import Delimiters, Reading, Scanner
+from rabbet._dialects.call_reader import CallReader
+from rabbet._dialects.description import Calls, Span
+from rabbet._dialects.held import HeldCalls, Judge, Trimmer
+from rabbet._dialects.layout import Layout
+from rabbet._dialects.rules import MAX_SPACE
+from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
 from rabbet._dialects.symbols import Symbols
-from rabbet._events import ChannelDelta, Event, TextDelta
-from rabbet._messages import Channel
+from rabbet._events import ChannelDelta, TextDelta, ToolCallDelta, Written
+from rabbet._messages import REASONING
 from rabbet._prompt import Piece
 from rabbet._vocabulary import Vocabulary
 
-Section = Callable[[], Reading[None]]
-"""Reads what an opener opened, up to and including its end. Each kind of markup brings its own."""
+Section = Callable[[str], Reading[None]]
+"""Reads what its opener opened, up to and including the end."""
 
-_NEWLINE = Delimiters("\n")
+_SPACE, _LEADING, _NEWLINES = re.compile(r"\s*"), re.compile(r"[ \n]*"), re.compile(r"\n*")
 
 
 class Parser:
-    """With `structured`, sections come before the answer only, so that a JSON string may quote an opener."""
+    """`judge` tells whether text inside reasoning is a call that the grammar would allow."""
 
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        channels: Sequence[Channel] = (),
-        stop: Sequence[str] = (),
-        *,
-        structured: bool = False,
+        self, vocabulary: Vocabulary, layout: Layout, stop: Sequence[str] = (), judge: Judge | None = None
     ) -> None:
         self.stopped = False
+        self.in_reasoning = False
+        self._layout = layout
+        self._judge = judge
         self._symbols = symbols = Symbols(vocabulary)
         self._scanner = Scanner()
-        self._events: list[Event] = []
-        self._sections: dict[str, Section] = {
+        self._events: list[Written] = []
+        self._whole = False
+        self._has_text = self._resumes = False
+        self._calls = CallReader(symbols, layout.tools, self._emit)
+        symbols.delimiter(repr(layout.dialect))  # declares every special token in it
+        triggers = () if layout.choice == "none" else layout.triggers
+        self._triggers = {symbols.delimiter(trigger.markup): trigger.calls for trigger in triggers}
+        self._text = Trimmer(self._emit_text, " \t\r\n" if triggers else "")
+        self._channels: dict[str, Section] = {
             symbols.delimiter(c.opener): partial(self._channel, c.name, Delimiters([symbols.delimiter(c.closer)]))
-            for c in channels
+            for c in layout.channels
         }
         self._stops = {spelling for text in stop for spelling in (text, symbols.delimiter(text))}
-        self._reading = self._structured() if structured else self._prose()
+        self._ends = set(map(symbols.delimiter, layout.dialect.ends))
+        self._reading = self._turn()
+        self._resume()
 
-    def feed(self, pieces: Iterable[Piece]) -> list[Event]:
+    @property
+    def calls(self) -> int:
+        return self._calls.count
+
+    @property
+    def holding(self) -> bool:
+        """Whether the text so far ends inside a character, or what may be a delimiter."""
+        return bool(self._scanner.pending) or self._symbols.inside_character
+
+    def feed(self, pieces: Iterable[Piece]) -> list[Written]:
         self._scanner.push(self._symbols.read(pieces))
         return self._resume()
 
-    def finish(self) -> list[Event]:
-        """Gives up what was held back."""
+    def finish(self, *, whole: bool = True) -> list[Written]:
+        """Gives up what was held back. `whole` if the model ended its turn itself."""
+        self._whole = whole
         self._scanner.push(self._symbols.flush(), last=True)
         return self._resume()
 
-    def _resume(self) -> list[Event]:
+    def guess(self) -> list[Piece]:
+        """The rest of the way to the schema's next key, if the reply has set out on it."""
+        expected = self._calls.expected and self._symbols.delimiter(self._calls.expected)
+        begun = next((n for n in range(len(expected), 0, -1) if self._scanner.recent.endswith(expected[:n])), 0)
+        return self._symbols.pieces(expected[begun:]) if expected[:begun].strip() else []
+
+    def _resume(self) -> list[Written]:
         next(self._reading, None)
         events, self._events = self._events, []
         return events
 
-    def _prose(self) -> Reading[None]:
+    def _turn(self) -> Reading[None]:
+        with suppress(Cut):
+            yield from self._opening()
+            if not self.stopped:
+                yield from self._body()
+        self._text.flush()
+
+    def _opening(self) -> Reading[None]:
+        if self._layout.start == "reasoning":
+            yield from self._reasoning()
+        elif self._layout.start != "text":
+            yield from self._before_text(self._layout.dialect.reasoning)
+
+    def _before_text(self, reasoning: Span | None) -> Reading[None]:
+        scanner, dialect = self._scanner, self._layout.dialect
+        space = (yield from scanner.run(_LEADING)) if dialect.lead or (reasoning and not dialect.texts) else ""
+        # Some families begin a turn without reasoning with the closer alone.
+        opener, closer = (
+            map(self._symbols.delimiter, dialect.marks) if reasoning and len(space) <= MAX_SPACE else ("", "")
+        )
+        found = yield from scanner.take(Delimiters(filter(None, (opener, closer))))
+        if reasoning and found == opener:
+            yield from self._reasoning()
+        elif found:
+            yield from scanner.run(_NEWLINES)
+        else:
+            scanner.put_back(space.removeprefix(dialect.lead))
+
+    def _reasoning(self) -> Reading[None]:
+        """A call that nothing follows but the end of the turn is a real one, although the model left it in here."""
+        scanner, closer = self._scanner, self._symbols.delimiter(self._layout.dialect.marks[1])
+        trimmer = Trimmer(partial(self._emit_channel, REASONING), "\n", at_start=True)
+        held = HeldCalls(self._symbols, self._judge, trimmer.add)
+        ends = self._ends if self._triggers else set()
+        delimiters = Delimiters([closer, *ends, *(self._triggers if self._judge else ())])
+        self.in_reasoning = True
+        while (found := (yield from scanner.until(delimiters, held.add))) in self._triggers:
+            held.open(found)
+        self.in_reasoning = False
+        if found == closer:
+            yield from scanner.run(_NEWLINES if not held and self._layout.has_prose else _SPACE)
+            found = (yield from scanner.take(Delimiters(ends))) if held else None
+        self.stopped = found in ends
+        if calls := held.settle(promote=self.stopped or (self._whole and not scanner.pending)):
+            self._promote(calls)
+
+    def _promote(self, text: str) -> None:
+        scanner, triggers = Scanner(), Delimiters(self._triggers)
+        scanner.push(text, last=True)
+
+        def blocks() -> Reading[None]:
+            while found := (yield from scanner.until(triggers, lambda _: None)):
+                scanner.put_back(found)
+                yield from self._calls.block(scanner, self._triggers[found])
+
+        next(blocks(), None)
+
+    def _body(self) -> Reading[None]:
+        delimiter, texts = self._symbols.delimiter, self._layout.dialect.texts
+        sections: dict[str, Section] = {found: partial(self._block, calls) for found, calls in self._triggers.items()}
+        wrappers = {delimiter(text.opener): partial(self._wrapped, delimiter(text.closer)) for text in texts}
+        if texts and self._layout.start == "text":
+            yield from self._wrapped(delimiter(texts[0].closer))
+        if not self.stopped:
+            yield from self._sections({**self._channels, **sections, **wrappers})
+
+    def _sections(self, sections: dict[str, Section], closer: str = "") -> Reading[None]:
+        """Text and what opens in it. Nothing opens inside an answer, so JSON may quote an opener."""
+        scanner, marks = self._scanner, [*sections, *self._ends, *filter(None, [closer])]
         # Whatever begins with a stop string is already a stop, so there is nothing to wait for.
-        candidates = [*self._sections, *self._stops]
-        delimiters = Delimiters(d for d in candidates if not any(d != s and d.startswith(s) for s in self._stops))
-        while (found := (yield from self._scanner.until(delimiters, self._text))) and found not in self._stops:
-            yield from self._sections[found]()
-        self.stopped = found is not None
+        candidates = (
+            mark for mark in [*marks, *self._stops] if not any(mark != s and mark.startswith(s) for s in self._stops)
+        )
+        prose = self._layout.has_prose
+        delimiters = Delimiters(candidates if prose else marks)
+        while not self.stopped:
+            if prose:
+                found = yield from scanner.until(delimiters, self._text.add)
+            elif not (found := (yield from self._next_section(delimiters))):
+                found = yield from scanner.until(Delimiters(self._stops), self._emit_text)
+                self.stopped = found is not None
+            if found is None or found == closer:
+                return
+            if found in self._stops or found not in sections:
+                self.stopped = True
+            else:
+                yield from sections[found](found)
 
-    def _structured(self) -> Reading[None]:
-        openers = Delimiters(self._sections)
-        while found := (yield from self._scanner.take(openers)):
-            yield from self._sections[found]()
-            while (yield from self._scanner.take(_NEWLINE)):
+    def _next_section(self, delimiters: Delimiters) -> Reading[str | None]:
+        if not self._layout.dialect.texts and self._layout.start != "text":
+            yield from self._scanner.run(_SPACE)
+        return (yield from self._scanner.take(delimiters))
+
+    def _wrapped(self, closer: str, _opener: str = "") -> Reading[None]:
+        yield from self._sections(self._channels, closer)
+        self._resumes = self._has_text
+
+    def _channel(self, name: str, closer: Delimiters, _opener: str) -> Reading[None]:
+        self._text.flush()
+        self.in_reasoning = name == REASONING
+        yield from self._scanner.until(closer, partial(self._emit_channel, name))
+        self.in_reasoning = False
+        if not self._layout.has_prose:
+            yield from self._scanner.run(_NEWLINES)
+
+    def _block(self, calls: Calls, trigger: str) -> Reading[None]:
+        """The whitespace on both sides of a block is its framing."""
+        self._text.drop()
+        self._scanner.put_back(trigger)
+        yield from self._calls.block(self._scanner, calls)
+        self._resumes = self._has_text
+        if not self._layout.dialect.texts:
+            yield from self._scanner.run(_SPACE)
+
+    def _emit_text(self, symbols: str) -> None:
+        if text := self._symbols.text(symbols):
+            self._emit(TextDelta("\n" + text if self._resumes else text))
+            self._has_text, self._resumes = True, False
+
+    def _emit_channel(self, name: str, symbols: str) -> None:
+        if text := self._symbols.text(symbols):
+            self._emit(ChannelDelta(name, text))
+
+    def _emit(self, event: Written) -> None:
+        match event, self._events[-1:]:
+            case ToolCallDelta(text=""), _:
                 pass
-        self._sections = {}
-        yield from self._prose()
-
-    def _channel(self, name: str, closer: Delimiters) -> Reading[None]:
-        yield from self._scanner.until(closer, partial(self._channel_text, name))
-
-    def _text(self, symbols: str) -> None:
-        if text := self._symbols.text(symbols):
-            self._events.append(TextDelta(text))
-
-    def _channel_text(self, name: str, symbols: str) -> None:
-        if text := self._symbols.text(symbols):
-            self._events.append(ChannelDelta(name, text))
+            case ToolCallDelta(text=text), [ToolCallDelta() as last] if len(last.text) < 256:
+                self._events[-1] = replace(last, text=last.text + text)
+            case _:
+                self._events.append(event)

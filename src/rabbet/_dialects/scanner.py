@@ -8,6 +8,13 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 
 
+_RECENT = 256
+
+
+class Cut(Exception):
+    """The text ended, or went on in another way, where something had to follow."""
+
+
 class Delimiters:
     """The earliest one wins, and of those that begin together, the longest."""
 
@@ -15,6 +22,9 @@ class Delimiters:
         self._all = sorted(set(delimiters), key=len, reverse=True)
         self._firsts = {delimiter[0] for delimiter in self._all}
         self.pattern = re.compile("|".join(map(re.escape, self._all)) or "(?!)")
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
 
     def unfinished(self, text: str, start: int, end: int) -> int | None:
         """The first index from `start` to `end` where a delimiter may have begun that `text` ends inside of."""
@@ -32,9 +42,22 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._ended = False
+        self.recent = ""  # the end of all the text so far
+
+    @property
+    def pending(self) -> str:
+        """What has arrived and has not been read."""
+        return self._text[self._at :]
 
     def push(self, text: str, *, last: bool = False) -> None:
         self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+        self.recent = (self.recent + text)[-_RECENT:]
+
+    def put_back(self, taken: str) -> None:
+        if len(taken) <= self._at:
+            self._at -= len(taken)
+        else:
+            self._text, self._at = taken + self.pending, 0
 
     def until(self, delimiters: Delimiters, emit: Callable[[str], None]) -> Reading[str | None]:
         """Emits text as soon as it cannot be a delimiter. Takes and returns the delimiter, or None at the end."""
@@ -54,11 +77,44 @@ class Scanner:
 
     def take(self, delimiters: Delimiters) -> Reading[str | None]:
         """Takes and returns a delimiter if one comes next."""
-        while not self._ended and (
-            self._at == len(self._text) or delimiters.unfinished(self._text, self._at, self._at) is not None
+        while (
+            delimiters
+            and not self._ended
+            and (self._at == len(self._text) or delimiters.unfinished(self._text, self._at, self._at) is not None)
         ):
             yield
         if found := delimiters.pattern.match(self._text, self._at):
             self._at = found.end()
             return found[0]
         return None
+
+    def through(self, delimiters: Delimiters, emit: Callable[[str], None]) -> Reading[str]:
+        return _required((yield from self.until(delimiters, emit)))
+
+    def expect(self, delimiters: Delimiters) -> Reading[str]:
+        return _required((yield from self.take(delimiters)))
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Takes characters for as long as they match, which may be none."""
+        parts = []
+        while found := characters.match(self._text, self._at):
+            parts.append(found[0])
+            self._at = found.end()
+            if self._at < len(self._text) or self._ended:
+                break
+            yield
+        return "".join(parts)
+
+    def characters(self, count: int) -> Reading[str]:
+        while len(self._text) < self._at + count:
+            if self._ended:
+                raise Cut
+            yield
+        self._at += count
+        return self._text[self._at - count : self._at]
+
+
+def _required(found: str | None) -> str:
+    if found is None:
+        raise Cut
+    return found

@@ -27,6 +27,12 @@ class Listener(Protocol):
     def hear(self, token: int, scores: Scores | None) -> bool:
         """Takes the reply's next token. False ends the reply there."""
 
+    def dictate(self) -> list[int]:
+        """Tokens that must come next, whatever the model wants."""
+
+    def guess(self) -> list[int]:
+        """Tokens that are likely to come next."""
+
     def finish(self, reason: FinishReason, usage: Usage, slid: int) -> None:
         """`slid` counts the tokens that left a sliding window during the reply."""
 
@@ -154,11 +160,21 @@ class Sequence:
             return list(self._owed)
         if not guess or self._runtime.capacity.recurrent:  # recurrent state cannot take a wrong guess back
             return []
-        if self._matcher and (expected := self._matcher.expected()):
+        if self._matcher and (expected := self._expected(self._matcher)):
             self._chosen = -len(expected)
             return expected
         draft = self._drafter.propose(self.entry.transcript, self._chosen)
         return draft[: self._matcher.allows(draft)] if self._matcher and draft else draft
+
+    def _expected(self, matcher: Matcher) -> list[int]:
+        guess = self.request.listener.guess()
+        return guess[: matcher.allows(guess) if guess else 0] or matcher.expected()
+
+    def _dictated(self) -> list[int]:
+        tokens, matcher = self.request.listener.dictate(), self._matcher
+        if matcher and not (tokens and matcher.allows(tokens) == len(tokens)):
+            tokens = matcher.forced()
+        return tokens[: self._tokens_left()]
 
     def _write_next(self, logits: Logits) -> None:
         token = self._owed.popleft() if self._owed else self._sample(logits)
@@ -180,8 +196,9 @@ class Sequence:
     def _follow_grammar(self) -> None:
         """Writes what the grammar dictates. It rides in the next batch, and costs no pass of its own."""
         matcher = self._matcher
-        if matcher and not self.reason and (forced := matcher.forced()[: self._tokens_left()]):
-            matcher.consume(forced)
+        while not self.reason and not self._owed and (forced := self._dictated()):
+            if matcher:
+                matcher.consume(forced)
             self._chosen = 0
             self._owed += forced
             self._forced += len(forced)

@@ -25,6 +25,7 @@ class JinjaTemplate:
     ends: frozenset[int] = frozenset()
 
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
+        self.source = source
         self._sandbox = Sandbox(source, vocabulary)
         self._shield = Shield(vocabulary)
         self._habits: Habits | None = None

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from rabbet._messages import Channel, Message
 from rabbet._prompt import Prompt
+from rabbet._templates.habits import Habits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,5 +31,8 @@ class Template(Protocol):
     @property
     def ends(self) -> frozenset[int]:
         """Tokens that end a reply, beside the vocabulary's own."""
+
+    @property
+    def habits(self) -> Habits: ...
 
     def render(self, conversation: Conversation) -> Prompt: ...

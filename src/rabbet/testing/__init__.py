@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from rabbet._chat.model import Model
+from rabbet._dialects.source import DialectSource, read_dialect
 from rabbet._templates.source import read_template
 from rabbet.testing._models import CHATML, fake_model
 from rabbet.testing._writers import noise_writers, script_writers
@@ -12,13 +13,26 @@ __all__ = ["noise", "scripted"]
 
 
 def scripted(
-    replies: Iterable[str], *, chat_template: str | os.PathLike[str] | None = None, context: int = 32768
+    replies: Iterable[str],
+    *,
+    chat_template: str | os.PathLike[str] | None = None,
+    dialect: DialectSource | None = None,
+    context: int = 32768,
 ) -> Model:
     """A model that wants to write these replies, one for each request. A token is a byte or a piece of markup."""
-    template = CHATML if chat_template is None else read_template(chat_template)
-    return fake_model(script_writers([replies] if isinstance(replies, str) else replies), template, context=context)
+    template = _template(chat_template)
+    return fake_model(
+        script_writers([replies] if isinstance(replies, str) else replies),
+        template,
+        context=context,
+        dialect=None if dialect is None else read_dialect(dialect),
+    )
 
 
-def noise(seed: int = 0, *, context: int = 32768) -> Model:
+def noise(seed: int = 0, *, chat_template: str | os.PathLike[str] | None = None, context: int = 32768) -> Model:
     """A model that wants to write random bytes."""
-    return fake_model(noise_writers(seed), CHATML, context=context)
+    return fake_model(noise_writers(seed), _template(chat_template), context=context)
+
+
+def _template(source: str | os.PathLike[str] | None) -> str:
+    return CHATML if source is None else read_template(source)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from rabbet._backends.local import LocalBackend
-from rabbet._backends.prompts import Sight
 from rabbet._chat.model import Model
+from rabbet._dialects.description import Dialect
 from rabbet._engine.cache import Match
 from rabbet._engine.runtime import Capacity
 from rabbet._engine.scheduler import Engine
@@ -48,7 +48,12 @@ class FakeEngine(Engine):
 
 
 def fake_model(
-    writers: Writers, template: str, *, context: int, vocabulary: Vocabulary | None = None, see: Sight | None = None
+    writers: Writers,
+    template: str,
+    *,
+    context: int,
+    vocabulary: Vocabulary | None = None,
+    dialect: Dialect | None = None,
 ) -> Model:
     check_count("context", context, 2)
     vocabulary = vocabulary or byte_vocabulary(template)
@@ -58,7 +63,7 @@ def fake_model(
         context=context, cells=context, slots=16, batch=512, outputs=64, parking=1 << 26, draft_cost=0.3
     )
     engine = FakeEngine(FakeRuntime(vocabulary, capacity), writers)
-    return Model(LocalBackend(engine, loaded, see))
+    return Model(LocalBackend(engine, loaded, dialect=dialect))
 
 
 def byte_vocabulary(template: str) -> Vocabulary:

@@ -1,6 +1,7 @@
 """What fake models want to write."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -16,7 +17,6 @@ Writers = Callable[[Vocabulary], Writer]
 """Gives the next request's writer."""
 
 _RANK_GAP = 50  # in logits: wide enough that no temperature in use changes the order
-_SPACES = (b" ", b"\n", b"\t", b"\r")
 
 
 def script_writers(replies: Iterable[str]) -> Writers:
@@ -46,14 +46,19 @@ class Script:
 
     def __init__(self, pieces: Sequence[Piece], vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._atoms = [atom for piece in pieces for atom in _atoms(piece)]
+        spellings = [_spelling(piece) for piece in pieces]
+        self._text = b"".join(spellings)
+        starts = accumulate(map(len, spellings), initial=0)
+        self._specials = {
+            start: piece for start, piece in zip(starts, pieces, strict=False) if isinstance(piece, Special)
+        }
         self._exits = [min(vocabulary.ends), *(vocabulary.encode(exit.encode())[0] for exit in '"}],')]
         self._seen: list[int] = []
         self._places = [0]  # how far the script had got after each token seen
 
     def __call__(self, written: Sequence[int]) -> Logits:
         place = self._place_after(written)
-        ranked = [*self._token_at(place), *self._token_at(self._past_spaces(place)), *self._exits]
+        ranked = [*self._tokens_at(place), *self._tokens_at(self._past_spaces(place)), *self._exits]
         logits = np.zeros(len(self._vocabulary.pieces), np.float32)
         for rank, token in enumerate(reversed(ranked), 1):
             logits[token] = rank * _RANK_GAP
@@ -63,32 +68,31 @@ class Script:
         while self._seen != written[: len(self._seen)]:  # a wrong draft was taken back
             del self._seen[-1], self._places[-1]
         for token in written[len(self._seen) :]:
-            place = self._places[-1]
-            for atom in _atoms(self._vocabulary.pieces[token]):
+            place, piece = self._places[-1], self._vocabulary.pieces[token]
+            for part in [bytes([byte]) for byte in piece] if isinstance(piece, bytes) else [_spelling(piece)]:
                 candidates = (place, self._past_spaces(place))
-                place = next((at + 1 for at in candidates if self._atoms[at : at + 1] == [atom]), place)
+                place = next((at + len(part) for at in candidates if self._text.startswith(part, at)), place)
             self._seen.append(token)
             self._places.append(place)
         return self._places[-1]
 
     def _past_spaces(self, place: int) -> int:
-        while place < len(self._atoms) and self._atoms[place] in _SPACES:
+        while self._text[place : place + 1].isspace():
             place += 1
         return place
 
-    def _token_at(self, place: int) -> list[int]:
-        text = b""
-        for atom in self._atoms[place : place + 32]:
-            if isinstance(atom, Special):
-                return self._first_token(text) if text else [atom.id]
-            text += atom
-        return self._first_token(text) if text else []
+    def _tokens_at(self, place: int) -> list[int]:
+        """The token that the tokenizer would pick, then ever smaller ones, for where the grammar allows no more."""
+        end = next((at for at in range(place + 1, place + 32) if at in self._specials), place + 32)
+        text, special = self._text[place:end], self._specials.get(place)
+        if not text:
+            return []
+        first = [] if text[0] & 0xC0 == 0x80 else self._vocabulary.encode(text.decode(errors="ignore").encode())[:1]
+        byte = (
+            self._vocabulary.encode(text[:1]) if text[0] < 0x80 else first or [self._vocabulary.pieces.index(text[:1])]
+        )
+        return [*([special.id] if special else []), *first, *byte]
 
-    def _first_token(self, text: bytes) -> list[int]:
-        if text[0] & 0xC0 == 0x80:  # inside a character, which no tokenizer can start from
-            return [self._vocabulary.pieces.index(text[:1])]
-        return self._vocabulary.encode(text.decode(errors="ignore").encode())[:1]
 
-
-def _atoms(piece: Piece) -> list[Piece]:
-    return [piece] if isinstance(piece, Special) else [bytes([byte]) for byte in piece]
+def _spelling(piece: Piece) -> bytes:
+    return piece if isinstance(piece, bytes) else piece.text.encode()

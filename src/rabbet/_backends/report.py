@@ -1,0 +1,34 @@
+"""What `rabbet inspect` shows of a local model."""
+
+from dataclasses import asdict
+from datetime import datetime
+
+from rabbet._backends.backend import Report, Turn
+from rabbet._backends.prompts import Prompter
+from rabbet._dialects.source import Finding
+from rabbet._messages import Message, Tool, ToolCall
+from rabbet._options import Options
+
+_PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+_TIDE = Tool("tide", _PORT, "The height of the next high water.")
+_SAMPLE = (
+    Message("system", "Be brief."),
+    Message("user", "How high is the tide in Brest?"),
+    Message("assistant", tool_calls=(ToolCall("call00001", "tide", {"port": "Brest"}),)),
+    Message("tool", "6.4 m", tool_call_id="call00001"),
+)
+
+
+def report(prompter: Prompter, finding: Finding) -> Report:
+    dialect, has_tools = finding.dialect, bool(finding.dialect.calls) and not finding.fault
+    turn = Turn(
+        messages=_SAMPLE[: 4 if has_tools else 2], tools=(_TIDE,) * has_tools, now=datetime.now(), options=Options()
+    )
+    facts = {
+        "Context": f"{prompter.context} tokens",
+        "Images": "yes" if prompter.see else "no",
+        "Dialect": finding.origin,
+        "Reasoning": f"{dialect.reasoning.opener!r} to {dialect.reasoning.closer!r}" if dialect.reasoning else "none",
+        "Tool calls": dialect.calls[0].family if has_tools else f"unsupported: {finding.fault or 'none is described'}",
+    }
+    return Report(facts, asdict(dialect), prompter.vocabulary.spell(prompter.tokenize(turn).tokens))

@@ -1,0 +1,135 @@
+"""Prepares what reads and what constrains a turn's reply, in the model's dialect."""
+
+import json
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache, partial
+from typing import Literal
+
+from rabbet._backends.backend import Turn
+from rabbet._constraints.matcher import Matcher, Matchers
+from rabbet._dialects.briefing import briefing
+from rabbet._dialects.description import Dialect
+from rabbet._dialects.grammar import turn_grammar
+from rabbet._dialects.layout import Layout, start_of
+from rabbet._dialects.parser import Parser
+from rabbet._dialects.source import Finding, describe, verified
+from rabbet._errors import InvalidRequest, Unsupported
+from rabbet._messages import REASONING, Tool
+from rabbet._prompt import Piece
+from rabbet._templates.template import Template
+from rabbet._vocabulary import Vocabulary
+
+_TAIL = 64  # tokens of the prompt that tell where it leaves off
+
+
+@dataclass(frozen=True)
+class Speech:
+    parser: Parser
+    matcher: Matcher | None
+    relaxed: tuple[str, ...]
+    budget: int | None  # of reasoning tokens
+    closing: list[int]  # the tokens that end reasoning
+
+
+class Speaker:
+    def __init__(self, vocabulary: Vocabulary, template: Template | None, dialect: Dialect | None) -> None:
+        self._vocabulary = vocabulary
+        self._template = template
+        self._stops = template.stops if template else ()
+        self._matchers = matchers = Matchers(vocabulary)
+        found = cache(lambda: Finding(dialect, "given") if dialect else describe(template, vocabulary, matchers))
+        self._found = found
+        self.finding = cache(lambda: verified(found(), template, matchers))
+        self._grammar = lru_cache(maxsize=32)(lambda key: turn_grammar(vocabulary, key.layout))
+
+    def briefing(self, turn: Turn) -> str:
+        """What the model must be told of the turn's tools, beyond what the template tells it."""
+        habits = self._template.habits if self._template else None
+        if not turn.tools or not habits or (habits.shows_tools and habits.writes_calls):
+            return ""
+        return briefing(turn.tools, self._dialect_for(turn).calls[0], lists_tools=not habits.shows_tools)
+
+    def _dialect_for(self, turn: Turn) -> Dialect:
+        if turn.raw:
+            return Dialect()
+        if not turn.tools:
+            return self._found().dialect
+        if (finding := self.finding()).fault or not finding.dialect.calls:
+            cause = finding.fault or "the dialect describes none"
+            raise Unsupported(
+                f"tool calls cannot be read under this chat template: {cause}; give a dialect of your own"
+            )
+        return finding.dialect
+
+    def prepare(self, turn: Turn, prompt: list[int]) -> Speech:
+        vocabulary, layout = self._vocabulary, self._layout(turn, prompt)
+        matcher, relaxed = None, tuple[str, ...]()
+        if layout.tools or layout.schema:
+            grammar = self._grammar(_Keyed.of(layout))
+            matcher, relaxed = self._matchers.start(grammar.source), grammar.relaxed
+        begun = turn.prefill.text if turn.prefill and layout.schema and layout.start == "text" else ""
+        if matcher and not matcher.consume(vocabulary.encode(begun.encode(errors="replace"))):
+            raise InvalidRequest(
+                "the last message is the assistant's, and no reply that fits the schema begins so", "messages"
+            )
+        stops = turn.options.stop + (() if turn.raw else self._stops)
+        parser = Parser(vocabulary, layout, stops, partial(self._judge, layout))
+        thinking, own = turn.options.thinking, [channel for channel in layout.channels if channel.name == REASONING]
+        closers = [span.closer for span in (*own, layout.dialect.reasoning) if span]
+        closing = vocabulary.encode_pieces(vocabulary.parse(closers[0])) if closers else []
+        return Speech(
+            parser, matcher, relaxed, None if thinking is None or thinking is True else int(thinking), closing
+        )
+
+    def _layout(self, turn: Turn, prompt: list[int]) -> Layout:
+        dialect, options = self._dialect_for(turn), turn.options
+        channels, prefill = turn.channels, turn.prefill.text if turn.prefill else ""
+        start = start_of(self._vocabulary.spell(prompt[-_TAIL:]), prefill, dialect)
+        # The caller's own channel for the same markup takes its place, unless the prompt has already opened it.
+        if (
+            dialect.reasoning
+            and start != "reasoning"
+            and dialect.reasoning.opener.strip() in (c.opener for c in channels)
+        ):
+            dialect = replace(dialect, reasoning=None)
+        tools, choice = _chosen(turn.tools, options.tool_choice)
+        if turn.schema and prefill and start == "text":  # nothing can come before an answer that has begun
+            channels, tools, choice = (), (), "auto"
+        parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
+        return Layout(
+            dialect=dialect,
+            start=start,
+            channels=channels,
+            tools=tools,
+            choice=choice,
+            parallel=parallel,
+            schema=turn.schema,
+        )
+
+    def _judge(self, layout: Layout, pieces: list[Piece]) -> Literal["whole", "begun", "no"]:
+        only_calls = replace(layout, start="answer", channels=(), choice="required", schema=None)
+        matcher = self._matchers.start(self._grammar(_Keyed.of(only_calls)).source)
+        if not matcher.consume(self._vocabulary.encode_pieces(pieces)):
+            return "no"
+        return "whole" if matcher.accepting else "begun"
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """A layout that can be a cache's key."""
+
+    key: str
+    layout: Layout = field(compare=False)
+
+    @classmethod
+    def of(cls, layout: Layout) -> "_Keyed":
+        tools = json.dumps([(tool.name, tool.strict, tool.parameters) for tool in layout.tools])
+        return cls(f"{replace(layout, tools=(), schema=None)}{tools}{layout.schema and layout.schema._rule}", layout)
+
+
+def _chosen(tools: tuple[Tool, ...], choice: str) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"]]:
+    if choice in ("auto", "none"):
+        return tools, "auto" if choice == "auto" else "none"
+    if allowed := tuple(tool for tool in tools if choice in ("required", tool.name)):
+        return allowed, "required"
+    raise InvalidRequest(f"tool_choice is {choice!r:.100}, but there is no such tool", "tool_choice")

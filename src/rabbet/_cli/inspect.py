@@ -1,0 +1,25 @@
+"""`rabbet inspect`"""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from rabbet._cli import terminal
+from rabbet._cli.loading import Loading, loads_a_model
+
+
+@loads_a_model
+def inspect(
+    loading: Loading,
+    dialect_only: Annotated[
+        bool, typer.Option("--dialect-only", help="Print only the JSON that --dialect takes.")
+    ] = False,
+) -> None:
+    """Show how a model spells reasoning and tool calls, and the prompt for a sample turn."""
+    report = loading.load()._backend.inspect()
+    dialect = json.dumps(report.dialect, indent=2, ensure_ascii=False)
+    facts = "".join(f"{name}: {fact}\n" for name, fact in report.facts.items())
+    whole = f"{facts}\nDialect:\n{dialect}\n\nPrompt for a sample turn:\n{report.prompt}"
+    terminal.write(f"{dialect if dialect_only else whole}\n", sys.stdout)

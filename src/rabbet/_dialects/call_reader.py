@@ -1,0 +1,167 @@
+"""Reads a block of calls, and streams each one's arguments as JSON, whatever their encoding.
+
+The turn's grammar has let this text through, so it is well formed, although it may end anywhere.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from rabbet._dialects.description import ID, INDEX, NAME, Arguments, Calls
+from rabbet._dialects.markup import FIELD
+from rabbet._dialects.rules import ID_CHARACTERS
+from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
+from rabbet._dialects.shapes import Shapes, kind_of
+from rabbet._dialects.symbols import Symbols
+from rabbet._dialects.value_reader import ValueReader
+from rabbet._events import ToolCallDelta, ToolCallEnd, ToolCallStart, Written
+from rabbet._messages import Tool, ToolCall
+
+_FIELDS = {ID: re.compile(f"{ID_CHARACTERS}*"), INDEX: re.compile("[0-9]*")}
+
+
+class CallReader:
+    def __init__(self, symbols: Symbols, tools: Sequence[Tool], emit: Callable[[Written], None]) -> None:
+        self.count = 0
+        self.expected = ""  # the markup that would lead to the schema's next key
+        self._symbols = symbols
+        self._tools = {tool.name: tool for tool in tools}
+        self._names = Delimiters(self._tools)
+        self._emit = emit
+        self._marks = cache(lambda *markups: Delimiters(symbols.delimiter(markup) for markup in markups if markup))
+        self._scanner = Scanner()
+        self._text: list[str] = []
+
+    def block(self, scanner: Scanner, calls: Calls) -> Reading[None]:
+        """Raises `Cut` if the text ends inside."""
+        self._scanner = scanner
+        yield from self._pass(calls.opener)
+        while True:
+            yield from self._call(calls)
+            yield from self._pass(calls.trailer)
+            marks = self._marks(calls.separator, calls.closer)
+            found = yield from (scanner.expect(marks) if calls.closer else scanner.take(marks))
+            if calls.separator is None or found != self._symbols.delimiter(calls.separator):
+                return
+
+    def _call(self, calls: Calls) -> Reading[None]:
+        before, _, after = calls.header.partition(NAME)
+        yield from self._pass(before)
+        tool = self._tools[(yield from self._scanner.expect(self._names))]
+        index, call_id, self._text = self.count, f"call_{secrets.token_hex(8)}", []
+        self.count += 1
+        self._emit(ToolCallStart(index, call_id, tool.name))
+        try:
+            keys = _Keys(tool, calls.arguments)
+            self.expected = keys.next(FIELD.split(after)[-1] + calls.arguments.opener)
+            yield from self._pass(after.replace(NAME, tool.name))
+            yield from self._arguments(calls.arguments, keys)
+        except Cut:
+            self._emit(ToolCallEnd(index, ToolCall(call_id, tool.name, {}, complete=False, text="".join(self._text))))
+            raise
+        finally:
+            self.expected = ""
+        text = "".join(self._text)
+        self._emit(ToolCallEnd(index, ToolCall(call_id, tool.name, json.loads(text), text=text)))
+
+    def _arguments(self, syntax: Arguments, keys: "_Keys") -> Reading[None]:
+        scanner = self._scanner
+        values = ValueReader(scanner, self._symbols, syntax, self._write)
+
+        def value_after(key: str, assign: str = "") -> Reading[None]:
+            keys.written.add(key)
+            bare = syntax.bare_strings and assign == self._symbols.delimiter(syntax.assign_for("string"))
+            # Inside a quoted value, what looks like a separator is none.
+            self.expected = keys.next(syntax.separator) if bare else ""
+            yield from self._bare_value(syntax, keys, key, values) if bare else values.value()
+            self.expected = keys.next(syntax.separator)
+
+        if syntax.is_json:
+            yield from values.members(value_after)
+            return
+        if (yield from scanner.take(self._marks(syntax.empty))):
+            self._write("{}")
+            return
+        yield from self._pass(syntax.opener)
+        assigns, before = self._marks(syntax.assign, *syntax.typed.values()), "{"
+        while before:
+            # A declared key may hold what looks like the end of one.
+            parts = [(yield from scanner.take(keys.awkward)) or ""]
+            assign = yield from scanner.through(assigns, parts.append)
+            self._write(f"{before}{json.dumps(key := ''.join(parts), ensure_ascii=False)}: ")
+            yield from value_after(key, assign)
+            mark = yield from scanner.expect(self._marks(syntax.separator, syntax.closer))
+            before = ", " if mark == self._symbols.delimiter(syntax.separator) else ""
+        self._write("}")
+
+    def _bare_value(self, syntax: Arguments, keys: "_Keys", key: str, values: ValueReader) -> Reading[None]:
+        """Only the schema tells the string `2` from the number."""
+        scanner, marks = self._scanner, self._marks(syntax.separator, syntax.closer)
+        if (wrapper := syntax.wrapper) and (yield from scanner.take(self._marks(wrapper.opener))):
+            ends = (before + mark for before in (wrapper.closer, "") for mark in (syntax.separator, syntax.closer))
+            mark = yield from values.raw_string(self._marks(*ends))
+            scanner.put_back(mark.removeprefix(self._symbols.delimiter(wrapper.closer)))
+            return
+        kinds = {"string"} if "string" in syntax.typed else keys.kinds(key)
+        if "string" not in kinds:
+            yield from values.value()
+        elif kinds == {"string"}:
+            scanner.put_back((yield from values.raw_string(marks)))
+        else:
+            parts: list[str] = []
+            scanner.put_back((yield from scanner.through(marks, parts.append)))
+            self._write(json.dumps(keys.meaning(key, values, "".join(parts)), ensure_ascii=False))
+
+    def _pass(self, markup: str) -> Reading[None]:
+        for part in filter(None, FIELD.split(markup)):
+            yield from self._scanner.run(_FIELDS[part]) if part in _FIELDS else self._scanner.expect(self._marks(part))
+
+    def _write(self, text: str) -> None:
+        self._text.append(text)
+        self._emit(ToolCallDelta(self.count - 1, text))
+
+
+class _Keys:
+    """What the schema says of one call's keys."""
+
+    def __init__(self, tool: Tool, syntax: Arguments) -> None:
+        self.written: set[str] = set()
+        self._syntax = syntax
+        self._shapes = shapes = Shapes(tool.parameters)
+        self._objects = [shape for shape in shapes.of(tool.parameters, ())[0] if shape.kind == "object"]
+        self._declared: dict[str, tuple[Any, tuple[str | int, ...]]] = {}
+        for shape in self._objects:
+            if isinstance(properties := shape.keywords.get("properties"), Mapping):
+                self._declared |= {key: (node, (*shape.path, "properties", key)) for key, node in properties.items()}
+        self.awkward = Delimiters(key for key in self._declared if syntax.assign[:1] in key)
+
+    def next(self, mark: str) -> str:
+        key = next((key for key in self._declared if key not in self.written), None)
+        if key is None:
+            return ""
+        kinds = self.kinds(key)
+        kind = next(iter(kinds)) if len(kinds) == 1 else None
+        opens = '"' if kind == "string" and self._syntax.is_json else ""
+        return mark + key + (self._syntax.assign_for(kind) if kind else self._syntax.assign) + opens
+
+    def kinds(self, key: str) -> set[Any]:
+        return {shape.kind for shape in self._shapes.of(*self._schema(key))[0]}
+
+    def meaning(self, key: str, values: ValueReader, text: str) -> object:
+        """What the text spells, if the schema allows that; otherwise the text itself."""
+        try:
+            value = values.parse(text)
+        except ValueError:
+            return text
+        schema = self._shapes.whole(self._schema(key)[1])
+        fits = schema._validator.is_valid(value) if schema else kind_of(value) in self.kinds(key)
+        return value if fits and not isinstance(value, str) else text
+
+    def _schema(self, key: str) -> tuple[Any, tuple[str | int, ...]]:
+        others = (
+            (s.keywords.get("additionalProperties", True), (*s.path, "additionalProperties")) for s in self._objects
+        )
+        return self._declared.get(key) or next(others, (True, ("additionalProperties",)))

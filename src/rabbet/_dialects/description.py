@@ -1,0 +1,80 @@
+"""A dialect as data. The stream parser and the turn's grammar are both compiled from it, so they cannot drift apart.
+
+Every literal is markup: where it spells a special token of the model, it means that token.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Kind = Literal["string", "number", "boolean", "null", "array", "object"]
+NAME, ID, INDEX = "$name", "$id", "$index"
+
+
+@dataclass(frozen=True)
+class Span:
+    opener: str
+    closer: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """`empty`, or else `opener`, each key `assign` value with `separator` between them, and `closer`."""
+
+    opener: str = '{"'
+    assign: str = '": '
+    separator: str = ', "'
+    closer: str = "}"
+    empty: str = "{}"
+    typed: Mapping[Kind, str] = field(default_factory=dict)  # in place of `assign`, where that names the value's kind
+    bare_strings: bool = False  # an argument that is a string has no quotes and no escapes
+    wrapper: Span | None = None  # what a bare string may stand in, such as CDATA
+    # How values are spelled. "fenced" puts `fence` on both sides of a string, escapes nothing, and leaves keys bare.
+    notation: Literal["json", "python", "fenced"] = "json"
+    fence: str = ""
+    comma: str = ", "
+    colon: str = ": "
+    indented: bool = False
+
+    @property
+    def is_json(self) -> bool:
+        return self.notation == "json" and not self.bare_strings and self.opener.startswith("{")
+
+    def assign_for(self, kind: Kind) -> str:
+        return self.typed.get(kind, self.assign)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calls:
+    """A block: `opener`, each call's `header` arguments `trailer` with `separator` between them, and `closer`."""
+
+    opener: str
+    header: str  # holds $name, and may hold $id and $index
+    arguments: Arguments = field(default_factory=Arguments)
+    trailer: str = ""  # may hold $id
+    separator: str | None = None  # None if each call has a block of its own
+    closer: str = ""
+    several: bool = True  # in one turn
+
+    @property
+    def family(self) -> str:
+        """For people to read. Nothing is decided by it."""
+        if self.arguments.is_json:
+            return "JSON object" if self.trailer.lstrip().startswith(("}", ",")) else "header and JSON"
+        return "tagged" if self.arguments.bare_strings else "Gemma" if self.arguments.fence else "pythonic"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    format: Literal[1] = 1
+    lead: str = ""  # whitespace that opens a reply and is no part of it
+    reasoning: Span | None = None
+    texts: tuple[Span, ...] = ()  # for families that wrap even plain text; the first is for the answer
+    calls: tuple[Calls, ...] = ()  # the template's own spelling first, then others that models use
+    ends: tuple[str, ...] = ()  # markup that ends a turn, beside the model's end tokens
+
+    @property
+    def marks(self) -> tuple[str, str]:
+        """The reasoning's opener and closer, less the whitespace that a model may write or not."""
+        span = self.reasoning or Span("", "")
+        return (span.opener, span.closer) if self.texts else (span.opener.strip(), span.closer.strip())

@@ -1,0 +1,79 @@
+"""What one turn may hold, in its dialect. The parser and the grammar both work from this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from rabbet._dialects.description import NAME, Calls, Dialect
+from rabbet._dialects.markup import FIELD, TAG
+from rabbet._messages import Channel, Tool
+from rabbet._schemas.schema import Schema
+
+Start = Literal["fresh", "reasoning", "answer", "text"]
+"""Where the prompt leaves off: before the reply, inside its reasoning, after its reasoning, or inside its text."""
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """Markup at which prose turns into a block of calls."""
+
+    markup: str
+    calls: Calls
+    tool: Tool | None = None  # set if the markup runs through the tool's name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    dialect: Dialect = field(default_factory=Dialect)
+    start: Start = "fresh"
+    channels: tuple[Channel, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    choice: Literal["auto", "none", "required"] = "auto"
+    parallel: bool = True
+    schema: Schema | None = None
+
+    @property
+    def has_prose(self) -> bool:
+        return not self.schema and self.choice != "required"
+
+    @cached_property
+    def triggers(self) -> tuple[Trigger, ...]:
+        return tuple(trigger for calls in self.dialect.calls if self.tools for trigger in self._triggers(calls))
+
+    def _triggers(self, calls: Calls) -> Iterator[Trigger]:
+        """An opener that could be ordinary text, like Llama's `{"name": "`, counts only with a declared name."""
+        if self.dialect.texts:
+            yield from self._named(calls)
+            return
+        calls = replace(calls, opener=calls.opener.lstrip())
+        tag = TAG.match(calls.opener)
+        if tag and not any(tag[0] in end for end in self.dialect.ends):
+            yield Trigger(tag[0], calls)
+            # Models forget the outer one of two tags.
+            if (inner := calls.opener[tag.end() :].lstrip()).startswith("<"):
+                yield from self._named(replace(calls, opener=inner))
+        elif calls.opener.startswith("<"):
+            yield Trigger(calls.opener, calls)
+        else:
+            yield from self._named(calls)
+
+    def _named(self, calls: Calls) -> Iterator[Trigger]:
+        if not calls.header.startswith(NAME):
+            yield Trigger(calls.opener, calls)
+            return
+        for tool in self.tools:
+            yield Trigger(calls.opener + FIELD.split(calls.header.replace(NAME, tool.name))[0], calls, tool)
+
+
+def start_of(prompt_tail: str, prefill: str, dialect: Dialect) -> Start:
+    reasoning, tail = dialect.reasoning, prompt_tail.rstrip()
+    if prefill:
+        opened = reasoning and reasoning.opener.strip() and prefill.lstrip().startswith(reasoning.opener.strip())
+        return "reasoning" if reasoning and opened and reasoning.closer.strip() not in prefill else "text"
+    if any(prompt_tail.endswith(text.opener) for text in dialect.texts):
+        return "text"
+    # Where reasoning is a message of its own, its closer also ends the user's message, so it alone tells nothing.
+    if reasoning and tail.endswith(reasoning.opener + reasoning.closer if dialect.texts else reasoning.closer.strip()):
+        return "answer"
+    return "reasoning" if reasoning and tail.endswith(reasoning.opener.strip()) else "fresh"

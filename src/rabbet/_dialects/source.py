@@ -1,0 +1,89 @@
+"""Finds a model's dialect: the caller's, a written one, or one inferred from its template."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from rabbet._constraints.matcher import Matchers
+from rabbet._dialects.description import NAME, Dialect
+from rabbet._dialects.inference import THINK, infer
+from rabbet._dialects.verify import fault_in_calls
+from rabbet._dialects.written import GENERIC_CALLS, WRITTEN
+from rabbet._errors import TemplateError
+from rabbet._templates.jinja import JinjaTemplate
+from rabbet._templates.template import Template
+from rabbet._vocabulary import Vocabulary
+
+DialectSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    dialect: Dialect
+    origin: Literal["given", "written", "inferred", "generic"]
+    fault: str = ""  # why tools cannot be used
+
+
+def describe(template: Template | None, vocabulary: Vocabulary, matchers: Matchers) -> Finding:
+    """Inferred calls are not yet verified, which takes the time to set up masks."""
+    if not isinstance(template, JinjaTemplate):
+        thinks = template and "<think>" in vocabulary.specials
+        return Finding(Dialect(reasoning=THINK if thinks else None, calls=(GENERIC_CALLS,)), "generic")
+    if not template.habits.writes_calls:
+        return Finding(replace(infer(template, vocabulary)[0], calls=(GENERIC_CALLS,)), "generic")
+    for written in WRITTEN:
+        marks = re.findall(r"<\|\w+\|>", written.texts[0].opener)
+        if all(mark in template.source for mark in marks) and not fault_in_calls(written, template, matchers):
+            return Finding(written, "written")
+    dialect, fault = infer(template, vocabulary)
+    return Finding(dialect, "inferred", fault)
+
+
+def verified(finding: Finding, template: Template | None, matchers: Matchers) -> Finding:
+    if finding.origin == "inferred" and not finding.fault and isinstance(template, JinjaTemplate):
+        return replace(finding, fault=fault_in_calls(finding.dialect, template, matchers))
+    return finding
+
+
+def read_dialect(source: DialectSource) -> Dialect:
+    """A caller's description, as `rabbet inspect --dialect-only` prints it."""
+    try:
+        data = dict(source) if isinstance(source, Mapping) else json.loads(Path(source).expanduser().read_bytes())
+        dialect = pydantic.TypeAdapter(Dialect).validate_python(data, extra="forbid")
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise TemplateError(
+            f"the dialect is malformed at /{'/'.join(map(str, fault['loc']))}: {fault['msg']}"
+        ) from error
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise TemplateError(f"cannot read the dialect {source!s:.200}: {getattr(error, 'strerror', error)}") from error
+    if fault_found := _incoherence(dialect):
+        raise TemplateError(f"the dialect is malformed: {fault_found}")
+    return dialect
+
+
+def _incoherence(dialect: Dialect) -> str:
+    if dialect.reasoning and not dialect.reasoning.closer.strip():
+        return "reasoning needs a closer"
+    if not all(text.opener for text in dialect.texts) or not all(dialect.ends):
+        return "a text's opener and an end cannot be empty"
+    for calls in dialect.calls:
+        arguments = calls.arguments
+        if NAME not in calls.header:
+            return f"a header must hold {NAME}"
+        if not calls.opener.strip() and not dialect.texts:
+            return "calls need an opener"
+        if (
+            not (arguments.assign and arguments.separator and arguments.closer and arguments.empty)
+            or calls.separator == ""
+        ):
+            return "assign, separator, closer and empty need some markup"
+        if arguments.notation == "fenced" and not arguments.fence:
+            return "the fenced notation needs a fence"
+    return ""

@@ -1,0 +1,112 @@
+"""Reads a value in JSON's, Python's or the fenced notation, and writes it as JSON while it arrives."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from rabbet._dialects.description import Arguments
+from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
+from rabbet._dialects.symbols import Symbols
+from rabbet._errors import InvalidOutput
+
+MAX_DEPTH = 64
+_SPACE, _SCALAR = re.compile(r"\s*"), re.compile(r"[A-Za-z0-9.+-]*")
+_WORDS = {"True": "true", "False": "false", "None": "null"}
+_OPENERS, _COLON = Delimiters("{["), Delimiters(":")
+_MARKS = {closer: (Delimiters(closer), Delimiters("," + closer)) for closer in "}]"}
+_QUOTES = Delimiters("\"'")
+_STRING_MARKS = {quote: Delimiters(quote + "\\") for quote in "\"'"}
+_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+
+
+class ValueReader:
+    def __init__(self, scanner: Scanner, symbols: Symbols, syntax: Arguments, write: Callable[[str], None]) -> None:
+        self._scanner = scanner
+        self._symbols = symbols
+        self._syntax = syntax
+        self._write = write
+        self._fence = Delimiters([symbols.delimiter(syntax.fence)] if syntax.notation == "fenced" else [])
+        self._depth = 0
+
+    def parse(self, text: str) -> Any:
+        """The value that a whole text spells. Raises ValueError if it spells none."""
+        scanner, parts = Scanner(), list[str]()
+        scanner.push(text, last=True)
+        try:
+            next(ValueReader(scanner, self._symbols, self._syntax, parts.append).value(), None)
+        except (Cut, InvalidOutput) as error:
+            raise ValueError(text) from error
+        value = json.loads("".join(parts) + ("?" if scanner.pending else ""))
+        json.dumps(value, allow_nan=False)
+        return value
+
+    def value(self) -> Reading[None]:
+        scanner = self._scanner
+        if (yield from scanner.take(self._fence)):
+            yield from self.raw_string(self._fence)
+        elif quote := (yield from scanner.take(_QUOTES)):
+            yield from self._quoted_string(quote, self._write)
+        elif opener := (yield from scanner.take(_OPENERS)):
+            scanner.put_back(opener)
+            yield from self.members(lambda _: self.value()) if opener == "{" else self._items("[", "]", self.value)
+        elif word := (yield from scanner.run(_SCALAR)):
+            self._write(_WORDS.get(word, word))
+        else:
+            raise Cut
+
+    def members(self, value_after: Callable[[str], Reading[None]]) -> Reading[None]:
+        def member() -> Reading[None]:
+            parts: list[str] = []
+            if self._syntax.notation == "fenced":
+                yield from self._scanner.through(_COLON, parts.append)
+                key = "".join(parts)
+            else:
+                yield from self._quoted_string((yield from self._scanner.expect(_QUOTES)), parts.append)
+                yield from self._scanner.expect(_COLON)
+                key = json.loads("".join(parts))
+            self._write(f"{json.dumps(key, ensure_ascii=False)}: ")
+            yield from self._scanner.run(_SPACE)
+            yield from value_after(key)
+
+        yield from self._items("{", "}", member)
+
+    def raw_string(self, marks: Delimiters) -> Reading[str]:
+        self._write('"')
+        mark = yield from self._scanner.through(marks, lambda text: self._write(self._escaped(text)))
+        self._write('"')
+        return mark
+
+    def _items(self, opener: str, closer: str, item: Callable[[], Reading[None]]) -> Reading[None]:
+        scanner, (only_closer, marks) = self._scanner, _MARKS[closer]
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise InvalidOutput(f"a call's arguments nest deeper than {MAX_DEPTH} levels")
+        yield from scanner.expect(_OPENERS)
+        self._write(opener)
+        mark = yield from scanner.take(only_closer)
+        while mark != closer:
+            self._write(", " if mark else "")
+            yield from scanner.run(_SPACE)
+            yield from item()
+            yield from scanner.run(_SPACE)
+            mark = yield from scanner.expect(marks)
+        self._write(closer)
+        self._depth -= 1
+
+    def _quoted_string(self, quote: str, write: Callable[[str], None]) -> Reading[None]:
+        scanner = self._scanner
+        write('"')
+        while (yield from scanner.through(_STRING_MARKS[quote], lambda text: write(self._escaped(text)))) != quote:
+            letter = yield from scanner.characters(1)
+            digits = yield from scanner.characters(_HEX_DIGITS.get(letter, 0))
+            if letter in "xU":
+                write(self._escaped(chr(int(digits, 16))))
+            elif letter in '"\\/bfnrtu':
+                write(f"\\{letter}{digits}")
+            else:  # Python keeps the backslash of an escape that it does not know
+                write("'" if letter == "'" else self._escaped(f"\\{letter}"))
+        write('"')
+
+    def _escaped(self, symbols: str) -> str:
+        return json.dumps(self._symbols.text(symbols), ensure_ascii=False)[1:-1]

@@ -1,0 +1,134 @@
+"""Every real template's own calls, through the grammar and the parser."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from dialect_table import ARGUMENTS, CALLS, PAGE, REASONS, TABLE, TOOLS, paths, rendered_reply, round_trip, table
+from llama_source import models_folder, template, vocabulary
+
+import rabbet
+from rabbet._dialects.layout import Layout
+from rabbet._dialects.parser import Parser
+from rabbet._messages import Tool, ToolCall
+from rabbet._prompt import Special
+from rabbet.testing import noise, scripted
+from rabbet.testing._models import fake_model
+from rabbet.testing._writers import script_writers
+
+FAMILIES = [
+    "Qwen-Qwen2.5-7B-Instruct",
+    "Qwen3-Coder",
+    "mistralai-Ministral-3-14B-Reasoning-2512",
+    "openai-gpt-oss-120b",
+    "LFM2.5-8B-A1B",
+    "google-gemma-4-31B-it",
+]
+PARSED = tuple(Tool(tool["function"]["name"], tool["function"]["parameters"]) for tool in TOOLS)
+MILD = ToolCall("call00001", "file_note", {**ARGUMENTS, "quote": "plain, {fine}"})
+
+
+@cache
+def trips():
+    return [trip for path in paths() if (trip := round_trip(path))]
+
+
+def test_the_table_in_the_docs_is_current():
+    assert {trip.name for trip in trips() if trip.fault} == {*REASONS, "MiniMax-M3"}
+    assert TABLE.search(PAGE.read_text())[0] == table(trips())
+
+
+def summary(events):
+    calls = [event.call for event in events if isinstance(event, rabbet.ToolCallEnd)]
+    for index, call in enumerate(calls):
+        assert call.text == "".join(e.text for e in events if isinstance(e, rabbet.ToolCallDelta) and e.index == index)
+    text = "".join(event.text for event in events if isinstance(event, rabbet.TextDelta | rabbet.ChannelDelta))
+    return text, [(call.name, call.arguments, call.complete) for call in calls]
+
+
+def test_any_chunking_gives_the_same_calls_and_any_cut_gives_no_wrong_one():
+    chance = random.Random(0)
+    for trip in trips():
+        model = scripted([], chat_template=models_folder() / "templates" / f"{trip.name}.jinja")
+        words, finding = model._backend._vocabulary, model._backend._speaker.finding()
+        if finding.fault:
+            continue
+        written = rendered_reply(model._backend._prompter.template, [MILD])
+        layout = Layout(dialect=finding.dialect, tools=PARSED)
+        tokens = words.encode_pieces(words.parse(written))
+        tokens = tokens[: next((n for n, token in enumerate(tokens) if token in words.ends), None)]
+
+        def read(length, size, layout=layout, words=words, tokens=tokens):
+            parser, pieces = Parser(words, layout), [words.pieces[token] for token in tokens[:length]]
+            events = [event for n in range(0, length, size) for event in parser.feed(pieces[n : n + size])]
+            return summary(events + parser.finish())
+
+        whole = ("", [(MILD.name, MILD.arguments, True)])
+        assert [read(len(tokens), size) for size in (1, 2, 7, len(tokens))] == [whole] * 4, trip.name
+        for length in chance.sample(range(len(tokens)), 5):
+            assert read(length, 3)[1] in ([], [(MILD.name, {}, False)], whole[1]), trip.name
+
+
+def with_added_tokens(name):
+    """llama.cpp's Qwen vocabulary has padding where the chat models have these."""
+    words = vocabulary(name)
+    added = (
+        {151657: "<tool_call>", 151658: "</tool_call>", 151667: "<think>", 151668: "</think>"} if "qwen" in name else {}
+    )
+    return replace(words, pieces=[Special(n, added[n], False) if n in added else p for n, p in enumerate(words.pieces)])
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("Qwen-Qwen3-0.6B", "qwen35"), ("Qwen3.5-4B", "qwen35"), ("google-gemma-4-31B-it", "gemma-4")],
+)
+def test_delimiters_that_are_special_tokens(name, words):
+    script = []
+    model = fake_model(
+        script_writers(iter(script.pop, None)), template(name), context=4096, vocabulary=with_added_tokens(words)
+    )
+    dialect = model._backend._speaker.finding().dialect
+    quoting = ToolCall("call00001", "file_note", {**ARGUMENTS, "quote": f"cut at {dialect.calls[0].trailer} here"})
+    opener = "" if "3.5" in name else dialect.reasoning.opener
+    calls = rendered_reply(model._backend._prompter.template, [quoting, CALLS[1]])
+    calls = calls[calls.index(dialect.calls[0].opener) :]
+    script.append(f"{opener}Hm.{dialect.reasoning.closer}One moment.\n{calls}")
+    assert dialect.reasoning.closer.strip() in model._backend._vocabulary.specials
+    reply = model.chat(tools=TOOLS).send("Go.", thinking=True)
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "One moment.", "tool_calls")
+    assert [call.arguments for call in reply.tool_calls] == [quoting.arguments, {}]
+
+
+SEAT = {
+    "type": "object",
+    "properties": {
+        "row": {"type": "integer", "minimum": 1, "maximum": 30},
+        "side": {"enum": ["aisle", "window"]},
+        "code": {"type": "string", "pattern": "^[A-C]{2}$"},
+        "meal": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+        "bags": {"type": "array", "items": {"$ref": "#/$defs/Bag"}, "maxItems": 2},
+    },
+    "required": ["row", "side"],
+    "additionalProperties": False,
+    "$defs": {"Bag": {"type": "object", "properties": {"kg": {"enum": [10, 20]}}, "required": ["kg"]}},
+}
+BOOK = [{"type": "function", "function": {"name": "book", "description": "Books.", "parameters": SEAT, "strict": True}}]
+
+
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, "GLM-4.7-Flash", "Kimi-K3", "deepseek-ai-DeepSeek-V3.2", "ByteDance-Seed-OSS"]
+)
+def test_even_noise_makes_valid_calls(name):
+    model, validator = noise(chat_template=template(name)), rabbet.Schema(SEAT)._validator
+    for _ in range(15):
+        [call] = model.chat(tools=BOOK).send("Go.", tool_choice="book", thinking=3, max_tokens=1500).tool_calls
+        assert call.complete and validator.is_valid(call.arguments), call.text
+
+
+@pytest.mark.parametrize("name", [None, *FAMILIES])
+def test_real_weights_make_valid_calls_in_each_family(smollm, name):
+    with rabbet.load(smollm, context=2048, chat_template=name and template(name)) as model:
+        for seed in range(2):
+            reply = model.chat(tools=BOOK).send("Row 7.", tool_choice="book", thinking=False, max_tokens=150, seed=seed)
+            assert rabbet.Schema(SEAT)._validator.is_valid(reply.tool_calls[0].arguments) and not reply.text
