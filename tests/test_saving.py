@@ -129,3 +129,18 @@ def test_the_cache_is_saved_for_the_options_last_used_and_while_a_reply_is_writt
 def test_a_path_that_cannot_hold_a_chat_is_named(saved, path):
     with pytest.raises(rabbet.InvalidRequest, match="cannot save"):
         saved[0].save(path)
+
+
+def test_a_chat_saved_while_a_call_waits_goes_on_from_its_cache(tmp_path):
+    def tide(port: str):
+        return f"4 m at {port}"
+
+    call = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>'
+    chat = scripted([call]).chat(system="s" * 600, tools=[tide])
+    chat.send("Tide?", max_tool_rounds=0)
+    chat.save(tmp_path / "chat")
+    asked = []
+    loaded = scripted(["4 m."]).load_chat(tmp_path / "chat", tools=[tide], approve=lambda c: not asked.append(c))
+    reply = loaded.send()
+    assert [message.text for message in reply.new_messages] == ["4 m at Brest", "4 m."]
+    assert tuple(asked) == chat.messages[-1].tool_calls and evaluated(reply) < 100

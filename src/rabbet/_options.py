@@ -60,12 +60,14 @@ class AnswerArguments(SamplingArguments, total=False):
     thinking: bool | int | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    max_tool_rounds: int | None
     template_variables: Mapping[str, Any] | None
     keep_partial: bool | None
 
 
 class SendArguments(AnswerArguments, total=False):
     images: Sequence[str | os.PathLike[str] | bytes | Image] | None
+    tool_results: Mapping[str, object] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +108,7 @@ class Options:
     thinking: bool | int | None = None  # a number is a budget of tokens
     tool_choice: str = "auto"  # or "none", "required", or a tool's name
     parallel_tool_calls: bool = True
+    max_tool_rounds: int = 8
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     keep_partial: bool = False
 
@@ -115,6 +118,7 @@ class Options:
         check_flag("include_schema_in_prompt", self.include_schema_in_prompt)
         check_count("thinking", None if isinstance(self.thinking, bool) else self.thinking, 0)
         check_flag("parallel_tool_calls", self.parallel_tool_calls)
+        check_count("max_tool_rounds", self.max_tool_rounds, 0)
         check_flag("keep_partial", self.keep_partial)
         if not isinstance(self.template_variables, Mapping):
             raise InvalidRequest("template_variables must map names to values", "template_variables")

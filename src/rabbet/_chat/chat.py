@@ -13,10 +13,12 @@ from typing import Any, BinaryIO, Unpack, overload
 from rabbet._backends.backend import Backend, Turn
 from rabbet._chat.exchange import Exchange
 from rabbet._chat.openai import content_of, to_openai
+from rabbet._chat.pending import answers, pending_calls
 from rabbet._chat.reply import Reply, T
 from rabbet._chat.setup import Setup
 from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
+from rabbet._chat.toolbox import result_of
 from rabbet._errors import InvalidRequest, RabbetError
 from rabbet._images import read_image
 from rabbet._messages import Message
@@ -73,8 +75,8 @@ class Chat:
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream: ...
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream:
         """`send`, as events."""
-        added = _user_message(text, options.pop("images", None))
-        return self._start(added, as_schema(schema), Options.of(options))
+        added, results = _user_message(text, options.pop("images", None)), options.pop("tool_results", None)
+        return self._start(added, as_schema(schema), Options.of(options), results=results)
 
     @overload
     def regenerate(self, *, schema: type[T] | Schema[T], **options: Unpack[AnswerArguments]) -> Reply[T]: ...
@@ -86,7 +88,11 @@ class Chat:
 
     def count_tokens(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> int:
         """The length of the prompt that `send` would make of the same arguments, before anything is dropped."""
-        messages = [*self._messages, *_user_message(text, options.pop("images", None))]
+        added, results = _user_message(text, options.pop("images", None)), options.pop("tool_results", None)
+        messages = self._messages
+        if added or results is not None:
+            messages = self._extended(messages, results, added)
+        messages = _with_blank_results(messages)
         return (
             self._backend.count_tokens(self._turn(messages, as_schema(schema), Options.of(options))) if messages else 0
         )
@@ -125,7 +131,15 @@ class Chat:
     def _restream(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Stream:
         return self._start([], as_schema(schema), Options.of(options), again=True)
 
-    def _start(self, added: list[Message], schema: Schema | None, options: Options, *, again: bool = False) -> Stream:
+    def _start(
+        self,
+        added: list[Message],
+        schema: Schema | None,
+        options: Options,
+        *,
+        results: object = None,
+        again: bool = False,
+    ) -> Stream:
         with self._changing:
             self._check_idle()
             known = self._messages
@@ -134,11 +148,14 @@ class Chat:
                 known = [] if asked is None else [*known[:asked], replace(known[asked], _preamble="")]
             if not known and not added:
                 raise InvalidRequest("there is no message to answer", "messages")
-            turn = self._turn([*known, *added], schema, options)
+            turn = self._turn(self._extended(known, results, added), schema, options)
             self._setup, self._options = replace(self._setup, shown=turn.now), options
-            exchange = Exchange(self._backend, turn, len(known), partial(self._commit, turn.now))
+            exchange = Exchange(self._backend, turn, self._setup.toolbox, len(known), partial(self._commit, turn.now))
             self._exchange = weakref.ref(exchange)
         return Stream(exchange)
+
+    def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
+        return [*known, *answers(known, results, self._setup.toolbox, moves_on=bool(added)), *added]
 
     def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
         if schema and options.include_schema_in_prompt:
@@ -154,16 +171,18 @@ class Chat:
             options=options,
             schema=schema,
             channels=setup.channels,
-            tools=setup.tools,
+            tools=setup.toolbox.tools,
             overflow=setup.overflow,
         )
 
-    def _commit(self, now: datetime, messages: Sequence[Message]) -> None:
+    def _commit(self, now: datetime, messages: Sequence[Message], first_new: int) -> None:
         self._messages = list(messages)
-        self._backend.remember(messages, now)
+        for index in range(first_new, len(messages)):
+            if messages[index].role == "assistant":
+                self._backend.remember(messages[: index + 1], now)
 
     def _write_cache(self, messages: list[Message], file: BinaryIO) -> None:
-        if messages:
+        if messages := _with_blank_results(messages):
             following = [Message("user", "?")] if messages[-1].role == "assistant" else []
             try:
                 self._backend.write_cache(self._turn([*messages, *following], None, self._options), file)
@@ -171,7 +190,9 @@ class Chat:
                 return  # the messages are worth saving even if the model is closed, or could not answer them
 
     def _check_idle(self) -> None:
-        if self._exchange and (exchange := self._exchange()) and not exchange.settled:
+        if self._exchange and (exchange := self._exchange()) and not exchange.ledger.settled:
+            if exchange.ledger.running:
+                raise InvalidRequest("a tool of this chat is still running: wait for its result")
             raise InvalidRequest("this chat is still writing a reply: read its stream to the end, or cancel it")
 
 
@@ -183,6 +204,11 @@ def _user_message(text: object, images: object) -> list[Message]:
     if text is None and not images:
         return []
     return [Message("user", content_of([*map(read_image, images or ()), *filter(None, [text])]))]
+
+
+def _with_blank_results(messages: list[Message]) -> list[Message]:
+    """A history that can be made a prompt, although its last calls have no results yet."""
+    return [*messages, *(result_of(call, "") for call in pending_calls(messages))]
 
 
 def _last_user(messages: Sequence[Message]) -> int | None:

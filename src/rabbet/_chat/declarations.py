@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from rabbet._errors import InvalidRequest, SchemaError
 from rabbet._messages import Tool
@@ -37,7 +38,7 @@ def checked_name(name: object, where: str) -> str:
     return name
 
 
-def checked_parameters(schema: object, name: str, where: str) -> dict[str, object]:
+def checked_parameters(schema: object, name: str, where: str) -> dict[str, Any]:
     """A copy that the caller can no longer change."""
     try:
         copy = plain_copy(dict(schema)) if isinstance(schema, Mapping) else None

@@ -1,105 +1,131 @@
-"""One `send`, from the new message to the reply, and what it leaves in the history."""
+"""One `send`: the model writes, its calls run, and it writes again, until there is a reply."""
 
-import threading
-from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from rabbet._backends.backend import Backend, Turn
 from rabbet._backends.mailbox import Mailbox
+from rabbet._chat.ledger import Commit, Ledger
+from rabbet._chat.pending import pending_calls
 from rabbet._chat.reply import Fold, Reply
+from rabbet._chat.rounds import Rounds
 from rabbet._chat.steps import Steps, Wait, in_thread
+from rabbet._chat.toolbox import Toolbox, perform, result_of
 from rabbet._errors import InvalidOutput
-from rabbet._events import Finish
-from rabbet._messages import Message
+from rabbet._events import Finish, FinishReason, ToolResult
+from rabbet._messages import ToolCall
 
-_UNFINISHED = {"length": "the reply was cut off at its token limit", "cancelled": "the reply was cancelled"}
+_UNFINISHED = {
+    "length": "the reply was cut off at its token limit",
+    "cancelled": "the reply was cancelled",
+    "tool_calls": "the reply ends in tool calls",
+}
+_INTERRUPTED = "Error: the call was interrupted while it ran, so it may or may not have taken effect."
 
 
 class Exchange:
-    """The history changes once, through `commit`, so that a failure or a cancel has nothing to undo.
+    """The turn's first `known` messages are those that the chat already has."""
 
-    The turn's first `known` messages are those that the chat already has.
-    """
-
-    def __init__(self, backend: Backend, turn: Turn, known: int, commit: Callable[[Sequence[Message]], None]) -> None:
+    def __init__(self, backend: Backend, turn: Turn, toolbox: Toolbox, known: int, commit: Commit) -> None:
         self.reply: Reply | None = None
-        self.settled = False
+        self.ledger = Ledger(turn.messages, known, commit, keep_partial=turn.options.keep_partial)
         self._backend = backend
         self._turn = turn
-        self._known = known
-        self._commit = commit
-        self._committed: Sequence[Message] = ()
+        self._toolbox = toolbox
+        self._rounds = Rounds()
         self._fold = Fold()
         self._mailbox = Mailbox()
-        self._settling = threading.Lock()
 
     def steps(self) -> Steps[None]:
         try:
-            yield from in_thread(lambda: self._backend.start(self._turn, self._mailbox))
-            while not isinstance(event := (yield Wait(self._mailbox.get, self._mailbox.aget)), Finish):
-                if not self.settled:
-                    self._fold.add(event)
-                    yield event
-            self._fold.add(event)
-            yield self._conclude(event)
+            reason = yield from self._converse()
+            yield self._conclude(reason)
         finally:
             self.cancel()
 
     def cancel(self) -> None:
-        self._settle(keep=self._turn.options.keep_partial and self._fold.has_content)
+        self.ledger.abandon()
         self._mailbox.cancel()
 
-    def _conclude(self, finish: Finish) -> Finish:
-        answer, history = self._fold.message(), self._history()
-        value, problem = self._judge(history[-1].text, finish.reason)
-        if not self._settle(keep=True):
-            finish = replace(finish, reason="cancelled")
-            value, problem = self._judge("", "cancelled")
+    def _converse(self) -> Steps[FinishReason]:
+        options = self._turn.options
+        yield from self._run_functions()
+        for done in count():
+            reason = yield from self._generate(replace(self._turn, messages=(*self.ledger.messages,), options=options))
+            if reason != "tool_calls" or done == options.max_tool_rounds:
+                break
+            yield from self._run_functions()
+            if pending_calls(self.ledger.messages):
+                break
+            options = replace(options, tool_choice="auto")  # or a model that must call could never answer
+        return reason
+
+    def _generate(self, turn: Turn) -> Steps[FinishReason]:
+        self._mailbox = mailbox = Mailbox()  # first, so that a cancel is either seen below or reaches this mailbox
+        if self.ledger.abandoned:
+            return "cancelled"
+        answer = self.ledger.open_answer()
+        yield from in_thread(lambda: self._backend.start(turn, mailbox))
+        while not isinstance(written := (yield Wait(mailbox.get, mailbox.aget)), Finish):
+            if not self.ledger.abandoned:
+                answer.add(written)
+                for event in self._rounds.join(written):
+                    self._fold.add(event)
+                    yield event
+        self._rounds.end(written)
+        self.ledger.close_answer()
+        return written.reason
+
+    def _run_functions(self) -> Steps[None]:
+        for call in self._toolbox.runnable(pending_calls(self.ledger.messages)):
+            if not self.ledger.abandoned and (event := (yield from self._run(call))):
+                self._fold.add(event)
+                yield event
+
+    def _run(self, call: ToolCall) -> Steps[ToolResult | None]:
+        work = yield from self._toolbox.admit(call)
+        if isinstance(work, str):
+            self.ledger.add_result(result_of(call, work))
+            return ToolResult(call, work, failed=True)
+        result = result_of(call, _INTERRUPTED)
+        if not self.ledger.start_call():
+            return None
+        try:
+            result, failed = yield from perform(call, work)
+        finally:
+            self.ledger.add_result(result)
+        return ToolResult(call, result.text, failed=failed)
+
+    def _conclude(self, reason: FinishReason) -> Finish:
+        value, problem = self._judge(reason)
+        if not self.ledger.complete():
+            reason = "cancelled"
+            value, problem = self._judge(reason)
+        self._fold.add(finish := self._rounds.finish(reason))
+        whole = self._fold.message()
         self.reply = Reply(
-            text=answer.text,
-            channels=answer.channels,
-            finish_reason=finish.reason,
+            text=whole.text,
+            channels=whole.channels,
+            finish_reason=reason,
             usage=finish.usage,
-            tool_calls=tuple(self._fold.calls),
+            tool_calls=() if reason == "cancelled" else tuple(self._fold.calls.values()),
             relaxed=finish.relaxed,
             dropped=finish.dropped,
             logprobs=tuple(self._fold.logprobs),
-            new_messages=tuple(self._committed[self._known - bool(self._turn.prefill) :]),
+            new_messages=self.ledger.new_messages,
             _value=value,
             _problem=problem,
         )
         return finish
 
-    def _judge(self, text: str, reason: str) -> tuple[Any, str]:
-        """The value, or why there is none."""
+    def _judge(self, reason: FinishReason) -> tuple[Any, str]:
+        """The last generation's value, or why there is none."""
         if not self._turn.schema:
             return None, "no schema was given, so the reply has no value"
         if reason in _UNFINISHED:
             return None, f"{_UNFINISHED[reason]}, so it has no value"
         try:
-            return self._turn.schema._parse(text), ""
+            return self._turn.schema._parse(self.ledger.messages[-1].text), ""
         except InvalidOutput as error:
             return None, str(error)
-
-    def _history(self) -> list[Message]:
-        messages, answer = self._turn.messages, self._fold.message()
-        return [*messages[:-1], _continued(messages[-1], answer)] if self._turn.prefill else [*messages, answer]
-
-    def _settle(self, *, keep: bool) -> bool:
-        """Only the first outcome counts: another thread may cancel while this one finishes."""
-        with self._settling:
-            if self.settled:
-                return False
-            if keep:
-                self._committed = self._history()
-                self._commit(self._committed)
-            self.settled = True
-            return True
-
-
-def _continued(begun: Message, rest: Message) -> Message:
-    names = {**begun.channels, **rest.channels}
-    channels = {name: begun.channels.get(name, "") + rest.channels.get(name, "") for name in names}
-    content = begun.content + rest.text if isinstance(begun.content, str) else (*begun.content, rest.text)
-    return replace(begun, content=content, channels=channels)

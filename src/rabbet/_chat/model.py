@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
 from rabbet._backends.backend import Backend, RawText, Turn
 from rabbet._chat.chat import Chat
-from rabbet._chat.declarations import read_declaration
 from rabbet._chat.exchange import Exchange
 from rabbet._chat.openai import from_openai
 from rabbet._chat.reply import Reply, T
 from rabbet._chat.setup import Setup
 from rabbet._chat.storage import read_chat
 from rabbet._chat.stream import Stream
+from rabbet._chat.toolbox import Approve, Toolbox, ToolSource
 from rabbet._errors import InvalidRequest
 from rabbet._messages import Channel, Message
 from rabbet._options import CompleteArguments, Options, Overflow, SamplingArguments, check_flag
@@ -32,7 +33,8 @@ class Model:
         *,
         system: str | None = None,
         messages: Iterable[Mapping[str, Any] | Message] = (),
-        tools: Iterable[Mapping[str, Any]] = (),
+        tools: Iterable[ToolSource] | None = None,
+        approve: Approve | None = None,
         channels: Iterable[Channel] = (),
         overflow: Overflow = "error",
         now: datetime | None = None,
@@ -42,13 +44,17 @@ class Model:
             raise InvalidRequest(f"system must be a string, not {type(system).__name__}", "system")
         opening = [] if system is None else [Message("system", system)]
         history, shown = self._backend.recall(opening + from_openai(messages))
-        declared = tuple(read_declaration(tool, f"tools[{index}]") for index, tool in enumerate(tools))
-        setup = Setup(channels=tuple(channels), tools=declared, overflow=overflow, now=now, shown=shown)
+        toolbox = Toolbox.of(tools, approve)
+        setup = Setup(channels=tuple(channels), toolbox=toolbox, overflow=overflow, now=now, shown=shown)
         return Chat(self._backend, history, setup)
 
-    def load_chat(self, path: str | os.PathLike[str]) -> Chat:
-        """Opens what `Chat.save` wrote, with this model or any other."""
-        return Chat(self._backend, *read_chat(Path(path), self._backend.read_cache))
+    def load_chat(
+        self, path: str | os.PathLike[str], *, tools: Iterable[ToolSource] | None = None, approve: Approve | None = None
+    ) -> Chat:
+        """Opens what `Chat.save` wrote, with this model or any other. The file holds no tools: give them again."""
+        toolbox = Toolbox.of(tools, approve)
+        messages, setup = read_chat(Path(path), self._backend.read_cache)
+        return Chat(self._backend, messages, replace(setup, toolbox=toolbox))
 
     @overload
     def complete(self, text: str, *, schema: type[T] | Schema[T], **options: Unpack[CompleteArguments]) -> Reply[T]: ...
@@ -74,4 +80,4 @@ class Model:
         check_flag("parse_special", parse_special := options.pop("parse_special", None) or False)
         settings = Options.of(options, SamplingArguments)
         turn = Turn(raw=RawText(text, parse_special), now=datetime.now(), options=settings, schema=as_schema(schema))
-        return Stream(Exchange(self._backend, turn, 0, lambda _: None))
+        return Stream(Exchange(self._backend, turn, Toolbox(), 0, lambda *_: None))

@@ -8,7 +8,17 @@ from typing import Any, Generic, cast
 from typing_extensions import TypeVar
 
 from rabbet._errors import InvalidOutput
-from rabbet._events import ChannelDelta, Dropped, Event, FinishReason, Logprob, TextDelta, ToolCallEnd, Usage
+from rabbet._events import (
+    ChannelDelta,
+    Dropped,
+    Event,
+    FinishReason,
+    Logprob,
+    TextDelta,
+    ToolCallEnd,
+    ToolResult,
+    Usage,
+)
 from rabbet._messages import REASONING, Message, ToolCall
 
 T = TypeVar("T", default=Any)
@@ -48,11 +58,11 @@ class Reply(Generic[T]):
 
 
 class Fold:
-    """Gathers one answer's events."""
+    """Gathers the events of a generation, or of a whole reply."""
 
     def __init__(self) -> None:
         self.logprobs: list[Logprob] = []
-        self.calls: list[ToolCall] = []
+        self.calls: dict[str, ToolCall] = {}  # by id, those without a result
         self._text: list[str] = []
         self._channels: defaultdict[str, list[str]] = defaultdict(list)
 
@@ -61,16 +71,18 @@ class Fold:
         return bool(self._text or self._channels)
 
     def add(self, event: Event) -> None:
-        self.logprobs += getattr(event, "logprobs", ())
+        self.logprobs += () if isinstance(event, ToolResult) else event.logprobs
         match event:
             case TextDelta(text):
                 self._text.append(text)
             case ChannelDelta(name, text):
                 self._channels[name].append(text)
             case ToolCallEnd(_, call):
-                self.calls.append(call)
+                self.calls[call.id] = call
+            case ToolResult(call):
+                self.calls.pop(call.id, None)
 
     def message(self) -> Message:
         channels = {name: "".join(parts) for name, parts in list(self._channels.items())}
-        calls = tuple(call for call in self.calls if call.complete)
+        calls = tuple(call for call in list(self.calls.values()) if call.complete)
         return Message("assistant", "".join(self._text), channels=channels, tool_calls=calls)

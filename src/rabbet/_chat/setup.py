@@ -1,11 +1,12 @@
 """What stays the same through a chat."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import get_args
 
+from rabbet._chat.toolbox import Toolbox
 from rabbet._errors import InvalidRequest
-from rabbet._messages import Channel, Tool
+from rabbet._messages import Channel
 from rabbet._options import Overflow, check_choice
 
 MAX_CHANNELS = 32
@@ -14,7 +15,7 @@ MAX_CHANNELS = 32
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     channels: tuple[Channel, ...] = ()
-    tools: tuple[Tool, ...] = ()
+    toolbox: Toolbox = field(default_factory=Toolbox)
     overflow: Overflow = "error"
     now: datetime | None = None  # the caller's
     shown: datetime | None = None  # held from the first turn on, or the cached prompt would go stale at midnight

@@ -26,7 +26,7 @@ class Stream(Generic[T]):
         return self._exchange.reply
 
     def cancel(self) -> None:
-        """Stops the work, from any thread, and leaves the chat as it was before the message."""
+        """Stops the work, from any thread, and leaves the chat as it was, but for the calls that have run."""
         self._exchange.cancel()
 
     def __iter__(self) -> Self:

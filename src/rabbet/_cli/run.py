@@ -1,5 +1,6 @@
 """`rabbet run`"""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -25,8 +26,16 @@ def run(
     temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    thinking: Annotated[
+        bool | None, typer.Option(help="Let the model reason. Default: as its template has it.")
+    ] = None,
+    thinking_budget: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The most tokens of reasoning.")
+    ] = None,
 ) -> None:
     """Answer one prompt."""
+    if thinking is False and thinking_budget is not None:
+        raise rabbet.InvalidRequest("--no-thinking leaves nothing for --thinking-budget to limit: give one of them")
     text = _prompt_text(prompt)
     compiled = None if schema is None else rabbet.Schema(schema)
     Options.of({"temperature": temperature, "max_tokens": max_tokens, "seed": seed})  # before a long download
@@ -41,14 +50,32 @@ def run(
         temperature=temperature,
         max_tokens=max_tokens,
         seed=seed,
+        thinking=thinking if thinking_budget is None else thinking_budget,
     )
-    for event in stream:
-        if isinstance(event, rabbet.TextDelta):
-            terminal.write(event.text, sys.stdout)
-    terminal.write("\n", sys.stdout)
+    _show(stream)
     if compiled:
         _ = stream.reply.value  # raises if there is none
     terminal.note(_figures(stream.reply, time.perf_counter() - began))
+
+
+def _show(stream: "rabbet.Stream") -> None:
+    reasoning = False
+    for event in stream:
+        if isinstance(event, rabbet.ChannelDelta):
+            _write_dim(event.text)
+        elif reasoning:
+            terminal.write("\n", sys.stderr)
+        if isinstance(event, rabbet.TextDelta):
+            terminal.write(event.text, sys.stdout)
+        reasoning = isinstance(event, rabbet.ChannelDelta)
+    terminal.write("\n", sys.stdout)
+
+
+def _write_dim(text: str) -> None:
+    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        typer.secho(terminal.harmless(text), dim=True, nl=False, err=True)
+    else:
+        terminal.write(text, sys.stderr)
 
 
 def _prompt_text(argument: str | None) -> str:

@@ -10,13 +10,11 @@ from rabbet._chat.stream import Stream
 from rabbet._errors import InvalidRequest
 from rabbet._options import SamplingArguments, SendArguments, check_count, check_flag
 
-_SAME_NAMES = (*SamplingArguments.__annotations__, "include_schema_in_prompt")
+_SAME_NAMES = (*SamplingArguments.__annotations__, "include_schema_in_prompt", "tool_choice", "parallel_tool_calls")
 # Known fields that nothing here can honour, each with the value that asks for nothing.
 _UNSUPPORTED: dict[str, object] = {
     "n": 1,
-    "tools": [],
     "functions": [],
-    "tool_choice": "none",
     "grammar": "",
     "audio": None,
 }
@@ -42,7 +40,7 @@ def read_request(model: Model, raw: bytes) -> Completion:
         check_flag(name, body.get(name, False))
     schema, stream_options = _schema(body), body.get("stream_options")
     return Completion(
-        stream=model.chat(messages=body["messages"]).stream(schema=schema, **_options(body)),
+        stream=model.chat(messages=body["messages"], tools=body.get("tools")).stream(schema=schema, **_options(body)),
         structured=schema is not None,
         streamed=body.get("stream", False),
         reports_usage=isinstance(stream_options, dict) and stream_options.get("include_usage") is True,
@@ -70,8 +68,20 @@ def _options(body: Mapping[str, Any]) -> SendArguments:
     options["logprobs"] = body.get("top_logprobs", 0) if body.get("logprobs") else None
     if isinstance(bias := body.get("logit_bias"), dict):
         options["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 10 else key: bias[key] for key in bias}
+    if not isinstance(variables := body.get("chat_template_kwargs", {}), dict):
+        raise InvalidRequest("chat_template_kwargs must be an object", "chat_template_kwargs")
+    options["thinking"] = _thinking(variables.pop("enable_thinking", None), body.get("reasoning_budget_tokens", -1))
+    options["template_variables"] = variables
     arguments: SendArguments = options
     return arguments
+
+
+def _thinking(enabled: bool | None, budget: int) -> bool | int | None:
+    """As llama-server has it, a budget of -1 is no limit."""
+    if enabled is not None:
+        check_flag("chat_template_kwargs.enable_thinking", enabled)
+    check_count("reasoning_budget_tokens", budget, -1)
+    return enabled if enabled is False or budget == -1 else budget
 
 
 def _schema(body: Mapping[str, Any]) -> object:

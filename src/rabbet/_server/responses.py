@@ -8,7 +8,18 @@ from typing import Any
 
 from rabbet._chat.reply import Reply
 from rabbet._errors import BackendError, RabbetError
-from rabbet._events import Event, Finish, Logprob, TextDelta, Usage
+from rabbet._events import (
+    ChannelDelta,
+    Event,
+    Finish,
+    Logprob,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallStart,
+    ToolResult,
+    Usage,
+)
+from rabbet._messages import REASONING
 from rabbet._server.requests import Completion
 
 Json = dict[str, Any]
@@ -18,38 +29,43 @@ def whole(completion: Completion, model: str) -> Json:
     reply = _checked(completion)
     choice = {
         "index": 0,
-        "message": {"role": "assistant", "content": reply.text},
+        "message": _message(reply),
         "logprobs": _logprobs(reply.logprobs) if completion.reports_logprobs else None,
         "finish_reason": reply.finish_reason,
     }
-    return {**_heading("chat.completion", model), "choices": [choice], "usage": _usage(reply.usage)}
+    return {
+        **_heading("chat.completion", model),
+        "choices": [choice],
+        "usage": _usage(reply.usage),
+        **_relaxed(reply.relaxed),
+    }
 
 
 async def chunks(completion: Completion, first: Event, model: str) -> AsyncIterator[str]:
     heading = _heading("chat.completion.chunk", model)
 
-    def chunk(delta: Json, logprobs: Sequence[Logprob] = (), reason: str | None = None) -> str:
+    def chunk(delta: Json, logprobs: Sequence[Logprob] = (), reason: str | None = None, **extra: Any) -> str:
         choice = {
             "index": 0,
             "delta": delta,
             "logprobs": _logprobs(logprobs) if logprobs else None,
             "finish_reason": reason,
         }
-        return _data({**heading, "choices": [choice]})
+        return _data({**heading, "choices": [choice], **extra})
 
     with completion.stream as stream:
         yield chunk({"role": "assistant", "content": ""})
         event = first
         try:
             while not isinstance(event, Finish):
-                if isinstance(event, TextDelta):
-                    yield chunk({"content": event.text}, event.logprobs)
+                if not isinstance(event, ToolResult) and ((delta := _delta(event)) or event.logprobs):
+                    yield chunk(delta, event.logprobs)
                 event = await anext(stream)
             _checked(completion)
         except RabbetError as error:
             yield _data(failure(error)[1])
             return
-    yield chunk({}, event.logprobs, event.reason)
+    yield chunk({}, event.logprobs, event.reason, **_relaxed(event.relaxed))
     if completion.reports_usage:
         yield _data({**heading, "choices": [], "usage": _usage(event.usage)})
     yield "data: [DONE]\n\n"
@@ -71,6 +87,34 @@ def _checked(completion: Completion) -> Reply:
     return reply
 
 
+def _message(reply: Reply) -> Json:
+    calls = [_call(call.id, call.name, call.text) for call in reply.tool_calls]
+    optional = {"reasoning_content": reply.reasoning, "tool_calls": calls}
+    content = None if calls and not reply.text else reply.text
+    return {"role": "assistant", "content": content} | {key: value for key, value in optional.items() if value}
+
+
+def _delta(event: Event) -> Json:
+    match event:
+        case TextDelta(text):
+            return {"content": text}
+        case ChannelDelta(channel, text) if channel == REASONING:
+            return {"reasoning_content": text}
+        case ToolCallStart(index, call_id, name):
+            return {"tool_calls": [{"index": index, **_call(call_id, name, "")}]}
+        case ToolCallDelta(index, text):
+            return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+    return {}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _relaxed(keywords: Sequence[str]) -> Json:
+    return {"relaxed": keywords} if keywords else {}
+
+
 def _heading(kind: str, model: str) -> Json:
     return {"id": f"chatcmpl-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
 
@@ -81,6 +125,7 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 

@@ -1,0 +1,141 @@
+"""A Python function as a tool: its schema comes from its signature and docstring."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Annotated, Any, get_type_hints
+
+import docstring_parser
+import pydantic
+from pydantic.fields import FieldInfo
+from typing_extensions import TypedDict
+
+from rabbet._chat.declarations import checked_name, checked_parameters
+from rabbet._errors import InvalidRequest, SchemaError
+from rabbet._messages import Tool
+from rabbet._schemas.sources import describe_type
+
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf", "not")
+_NAME_SCHEMAS = ("properties", "patternProperties")
+_NOISE = ("title", "discriminator", "$defs")
+
+
+class Function:
+    def __init__(self, function: Callable[..., Any], where: str) -> None:
+        *wrappers, inner = _layers(function)
+        if (name := _own([*wrappers, inner], "__name__") or type(inner).__name__) == "<lambda>":
+            raise InvalidRequest(f"{where} is a lambda, which has no name: define it with def", where)
+        checked_name(name, f"the name of {where}")
+        is_object = not (inspect.isroutine(inner) or inspect.isclass(inner))
+        body = inner.__call__ if is_object else inner.__init__ if inspect.isclass(inner) else inner
+        documented = [*wrappers, body, inner] if is_object and inspect.ismethod(body) else [*wrappers, inner]
+        doc = docstring_parser.parse(_own(documented, "__doc__") or "")
+        notes = {key.strip(): note.description for note in doc.params for key in note.arg_name.split(",")}
+        try:
+            if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
+                raise ValueError("it yields, and a tool returns one result")
+            fixed = {key for wrapper in wrappers for key in wrapper.keywords}  # a partial's are not the model's to set
+            parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
+            names = getattr(inspect.unwrap(inner if hasattr(inner, "__wrapped__") else body), "__globals__", {})
+            schema, self._adapter = _describe({p.name: _field(p, notes.get(p.name), names) for p in parameters})
+        except (ValueError, TypeError) as error:
+            raise InvalidRequest(f"{name} cannot be a tool: {error}", where) from error
+        self._function = function
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        self.tool = Tool(name, checked_parameters(_plain(schema), name, where), (doc.description or "").strip())
+
+    def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+        """The call, with its arguments converted. Raises Pydantic's error if they do not fit."""
+        values = self._adapter.validate_json(json.dumps(arguments))
+        return partial(self._function, *[values.pop(name) for name in self._positional], **values)
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    yield function
+    if isinstance(function, partial):
+        yield from _layers(function.func)
+
+
+def _own(layers: list[Any], attribute: str) -> Any:
+    """The outermost layer's. A partial has one only if it was given one."""
+    values = (
+        vars(each).get(attribute) if isinstance(each, partial) else getattr(each, attribute, None) for each in layers
+    )
+    return next(filter(None, values), None)
+
+
+def _field(parameter: inspect.Parameter, note: str | None, names: dict[str, Any]) -> Any:
+    """The parameter's type, annotated with its description and default."""
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise ValueError(
+            f"it takes {parameter.replace(annotation=parameter.empty)}, and a tool's parameters have names"
+        )
+    hint = Any if parameter.annotation is parameter.empty else _resolved(parameter, names)
+    extras = getattr(hint, "__metadata__", ())
+    note = next((extra for extra in extras if isinstance(extra, str)), note)
+    if note and not any(isinstance(extra, FieldInfo) and extra.description for extra in extras):
+        hint = Annotated[hint, pydantic.Field(description=" ".join(note.split()))]
+    return hint if parameter.default is parameter.empty else Annotated[hint, _default(parameter.default)]
+
+
+def _resolved(parameter: inspect.Parameter, names: dict[str, Any]) -> Any:
+    """One at a time, since the hints of the result and of a partial's arguments need not resolve."""
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    try:
+        return get_type_hints(holder, names, {}, include_extras=True)["hint"]
+    except Exception as error:
+        raise ValueError(f"the type hint of {parameter.name} cannot be resolved: {error}") from error
+
+
+def _default(value: Any) -> Any:
+    if isinstance(value, FieldInfo):
+        return value
+    with suppress(ValueError):
+        json.dumps(pydantic.TypeAdapter(object).dump_python(value, mode="json"), allow_nan=False)
+        return pydantic.Field(default=value)
+    return pydantic.Field(default_factory=lambda: value)  # which keeps it out of the schema
+
+
+def _describe(fields: dict[str, Any]) -> tuple[Any, pydantic.TypeAdapter[Any]]:
+    arguments: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
+    try:
+        return describe_type(pydantic.with_config(extra="forbid")(arguments))
+    except SchemaError as error:
+        if len(fields) == 1:
+            raise ValueError(f"the type of {min(fields)} is not one that JSON can hold") from error
+        for name, field in fields.items():
+            _describe({name: field})  # to name the one at fault
+        raise ValueError(str(error)) from error
+
+
+def _plain(schema: dict[str, Any]) -> dict[str, Any]:
+    """Without what only costs tokens, and with references written out, since many templates do not follow them."""
+    definitions = schema.get("$defs", {})
+    recursive: list[str] = []
+
+    def rewritten(node: Any, within: tuple[str, ...]) -> Any:
+        if not isinstance(node, dict):
+            return [rewritten(each, within) for each in node] if isinstance(node, list) else node
+        node = {key: value for key, value in node.items() if key not in _NOISE}
+        for key, value in node.items():
+            if key in _HOLD_SCHEMAS:
+                node[key] = rewritten(value, within)
+            elif key in _NAME_SCHEMAS:
+                node[key] = {name: rewritten(each, within) for name, each in value.items()}
+        name = node.get("$ref", "").removeprefix("#/$defs/")
+        if name in definitions and name not in within:
+            del node["$ref"]
+            return rewritten(definitions[name], (*within, name)) | node
+        if name in definitions:
+            recursive.append(name)
+        return node
+
+    plain: dict[str, Any] = {"type": "object", **rewritten(schema, ())}
+    if recursive:
+        # Written out, a recursive type would be there twice.
+        plain = {"type": "object", **rewritten(schema, tuple(definitions))}
+        plain["$defs"] = {name: rewritten(each, tuple(definitions)) for name, each in definitions.items()}
+    return plain
