@@ -101,7 +101,8 @@ REASONS = dict.fromkeys(
 def table(trips):
     def row(trip):
         reasoning = f"`{trip.reasoning}`".replace("|", "\\|") if trip.reasoning else ""
-        return f"| {trip.name} | {trip.family} | {trip.origin} | {reasoning} | {'no: ' + trip.fault if trip.fault else 'yes'} |"
+        verdict = f"no: {trip.fault}" if trip.fault else "yes"
+        return f"| {trip.name} | {trip.family} | {trip.origin} | {reasoning} | {verdict} |"
 
     head = f"{sum(not trip.fault for trip in trips)} of {len(trips)} pass.\n\n"
     return head + "\n".join(

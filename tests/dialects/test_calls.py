@@ -220,9 +220,7 @@ def test_a_template_without_tools_is_told_of_them_and_the_call_is_reused():
     prompts, chat = recording_prompts(model), model.chat(system="Be brief.", tools=[TIDE])
     [asked] = chat.send("Tide?").tool_calls
     assert prompts[0].startswith('‹<|im_start|>›system\nBe brief.\n\nYou can call these tools:\n{"name": "tide"')
-    assert evaluated(chat.send(tool_results={asked.id: "4"})) == len(
-        "#\n#user\n<tool_response>\n4\n</tool_response>#\n#assistant\n"
-    )
+    assert evaluated(chat.send(tool_results={asked.id: "4"})) == len("#\n#tool\n4#\n#assistant\n")
 
 
 def test_calls_that_cannot_be_read_are_refused_and_plain_chat_goes_on():

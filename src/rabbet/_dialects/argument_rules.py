@@ -13,7 +13,7 @@ from rabbet._schemas.patterns import string_terminal
 MAX_UNORDERED = 64  # llguidance keeps the keys that have been written as bits of one word
 _JSON_CHARACTER = r'([^"\\\x00-\x1f]|\\["\\nrt])'
 # Some families write every character beyond ASCII as an escape, which llguidance's own strings do not allow.
-_ESCAPE = r"\\u([0-9a-cA-CefEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})"
+_ESCAPE = r"\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2})"
 _JSON_STRING = rf'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|{_ESCAPE})*"/'
 _PYTHON_STRINGS = [
     rf"/{quote}([^{quote}\\]|\\[^xuUN0-9]|\\x[0-9a-f]{{2}}|\\U000[1-9a-f][0-9a-f]{{4}}|{_ESCAPE})*{quote}/"

@@ -37,10 +37,9 @@ class LlamaRuntime:
             resources.callback(tokenizer.close)
             self.vocabulary = tokenizer.vocabulary()
             self.threads = options.threads or usable_cores()
-            self.projector = projector and Projector(
-                projector, self.weights, threads=self.threads, on_gpu=gpu_layers != 0
-            )
-            if self.projector:
+            self.projector: Projector | None = None
+            if projector:
+                self.projector = Projector(projector, self.weights, threads=self.threads, on_gpu=gpu_layers != 0)
                 resources.callback(self.projector.close)
             self.cache_type = options.cache_type or "f16"
             # Now, since the files may be replaced or deleted while the model is loaded.
