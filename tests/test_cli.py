@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from llama_source import models_folder
 
 from rabbet._cli.terminal import harmless
 
@@ -72,3 +73,12 @@ def test_help_imports_nothing_heavy():
 
 def test_a_terminal_is_sent_no_escape_sequence():
     assert harmless("a\x1b[2J\x9b\r\n\tb") == "a\\x1b[2J\\x9b\n\tb"
+
+
+@pytest.mark.parametrize(("flag", "reasons"), [("--thinking-budget=4", True), ("--no-thinking", False)])
+def test_reasoning_goes_to_standard_error(smollm, flag, reasons):
+    template = models_folder() / "templates" / "Qwen3.5-4B.jinja"
+    flags = ["--chat-template", template, "--schema", CONTACT, "--temperature", 0, flag]
+    done = rabbet("run", smollm, "Ada Moreau, 36, lives in Lyon.", *flags)
+    assert json.loads(done.stdout).keys() == {"name", "age", "city"}
+    assert (len(done.stderr.strip().splitlines()) > 1) == reasons

@@ -14,4 +14,5 @@ def briefing(tools: Sequence[Tool], calls: Calls, *, lists_tools: bool) -> str:
     example = (calls.opener + calls.header + argument + calls.trailer + calls.closer).strip()
     example = example.replace(NAME, "tool_name").replace(ID, "call00001").replace(INDEX, "0")
     listed = "\n".join(json.dumps(tool._as_openai()["function"], ensure_ascii=False) for tool in tools)
-    return (f"You can call these tools:\n{listed}\n\n" if lists_tools else "") + f"To call a tool, write:\n{example}"
+    usage = f"To call a tool, write:\n{example}\nWhen you have its result, answer in plain words."
+    return f"You can call these tools:\n{listed}\n\n{usage}" if lists_tools else usage

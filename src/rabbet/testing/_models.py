@@ -5,6 +5,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from rabbet._backends.local import LocalBackend
+from rabbet._backends.prompts import Sight
 from rabbet._chat.model import Model
 from rabbet._dialects.description import Dialect
 from rabbet._engine.cache import Match
@@ -54,6 +55,7 @@ def fake_model(
     context: int,
     vocabulary: Vocabulary | None = None,
     dialect: Dialect | None = None,
+    see: Sight | None = None,
 ) -> Model:
     check_count("context", context, 2)
     vocabulary = vocabulary or byte_vocabulary(template)
@@ -63,7 +65,7 @@ def fake_model(
         context=context, cells=context, slots=16, batch=512, outputs=64, parking=1 << 26, draft_cost=0.3
     )
     engine = FakeEngine(FakeRuntime(vocabulary, capacity), writers)
-    return Model(LocalBackend(engine, loaded, dialect=dialect))
+    return Model(LocalBackend(engine, loaded, see, dialect))
 
 
 def byte_vocabulary(template: str) -> Vocabulary:
