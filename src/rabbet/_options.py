@@ -49,6 +49,10 @@ class SamplingArguments(TypedDict, total=False):
     seed: int | None
     logprobs: bool | int | None
     stop: str | Sequence[str] | None
+    grammar: str | None
+    regex: str | None
+    use_grammar: bool | None
+    close_on_length: bool | None
 
 
 class CompleteArguments(SamplingArguments, total=False):
@@ -104,6 +108,10 @@ class Options:
     max_tokens: int | None = None
     logprobs: int | None = None  # how many alternatives each token gets; None for no logprobs at all
     stop: tuple[str, ...] = ()
+    grammar: str | None = None  # GBNF
+    regex: str | None = None
+    use_grammar: bool = True
+    close_on_length: bool = False
     include_schema_in_prompt: bool = True
     thinking: bool | int | None = None  # a number is a budget of tokens
     tool_choice: str = "auto"  # or "none", "required", or a tool's name
