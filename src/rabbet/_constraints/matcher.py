@@ -35,6 +35,9 @@ class Matcher:
     def error(self) -> str:
         return _first_cause(self._matcher.get_error())
 
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._vocabulary)
+
     def mask(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=len(self._vocabulary.pieces), bitorder="little").view(np.bool_)
@@ -48,9 +51,16 @@ class Matcher:
         """The tokens that must come next, split as the model itself would split them."""
         return self._matcher.compute_ff_tokens()
 
+    def forced_text(self) -> bytes:
+        return self._matcher.compute_ff_bytes()
+
+    def take_back(self, count: int) -> bool:
+        """False if the matcher has failed, which is for good."""
+        return self._matcher.rollback(count)
+
     def expected(self) -> list[int]:
         """The likeliest tokens for dictated text that is not forced, because a longer token could also begin so."""
-        text = self._matcher.compute_ff_bytes()
+        text = self.forced_text()
         return [] if _SPECIAL_MARK in text else self._vocabulary.encode(text.decode(errors="ignore").encode())
 
     def allows(self, tokens: Sequence[int]) -> int:
