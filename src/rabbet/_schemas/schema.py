@@ -11,6 +11,8 @@ from typing_extensions import TypeVar
 
 from rabbet._constraints.matcher import BYTES
 from rabbet._errors import InvalidOutput
+from rabbet._schemas.node import Site
+from rabbet._schemas.normalise import normalise
 from rabbet._schemas.sources import describe_type, read_file
 from rabbet._schemas.validator import build_validator, plain_copy, pointer
 
@@ -36,6 +38,8 @@ class Schema(Generic[T]):
         else:
             schema, self._adapter = describe_type(source)
         self._json = plain_copy(schema)
+        self._root = normalise(self._json)
+        self._inexact: frozenset[Site] = frozenset()
         self._validator = build_validator(self._json)
         # A schema's own `x-guidance` is overwritten: it could switch enforcement off.
         enforced = {**self._json, "x-guidance": _SPELLING} if isinstance(self._json, dict) else self._json
