@@ -3,14 +3,18 @@
 import json
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Generic, overload
 
 import jsonschema_rs
 import pydantic
 from typing_extensions import TypeVar
 
+from rabbet._constraints.guard import Closer
 from rabbet._constraints.matcher import BYTES
 from rabbet._errors import InvalidOutput
+from rabbet._schemas.closing import Closers
+from rabbet._schemas.closing.closers import Lenient
 from rabbet._schemas.node import Site
 from rabbet._schemas.normalise import normalise
 from rabbet._schemas.sources import describe_type, read_file
@@ -50,6 +54,13 @@ class Schema(Generic[T]):
         """Whether the decoder could have written this text."""
         matcher = BYTES.start(f"start: {self._rule}")
         return matcher.consume(text.encode(errors="replace")) and matcher.accepting
+
+    def _closer(self) -> Closer:
+        return self._closers.start()
+
+    @cached_property
+    def _closers(self) -> Closers:
+        return Closers(self._root, self._rule, getattr(self, "_guard", Lenient), self._validator)
 
     def _instruction(self) -> str:
         return f"Answer with JSON that follows this schema:\n{json.dumps(self._json, ensure_ascii=False)}\n\n"

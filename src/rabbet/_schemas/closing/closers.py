@@ -1,0 +1,96 @@
+"""Closers for one schema's replies."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import jsonschema_rs
+
+from rabbet._constraints.guard import Closer, Closing, Guard, Objection
+from rabbet._schemas.closing.cursor import Cursor, Path
+from rabbet._schemas.closing.hints import hints_by_path
+from rabbet._schemas.closing.moves import Moves
+from rabbet._schemas.closing.probe import Probe
+from rabbet._schemas.closing.search import Search, State
+from rabbet._schemas.node import Node
+from rabbet._schemas.validator import pointer
+
+# In probes of the grammar, which take a few microseconds each.
+_WORK = 8_000
+_WORK_FOR_SHORTEST = 80_000
+
+
+class Closers:
+    def __init__(self, root: Node, rule: str, guard: Callable[[], Guard], validator: jsonschema_rs.Validator) -> None:
+        self.rule, self.guard, self.validator = rule, guard, validator
+        self.hints = hints_by_path(root)
+
+    @cached_property
+    def shortest(self) -> Closing | None:
+        return _Closer(self, None).search(b"", _WORK_FOR_SHORTEST)
+
+    def start(self) -> Closer:
+        """The first call finds the shortest value, so that the engine's thread need not."""
+        return _Closer(self, self.shortest)
+
+
+class _Closer:
+    def __init__(self, closers: Closers, shortest: Closing | None) -> None:
+        self._shortest = shortest
+        self._validator = closers.validator
+        self._probe = Probe(closers.rule)
+        self._moves = Moves(self._probe, closers.hints)
+        self._text = b""
+        self._marks = [(0, Cursor(), closers.guard())]  # at each length of `_text` that was asked about
+
+    def close(self, begun: bytes) -> Closing | None:
+        if not begun:
+            return self._shortest
+        # A long shortest value is honest work, which other closings may have to do too.
+        return self.search(begun, _WORK + (3 * len(self._shortest.text) if self._shortest else 0))
+
+    def search(self, begun: bytes, work: int) -> Closing | None:
+        start = self._read(begun)
+        self._probe.work_left = work
+        whole = start and Search(self._probe, self._moves, self._validator).run(start)
+        return whole and Closing(whole.text[len(begun) :], tuple(map(pointer, _touched(whole))))
+
+    def _read(self, text: bytes) -> State | None:
+        while not text.startswith(self._text[: self._marks[-1][0]]):
+            self._marks.pop()
+        length, cursor, guard = self._marks[-1]
+        if not self._probe.move_to(text):
+            return None
+        if length < len(text):
+            fed = guard.feed(text[length:])
+            if isinstance(fed, Objection):
+                return None
+            cursor, guard = cursor.after(text[length:]), fed
+            self._marks.append((len(text), cursor, guard))
+        self._text = text
+        return State(text, cursor, guard)
+
+
+def _touched(whole: State) -> list[Path]:
+    """What was open, and the outermost values that were filled in."""
+    trail = whole.trail()
+    open_frames, frame = {}, trail[0].cursor.frame
+    while frame:
+        open_frames[frame.start], frame = frame.path, frame.outer
+    values = [
+        state.cursor.path
+        for state, after in zip(trail, trail[1:], strict=False)
+        if state.cursor.expects == "value"
+        and (not state.cursor.frame or state.cursor.frame.start in open_frames)
+        and (state.cursor.begun or after.text[len(state.text) :] != b"]")
+    ]
+    return list(dict.fromkeys([*values, *open_frames.values()]))
+
+
+class Lenient:
+    settled = 0
+
+    def feed(self, text: bytes) -> "Lenient":
+        return self
+
+    def end(self) -> None:
+        return None

@@ -1,0 +1,163 @@
+"""What the schema suggests writing at a place. Hints only order the search: a wrong one is refused there."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from fractions import Fraction
+from functools import cache, cached_property, lru_cache
+from itertools import count
+from typing import Any
+
+from rabbet._schemas.closing.cursor import Path
+from rabbet._schemas.closing.samples import FORMATS, LONGEST, matches, pattern_samples
+from rabbet._schemas.closing.sizes import ENDLESS, estimate_sizes, spell
+from rabbet._schemas.node import Node
+
+Priced = tuple[tuple[Node, int], ...]
+"""Subschemas that may apply, each with the size of the branches that lead to it: 0 if it applies for certain."""
+
+_CONDITIONAL = 1000  # the price of a subschema that only a condition leads to
+_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+
+
+class Hints:
+    def __init__(self, nodes: Priced) -> None:
+        self.nodes = nodes  # the cheapest first
+
+    def _all(self, keyword: str) -> list[Any]:
+        return [node.keywords[keyword] for node, _ in self.nodes if keyword in node.keywords]
+
+    def most(self, *keywords: str) -> int:
+        return min(LONGEST, max((int(number) for keyword in keywords for number in self._all(keyword)), default=0))
+
+    @cached_property
+    def constants(self) -> list[bytes]:
+        priced = [(price, spell(value)) for node, price in self.nodes for value in node.keywords.get("enum", ())]
+        return _unique(text for price, text in sorted(priced, key=lambda pair: pair[0] + len(pair[1])))
+
+    @cached_property
+    def strings(self) -> list[bytes]:
+        """Without the opening quote."""
+        length = self.most("minLength")
+        samples = [sample for name in self._all("format") for sample in FORMATS.get(name, ())]
+        by_pattern = [pattern_samples(pattern, length) for pattern in self._all("pattern")]
+        samples += [sample for found in by_pattern for sample in found]
+        firsts = [found[0] for found in by_pattern[:3] if found]
+        samples += [one + other for one in samples[:4] for other in firsts] if len(samples) > 1 else []
+        lengths = sorted({min(LONGEST, int(length)) for length in self._all("minLength")})
+        padded = [sample.ljust(least, "a") for sample in samples or [""] for least in lengths]
+        padded += [sample.rjust(length, "a") for sample in samples]
+        return _unique(spell(sample)[1:] for sample in [*samples, *padded])
+
+    @cached_property
+    def numbers(self) -> list[bytes]:
+        bounds = [Fraction(str(bound)) for keyword in _BOUNDS for bound in self._all(keyword)]
+        steps = [Fraction(str(step)) for step in self._all("multipleOf")]
+        common = Fraction(math.lcm(*(step.numerator for step in steps)))
+        near = [
+            (bound // step + more) * step
+            for bound in [Fraction(0), *bounds]
+            for step in {Fraction(1), common, *steps}
+            for more in (0, 1, -1)
+        ]
+        ordered = sorted(bounds)
+        between = [(low + high) / 2 for low, high in zip(ordered, ordered[1:], strict=False)]
+        texts = [text for number in [*near, *bounds, *between] for text in _decimal(number)]
+        return _unique(sorted(texts, key=len))
+
+    @cached_property
+    def required(self) -> list[tuple[str, bytes]]:
+        names = [name for names in self._all("required") for name in names]
+        names += [name for value in self._enumerated() if isinstance(value, dict) for name in value]
+        return _spelled(names)
+
+    def needed_by(self, present: set[str]) -> list[tuple[str, bytes]]:
+        found = self._all("dependentRequired")
+        return _spelled(name for needs in found for key, names in needs.items() if key in present for name in names)
+
+    @cached_property
+    def optional(self) -> list[tuple[str, bytes]]:
+        return _spelled(sorted((name for named in self._all("properties") for name in named), key=len))
+
+    @cached_property
+    def for_keys(self) -> "Hints":
+        patterns = [Node("", {"pattern": pattern}) for named in self._all("patternProperties") for pattern in named]
+        return Hints(_expand(tuple((node, 0) for node in [*self._all("propertyNames"), *patterns]), lambda _: 1))
+
+    def within(self, step: str | int) -> Priced:
+        found = _items if isinstance(step, int) else _members
+        inner = [(child, price) for node, price in self.nodes for child in found(node.keywords, step)]  # type: ignore[arg-type]
+        for value in self._enumerated():
+            members = dict(enumerate(value)) if isinstance(value, list) else value
+            inner += [(Node("", {"enum": [members[step]]}), 0)] if step in members else []
+        return tuple((node, price - inner[0][1]) for node, price in inner)
+
+    def _enumerated(self) -> list[Any]:
+        return [value for values in self._all("enum") for value in values if isinstance(value, list | dict)]
+
+
+def hints_by_path(root: Node) -> Callable[[Path], Hints]:
+    sizes = cache(lambda: estimate_sizes(root))
+
+    @lru_cache(maxsize=1024)
+    def shared(nodes: Priced) -> Hints:
+        return Hints(_expand(nodes, lambda node: sizes()[node]))
+
+    @lru_cache(maxsize=1024)
+    def at(path: Path) -> Hints:
+        for depth in range(64, len(path), 64):  # so that a deep path does not recurse deeply
+            at(path[:depth])
+        return shared(at(path[:-1]).within(path[-1]) if path else ((root, 0),))
+
+    return at
+
+
+def _expand(nodes: Priced, size: Callable[[Node], int]) -> Priced:
+    """Adds the subschemas that apply to the same value."""
+    order = count()
+    waiting = sorted((price, next(order), node) for node, price in nodes)
+    prices: dict[Node, int] = {}
+    while waiting:
+        price, _, node = heapq.heappop(waiting)
+        if node not in prices:
+            prices[node] = price
+            for part, more in _parts(node.keywords, size):
+                heapq.heappush(waiting, (min(price + more, ENDLESS), next(order), part))
+    return tuple(prices.items())
+
+
+def _parts(keywords: Mapping[str, Any], size: Callable[[Node], int]) -> Iterator[tuple[Node, int]]:
+    yield from ((part, 0) for part in keywords.get("allOf", ()))
+    yield from ((part, size(part)) for part in [*keywords.get("anyOf", ()), *keywords.get("oneOf", ())])
+    yield from ((part, _CONDITIONAL) for part in keywords.get("dependentSchemas", {}).values())
+    yield from ((keywords[key], _CONDITIONAL) for key in ("then", "else") if key in keywords)
+    yield from ((keywords[key], 2 * _CONDITIONAL) for key in ("if", "not") if key in keywords)
+
+
+def _items(keywords: Mapping[str, Any], index: int) -> list[Node]:
+    first = keywords.get("prefixItems", [])[index : index + 1]
+    others = ("contains",) if first else ("items", "contains", "unevaluatedItems")
+    return [*first, *(keywords[key] for key in others if key in keywords)]
+
+
+def _members(keywords: Mapping[str, Any], name: str) -> list[Node]:
+    found = [node for pattern, node in keywords.get("patternProperties", {}).items() if matches(pattern)(name)]
+    found += [keywords["properties"][name]] if name in keywords.get("properties", ()) else []
+    return found or [keywords[key] for key in ("additionalProperties", "unevaluatedProperties") if key in keywords]
+
+
+def _decimal(number: Fraction) -> list[bytes]:
+    """With an exponent too, where Python would write one: few digits are allowed."""
+    if number.denominator == 1 and abs(number) < 10**19:
+        return [b"%d" % number.numerator]
+    if abs(number) > 1e308:
+        return []
+    return [b"%r" % float(number), (b"%.20f" % float(number)).rstrip(b"0").rstrip(b".")]
+
+
+def _spelled(names: Iterable[str]) -> list[tuple[str, bytes]]:
+    return [(name, spell(name)) for name in dict.fromkeys(names)]
+
+
+def _unique(texts: Iterable[bytes]) -> list[bytes]:
+    return list(dict.fromkeys(texts))
