@@ -249,3 +249,84 @@ def test_a_dialect_of_one_s_own():
 def test_a_malformed_dialect_is_named(dialect, cause):
     with pytest.raises(rabbet.TemplateError, match=cause):
         scripted([], dialect=dialect)
+
+
+def test_markup_that_the_grammar_refuses_never_becomes_part_of_a_string():
+    both = tool("f", ["a", "b"], a=STRING, b=STRING)
+    assert calls(answer(call("tide", port="x", sea="y")))[0] == ("tide", {"port": "x"})
+    assert calls(answer(call("f", a="", b="y").replace("\n\n", "\n"), [both])) == [("f", {"a": "", "b": "y"})]
+    assert '{"a": "x", "b": ' in answer(call("f", a="x"), [both], max_tokens=150).tool_calls[0].text
+
+
+@pytest.mark.parametrize("name", [TAGGED, JSON, "google-gemma-4-31B-it"])
+@pytest.mark.parametrize(
+    ("schema", "relaxed"),
+    [
+        ({"type": "string", "maxLength": 100}, False),
+        ({"type": "string", "minLength": 1, "maxLength": 5000}, False),
+        ({"enum": ["x", *(str(n) for n in range(2500))]}, False),
+        ({"type": "string", "minLength": 3, "maxLength": 2}, True),
+    ],
+)
+def test_large_and_contradictory_bounds(name, schema, relaxed):
+    gemma = '<|tool_call>call:f{a:<|"|>x<|"|>}<tool_call|>'
+    output = {TAGGED: call("f", a="x"), JSON: '<tool_call>{"name": "f", "arguments": {"a": "x"}}</tool_call>'}.get(
+        name, gemma
+    )
+    reply = answer(output, [tool("f", a=schema)], name)
+    assert (calls(reply), bool(reply.relaxed)) == ([("f", {"a": "x"})], relaxed)
+
+
+@pytest.mark.parametrize("key", ["city", "name"])
+def test_an_answer_beside_calls_that_are_json_too(key):
+    schema = {"type": "object", "properties": {key: STRING}, "required": [key]}
+    assert answer(json.dumps({key: "Ada"}), name="meta-llama-Llama-3.1-8B-Instruct", schema=schema).value == {
+        key: "Ada"
+    }
+
+
+@pytest.mark.parametrize("schema", [None, {"type": "object"}])
+@pytest.mark.parametrize("start", ['{"name": "ping", ', '{"name":"ping",', '{"type": "function", "name": "ping", '])
+def test_spellings_of_a_call_without_a_fence(start, schema):
+    reply = answer(
+        start + '"parameters":{}}' if ", " not in start else start + '"parameters": {}}',
+        name="meta-llama-Llama-3.1-8B-Instruct",
+        schema=schema,
+    )
+    assert calls(reply) == [("ping", {})]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_after_reasoning_in_messages_of_their_own(choice):
+    thought = "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
+    output = thought + " to=functions.ping<|channel|>commentary json<|message|>{}<|call|>"
+    assert calls(answer(output, name="openai-gpt-oss-120b", tool_choice=choice)) == [("ping", {})]
+    for tools in ([], [PING]):
+        reply = answer(thought * 2 + "<|channel|>final<|message|>Hi", tools, "openai-gpt-oss-120b")
+        assert (reply.reasoning, reply.text) == ("aa", "Hi")
+
+
+def test_a_key_has_the_kinds_of_every_branch():
+    either = {
+        "type": "function",
+        "function": {
+            "name": "f",
+            "parameters": {"anyOf": [{"type": "object", "properties": {"a": kind}} for kind in (STRING, INTEGER)]},
+        },
+    }
+    assert calls(answer(call("f", a="hi there"), [either])) == [("f", {"a": "hi there"})]
+
+
+def test_a_bare_nested_key_may_hold_a_colon():
+    nested = tool("f", o={"type": "object", "properties": {"dc:title": INTEGER}})
+    reply = answer("<|tool_call>call:f{o:{dc:title:1}}<tool_call|>", [nested], "google-gemma-4-31B-it")
+    assert calls(reply) == [("f", {"o": {"dc:title": 1}})]
+
+
+@pytest.mark.parametrize(
+    ("prefill", "options"), [("<tool_call>\n", {}), ("1", {"schema": int, "tool_choice": "required"})]
+)
+def test_a_prefill_that_rules_out_reading_calls_is_refused(prefill, options):
+    history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": prefill}]
+    with pytest.raises(rabbet.InvalidRequest, match="last message"):
+        scripted([""]).chat(messages=history, tools=[TIDE]).send(**options)

@@ -55,7 +55,7 @@ class ReplyListener:
         parser = self._parser
         self._post(parser.finish(whole=reason == "stop"))
         if parser.stopped or reason == "stop":
-            reason = "tool_calls" if parser.calls else "stop"
+            reason = "length" if parser.cut else "tool_calls" if parser.calls else "stop"
         dropped = replace(self._dropped, tokens=self._dropped.tokens + slid)
         usage = replace(usage, reasoning_tokens=self._reasoning_tokens)
         self._post([Finish(reason, usage, dropped=dropped, relaxed=self._speech.relaxed)])

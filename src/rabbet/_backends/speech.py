@@ -7,13 +7,14 @@ from typing import Literal
 
 from rabbet._backends.backend import Turn
 from rabbet._constraints.matcher import Matcher, Matchers
+from rabbet._constraints.notations import gbnf_rule, regex_rule
 from rabbet._dialects.briefing import briefing
 from rabbet._dialects.description import Dialect
 from rabbet._dialects.grammar import turn_grammar
 from rabbet._dialects.layout import Layout, start_of
 from rabbet._dialects.parser import Parser
 from rabbet._dialects.source import Finding, describe, verified
-from rabbet._errors import InvalidRequest, Unsupported
+from rabbet._errors import InvalidRequest, SchemaError, Unsupported
 from rabbet._messages import REASONING, Tool
 from rabbet._prompt import Piece
 from rabbet._templates.template import Template
@@ -64,10 +65,10 @@ class Speaker:
     def prepare(self, turn: Turn, prompt: list[int]) -> Speech:
         vocabulary, layout = self._vocabulary, self._layout(turn, prompt)
         matcher, relaxed = None, tuple[str, ...]()
-        if layout.tools or layout.schema:
+        if layout.tools or layout.answer:
             grammar = self._grammar(_Keyed.of(layout))
             matcher, relaxed = self._matchers.start(grammar.source), grammar.relaxed
-        begun = turn.prefill.text if turn.prefill and layout.schema and layout.start == "text" else ""
+        begun = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
         if matcher and not matcher.consume(vocabulary.encode(begun.encode(errors="replace"))):
             raise InvalidRequest(
                 "the last message is the assistant's, and no reply that fits the schema begins so", "messages"
@@ -93,8 +94,11 @@ class Speaker:
         ):
             dialect = replace(dialect, reasoning=None)
         tools, choice = _chosen(turn.tools, options.tool_choice)
-        if turn.schema and prefill and start == "text":  # nothing can come before an answer that has begun
-            channels, tools, choice = (), (), "auto"
+        answer = _answer_rule(turn)
+        if prefill and start == "text":
+            _check_prefill(prefill, Layout(dialect=dialect, tools=tools, choice=choice, answer=answer))
+            if answer:  # nothing can come before an answer that has begun
+                channels, tools = (), ()
         parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
         return Layout(
             dialect=dialect,
@@ -103,11 +107,11 @@ class Speaker:
             tools=tools,
             choice=choice,
             parallel=parallel,
-            schema=turn.schema,
+            answer=answer,
         )
 
     def _judge(self, layout: Layout, pieces: list[Piece]) -> Literal["whole", "begun", "no"]:
-        only_calls = replace(layout, start="answer", channels=(), choice="required", schema=None)
+        only_calls = replace(layout, start="answer", channels=(), choice="required", answer="")
         matcher = self._matchers.start(self._grammar(_Keyed.of(only_calls)).source)
         if not matcher.consume(self._vocabulary.encode_pieces(pieces)):
             return "no"
@@ -124,7 +128,30 @@ class _Keyed:
     @classmethod
     def of(cls, layout: Layout) -> "_Keyed":
         tools = json.dumps([(tool.name, tool.strict, tool.parameters) for tool in layout.tools])
-        return cls(f"{replace(layout, tools=(), schema=None)}{tools}{layout.schema and layout.schema._rule}", layout)
+        return cls(f"{replace(layout, tools=())}{tools}", layout)
+
+
+def _answer_rule(turn: Turn) -> str:
+    options = turn.options
+    if options.regex is not None:
+        return regex_rule(options.regex)
+    if options.grammar is not None:
+        return gbnf_rule(options.grammar)
+    if not (turn.schema and options.use_grammar):
+        return ""
+    if not turn.schema._rule:
+        raise SchemaError("the schema has no grammar that compiles")
+    return turn.schema._rule
+
+
+def _check_prefill(prefill: str, layout: Layout) -> None:
+    texts = layout.dialect.texts
+    if any(trigger.markup in prefill for trigger in layout.triggers):
+        raise InvalidRequest(
+            "the last message begins a tool call, which cannot be continued: use tool_choice", "messages"
+        )
+    if layout.choice == "required" and (layout.answer or (texts and not texts[0].closer)):
+        raise InvalidRequest("the last message begins an answer, so no call can follow", "tool_choice")
 
 
 def _chosen(tools: tuple[Tool, ...], choice: str) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"]]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from rabbet._dialects.description import Arguments
@@ -20,6 +21,9 @@ _PYTHON_STRINGS = [
     for quote in "'\""
 ]
 _BARE_KEY = r"""/[^\s<>"'=:,(){}\[\]\\]([^\n<>"'=:,(){}\[\]\\]{0,127})/"""
+_INTEGER = r"-?(0|[1-9][0-9]{0,19})"
+_NUMBERS = {"integer": f"/{_INTEGER}/", "number": rf"/{_INTEGER}(\.[0-9]{{1,24}})?([eE][+-]?[0-9]{{1,2}})?/"}
+_INTERSECTED_LENGTH = 50  # a longer bound on a string, crossed with a pattern, exhausts the lexer
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
 
 
@@ -70,12 +74,16 @@ class ArgumentRules:
             values = [f"{literal(syntax.assign_for(shapes[0].kind))} {self._value(node, path, outermost=True)}"]
         else:
             self.relaxed += left_out
-            others = (shape for shape in shapes if shape not in strings)
-            values = [f"{literal(syntax.assign_for(s.kind))} {self._shape(s, outermost=True)}" for s in others]
+            kinds = dict.fromkeys(shape.kind for shape in shapes if not (strings and shape.kind == "string"))
+            groups = ([shape for shape in shapes if shape.kind == kind] for kind in kinds)
+            values = [f"{literal(syntax.assign_for(g[0].kind))} {self._any_shape(g, outermost=True)}" for g in groups]
+        bare = f"{literal(syntax.assign_for('string'))} {self._bare_strings(strings)}" if strings else ""
 
         def before(mark: str) -> str:
-            bare = (f"{literal(syntax.assign_for('string'))} {self._bare_string(shape, mark)}" for shape in strings)
-            return self._rules.any_of([*bare, *(f"{value} {literal(mark)}" for value in values)])
+            ways = [f"{value} {literal(mark)}" for value in values]
+            return self._rules.any_of(
+                [*ways, *[f"{bare} {literal(mark.removeprefix(syntax.string_end))}"] * bool(bare)]
+            )
 
         return (before(syntax.separator), before(syntax.closer)) if shapes else None
 
@@ -85,7 +93,19 @@ class ArgumentRules:
         if left_out and self._syntax.notation != "fenced" and (whole := self._shapes.whole(path)):
             return self._rules.any_of([whole._rule])
         self.relaxed += left_out
-        return self._rules.any_of([self._shape(shape, outermost=outermost) for shape in shapes]) if shapes else ""
+        return self._any_shape(shapes, outermost=outermost) if shapes else ""
+
+    def _any_shape(self, shapes: list[Shape], *, outermost: bool) -> str:
+        """Listed strings and numbers make one lexeme, since the parser can weigh only so many alternatives at once."""
+        rules, syntax = self._rules, self._syntax
+        listed, others = _split_listed(shapes, ("string", "number"))
+        ways = [self._shape(shape, outermost=outermost) for shape in others]
+        if numbers := [quoted(json.dumps(value)) for value in listed if not isinstance(value, str)]:
+            ways.append(rules.terminal(" | ".join(numbers)))
+        if strings := [self._key(value) or '""' for value in listed if isinstance(value, str)]:
+            fence = rules.literal(syntax.fence)
+            ways.append(f"{fence} {rules.terminal(' | '.join(strings))} {fence}")
+        return rules.any_of(ways)
 
     def _shape(self, shape: Shape, *, outermost: bool = False) -> str:
         # Templates that print values as Python does also say True and None.
@@ -97,7 +117,10 @@ class ArgumentRules:
             return self._rules.any_of(self._constant(value, loose=loose) for value in values)
         if shape.kind == "string":
             return self._quoted_string(shape)
-        return self._json_leaf(shape) if shape.kind == "number" else self._container(shape)
+        if shape.kind != "number":
+            return self._container(shape)
+        plain = _NUMBERS[shape.keywords["type"]] if len(shape.keywords) == 1 else None
+        return self._rules.terminal(plain) if plain else self._json_leaf(shape)
 
     def _constant(self, value: Any, *, loose: bool) -> str:
         syntax, rules = self._syntax, self._rules
@@ -129,7 +152,7 @@ class ArgumentRules:
     def _quoted_string(self, shape: Shape) -> str:
         rules, syntax = self._rules, self._syntax
         if syntax.notation == "fenced":
-            return f"{rules.literal(syntax.fence)} {self._raw_string(shape, syntax.fence, [syntax.fence])}"
+            return f"{rules.literal(syntax.fence)} {self._raw_string(shape, syntax.fence)}"
         if shape.keywords == {"type": "string"}:
             return rules.any_of(map(rules.terminal, _PYTHON_STRINGS if syntax.notation == "python" else [_JSON_STRING]))
         spellings = [self._json_leaf(shape)]
@@ -138,21 +161,34 @@ class ArgumentRules:
             spellings += [] if left_out else [rules.terminal(rf""" "'" (({text}) & /[^'\\]*/) "'" """)]
         return rules.any_of(spellings)
 
-    def _bare_string(self, shape: Shape, mark: str) -> str:
-        if "const" in shape.keywords:
-            return f"{quoted(shape.keywords['const'])} {self._rules.literal(mark)}"
-        return self._raw_string(shape, mark, [self._syntax.separator, self._syntax.closer])
+    def _bare_strings(self, shapes: list[Shape]) -> str:
+        rules, end = self._rules, self._syntax.string_end
+        listed, others = _split_listed(shapes, ("string",))
+        ways = [self._raw_string(shape, end) for shape in others]
+        lead, rest = rules.split(end)
+        if listed:
+            values = " | ".join(quoted(value) or '""' for value in listed)
+            ways.append(f"{rules.terminal(f'({values}) {quoted(lead)}')} {rest}")
+        return rules.any_of(ways)
 
-    def _raw_string(self, shape: Shape, mark: str, marks: list[str]) -> str:
-        """Text without escapes, and `mark`. The parser ends it at the first of `marks`, so it must hold none."""
-        rules = self._rules
-        text, left_out = string_terminal(shape.keywords)
+    def _raw_string(self, shape: Shape, end: str) -> str:
+        """Text without escapes, and `end`. The parser stops at the first `end`, so the text must hold none."""
+        rules, (lead, rest) = self._rules, self._rules.split(end)
+        low, high = self._bounds(shape, "minLength", "maxLength")
+        matched, left_out = string_terminal({k: v for k, v in shape.keywords.items() if not k.endswith("Length")})
+        if matched and max(low, high or 0) > _INTERSECTED_LENGTH:
+            left_out, low, high = [*left_out, "maxLength" if high else "minLength"], 0, None
         self.relaxed += [(*shape.path, key) for key in left_out]
-        lead, rest = rules.split(mark)
-        body = f"({text or ANY}) {quoted(lead)}"
-        if typed := [quoted(lead) for lead, special in map(rules.split, marks) if not special]:
-            body = f"({body}) & ~({ANY} ({' | '.join(typed)}) {ANY if rest else '/(?s:.+)/'})"
-        return f"{rules.terminal(body)} {rest}"
+        sized = f"/(?s:.{{{low},{'' if high is None else high}}})/"
+        text = f"({matched}) & {sized}" if matched and (low or high is not None) else matched or sized
+        body, unpadded = f"({text}) {quoted(lead)}", quoted(lead.lstrip("\n"))
+        if rest:
+            return f"{rules.terminal(body)} {rest}"
+        if matched:
+            return rules.terminal(f"({body}) & ~({ANY} {unpadded} /(?s:.+)/)")
+        # Models write an empty string between padding as a single newline.
+        early = f"& ~(/(?s:.{{0,{low - 1 + lead.startswith(chr(10))}}})/ {unpadded} {ANY})" if low else f"| {unpadded}"
+        return rules.lazy(rules.terminal(f"({body}) {early}"))
 
     def _container(self, shape: Shape) -> str:
         # Containers of anything are all alike, which ends the recursion through "any value".
@@ -166,15 +202,21 @@ class ArgumentRules:
 
     def _array(self, shape: Shape) -> str:
         item = self._value(shape.keywords.get("items", True), (*shape.path, "items"))
-        low, high = (self._count(shape, keyword) for keyword in ("minItems", "maxItems"))
-        if low and (not item or (high is not None and high < low)):
+        low, high = self._bounds(shape, "minItems", "maxItems")
+        if low and not item:
             self.relaxed.append((*shape.path, "minItems"))
-            low = 0
         if not item or high == 0:
             return '"[" "]"'
-        more = f"({self._comma} {item}){{{max((low or 0) - 1, 0)},{'' if high is None else high - 1}}}"
+        more = f"({self._comma} {item}){{{max(low - 1, 0)},{'' if high is None else high - 1}}}"
         items = f"{self._indent} {item} {'' if high == 1 else more} {self._indent}"
         return f'"[" ({items}){"" if low else "?"} "]"'
+
+    def _bounds(self, shape: Shape, least: str, most: str) -> tuple[int, int | None]:
+        low, high = self._count(shape, least) or 0, self._count(shape, most)
+        if high is None or low <= high:
+            return low, high
+        self.relaxed.append((*shape.path, least))
+        return 0, high
 
     def _count(self, shape: Shape, keyword: str) -> int | None:
         count = shape.keywords.get(keyword)
@@ -223,6 +265,13 @@ class ArgumentRules:
             [f"{form.opener} {members(self._rules, list(entries.values()), needed, free)}"] if entries or free else []
         )
         return self._rules.any_of(filled if needed else [*filled, form.empty])
+
+
+def _split_listed(shapes: list[Shape], kinds: tuple[str, ...]) -> tuple[list[Any], list[Shape]]:
+    """The single values of these kinds, and all other shapes."""
+    listed = [shape.kind in kinds and "const" in shape.keywords for shape in shapes]
+    values = [shape.keywords["const"] for shape in compress(shapes, listed)]
+    return values, [shape for shape, is_listed in zip(shapes, listed, strict=True) if not is_listed]
 
 
 def _in_any_order(rules: Rules, entries: list[tuple[str, str]], needed: int, free: tuple[str, str] | None) -> str:

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from rabbet._dialects.description import ID, INDEX, NAME, Calls
+from rabbet._dialects.description import Calls
+from rabbet._dialects.markup import ID, INDEX, NAME
 from rabbet._messages import Tool
 
 

@@ -6,15 +6,16 @@ The turn's grammar has let this text through, so it is well formed, although it 
 import json
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from rabbet._dialects.description import ID, INDEX, NAME, Arguments, Calls
-from rabbet._dialects.markup import FIELD
+from rabbet._dialects.description import Arguments, Calls
+from rabbet._dialects.markup import FIELD, ID, INDEX, NAME
 from rabbet._dialects.rules import ID_CHARACTERS
 from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
-from rabbet._dialects.shapes import Shapes, kind_of
+from rabbet._dialects.shapes import Path, Shapes, kind_of
 from rabbet._dialects.symbols import Symbols
 from rabbet._dialects.value_reader import ValueReader
 from rabbet._events import ToolCallDelta, ToolCallEnd, ToolCallStart, Written
@@ -69,7 +70,7 @@ class CallReader:
 
     def _arguments(self, syntax: Arguments, keys: "_Keys") -> Reading[None]:
         scanner = self._scanner
-        values = ValueReader(scanner, self._symbols, syntax, self._write)
+        values = ValueReader(scanner, self._symbols, syntax, self._write, keys.awkward)
 
         def value_after(key: str, assign: str = "") -> Reading[None]:
             keys.written.add(key)
@@ -88,7 +89,6 @@ class CallReader:
         yield from self._pass(syntax.opener)
         assigns, before = self._marks(syntax.assign, *syntax.typed.values()), "{"
         while before:
-            # A declared key may hold what looks like the end of one.
             parts = [(yield from scanner.take(keys.awkward)) or ""]
             assign = yield from scanner.through(assigns, parts.append)
             self._write(f"{before}{json.dumps(key := ''.join(parts), ensure_ascii=False)}: ")
@@ -99,11 +99,15 @@ class CallReader:
 
     def _bare_value(self, syntax: Arguments, keys: "_Keys", key: str, values: ValueReader) -> Reading[None]:
         """Only the schema tells the string `2` from the number."""
-        scanner, marks = self._scanner, self._marks(syntax.separator, syntax.closer)
-        if (wrapper := syntax.wrapper) and (yield from scanner.take(self._marks(wrapper.opener))):
-            ends = (before + mark for before in (wrapper.closer, "") for mark in (syntax.separator, syntax.closer))
-            mark = yield from values.raw_string(self._marks(*ends))
-            scanner.put_back(mark.removeprefix(self._symbols.delimiter(wrapper.closer)))
+        scanner, end = self._scanner, self._symbols.delimiter(syntax.string_end)
+        marks, wrapper = self._marks(syntax.string_end), syntax.wrapper
+        if wrapper and (yield from scanner.take(self._marks(wrapper.opener))):
+            yield from values.raw_string(self._marks(wrapper.closer + syntax.string_end, syntax.string_end))
+            scanner.put_back(end)
+            return
+        if (yield from scanner.take(self._marks(syntax.string_end.lstrip("\n")))):
+            self._write('""')
+            scanner.put_back(end)
             return
         kinds = {"string"} if "string" in syntax.typed else keys.kinds(key)
         if "string" not in kinds:
@@ -132,11 +136,13 @@ class _Keys:
         self._syntax = syntax
         self._shapes = shapes = Shapes(tool.parameters)
         self._objects = [shape for shape in shapes.of(tool.parameters, ())[0] if shape.kind == "object"]
-        self._declared: dict[str, tuple[Any, tuple[str | int, ...]]] = {}
+        self._declared: defaultdict[str, list[tuple[Any, Path]]] = defaultdict(list)  # by each branch that has the key
         for shape in self._objects:
-            if isinstance(properties := shape.keywords.get("properties"), Mapping):
-                self._declared |= {key: (node, (*shape.path, "properties", key)) for key, node in properties.items()}
-        self.awkward = Delimiters(key for key in self._declared if syntax.assign[:1] in key)
+            properties = shape.keywords.get("properties")
+            for key, node in properties.items() if isinstance(properties, Mapping) else ():
+                self._declared[key].append((node, (*shape.path, "properties", key)))
+        # A declared key may hold what looks like the end of one.
+        self.awkward = Delimiters(key for key in _all_keys(tool.parameters) if syntax.assign[:1] in key)
 
     def next(self, mark: str) -> str:
         key = next((key for key in self._declared if key not in self.written), None)
@@ -148,7 +154,7 @@ class _Keys:
         return mark + key + (self._syntax.assign_for(kind) if kind else self._syntax.assign) + opens
 
     def kinds(self, key: str) -> set[Any]:
-        return {shape.kind for shape in self._shapes.of(*self._schema(key))[0]}
+        return {shape.kind for schema in self._schemas(key) for shape in self._shapes.of(*schema)[0]}
 
     def meaning(self, key: str, values: ValueReader, text: str) -> object:
         """What the text spells, if the schema allows that; otherwise the text itself."""
@@ -156,12 +162,18 @@ class _Keys:
             value = values.parse(text)
         except ValueError:
             return text
-        schema = self._shapes.whole(self._schema(key)[1])
-        fits = schema._validator.is_valid(value) if schema else kind_of(value) in self.kinds(key)
+        wholes = (self._shapes.whole(path) for _, path in self._schemas(key))
+        fits = any(whole._validator.is_valid(value) if whole else kind_of(value) in self.kinds(key) for whole in wholes)
         return value if fits and not isinstance(value, str) else text
 
-    def _schema(self, key: str) -> tuple[Any, tuple[str | int, ...]]:
-        others = (
-            (s.keywords.get("additionalProperties", True), (*s.path, "additionalProperties")) for s in self._objects
-        )
-        return self._declared.get(key) or next(others, (True, ("additionalProperties",)))
+    def _schemas(self, key: str) -> list[tuple[Any, Path]]:
+        keyword = "additionalProperties"
+        others = [(shape.keywords.get(keyword, True), (*shape.path, keyword)) for shape in self._objects]
+        return self._declared.get(key) or others or [(True, (keyword,))]
+
+
+def _all_keys(data: object) -> Iterator[str]:
+    if isinstance(data, Mapping):
+        yield from data
+    for child in data.values() if isinstance(data, Mapping) else data if isinstance(data, list) else ():
+        yield from _all_keys(child)

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rabbet._dialects.markup import common_start
+
 Kind = Literal["string", "number", "boolean", "null", "array", "object"]
-NAME, ID, INDEX = "$name", "$id", "$index"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Arguments:
     def is_json(self) -> bool:
         return self.notation == "json" and not self.bare_strings and self.opener.startswith("{")
 
+    @property
+    def string_end(self) -> str:
+        """What follows a bare string, whether or not it is the last."""
+        return common_start(self.separator, self.closer)
+
     def assign_for(self, kind: Kind) -> str:
         return self.typed.get(kind, self.assign)
 
@@ -69,7 +75,9 @@ class Dialect:
     format: Literal[1] = 1
     lead: str = ""  # whitespace that opens a reply and is no part of it
     reasoning: Span | None = None
-    texts: tuple[Span, ...] = ()  # for families that wrap even plain text; the first is for the answer
+    texts: tuple[
+        Span, ...
+    ] = ()  # for families that wrap even plain text; those that close like the first hold the answer
     calls: tuple[Calls, ...] = ()  # the template's own spelling first, then others that models use
     ends: tuple[str, ...] = ()  # markup that ends a turn, beside the model's end tokens
 

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 
 from rabbet._dialects.argument_rules import ArgumentRules
-from rabbet._dialects.description import NAME, Calls
+from rabbet._dialects.description import Calls
 from rabbet._dialects.layout import Layout, Trigger
+from rabbet._dialects.markup import NAME
 from rabbet._dialects.rules import ANY, SPACE, Rules, quoted
 from rabbet._errors import InvalidRequest, SchemaError
 from rabbet._messages import Tool
@@ -14,6 +15,7 @@ from rabbet._schemas.validator import pointer
 from rabbet._vocabulary import Vocabulary
 
 _JSON_START = re.compile(r'\[*(\]|$|["\d-]|\{(["}]|$)|true|false|null)')
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class TurnGrammar:
 
 
 def turn_grammar(vocabulary: Vocabulary, layout: Layout) -> TurnGrammar:
-    if layout.schema and (clash := next((c for c in layout.channels if _JSON_START.match(c.opener)), None)):
+    if layout.answers_in_json and (clash := next((c for c in layout.channels if _JSON_START.match(c.opener)), None)):
         raise InvalidRequest(f"the opener of channel {clash.name!r} could be the start of the JSON answer", "channels")
     turn = _Turn(Rules(vocabulary), layout)
     return TurnGrammar(turn.rules.grammar(turn.whole()), tuple(turn.relaxed))
@@ -92,17 +94,19 @@ class _Turn:
                 closing = [f"{rules.until(text.closer)} {after}"] if text.closer else []
                 insides.append(f"{channels} {rules.any_of([last, *closing])}")
             sections = [f"{rules.literal(text.opener)} {inside}" for text, inside in zip(texts, insides, strict=True)]
-            rules.define(after, [*sections, *blocks, self._ending()])
-            return insides[0] if layout.start == "text" else rules.any_of([*sections, *blocks])
+            again = [f"{rules.literal(opener)} {self._thought(after)}" for opener in self._dialect.marks[:1] if opener]
+            rules.define(after, [*sections, *again, *blocks, self._ending()])
+            return insides[0] if layout.start == "text" else rules.any_of([*sections, *again, *blocks])
         no_text = [f"{rules.literal(texts[0].closer)} {block}" for block in blocks if texts[0].closer]
         inside = [f"{self._leading_channels()} {rules.any_of(ways)}" for ways in [[*self._answer(), *no_text]] if ways]
         if layout.start == "text":
             return rules.any_of(inside or blocks)
-        return rules.any_of([*(f"{rules.literal(texts[0].opener)} {way}" for way in inside), *blocks])
+        opener = rules.any_of(rules.literal(text.opener) for text in texts if text.closer == texts[0].closer)
+        return rules.any_of([*(f"{opener} {way}" for way in inside), *blocks])
 
     def _answer(self) -> list[str]:
-        schema = self._layout.schema
-        return [self.rules.any_of([schema._rule])] if schema and self._layout.choice != "required" else []
+        answer = self._layout.answer
+        return [self.rules.any_of([answer])] if answer and self._layout.choice != "required" else []
 
     def _blocks(self) -> list[str]:
         """Calls, with no text among them."""
@@ -117,7 +121,7 @@ class _Turn:
 
     def _block(self, trigger: Trigger, *, after_prose: bool = False) -> str:
         rules, calls = self.rules, trigger.calls
-        opening = rules.until(trigger.markup) if after_prose else rules.literal(trigger.markup)
+        opening = rules.until(trigger.markup) if after_prose else self._beside_answer(trigger.markup)
         if trigger.tool:
             header = (calls.opener + calls.header.replace(NAME, trigger.tool.name)).removeprefix(trigger.markup)
             first = self._call(calls, trigger.tool, header)
@@ -126,6 +130,13 @@ class _Turn:
         more = calls.separator is not None and self._repeats(calls)
         others = f"({rules.literal(calls.separator or '')} {self._any_call(calls)})*" if more else ""
         return f"{opening} {first} {others} {rules.literal(calls.closer)}"
+
+    def _beside_answer(self, markup: str) -> str:
+        """Markup that begins like JSON is cut into JSON's lexemes, or the lexer would never find the answer's."""
+        lead, rest = self.rules.split(markup)
+        if not (self._layout.answers_in_json and lead.startswith(("{", "["))):
+            return self.rules.literal(markup)
+        return " ".join([*map(quoted, _JSON_LEXEME.findall(lead)), rest])
 
     def _repeats(self, calls: Calls) -> bool:
         return self._layout.parallel and calls.several

@@ -5,8 +5,8 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from rabbet._dialects.description import ID, INDEX, NAME, Arguments, Calls, Dialect, Span
-from rabbet._dialects.markup import FIELD, TAG, common_end, common_start, first_atom
+from rabbet._dialects.description import Arguments, Calls, Dialect, Span
+from rabbet._dialects.markup import FIELD, ID, INDEX, NAME, TAG, common_end, common_start, first_atom
 from rabbet._errors import TemplateError
 from rabbet._messages import REASONING, Message, Tool, ToolCall
 from rabbet._prompt import Special

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from rabbet._dialects.description import NAME, Calls, Dialect
-from rabbet._dialects.markup import FIELD, TAG
+from rabbet._dialects.description import Calls, Dialect
+from rabbet._dialects.markup import FIELD, NAME, TAG
 from rabbet._messages import Channel, Tool
-from rabbet._schemas.schema import Schema
 
 Start = Literal["fresh", "reasoning", "answer", "text"]
 """Where the prompt leaves off: before the reply, inside its reasoning, after its reasoning, or inside its text."""
@@ -31,11 +30,15 @@ class Layout:
     tools: tuple[Tool, ...] = ()
     choice: Literal["auto", "none", "required"] = "auto"
     parallel: bool = True
-    schema: Schema | None = None
+    answer: str = ""  # the rule that the answer must follow; empty for prose
 
     @property
     def has_prose(self) -> bool:
-        return not self.schema and self.choice != "required"
+        return not self.answer and self.choice != "required"
+
+    @property
+    def answers_in_json(self) -> bool:
+        return self.answer.startswith("%json")
 
     @cached_property
     def triggers(self) -> tuple[Trigger, ...]:
@@ -57,6 +60,11 @@ class Layout:
             yield Trigger(calls.opener, calls)
         else:
             yield from self._named(calls)
+        if calls.opener.startswith("{"):  # with nothing to force the spelling, models also use these
+            yield from self._named(replace(calls, opener='{"type": "function", ' + calls.opener[1:]))
+            yield from self._named(
+                replace(calls, opener=calls.opener.replace(" ", ""), header=calls.header.replace(" ", ""))
+            )
 
     def _named(self, calls: Calls) -> Iterator[Trigger]:
         if not calls.header.startswith(NAME):

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from rabbet._dialects.description import ID, INDEX, NAME
-
+NAME, ID, INDEX = "$name", "$id", "$index"  # fields of a header
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_][A-Z_ ]+\]")
 FIELD = re.compile("(" + "|".join(map(re.escape, (NAME, ID, INDEX))) + ")")
 _ATOM = re.compile(rf"{TAG.pattern}|\$?\w+|.", re.DOTALL)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +12,7 @@ from rabbet._dialects.layout import Layout
 from rabbet._dialects.rules import MAX_SPACE
 from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
 from rabbet._dialects.symbols import Symbols
+from rabbet._errors import InvalidOutput
 from rabbet._events import ChannelDelta, TextDelta, ToolCallDelta, Written
 from rabbet._messages import REASONING
 from rabbet._prompt import Piece
@@ -31,6 +31,7 @@ class Parser:
         self, vocabulary: Vocabulary, layout: Layout, stop: Sequence[str] = (), judge: Judge | None = None
     ) -> None:
         self.stopped = False
+        self.cut = False  # inside a call
         self.in_reasoning = False
         self._layout = layout
         self._judge = judge
@@ -84,10 +85,14 @@ class Parser:
         return events
 
     def _turn(self) -> Reading[None]:
-        with suppress(Cut):
+        try:
             yield from self._opening()
             if not self.stopped:
                 yield from self._body()
+        except Cut:
+            if not self._scanner.ended:
+                raise InvalidOutput("a call is not in the syntax of the model's dialect") from None
+            self.cut = True
         self._text.flush()
 
     def _opening(self) -> Reading[None]:
@@ -123,7 +128,8 @@ class Parser:
             held.open(found)
         self.in_reasoning = False
         if found == closer:
-            yield from scanner.run(_NEWLINES if not held and self._layout.has_prose else _SPACE)
+            if not self._layout.dialect.texts:
+                yield from scanner.run(_NEWLINES if not held and self._layout.has_prose else _SPACE)
             found = (yield from scanner.take(Delimiters(ends))) if held else None
         self.stopped = found in ends
         if calls := held.settle(promote=self.stopped or (self._whole and not scanner.pending)):
@@ -143,7 +149,11 @@ class Parser:
     def _body(self) -> Reading[None]:
         delimiter, texts = self._symbols.delimiter, self._layout.dialect.texts
         sections: dict[str, Section] = {found: partial(self._block, calls) for found, calls in self._triggers.items()}
-        wrappers = {delimiter(text.opener): partial(self._wrapped, delimiter(text.closer)) for text in texts}
+        wrappers: dict[str, Section] = {
+            delimiter(text.opener): partial(self._wrapped, delimiter(text.closer)) for text in texts
+        }
+        if texts and (opener := self._layout.dialect.marks[0]):
+            wrappers[delimiter(opener)] = lambda _: self._reasoning()
         if texts and self._layout.start == "text":
             yield from self._wrapped(delimiter(texts[0].closer))
         if not self.stopped:
@@ -172,9 +182,12 @@ class Parser:
                 yield from sections[found](found)
 
     def _next_section(self, delimiters: Delimiters) -> Reading[str | None]:
-        if not self._layout.dialect.texts and self._layout.start != "text":
-            yield from self._scanner.run(_SPACE)
-        return (yield from self._scanner.take(delimiters))
+        """Whitespace before a section is framing. Before a pattern's text, it is part of that."""
+        space = "" if self._layout.dialect.texts else (yield from self._scanner.run(_SPACE))
+        found = yield from self._scanner.take(delimiters)
+        if not found and (self._layout.start == "text" or not self._layout.answers_in_json):
+            self._scanner.put_back(space)
+        return found
 
     def _wrapped(self, closer: str, _opener: str = "") -> Reading[None]:
         yield from self._sections(self._channels, closer)

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from rabbet._dialects.description import ID, INDEX
-from rabbet._dialects.markup import FIELD
+from rabbet._dialects.markup import FIELD, ID, INDEX
 from rabbet._prompt import Piece
 from rabbet._vocabulary import Vocabulary
 
@@ -46,19 +45,23 @@ class Rules:
         return self._named("terminal", body)
 
     def literal(self, markup: str) -> str:
-        return " ".join(_FIELDS.get(part) or _spell(self.vocabulary.parse(part)) for part in FIELD.split(markup))
+        return " ".join(_FIELDS.get(part) or self._spell(self.vocabulary.parse(part)) for part in FIELD.split(markup))
 
     def split(self, markup: str) -> tuple[str, str]:
         """The text that the markup begins with, and the rule for what follows from its first special token on."""
         pieces = self.vocabulary.parse(markup)
         lead = pieces[0] if pieces and isinstance(pieces[0], bytes) else b""
-        return lead.decode(), _spell(pieces[1:] if lead else pieces)
+        return lead.decode(), self._spell(pieces[1:] if lead else pieces)
 
     def until(self, markup: str, body: str = ANY) -> str:
         """`body`, up to and including the first place where the markup stands."""
         lead, rest = self.split(markup)
         terminal = self.terminal(f"{body} {quoted(lead)}")
-        return f"{terminal} {rest}" if rest else self._named("[lazy]", terminal)
+        return f"{terminal} {rest}" if rest else self.lazy(terminal)
+
+    def lazy(self, terminal: str) -> str:
+        """Ends as soon as it can."""
+        return self._named("[lazy]", terminal)
 
     def _named(self, kind: str, body: str) -> str:
         if (kind, body) not in self._names:
@@ -66,6 +69,6 @@ class Rules:
             self.define(name if kind == "terminal" else name + kind, [body])
         return self._names[kind, body]
 
-
-def _spell(pieces: Sequence[Piece]) -> str:
-    return " ".join(quoted(piece.decode()) if isinstance(piece, bytes) else f"<[{piece.id}]>" for piece in pieces)
+    def _spell(self, pieces: Sequence[Piece]) -> str:
+        """A token gets a rule, since each mention of one would be a symbol, and a grammar has room for 65,535."""
+        return " ".join(quoted(p.decode()) if isinstance(p, bytes) else self._named("", f"<[{p.id}]>") for p in pieces)

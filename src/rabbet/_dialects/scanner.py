@@ -41,7 +41,7 @@ class Scanner:
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
-        self._ended = False
+        self.ended = False
         self.recent = ""  # the end of all the text so far
 
     @property
@@ -50,11 +50,11 @@ class Scanner:
         return self._text[self._at :]
 
     def push(self, text: str, *, last: bool = False) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+        self._text, self._at, self.ended = self._text[self._at :] + text, 0, last
         self.recent = (self.recent + text)[-_RECENT:]
 
     def put_back(self, taken: str) -> None:
-        if len(taken) <= self._at:
+        if self._text.endswith(taken, 0, self._at):
             self._at -= len(taken)
         else:
             self._text, self._at = taken + self.pending, 0
@@ -64,14 +64,14 @@ class Scanner:
         while True:
             found = delimiters.pattern.search(self._text, self._at)
             end = found.start() if found else len(self._text)
-            held = None if self._ended else delimiters.unfinished(self._text, self._at, end)
+            held = None if self.ended else delimiters.unfinished(self._text, self._at, end)
             if text := self._text[self._at : end if held is None else held]:
                 self._at += len(text)
                 emit(text)
             if found and held is None:
                 self._at = found.end()
                 return found[0]
-            if self._ended:
+            if self.ended:
                 return None
             yield
 
@@ -79,7 +79,7 @@ class Scanner:
         """Takes and returns a delimiter if one comes next."""
         while (
             delimiters
-            and not self._ended
+            and not self.ended
             and (self._at == len(self._text) or delimiters.unfinished(self._text, self._at, self._at) is not None)
         ):
             yield
@@ -100,14 +100,14 @@ class Scanner:
         while found := characters.match(self._text, self._at):
             parts.append(found[0])
             self._at = found.end()
-            if self._at < len(self._text) or self._ended:
+            if self._at < len(self._text) or self.ended:
                 break
             yield
         return "".join(parts)
 
     def characters(self, count: int) -> Reading[str]:
         while len(self._text) < self._at + count:
-            if self._ended:
+            if self.ended:
                 raise Cut
             yield
         self._at += count

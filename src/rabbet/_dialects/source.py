@@ -11,8 +11,9 @@ from typing import Any, Literal
 import pydantic
 
 from rabbet._constraints.matcher import Matchers
-from rabbet._dialects.description import NAME, Dialect
+from rabbet._dialects.description import Dialect
 from rabbet._dialects.inference import THINK, infer
+from rabbet._dialects.markup import NAME
 from rabbet._dialects.verify import fault_in_calls
 from rabbet._dialects.written import GENERIC_CALLS, WRITTEN
 from rabbet._errors import TemplateError
@@ -84,6 +85,8 @@ def _incoherence(dialect: Dialect) -> str:
             or calls.separator == ""
         ):
             return "assign, separator, closer and empty need some markup"
+        if arguments.bare_strings and not arguments.string_end.strip():
+            return "with bare strings, separator and closer must begin alike"
         if arguments.notation == "fenced" and not arguments.fence:
             return "the fenced notation needs a fence"
     return ""

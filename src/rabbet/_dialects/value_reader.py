@@ -21,7 +21,11 @@ _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
 class ValueReader:
-    def __init__(self, scanner: Scanner, symbols: Symbols, syntax: Arguments, write: Callable[[str], None]) -> None:
+    def __init__(
+        self, scanner: Scanner, symbols: Symbols, syntax: Arguments, write: Callable[[str], None], keys: Delimiters
+    ) -> None:
+        """`keys` are those that hold a colon, which would otherwise end a bare one."""
+        self._keys = keys
         self._scanner = scanner
         self._symbols = symbols
         self._syntax = syntax
@@ -34,7 +38,7 @@ class ValueReader:
         scanner, parts = Scanner(), list[str]()
         scanner.push(text, last=True)
         try:
-            next(ValueReader(scanner, self._symbols, self._syntax, parts.append).value(), None)
+            next(ValueReader(scanner, self._symbols, self._syntax, parts.append, self._keys).value(), None)
         except (Cut, InvalidOutput) as error:
             raise ValueError(text) from error
         value = json.loads("".join(parts) + ("?" if scanner.pending else ""))
@@ -59,6 +63,7 @@ class ValueReader:
         def member() -> Reading[None]:
             parts: list[str] = []
             if self._syntax.notation == "fenced":
+                parts.append((yield from self._scanner.take(self._keys)) or "")
                 yield from self._scanner.through(_COLON, parts.append)
                 key = "".join(parts)
             else:
@@ -87,7 +92,8 @@ class ValueReader:
         mark = yield from scanner.take(only_closer)
         while mark != closer:
             self._write(", " if mark else "")
-            yield from scanner.run(_SPACE)
+            if self._syntax.notation != "fenced" or self._syntax.comma.endswith(" "):
+                yield from scanner.run(_SPACE)
             yield from item()
             yield from scanner.run(_SPACE)
             mark = yield from scanner.expect(marks)

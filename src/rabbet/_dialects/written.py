@@ -10,7 +10,11 @@ _NEXT_MESSAGE = "<|end|><|start|>assistant"
 # The template puts the recipient before the channel. The models mostly put it after, and may announce a call in text.
 _HARMONY = Dialect(
     reasoning=Span("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
-    texts=(Span("<|channel|>final<|message|>", ""), Span("<|channel|>commentary<|message|>", _NEXT_MESSAGE)),
+    texts=(
+        Span("<|channel|>final<|message|>", ""),
+        Span("<|channel|>final <|constrain|>json<|message|>", ""),
+        Span("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
+    ),
     calls=tuple(
         Calls(opener=opener, header=f"$name{channel}{kind}<|message|>", several=False)
         for opener, channel in (
@@ -18,7 +22,7 @@ _HARMONY = Dialect(
             ("<|channel|>commentary to=functions.", ""),
             ("<|channel|>analysis to=functions.", ""),
         )
-        for kind in (" json", " <|constrain|>json", "")
+        for kind in (" json", " <|constrain|>json", "<|constrain|>json", "")
     ),
     ends=("<|return|>", "<|call|>"),
 )
