@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 
 import jsonschema_rs
 
@@ -52,13 +53,13 @@ class _Closer:
         start = self._read(begun)
         self._probe.work_left = work
         whole = start and Search(self._probe, self._moves, self._validator).run(start)
-        return whole and Closing(whole.text[len(begun) :], tuple(map(pointer, _touched(whole))))
+        return whole and Closing(whole.text, tuple(map(pointer, _touched(whole))))
 
     def _read(self, text: bytes) -> State | None:
         while not text.startswith(self._text[: self._marks[-1][0]]):
             self._marks.pop()
         length, cursor, guard = self._marks[-1]
-        if not self._probe.move_to(text):
+        if not self._probe.start_at(text):
             return None
         if length < len(text):
             fed = guard.feed(text[length:])
@@ -67,7 +68,7 @@ class _Closer:
             cursor, guard = cursor.after(text[length:]), fed
             self._marks.append((len(text), cursor, guard))
         self._text = text
-        return State(text, cursor, guard)
+        return State(b"", cursor, guard)
 
 
 def _touched(whole: State) -> list[Path]:
@@ -78,7 +79,7 @@ def _touched(whole: State) -> list[Path]:
         open_frames[frame.start], frame = frame.path, frame.outer
     values = [
         state.cursor.path
-        for state, after in zip(trail, trail[1:], strict=False)
+        for state, after in pairwise(trail)
         if state.cursor.expects == "value"
         and (not state.cursor.frame or state.cursor.frame.start in open_frames)
         and (state.cursor.begun or after.text[len(state.text) :] != b"]")

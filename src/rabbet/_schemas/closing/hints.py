@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 from rabbet._schemas.closing.cursor import Path
@@ -17,18 +17,27 @@ Priced = tuple[tuple[Node, int], ...]
 """Subschemas that may apply, each with the size of the branches that lead to it: 0 if it applies for certain."""
 
 _CONDITIONAL = 1000  # the price of a subschema that only a condition leads to
+_BRACKETS = {"object": b"{", "array": b"["}
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
 
 class Hints:
-    def __init__(self, nodes: Priced) -> None:
-        self.nodes = nodes  # the cheapest first
+    def __init__(self, nodes: Priced, size: Callable[[Node], int]) -> None:
+        self.nodes = _expand(nodes, size)  # the cheapest first
+        self._size = size
 
     def _all(self, keyword: str) -> list[Any]:
         return [node.keywords[keyword] for node, _ in self.nodes if keyword in node.keywords]
 
-    def most(self, *keywords: str) -> int:
-        return min(LONGEST, max((int(number) for keyword in keywords for number in self._all(keyword)), default=0))
+    @cached_property
+    def lengths(self) -> list[int]:
+        """That a string may have to reach."""
+        return sorted({min(LONGEST, int(length)) for length in self._all("minLength")})
+
+    @cached_property
+    def brackets(self) -> list[bytes]:
+        kinds = [kind for kinds in self._all("type") if len(kinds) == 1 for kind in kinds if kind in _BRACKETS]
+        return _unique(_BRACKETS[kind] for kind in [*kinds, *_BRACKETS])
 
     @cached_property
     def constants(self) -> list[bytes]:
@@ -38,14 +47,13 @@ class Hints:
     @cached_property
     def strings(self) -> list[bytes]:
         """Without the opening quote."""
-        length = self.most("minLength")
+        length = max(self.lengths, default=0)
         samples = [sample for name in self._all("format") for sample in FORMATS.get(name, ())]
         by_pattern = [pattern_samples(pattern, length) for pattern in self._all("pattern")]
         samples += [sample for found in by_pattern for sample in found]
         firsts = [found[0] for found in by_pattern[:3] if found]
         samples += [one + other for one in samples[:4] for other in firsts] if len(samples) > 1 else []
-        lengths = sorted({min(LONGEST, int(length)) for length in self._all("minLength")})
-        padded = [sample.ljust(least, "a") for sample in samples or [""] for least in lengths]
+        padded = [sample.ljust(least, "a") for sample in samples or [""] for least in self.lengths]
         padded += [sample.rjust(length, "a") for sample in samples]
         return _unique(spell(sample)[1:] for sample in [*samples, *padded])
 
@@ -60,8 +68,7 @@ class Hints:
             for step in {Fraction(1), common, *steps}
             for more in (0, 1, -1)
         ]
-        ordered = sorted(bounds)
-        between = [(low + high) / 2 for low, high in zip(ordered, ordered[1:], strict=False)]
+        between = [(low + high) / 2 for low, high in pairwise(sorted(bounds))]
         texts = [text for number in [*near, *bounds, *between] for text in _decimal(number)]
         return _unique(sorted(texts, key=len))
 
@@ -77,16 +84,21 @@ class Hints:
 
     @cached_property
     def optional(self) -> list[tuple[str, bytes]]:
-        return _spelled(sorted((name for named in self._all("properties") for name in named), key=len))
+        members = [member for named in self._all("properties") for member in named.items()]
+        return _spelled(name for name, _ in sorted(members, key=lambda pair: len(pair[0]) + self._size(pair[1])))
 
     @cached_property
     def for_keys(self) -> "Hints":
-        patterns = [Node("", {"pattern": pattern}) for named in self._all("patternProperties") for pattern in named]
-        return Hints(_expand(tuple((node, 0) for node in [*self._all("propertyNames"), *patterns]), lambda _: 1))
+        members = [member for named in self._all("patternProperties") for member in named.items()]
+        patterns = [(Node("", {"pattern": pattern}), self._size(node)) for pattern, node in members]
+        return Hints((*((node, 0) for node in self._all("propertyNames")), *patterns), self._size)
 
     def within(self, step: str | int) -> Priced:
-        found = _items if isinstance(step, int) else _members
-        inner = [(child, price) for node, price in self.nodes for child in found(node.keywords, step)]  # type: ignore[arg-type]
+        inner = [
+            (child, price)
+            for node, price in self.nodes
+            for child in (_items(node.keywords, step) if isinstance(step, int) else _members(node.keywords, step))
+        ]
         for value in self._enumerated():
             members = dict(enumerate(value)) if isinstance(value, list) else value
             inner += [(Node("", {"enum": [members[step]]}), 0)] if step in members else []
@@ -101,7 +113,7 @@ def hints_by_path(root: Node) -> Callable[[Path], Hints]:
 
     @lru_cache(maxsize=1024)
     def shared(nodes: Priced) -> Hints:
-        return Hints(_expand(nodes, lambda node: sizes()[node]))
+        return Hints(nodes, lambda node: sizes()[node])
 
     @lru_cache(maxsize=1024)
     def at(path: Path) -> Hints:

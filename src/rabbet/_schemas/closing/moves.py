@@ -1,5 +1,6 @@
 """What to write next, the most promising first. A move ends a key or scalar, or is punctuation."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, product
@@ -63,7 +64,7 @@ class Moves:
         if begun[:1] in b'"':
             yield from self._strings(begun, hints)
         if not begun:
-            yield from self._allowed([b"{", b"["] if hints.required else [b"[", b"{"])
+            yield from self._allowed(hints.brackets)
 
     def _numbers(self, rests: Iterable[bytes], frame: Frame | None) -> Iterator[bytes]:
         """Only what follows a number shows that it is whole, so that is part of the move."""
@@ -85,11 +86,16 @@ class Moves:
         if not self._probe.allows(opening):
             return
         lead = opening + self._finish_character(begun)
+        if _inside_character(begun + lead):
+            return
         yield from self._allowed([lead + b'"'])
         samples = hints.strings
         if begun:
             yield from self._allowed(_rests(begun[1:], samples))
-            yield from self._allowed(lead + suffix for suffix in _suffixes(samples, hints.most("minLength")))
+            written = len(json.loads((begun + lead + b'"').decode(errors="replace"))) if hints.lengths else 0
+            missing = [length - written for length in hints.lengths if length > written]
+            yield from self._allowed(lead + sample[-count - 1 :] for count in missing for sample in samples)
+            yield from self._allowed(lead + suffix for suffix in _suffixes(samples))
         else:
             yield from self._allowed(lead + sample for sample in samples)
         # Other strings of the same kind, for items and keys that must differ.
@@ -107,7 +113,7 @@ class Moves:
     def _walk(self, text: bytes, samples: list[bytes]) -> Iterator[bytes]:
         """Follows the grammar alone. Where it offers the same bytes again, another is tried, to get out of loops."""
         visits: Counter[bytes] = Counter()
-        ends = list(islice(_suffixes(samples[:2], 0), 40))
+        ends = list(islice(_suffixes(samples[:2]), 40))
         for step in range(_LONGEST_WALK):
             allowed = self._probe.next_bytes(text).replace(b'"', b"").replace(b"\\", b"")
             if not allowed:
@@ -133,8 +139,8 @@ def _rests(begun: bytes, texts: Iterable[bytes]) -> Iterator[bytes]:
     return (text[len(begun) :] for text in texts if text.startswith(begun))
 
 
-def _suffixes(samples: list[bytes], least: int) -> Iterator[bytes]:
-    """The shortest first, each with its closing quote. None begins in the middle of an escape."""
+def _suffixes(samples: list[bytes]) -> Iterator[bytes]:
+    """The shortest first, each with its closing quote."""
     longest = max(map(len, samples), default=0)
     suffixes = (sample[-length:] for length in range(2, longest + 1) for sample in samples if length <= len(sample))
     return _once(suffix for suffix in suffixes if suffix[0] != ord('"'))

@@ -1,9 +1,14 @@
 """Asks a grammar what may follow a text."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from rabbet._constraints.matcher import BYTES
 
+T = TypeVar("T")
 
-class Exhausted(Exception):  # noqa: N818 - ends a search, and never leaves the package
+
+class Exhausted(Exception):
     """The search has done all the work that it may."""
 
 
@@ -13,7 +18,8 @@ class Probe:
     def __init__(self, rule: str) -> None:
         self._grammar = f"start: {rule}"
         self._matcher = BYTES.start(self._grammar)
-        self.text = b""
+        self.base = b""  # the answer so far
+        self._added = b""
         self.work_left = 0
 
     def spend(self, work: int) -> None:
@@ -21,15 +27,21 @@ class Probe:
         if self.work_left < 0:
             raise Exhausted
 
-    def move_to(self, text: bytes) -> bool:
+    def start_at(self, base: bytes) -> bool:
         """False if the grammar refuses the text."""
-        kept = shared_length(self.text, text)
-        moved = kept == len(self.text) or self._matcher.take_back(len(self.text) - kept)
-        moved = moved and (kept == len(text) or self._matcher.consume(text[kept:]))
-        if not moved:  # which is for good
-            self._matcher, text = BYTES.start(self._grammar), b""
-        self.text = text
+        moved = not self._matcher.error and self._move(self.base + self._added, base)
+        if not moved:  # a matcher fails for good, perhaps in an earlier search
+            self._matcher = BYTES.start(self._grammar)
+            moved = self._move(b"", base)
+        self.base, self._added = base if moved else b"", b""
         return moved
+
+    def move_to(self, added: bytes) -> None:
+        """To the base, with text after it that was allowed there."""
+        moved = self._move(self._added, added)
+        self._added = added
+        if not moved:  # llguidance has reached a limit of its own
+            raise Exhausted
 
     def allows(self, more: bytes) -> bool:
         allowed = self._matcher.allows(more)
@@ -37,18 +49,28 @@ class Probe:
         return allowed == len(more)
 
     def allows_end(self, more: bytes) -> bool:
-        return self._matcher.allows([*more, *BYTES.vocabulary.ends]) > len(more)
+        """Whether the answer could end with `more`, which must itself be allowed."""
+        return self._after(more, lambda: self._matcher.accepting)
 
     def next_bytes(self, more: bytes) -> bytes:
         """What could follow `more`, which must itself be allowed."""
+        return self._after(more, lambda: bytes(self._matcher.mask()[:256].nonzero()[0].tolist()))
+
+    def _after(self, more: bytes, ask: Callable[[], T]) -> T:
         self.spend(20 + len(more) // 2)
-        here = self.text
-        allowed = bytes(self._matcher.mask()[:256].nonzero()[0].tolist()) if self.move_to(here + more) else b""
+        here = self._added
+        self.move_to(here + more)
+        answer = ask()
         self.move_to(here)
-        return allowed
+        return answer
+
+    def _move(self, old: bytes, new: bytes) -> bool:
+        kept = _shared_length(old, new)
+        went_back = kept == len(old) or self._matcher.take_back(len(old) - kept)
+        return went_back and (kept == len(new) or self._matcher.consume(new[kept:]))
 
 
-def shared_length(one: bytes, other: bytes) -> int:
+def _shared_length(one: bytes, other: bytes) -> int:
     length = min(len(one), len(other))
     if one[:length] == other[:length]:
         return length

@@ -18,7 +18,7 @@ _PATIENCE = 24  # faults in one value, before the one around it is changed inste
 
 
 class State(NamedTuple):
-    text: bytes
+    text: bytes  # what the search has added
     cursor: Cursor
     guard: Guard
     before: "State | None" = None
@@ -69,14 +69,15 @@ class Search:
             departures, state = choice.departures, self._step(choice)
             if isinstance(state, int):
                 return choice.state, state
-            if not state.cursor.frame and state.text:
+            if not state.cursor.frame:
                 fault = self._fault(state)
                 return state if fault is None else (state, fault)
             choice = self._choice(state, departures)
 
     def _step(self, choice: _Choice) -> State | int:
         state = choice.state
-        for move in choice.moves if self._probe.move_to(state.text) else ():
+        self._probe.move_to(state.text)
+        for move in choice.moves:
             self._probe.spend(_STEP_WORK + len(move) // 2)
             guard = state.guard.feed(move)
             if isinstance(guard, Objection) and guard.start >= state.cursor.offset:
@@ -92,13 +93,14 @@ class Search:
         """Where the faulty part of a whole value starts."""
         if objection := state.guard.end():
             return objection.start
-        self._probe.spend(_STEP_WORK + len(state.text) // 100)
+        text = self._probe.base + state.text
         try:
-            self._validator.validate(json.loads(state.text))
+            self._validator.validate(json.loads(text))
         except jsonschema_rs.ValidationError as error:
+            self._probe.spend(_STEP_WORK + len(text) // 20)
             return _start_of(tuple(error.instance_path), state)
-        except (ValueError, RecursionError):
-            return 0
+        except (ValueError, RecursionError) as error:  # too deep, or too many digits, to be read
+            raise Exhausted from error
         return None
 
     def _resume(self, state: State, fault: int) -> _Choice | None:
@@ -106,10 +108,10 @@ class Search:
         while frame:
             starts += [frame.start] * (frame.start < fault)
             frame = frame.outer
-        self._faults[state.text[:fault]] += 1
+        befores = [state.text[: max(0, start - len(self._probe.base))] for start in starts]
+        self._faults[befores[0]] += 1
         self._probe.spend(len(self._open) // 16)
-        for start in [*starts[self._faults[state.text[:fault]] // _PATIENCE :], 0]:
-            before = state.text[:start]
+        for before in [*befores[self._faults[befores[0]] // _PATIENCE :], b""]:
             if within := [choice for choice in self._open if choice.state.text.startswith(before)]:
                 return min(reversed(within), key=lambda choice: choice.departures)
         return None

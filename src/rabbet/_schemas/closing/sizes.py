@@ -56,6 +56,14 @@ def _size_as(kind: str, keywords: Mapping[str, Any], sizes: Mapping[Node, int]) 
         return 2 + sum(2 + sizes[item] for item in first[:count]) + rest
     if kind == "object":
         named, required = keywords.get("properties", {}), keywords.get("required", ())
-        others = 8 * max(0, int(keywords.get("minProperties", 0)) - len(required))
+        missing = max(0, int(keywords.get("minProperties", 0)) - len(required))
+        others = missing and missing * (8 + _cheapest_member(keywords, sizes))
         return 2 + others + sum(len(key) + 6 + (sizes[named[key]] if key in named else 1) for key in required)
     return _SCALAR_SIZES[kind]
+
+
+def _cheapest_member(keywords: Mapping[str, Any], sizes: Mapping[Node, int]) -> int:
+    if "additionalProperties" not in keywords:
+        return 1
+    named = [*keywords.get("properties", {}).values(), *keywords.get("patternProperties", {}).values()]
+    return min(sizes[member] for member in [*named, keywords["additionalProperties"]])
