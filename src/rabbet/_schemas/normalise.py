@@ -75,6 +75,15 @@ def in_place(node: Node) -> Iterator[Node]:
             yield from value.values()
 
 
+def subschemas(node: Node) -> Iterator[tuple[str, Node]]:
+    """Each with the keyword that it stands under."""
+    for keyword, value in node.keywords.items():
+        if keyword in ONE:
+            yield keyword, value
+        elif keyword in LISTED or keyword in NAMED:
+            yield from ((keyword, part) for part in (value.values() if keyword in NAMED else value))
+
+
 class _Reader:
     def __init__(self, schema: Any) -> None:
         self._document = Document(schema)
@@ -126,7 +135,7 @@ class _Reader:
 
     def _value(self, keyword: str, at: str, value: Any, place: Place, scope: _Scope) -> Any:
         if keyword == "type":
-            return list(value) if isinstance(value, list) else [value]
+            return list(dict.fromkeys(value)) if isinstance(value, list) else [value]
         if keyword in ONE:
             return self._node(place.child(value, at), scope)
         if keyword in LISTED:
@@ -140,6 +149,8 @@ class _Reader:
             return {name: self._node(place.child(child, at + step(name)), scope) for name, child in value.items()}
         if keyword == "required":
             return list(dict.fromkeys(value))
+        if keyword == "dependentRequired":
+            return {key: list(dict.fromkeys(needs)) for key, needs in value.items()}
         return int(value) if keyword in _COUNTS else value
 
     def _target(self, keyword: str, place: Place, scope: _Scope) -> Place:
@@ -172,7 +183,8 @@ def _modern(schema: dict[str, Any], draft: int) -> Iterator[tuple[str, str, Any]
             yield keyword, keyword, value
 
 
-_RESPELLED = {"const", "format", "items", "additionalItems", "dependencies", "required", *_BOUNDS, *_BOUNDS.values()}
+_RESPELLED = {"const", "format", "type", "items", "additionalItems", "dependencies", "required", *LISTED}
+_RESPELLED |= {*_BOUNDS, *_BOUNDS.values()}
 
 
 def _respelled(keyword: str, value: Any, schema: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -181,6 +193,10 @@ def _respelled(keyword: str, value: Any, schema: dict[str, Any]) -> list[tuple[s
             return [("enum", [value])]
         case "format", _:
             return [(keyword, value)] if isinstance(value, str) and value in FORMATS else []
+        case "items" | "prefixItems" | "allOf", []:
+            return []
+        case "anyOf" | "oneOf" | "type", []:
+            return [("enum", [])]
         case "items", list():
             return [("prefixItems", value)]
         case "additionalItems", _:

@@ -1,10 +1,12 @@
-"""A string's keywords as a terminal of a grammar, for text that is written without JSON's quotes and escapes."""
+"""Regexes for strings: patterns that the compiler makes, and terminals for text without JSON's quotes and escapes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rabbet._constraints.matcher import lark_regex
+from rabbet._schemas.format_regexes import FORMAT_REGEXES, LOOSE_FORMATS
+from rabbet._schemas.formats import FORMATS
 
 _ANY = "(?s:.*)"
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
@@ -12,9 +14,28 @@ _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 def string_terminal(keywords: Mapping[str, Any]) -> tuple[str, list[str]]:
     """The terminal, empty if any text will do, and the keywords that it leaves out."""
-    regexes = {key: _regex(key, value) for key, value in keywords.items() if key != "type"}
+    named = str(keywords.get("format"))
+    ignored = {"type"} if named in FORMATS else {"type", "format"}
+    regexes = {key: _regex(key, value) for key, value in keywords.items() if key not in ignored}
     spelled = {key: regex and lark_regex(regex) for key, regex in regexes.items()}
-    return " & ".join(filter(None, spelled.values())), [key for key, regex in spelled.items() if not regex]
+    left_out = [key for key, regex in spelled.items() if not regex or (key == "format" and named in LOOSE_FORMATS)]
+    return " & ".join(filter(None, spelled.values())), left_out
+
+
+def escape(text: str) -> str:
+    return "".join(char if char.isalnum() or not char.isascii() else f"\\x{ord(char):02x}" for char in text)
+
+
+def any_but(words: Collection[str]) -> str:
+    """A pattern for every string but these: one that leaves them at some character, or stops short."""
+    following: dict[str, set[str]] = {word: set() for word in words}
+    for word in words:
+        for length, char in enumerate(word):
+            following.setdefault(word[:length], set()).add(char)
+    ways = [escape(start) for start in following if start not in words]
+    for start, chars in following.items():
+        ways.append(escape(start) + (f"[^{escape(''.join(sorted(chars)))}]" if chars else "(?s:.)") + _ANY)
+    return f"^(?:{'|'.join(ways)})$"
 
 
 def _regex(keyword: str, value: object) -> str | None:
@@ -23,6 +44,8 @@ def _regex(keyword: str, value: object) -> str | None:
             return f"(?s:.{{{count},}})"
         case "maxLength", int(count):
             return f"(?s:.{{0,{count}}})"
+        case "format", str(name):
+            return FORMAT_REGEXES.get(name)
         case "pattern", str(pattern):
             return "|".join(map(_as_whole_match, _alternatives(pattern)))
     return None

@@ -3,27 +3,48 @@
 import json
 import os
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Generic, overload
 
 import jsonschema_rs
 import pydantic
 from typing_extensions import TypeVar
 
-from rabbet._constraints.guard import Closer
+from rabbet._constraints.guard import Closer, Guard, Objection
 from rabbet._constraints.matcher import BYTES
 from rabbet._errors import InvalidOutput
+from rabbet._schemas import compiler, guards
 from rabbet._schemas.closing import Closers
-from rabbet._schemas.closing.closers import Lenient
-from rabbet._schemas.node import Site
 from rabbet._schemas.normalise import normalise
 from rabbet._schemas.sources import describe_type, read_file
-from rabbet._schemas.validator import build_validator, plain_copy, pointer
+from rabbet._schemas.validator import checked_schema, graph_validator, json_text, pointer
 
 T = TypeVar("T", default=Any)
 
-# With only one way to spell the punctuation, the grammar dictates it, and whitespace cannot run away.
-_SPELLING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+class _Parts:
+    """All that follows from a schema's JSON. What only some replies need is made when it is first used."""
+
+    def __init__(self, text: bytes) -> None:
+        self.json = checked_schema(text)
+        self.root = normalise(self.json)
+        self.rule, self.inexact = compiler.compile(self.root)
+
+    @cached_property
+    def validator(self) -> jsonschema_rs.Validator:
+        return graph_validator(self.root)
+
+    @cached_property
+    def guard(self) -> Guard:
+        return guards.start(self.root, self.inexact)
+
+    @cached_property
+    def closers(self) -> Closers:
+        return Closers(self.root, self.rule, lambda: self.guard, self.validator)
+
+
+_cached_parts = lru_cache(maxsize=64)(_Parts)
+_described_class = lru_cache(maxsize=64)(describe_type)  # only classes: unions in another order compare equal
 
 
 class Schema(Generic[T]):
@@ -40,27 +61,37 @@ class Schema(Generic[T]):
         elif isinstance(source, Mapping | bool):
             schema = source if isinstance(source, bool) else dict(source)
         else:
-            schema, self._adapter = describe_type(source)
-        self._json = plain_copy(schema)
-        self._root = normalise(self._json)
-        self._inexact: frozenset[Site] = frozenset()
-        self._validator = build_validator(self._json)
-        # A schema's own `x-guidance` is overwritten: it could switch enforcement off.
-        enforced = {**self._json, "x-guidance": _SPELLING} if isinstance(self._json, dict) else self._json
-        self._rule = f"%json {json.dumps({'x-guidance': _SPELLING} if enforced is True else enforced)}"
-        BYTES.start(f"start: {self._rule}")
+            schema, self._adapter = _described_class(source) if isinstance(source, type) else describe_type(source)
+        self._parts = parts = _cached_parts(json_text(schema))
+        self._json, self._root, self._rule, self._inexact = parts.json, parts.root, parts.rule, parts.inexact
+
+    @property
+    def unenforced(self) -> list[str]:
+        """JSON Pointers to the keywords that are checked only once a reply is whole."""
+        return guards.unguarded(self._root, self._inexact)
 
     def accepts(self, text: str) -> bool:
         """Whether the decoder could have written this text."""
-        matcher = BYTES.start(f"start: {self._rule}")
-        return matcher.consume(text.encode(errors="replace")) and matcher.accepting
+        matcher, written = BYTES.start(f"start: {self._rule}"), text.encode(errors="replace")
+        if not (matcher.consume(written) and matcher.accepting):
+            return False
+        guard = self._guard().feed(written)
+        return not isinstance(guard, Objection) and guard.end() is None
+
+    @property
+    def _guarded(self) -> tuple[str, ...]:
+        """JSON Pointers to the keywords that the grammar does not enforce exactly."""
+        return tuple(sorted({f"{node.path}/{keyword}" for node, keyword in self._inexact}))
+
+    @property
+    def _validator(self) -> jsonschema_rs.Validator:
+        return self._parts.validator
+
+    def _guard(self) -> Guard:
+        return self._parts.guard
 
     def _closer(self) -> Closer:
-        return self._closers.start()
-
-    @cached_property
-    def _closers(self) -> Closers:
-        return Closers(self._root, self._rule, getattr(self, "_guard", Lenient), self._validator)
+        return self._parts.closers.start()
 
     def _instruction(self) -> str:
         return f"Answer with JSON that follows this schema:\n{json.dumps(self._json, ensure_ascii=False)}\n\n"
