@@ -1,0 +1,17 @@
+"""Enforces, while a value is being written, what its grammar cannot say."""
+
+from rabbet._constraints.guard import Guard
+from rabbet._schemas.guards.reader import Reader
+from rabbet._schemas.guards.rules import KNOWN, Rulebook
+from rabbet._schemas.guards.spelling import Spelling
+from rabbet._schemas.node import Node, Site
+
+
+def start(root: Node, inexact: frozenset[Site]) -> Guard:
+    """The guard of an empty answer. Any number of replies can share it."""
+    return Reader(Spelling(root), Rulebook(root, inexact).rule(root, whole=False) if inexact else None)
+
+
+def unguarded(root: Node, inexact: frozenset[Site]) -> list[str]:
+    """JSON Pointers to the keywords that even guards leave to the validator."""
+    return sorted(f"{node.path}/{keyword}" for node, keyword in inexact if keyword not in KNOWN)

@@ -1,0 +1,53 @@
+"""JSON values in a form that Python compares as JSON Schema does, and the keywords that judge a scalar."""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from fractions import Fraction
+from typing import Any
+
+import jsonschema_rs
+
+from rabbet._schemas.formats import is_format
+
+KINDS = {dict: "object", list: "array", str: "string", int: "number", float: "number", bool: "boolean"}
+
+
+def kind_of(value: object) -> str:
+    return KINDS.get(type(value), "null")
+
+
+def comparable(value: Any) -> Hashable:
+    """Hashable, with 1 equal to 1.0 but not to true, and no order among keys."""
+    if isinstance(value, dict):
+        return frozenset((key, comparable(member)) for key, member in value.items())
+    if isinstance(value, list):
+        return tuple(map(comparable, value))
+    if isinstance(value, bool):
+        return b"true" if value else b"false"
+    scalar: Hashable = value
+    return scalar
+
+
+@functools.lru_cache(maxsize=4096)
+def _searcher(pattern: str) -> Callable[[str], bool]:
+    # The final validator's own engine: `re` reads some patterns differently, and can backtrack for ever.
+    return jsonschema_rs.Draft202012Validator({"pattern": pattern}).is_valid
+
+
+def matches(text: str, pattern: str) -> bool:
+    return _searcher(pattern)(text)
+
+
+# For each keyword: the kind of value that it is about, and its test of (value, argument).
+SCALAR_TESTS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
+    "minimum": ("number", operator.ge),
+    "maximum": ("number", operator.le),
+    "exclusiveMinimum": ("number", operator.gt),
+    "exclusiveMaximum": ("number", operator.lt),
+    "multipleOf": ("number", lambda number, step: Fraction(str(number)) % Fraction(str(step)) == 0),
+    "minLength": ("string", lambda text, least: len(text) >= least),
+    "maxLength": ("string", lambda text, most: len(text) <= most),
+    "pattern": ("string", matches),
+    "format": ("string", lambda text, name: is_format(name, text)),
+}
