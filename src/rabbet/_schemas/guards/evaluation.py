@@ -116,6 +116,7 @@ class Evaluation(Facts):
                 self.verdicts.setdefault(owner, answer)
             elif role == "unevaluated" and answer is not True:
                 self.strays |= {(owner, self._excuses(owner, answers))}
+                self.stray_cut_short = answer.cut_short
         self.demands = tuple(waiting)
         return self._judged()
 
