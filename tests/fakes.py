@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from rabbet._engine.request import Request
 from rabbet._engine.runtime import Capacity
-from rabbet._engine.sequence import Request
 from rabbet._options import Sampling
 from rabbet.testing._models import CHATML, FakeEngine, byte_vocabulary
 from rabbet.testing._runtime import FakeRuntime
@@ -23,6 +23,8 @@ class Collector:
         self._done = threading.Event()
 
     def hear(self, token, scores):
+        if token in VOCABULARY.ends:
+            return False
         self.tokens.append(token)
         self.scores.append(scores)
         return True
@@ -32,8 +34,8 @@ class Collector:
 
     guess = dictate
 
-    def finish(self, reason, usage, slid):
-        self.reason, self.usage = reason, usage
+    def finish(self, finish):
+        self.reason, self.usage = finish.reason, finish.usage
         self._done.set()
 
     def fail(self, error):

@@ -75,6 +75,6 @@ def test_logits_that_are_not_numbers_are_an_error():
 
 
 def test_scores_are_finite_log_probabilities():
-    scores = score(np.append(LOGITS + 7, -np.inf).astype(np.float32), 5, 2)
+    scores = score(np.append(LOGITS + 7, -np.inf).astype(np.float32), [5], 2)
     assert scores.logprob == -9999
     assert scores.top == [(0, pytest.approx(np.log(0.5), 1e-4)), (1, pytest.approx(np.log(0.25), 1e-4))]

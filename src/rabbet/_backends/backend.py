@@ -41,9 +41,21 @@ class Report:
     prompt: str  # of a sample turn
 
 
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    grammar: bool
+    images: bool
+    logprobs: bool
+
+
 class Backend(Protocol):
+    capabilities: Capabilities
+
     def start(self, turn: Turn, mailbox: Mailbox) -> None:
         """Checks and prepares the turn. Its events then arrive in the mailbox, ending in `Finish` or an error."""
+
+    def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
+        """The log probability that the reply is each label and no more."""
 
     def count_tokens(self, turn: Turn) -> int: ...
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from rabbet._backends.mailbox import Mailbox
 from rabbet._backends.speech import Speech
 from rabbet._engine.sampler import Scores
-from rabbet._events import Dropped, Finish, FinishReason, Logprob, Usage, Written
+from rabbet._events import Dropped, Finish, Logprob, Written
 from rabbet._vocabulary import Vocabulary
 
 
@@ -26,6 +26,8 @@ class ReplyListener:
         self._logprobs: list[Logprob] = []  # of tokens that have given no event yet
 
     def hear(self, token: int, scores: Scores | None) -> bool:
+        if token in self._vocabulary.ends:
+            return False
         piece = self._vocabulary.pieces[token]
         if self._drops_space and isinstance(piece, bytes):
             piece = piece.removeprefix(b" ")
@@ -51,14 +53,14 @@ class ReplyListener:
     def guess(self) -> list[int]:
         return self._vocabulary.encode_pieces(self._parser.guess())
 
-    def finish(self, reason: FinishReason, usage: Usage, slid: int) -> None:
-        parser = self._parser
+    def finish(self, finish: Finish) -> None:
+        parser, reason = self._parser, finish.reason
         self._post(parser.finish(whole=reason == "stop"))
         if parser.stopped or reason == "stop":
             reason = "length" if parser.cut else "tool_calls" if parser.calls else "stop"
-        dropped = replace(self._dropped, tokens=self._dropped.tokens + slid)
-        usage = replace(usage, reasoning_tokens=self._reasoning_tokens)
-        self._post([Finish(reason, usage, dropped=dropped, relaxed=self._speech.relaxed)])
+        dropped = replace(self._dropped, tokens=self._dropped.tokens + finish.dropped.tokens)
+        usage = replace(finish.usage, reasoning_tokens=self._reasoning_tokens)
+        self._post([replace(finish, reason=reason, usage=usage, dropped=dropped, relaxed=self._speech.relaxed)])
 
     def fail(self, error: Exception) -> None:
         self._mailbox.put(error)

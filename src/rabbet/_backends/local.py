@@ -1,9 +1,11 @@
 """Answers turns with a model in this process."""
 
 import weakref
+from collections.abc import Sequence
 from typing import BinaryIO
 
-from rabbet._backends.backend import Report, Turn
+from rabbet._backends.backend import Capabilities, Report, Turn
+from rabbet._backends.labels import label_logprobs
 from rabbet._backends.listener import ReplyListener
 from rabbet._backends.mailbox import Mailbox
 from rabbet._backends.memory import ReplyMemory
@@ -12,8 +14,8 @@ from rabbet._backends.prompts import Prompter, Sight, Tokenized
 from rabbet._backends.report import report
 from rabbet._backends.speech import Speaker
 from rabbet._dialects.description import Dialect
+from rabbet._engine.request import Request
 from rabbet._engine.scheduler import Engine
-from rabbet._engine.sequence import Request
 from rabbet._engine.snapshot import read_snapshot, write_snapshot
 from rabbet._errors import ContextOverflow
 from rabbet._prompt import Special
@@ -24,6 +26,7 @@ class LocalBackend:
     def __init__(
         self, engine: Engine, template: Template | None, see: Sight | None = None, dialect: Dialect | None = None
     ) -> None:
+        self.capabilities = Capabilities(grammar=True, images=see is not None, logprobs=True)
         self._engine = engine
         self._vocabulary = vocabulary = engine.runtime.vocabulary
         self._speaker = Speaker(vocabulary, template, dialect)
@@ -39,23 +42,33 @@ class LocalBackend:
         tokens = fitted.prompt.tokens
         if len(tokens) >= self._prompter.context:  # the engine checks too, but only after images have taken their time
             raise ContextOverflow(len(tokens), self._prompter.context)
-        speech = self._speaker.prepare(turn, tokens)
-        opens_text = vocabulary.adds_space and any(
-            t >= 0 and isinstance(vocabulary.pieces[t], Special) for t in tokens[-1:]
+        room = self._prompter.context - (0 if fitted.head is not None else len(tokens))
+        limit = (
+            options.max_tokens
+            if options.max_tokens and fitted.head is not None
+            else min(options.max_tokens or room, room)
         )
+        speech = self._speaker.prepare(turn, tokens, limit)
         request = Request(
             prompt=tokens,
             pictures=fitted.prompt.pictures,
-            listener=ReplyListener(vocabulary, speech, mailbox, fitted.dropped, drops_space=opens_text),
+            listener=ReplyListener(vocabulary, speech, mailbox, fitted.dropped, drops_space=self._opens_text(tokens)),
             sampling=options.sampling,
             max_tokens=options.max_tokens,
             logprobs=options.logprobs,
             matcher=speech.matcher,
+            answer=speech.answer,
             boundaries=boundaries(self._prompter, fitted) if self._engine.runtime.capacity.needs_checkpoints else (),
             window_head=fitted.head,
         )
         self._encode_pictures(fitted.prompt, mailbox)
         mailbox.on_cancel(self._engine.submit(request))
+
+    def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
+        prompt = fit(self._prompter, turn).prompt
+        replies = self._speaker.spell_labels(turn, prompt.tokens, labels, spaced=self._opens_text(prompt.tokens))
+        self._encode_pictures(prompt, Mailbox())
+        return label_logprobs(self._engine, prompt, replies)
 
     def count_tokens(self, turn: Turn) -> int:
         return len(self._prompter.tokenize(turn).tokens)
@@ -70,6 +83,11 @@ class LocalBackend:
 
     def inspect(self) -> Report:
         return report(self._prompter, self._speaker.finding())
+
+    def _opens_text(self, prompt: list[int]) -> bool:
+        """Whether SentencePiece would put a space first, as it does after a special token."""
+        last = (self._vocabulary.pieces[token] for token in prompt[-1:] if token >= 0)
+        return self._vocabulary.adds_space and any(isinstance(piece, Special) for piece in last)
 
     def _encode_pictures(self, prompt: Tokenized, mailbox: Mailbox) -> None:
         """Here, so that other replies go on meanwhile, and only those that the cache has not read."""

@@ -1,11 +1,14 @@
 """Prepares what reads and what constrains a turn's reply, in the model's dialect."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Literal
 
+from rabbet._backends.answers import BAD_PREFILL, steer
 from rabbet._backends.backend import Turn
+from rabbet._constraints.course import Answer
 from rabbet._constraints.matcher import Matcher, Matchers
 from rabbet._constraints.notations import gbnf_rule, regex_rule
 from rabbet._dialects.briefing import briefing
@@ -16,10 +19,11 @@ from rabbet._dialects.parser import Parser
 from rabbet._dialects.source import Finding, describe, verified
 from rabbet._errors import InvalidRequest, SchemaError, Unsupported
 from rabbet._messages import REASONING, Tool
-from rabbet._prompt import Piece
+from rabbet._prompt import Piece, Special
 from rabbet._templates.template import Template
 from rabbet._vocabulary import Vocabulary
 
+_SLACK = 12  # tokens of whitespace, or of a character under way, around the end of reasoning
 _TAIL = 64  # tokens of the prompt that tell where it leaves off
 
 
@@ -27,6 +31,7 @@ _TAIL = 64  # tokens of the prompt that tell where it leaves off
 class Speech:
     parser: Parser
     matcher: Matcher | None
+    answer: Answer | None
     relaxed: tuple[str, ...]
     budget: int | None  # of reasoning tokens
     closing: list[int]  # the tokens that end reasoning
@@ -62,25 +67,42 @@ class Speaker:
             )
         return finding.dialect
 
-    def prepare(self, turn: Turn, prompt: list[int]) -> Speech:
-        vocabulary, layout = self._vocabulary, self._layout(turn, prompt)
+    def prepare(self, turn: Turn, prompt: list[int], limit: int) -> Speech:
+        """`limit` is the most tokens that the reply can have."""
+        vocabulary, layout, thinking = self._vocabulary, self._layout(turn, prompt), turn.options.thinking
         matcher, relaxed = None, tuple[str, ...]()
         if layout.tools or layout.answer:
             grammar = self._grammar(_Keyed.of(layout))
             matcher, relaxed = self._matchers.start(grammar.source), grammar.relaxed
-        begun = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
-        if matcher and not matcher.consume(vocabulary.encode(begun.encode(errors="replace"))):
-            raise InvalidRequest(
-                "the last message is the assistant's, and no reply that fits the schema begins so", "messages"
-            )
+        prefill = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
+        begun = prefill.encode(errors="replace")
+        if matcher and not matcher.consume(vocabulary.encode(begun)):
+            raise InvalidRequest(BAD_PREFILL, "messages")
+        answer, needed = steer(turn, layout, vocabulary, begun, limit)
         stops = turn.options.stop + (() if turn.raw else self._stops)
+        spans = [*(channel for channel in layout.channels if channel.name == REASONING), layout.dialect.reasoning]
+        closing = self._encode(spans[0].closer) if spans[0] else []
+        budgets = [] if thinking is None or thinking is True else [int(thinking)]
+        if answer and answer.closer:  # reasoning must leave room for the shortest value, and the markup around itself
+            markup = layout.dialect.marks[0] + "".join(text.opener for text in layout.dialect.texts[:1])
+            budgets.append(max(0, limit - needed - 2 * len(closing) - len(self._encode(markup)) - _SLACK))
         parser = Parser(vocabulary, layout, stops, partial(self._judge, layout))
-        thinking, own = turn.options.thinking, [channel for channel in layout.channels if channel.name == REASONING]
-        closers = [span.closer for span in (*own, layout.dialect.reasoning) if span]
-        closing = vocabulary.encode_pieces(vocabulary.parse(closers[0])) if closers else []
-        return Speech(
-            parser, matcher, relaxed, None if thinking is None or thinking is True else int(thinking), closing
-        )
+        return Speech(parser, matcher, answer, relaxed, min(budgets, default=None), closing)
+
+    def spell_labels(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
+        """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""
+        vocabulary, layout = self._vocabulary, self._layout(turn, prompt)
+        dialect = layout.dialect
+        lead_in = self._encode(dialect.reasoning.closer) if dialect.reasoning and layout.start == "reasoning" else []
+        lead_in += self._encode(dialect.texts[0].opener) if dialect.texts and layout.start != "text" else []
+        lead = " " if spaced and not lead_in else dialect.lead if layout.start == "fresh" else ""
+        closers = [*(text.closer for text in dialect.texts[:1]), *dialect.ends]
+        marks = [piece.id for closer in closers for piece in vocabulary.parse(closer)[:1] if isinstance(piece, Special)]
+        end = [*marks, min(vocabulary.ends)][0]
+        return [[*lead_in, *vocabulary.encode((lead + label).encode(errors="replace")), end] for label in labels]
+
+    def _encode(self, markup: str) -> list[int]:
+        return self._vocabulary.encode_pieces(self._vocabulary.parse(markup))
 
     def _layout(self, turn: Turn, prompt: list[int]) -> Layout:
         dialect, options = self._dialect_for(turn), turn.options

@@ -1,8 +1,8 @@
 """Picks a token from logits."""
 
 import math
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,12 +30,17 @@ class Sampler:
         self._random = np.random.default_rng(None if options.seed is None else options.seed % (1 << 64))
         bias = {**options.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
-        self._recent = deque((token for token in prompt[-REPETITION_WINDOW:] if token >= 0), REPETITION_WINDOW)
+        self._recent = [token for token in prompt[-REPETITION_WINDOW:] if token >= 0]
         self._counts: Counter[int] = Counter()
 
     def note(self, token: int) -> None:
         self._recent.append(token)
         self._counts[token] += 1
+
+    def forget(self, tokens: Sequence[int]) -> None:
+        """The last ones noted."""
+        self._counts -= Counter(tokens)
+        del self._recent[-len(tokens) :]
 
     def pick(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int | None:
         """`None` if no token is possible."""
@@ -52,7 +57,7 @@ class Sampler:
     def _penalise(self, scores: Logits) -> None:
         options = self._options
         if options.repetition_penalty != 1:
-            recent = np.array(list(set(self._recent)), np.intp)
+            recent = np.array(list(set(self._recent[-REPETITION_WINDOW:])), np.intp)
             scores[recent] *= np.where(scores[recent] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
         if options.presence_penalty or options.frequency_penalty:
             counts = np.fromiter(self._counts.values(), np.float32)
@@ -72,11 +77,13 @@ class Sampler:
         return int(tokens[kept[np.searchsorted(totals, self._random.random() * totals[-1])]])
 
 
-def score(logits: Logits, token: int, alternatives: int) -> Scores:
+def score(logits: Logits, tokens: Collection[int], alternatives: int) -> Scores:
+    """Of writing any of `tokens`: a model has several ways to end its turn."""
     shifted = logits - logits.max()
     logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
     top = np.argpartition(logprobs, -alternatives)[-alternatives:].tolist() if alternatives else []
-    return Scores(float(logprobs[token]), sorted(((t, float(logprobs[t])) for t in top), key=lambda pair: -pair[1]))
+    logprob = float(np.logaddexp.reduce(logprobs[list(tokens)]))
+    return Scores(logprob, sorted(((t, float(logprobs[t])) for t in top), key=lambda pair: -pair[1]))
 
 
 def _nucleus_floor(weights: Logits, top_p: float, min_p: float) -> float:

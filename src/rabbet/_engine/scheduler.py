@@ -9,8 +9,9 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from rabbet._engine.cache import Cache, Match
+from rabbet._engine.request import Request
 from rabbet._engine.runtime import Feed, Runtime
-from rabbet._engine.sequence import Request, Sequence
+from rabbet._engine.sequence import Sequence
 from rabbet._engine.snapshot import Snapshot
 from rabbet._errors import BackendError, ContextOverflow, InvalidRequest, RabbetError
 
@@ -110,7 +111,7 @@ class Engine:
     def _drop_cancelled(self) -> None:
         for sequence in [*self._running, *self._waiting]:
             if sequence.cancelled.is_set():
-                sequence.reason = "cancelled"
+                sequence.writer.reason = "cancelled"
                 self._settle(sequence)
 
     def _admit(self) -> None:
@@ -129,8 +130,8 @@ class Engine:
             self._start(sequence, match)
 
     def _start(self, sequence: Sequence, match: Match) -> None:
-        sequence.resume(self._cache.open(sequence.entry.transcript, match))
-        self._settle(sequence)
+        entry = self._cache.open(sequence.entry.transcript, match)
+        self._attempt(sequence, partial(sequence.resume, entry))
 
     def _is_being_read(self, sequence: Sequence, match: Match) -> bool:
         """Whether a running sequence is about to read much of this prompt, which can then be shared."""
@@ -184,9 +185,9 @@ class Engine:
 
     def _settle(self, sequence: Sequence) -> None:
         entry = sequence.entry
-        if sequence.reason:
+        if sequence.writer.reason:
             # The caller hears first: parking can wait, and its failure is not this reply's.
-            sequence.request.listener.finish(sequence.reason, sequence.usage, sequence.slid)
+            sequence.finish()
             (self._running if sequence in self._running else self._waiting).remove(sequence)
             if entry.slot is not None:
                 self._cache.close(entry)

@@ -4,14 +4,16 @@ import re
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from rabbet._backends.labels import LabelListener
 from rabbet._backends.local import LocalBackend
 from rabbet._backends.prompts import Sight
 from rabbet._chat.model import Model
 from rabbet._dialects.description import Dialect
 from rabbet._engine.cache import Match
+from rabbet._engine.request import Listener, Request
 from rabbet._engine.runtime import Capacity
 from rabbet._engine.scheduler import Engine
-from rabbet._engine.sequence import Listener, Request, Sequence
+from rabbet._engine.sequence import Sequence
 from rabbet._options import check_count
 from rabbet._prompt import Piece, Special
 from rabbet._templates.source import load_template
@@ -33,19 +35,25 @@ class FakeEngine(Engine):
     def __init__(self, runtime: FakeRuntime, writers: Writers) -> None:
         self._fake = runtime
         self._next_writer = writers
-        self._writers: WeakKeyDictionary[Listener, Writer] = WeakKeyDictionary()
+        self._writers: WeakKeyDictionary[object, Writer] = WeakKeyDictionary()
         super().__init__(runtime)
 
     def _check(self, request: Request) -> None:
         super()._check(request)
-        self._writers[request.listener] = self._next_writer(self._fake.vocabulary)
+        if _asker(request.listener) not in self._writers:
+            self._writers[_asker(request.listener)] = self._next_writer(self._fake.vocabulary)
 
     def _start(self, sequence: Sequence, match: Match) -> None:
         super()._start(sequence, match)
         if sequence.entry.slot is not None:
             transcript = sequence.entry.transcript
-            reply_start = max(0, transcript.position(len(transcript)) - sequence.usage.completion_tokens)
-            self._fake.writers[sequence.entry.slot] = self._writers[sequence.request.listener], reply_start
+            reply_start = max(0, transcript.position(len(transcript)) - len(sequence.writer.written))
+            self._fake.writers[sequence.entry.slot] = self._writers[_asker(sequence.request.listener)], reply_start
+
+
+def _asker(listener: Listener) -> object:
+    """The labels of one `score` are one request, and so share a scripted reply."""
+    return listener.totals if isinstance(listener, LabelListener) else listener
 
 
 def fake_model(

@@ -1,0 +1,43 @@
+"""What the engine is asked to write, and whom it tells."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rabbet._constraints.course import Answer
+from rabbet._constraints.matcher import Matcher
+from rabbet._engine.pictures import Picture
+from rabbet._engine.sampler import Scores
+from rabbet._events import Finish
+from rabbet._options import Sampling
+
+
+class Listener(Protocol):
+    """Called on the engine's thread, so it must be quick and must not block."""
+
+    def hear(self, token: int, scores: Scores | None) -> bool:
+        """Takes the reply's next token, once nothing can take it back. False ends the reply there."""
+
+    def dictate(self) -> list[int]:
+        """Tokens that must come next, whatever the model wants."""
+
+    def guess(self) -> list[int]:
+        """Tokens that are likely to come next."""
+
+    def finish(self, finish: Finish) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Sequence[int]
+    pictures: Mapping[int, Picture] = field(default_factory=dict)  # by their first stand-in
+    listener: Listener
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    logprobs: int | None = None
+    matcher: Matcher | None = None
+    answer: Answer | None = None
+    boundaries: Sequence[int] = ()  # lengths of the prompt at which a checkpoint would pay
+    window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start

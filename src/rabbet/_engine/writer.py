@@ -1,0 +1,130 @@
+"""Chooses one reply's tokens: from the logits, by dictation, or as a guess."""
+
+from dataclasses import dataclass
+
+from rabbet._constraints.course import Course
+from rabbet._engine.drafts import Drafter
+from rabbet._engine.request import Request
+from rabbet._engine.runtime import Logits, Runtime
+from rabbet._engine.sampler import Sampler, Scores, score
+from rabbet._engine.transcript import Transcript
+from rabbet._events import FinishReason
+
+
+@dataclass(slots=True)
+class Written:
+    token: int
+    scores: Scores | None
+    forced: bool
+    drafted: bool = False
+
+
+class Writer:
+    """The course may run ahead of what is written: with logprobs, a dictated token waits for its logits."""
+
+    def __init__(self, request: Request, transcript: Transcript, runtime: Runtime) -> None:
+        self.transcript = transcript
+        self.reason: FinishReason | None = None
+        self.written: list[Written] = []
+        self.shortest = len(transcript)  # the least that the transcript has been, since its owner last set this
+        self.course = Course(runtime.vocabulary, request.matcher, request.answer)
+        self._request = request
+        self._ends = runtime.vocabulary.ends
+        self._context = runtime.capacity.context
+        # A sliding window never fills up, so something else has to end a reply that goes on and on.
+        self._max_tokens = request.max_tokens or self._context
+        self._sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed)
+        self._drafter = Drafter(
+            runtime.vocabulary.encode, runtime.capacity.draft_cost, structured=bool(request.matcher)
+        )
+        self._chosen = 0  # tokens that the model has chosen since the last dictated one
+        self._heard = 0
+
+    def ahead(self, *, guess: bool) -> list[int]:
+        """Tokens to feed after the transcript, each of which saves a pass if it proves right."""
+        return (self.course.tokens[len(self.written) :] or (self._guess() if guess else []))[: self._room() - 1]
+
+    def write_next(self, logits: Logits) -> None:
+        owed = len(self.course.tokens) > len(self.written)
+        if not owed:
+            self._choose(logits)
+        if not self._take_back() and len(self.course.tokens) > len(self.written):
+            token, alternatives = self.course.tokens[len(self.written)], self._request.logprobs
+            alike = self._ends if token in self._ends else {token}
+            self._write(None if alternatives is None else score(logits, alike, alternatives), forced=owed)
+        self.follow()
+
+    def follow(self) -> None:
+        """Writes what is dictated. It rides in the next batch, and costs no pass of its own."""
+        course = self.course
+        while not self.reason:
+            if len(course.tokens) > len(self.written):
+                if self._request.logprobs is not None:
+                    return
+                self._write(None, forced=True)
+            elif course.finished:
+                self.reason = "stop" if course.closed is None else "length"
+            elif not self._room():
+                if self._request.window_head is not None and len(self.written) < self._max_tokens:
+                    return
+                self.reason = None if course.close() else "length"
+            elif forced := self._dictated():
+                self._chosen = 0
+                all(course.add(token, chosen=False) for token in forced)
+            else:
+                return
+            self._take_back()
+
+    def release(self, count: int) -> None:
+        while self._heard < count:
+            written, self._heard = self.written[self._heard], self._heard + 1
+            if not self._request.listener.hear(written.token, written.scores):
+                self.reason = "stop"
+                del self.written[self._heard :]
+                return
+
+    def _choose(self, logits: Logits) -> None:
+        course, position = self.course, len(self.written)
+        while len(course.tokens) == position and not course.finished and course.lowest >= position:
+            if (token := self._sampler.pick(logits, course.mask())) is None:
+                course.back_up()
+            elif course.add(token, chosen=True):
+                self._drafter.observe(token)
+                self._chosen += 1
+
+    def _write(self, scores: Scores | None, *, forced: bool) -> None:
+        token = self.course.tokens[len(self.written)]
+        self.written.append(Written(token, scores, forced))
+        self._sampler.note(token)
+        self.transcript.extend([token])
+        self.release(min(self.course.settled, len(self.written)))
+        if token in self._ends:
+            self.reason = "stop"
+
+    def _take_back(self) -> bool:
+        lowest, self.course.lowest = self.course.lowest, len(self.course.tokens)
+        if gone := self.written[lowest:]:
+            self._sampler.forget([written.token for written in gone])
+            self.transcript.truncate(len(self.transcript) - len(gone))
+            self.shortest, self._chosen = min(self.shortest, len(self.transcript)), 0
+            del self.written[lowest:]
+        return bool(gone)
+
+    def _dictated(self) -> list[int]:
+        tokens, matcher = self._request.listener.dictate(), self.course.matcher
+        if matcher and not (tokens and matcher.allows(tokens) == len(tokens)):
+            tokens = matcher.forced()
+        return tokens[: self._room()]
+
+    def _guess(self) -> list[int]:
+        if not (matcher := self.course.matcher):
+            return self._drafter.propose(self.transcript, self._chosen)
+        guess = self._request.listener.guess()
+        if expected := guess[: matcher.allows(guess) if guess else 0] or matcher.expected():
+            self._chosen = -len(expected)
+            return expected
+        draft = self._drafter.propose(self.transcript, self._chosen)
+        return draft[: matcher.allows(draft) if draft else 0]
+
+    def _room(self) -> int:
+        return min(self._context - len(self.transcript), self._max_tokens - len(self.written))
