@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rabbet._cli import inspect, models, run, serve, terminal
+from rabbet._cli import inspect, models, run, schema, serve, terminal
 from rabbet._cli.chat.command import chat
 from rabbet._errors import RabbetError
 
@@ -18,6 +18,7 @@ app.command()(run.run)
 app.command()(chat)
 app.command()(serve.serve)
 app.command()(inspect.inspect)
+app.command()(schema.schema)
 app.command()(models.pull)
 app.command("list")(models.list_models)
 app.command("rm")(models.remove)

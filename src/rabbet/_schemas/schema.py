@@ -15,6 +15,7 @@ from rabbet._constraints.matcher import BYTES
 from rabbet._errors import InvalidOutput
 from rabbet._schemas import compiler, guards
 from rabbet._schemas.closing import Closers
+from rabbet._schemas.gbnf.export import export
 from rabbet._schemas.normalise import normalise
 from rabbet._schemas.sources import describe_type, read_file
 from rabbet._schemas.validator import checked_schema, graph_validator, json_text, pointer
@@ -77,6 +78,10 @@ class Schema(Generic[T]):
             return False
         guard = self._guard().feed(written)
         return not isinstance(guard, Objection) and guard.end() is None
+
+    def gbnf(self) -> str:
+        """A grammar for llama.cpp. Comments at its top name the keywords that it does not enforce."""
+        return export(self._root)
 
     @property
     def _guarded(self) -> tuple[str, ...]:

@@ -1,0 +1,49 @@
+"""`rabbet schema`"""
+
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rabbet._cli import terminal
+
+
+def schema(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A JSON Schema.")],
+    gbnf: Annotated[bool, typer.Option("--gbnf", help="Print only a grammar for llama.cpp.")] = False,
+) -> None:
+    """Show what the decoder enforces of a schema, and what is left to the validator."""
+    from rabbet._schemas.lookalikes import lookalikes, nodes
+    from rabbet._schemas.schema import Schema
+
+    compiled = Schema(file)
+    if gbnf:
+        terminal.write(compiled.gbnf(), sys.stdout)
+        return
+    late, inexact = set(compiled.unenforced), set(compiled._guarded)
+    every = {
+        f"{node.path}/{keyword}" for node in nodes(compiled._root) for keyword in node.keywords if keyword != "allOf"
+    }
+    idle = lookalikes(compiled._json, compiled._root)
+    sections = {
+        "Enforced by the grammar": _by_place(every - inexact - late),
+        "Enforced by guards, during generation": _by_place(inexact - late),
+        "Left to the validator, once the reply is whole": _by_place(late),
+        "Not constraints, though they look so": [f"{_one_line(path)}: {why}" for path, why in sorted(idle.items())],
+    }
+    shown = ("\n  ".join([f"{title}:", *(lines or ["nothing"])]) for title, lines in sections.items())
+    terminal.write("\n\n".join(shown) + "\n", sys.stdout)
+
+
+def _by_place(pointers: Iterable[str]) -> list[str]:
+    places: dict[str, list[str]] = {}
+    for place, _, keyword in sorted(pointer.rpartition("/") for pointer in pointers):
+        places.setdefault(place or "/", []).append(keyword)
+    return [f"{_one_line(place)}: {', '.join(keywords)}" for place, keywords in places.items()]
+
+
+def _one_line(path: str) -> str:
+    return path if path.isprintable() else json.dumps(path)

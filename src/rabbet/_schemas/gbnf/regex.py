@@ -1,0 +1,203 @@
+"""An ECMA regex as a tree that matches whole strings: at least those in which the regex finds a match."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from rabbet._schemas.gbnf.rules import LAST, MAX_COUNT, Ranges, invert, merge, ranges_of
+
+
+@dataclass(frozen=True)
+class Characters:
+    ranges: Ranges
+
+
+@dataclass(frozen=True)
+class Row:
+    parts: tuple["Regex", ...] = ()
+
+
+@dataclass(frozen=True)
+class Either:
+    options: tuple["Regex", ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    part: "Regex"
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True)
+class Assertion:
+    """An anchor, a word boundary or a look around. GBNF has none, so one that stays in a tree is taken to hold."""
+
+    sign: str
+
+
+Regex = Characters | Row | Either | Repeat | Assertion
+ANYTHING = Repeat(Characters(((0, LAST),)), 0, None)
+
+_MAX_GROUP_DEPTH = 30
+_ESCAPE = r"\\(?:u\{[0-9a-fA-F]+\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[a-zA-Z]|.)"
+_TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*\]|\(\?(?:[:=!]|<[=!]|P?<\w+>)?|\{{\d+,?\d*\}}|.", re.DOTALL)
+_MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
+_COUNT = re.compile(r"\{(\d+)(,?)(\d*)\}")
+_SHORT_COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
+_CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r", "0": "\0"}
+_CLASSES = {
+    "d": ((48, 57),),
+    "w": ((48, 57), (65, 90), (95, 95), (97, 122)),
+    "s": merge([(9, 13), (0x2000, 0x200A), *ranges_of(" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")]),
+}
+
+
+class _Untranslatable(Exception):
+    pass
+
+
+def parse(pattern: str) -> tuple[Regex, bool]:
+    """The tree, and whether it matches no more than the pattern does."""
+    tokens = _TOKEN.findall(pattern)[::-1]
+    try:
+        tree = _pad(_pad(_either(tokens, 0), "^"), "$")
+    except _Untranslatable:
+        return ANYTHING, False
+    return (ANYTHING, False) if tokens else (tree, not _asserts(tree))
+
+
+def lengths(regex: Regex) -> tuple[float, float]:
+    """Of the shortest match and of the longest."""
+    match regex:
+        case Characters():
+            return 1, 1
+        case Row(parts):
+            spans = [lengths(part) for part in parts]
+            return sum(low for low, _ in spans), sum(high for _, high in spans)
+        case Either(options):
+            spans = [lengths(option) for option in options]
+            return min(low for low, _ in spans), max(high for _, high in spans)
+        case Repeat(part, least, most):
+            low, high = lengths(part)
+            return low * least, 0 if 0 in (high, most) else high * (most or math.inf)
+    return 0, 0
+
+
+def within(regex: Regex, least: int, most: float) -> Regex | None:
+    """The matches whose length is in the range, if the counts of a single repetition can say so."""
+    low, high = lengths(regex)
+    if least <= low and high <= most:
+        return regex
+    match regex:
+        case Repeat(part, fewest, greatest) if lengths(part) == (1, 1):
+            limit = min(most, math.inf if greatest is None else greatest)
+            return Repeat(part, max(least, fewest), None if limit == math.inf else int(limit))
+        case Row(parts):
+            varying = [i for i, part in enumerate(parts) if len(set(lengths(part))) > 1]
+            if len(varying) == 1:
+                [at] = varying
+                fixed = int(low - lengths(parts[at])[0])
+                fitted = within(parts[at], least - fixed, most - fixed)
+                return fitted and Row((*parts[:at], fitted, *parts[at + 1 :]))
+    return None
+
+
+def _either(tokens: list[str], depth: int) -> Regex:
+    rows: list[list[Regex]] = [[]]
+    while tokens and tokens[-1] != ")":
+        token = tokens.pop()
+        if token == "|":
+            rows.append([])
+        else:
+            rows[-1].append(_counted(_atom(token, tokens, depth), tokens))
+    options = [row[0] if len(row) == 1 else Row(tuple(row)) for row in rows]
+    return options[0] if len(options) == 1 else Either(tuple(options))
+
+
+def _atom(token: str, tokens: list[str], depth: int) -> Regex:
+    if token in ("^", "$", r"\b", r"\B"):
+        return Assertion(token)
+    if token in ("(?", "[", *_SHORT_COUNTS) or _COUNT.match(token) or depth > _MAX_GROUP_DEPTH:
+        raise _Untranslatable
+    if token[0] == "(":
+        inside = _either(tokens, depth + 1)
+        if not tokens:
+            raise _Untranslatable
+        tokens.pop()
+        return Assertion(token) if token[-1] in "=!" else inside
+    if token[0] == "[":
+        return Characters(_class(token[1:-1]))
+    return Characters(invert(ranges_of("\n")) if token == "." else _member(token))  # as the validator reads a dot
+
+
+def _counted(part: Regex, tokens: list[str]) -> Regex:
+    if tokens and (count := _COUNT.match(tokens[-1])):
+        least, most = int(count[1]), int(count[3]) if count[3] else None if count[2] else int(count[1])
+    elif tokens and tokens[-1] in _SHORT_COUNTS:
+        least, most = _SHORT_COUNTS[tokens[-1]]
+    else:
+        return part
+    if max(least, most or 0) > MAX_COUNT:
+        raise _Untranslatable
+    tokens.pop()
+    if tokens[-1:] == ["?"]:  # a lazy count matches the same strings
+        tokens.pop()
+    return Repeat(part, least, most)
+
+
+def _class(inside: str) -> Ranges:
+    if re.search(r"(?<!\\)\[|&&|~~|^\^?$", inside):  # the validator and ECMA read these differently
+        raise _Untranslatable
+    ranges: list[tuple[int, int]] = []
+    for first, last in _MEMBER.findall(inside.removeprefix("^")):
+        low, high = _member(first), _member(last or first)
+        if all(len(end) == 1 and end[0][0] == end[0][1] for end in (low, high)):
+            if low > high:
+                raise _Untranslatable
+            ranges.append((low[0][0], high[0][0]))
+        else:
+            ranges += [*low, *high, *ranges_of("-" if last else "")]
+    return invert(merge(ranges)) if inside.startswith("^") else merge(ranges)
+
+
+def _member(token: str) -> Ranges:
+    if len(token) == 1:
+        return ranges_of(token)
+    letter = token[1]
+    if len(token) > 2:
+        code = ord(token[2]) % 32 if letter == "c" else int(token[2:].strip("{}"), 16)
+        if code > LAST or 0xD800 <= code <= 0xDFFF:
+            raise _Untranslatable
+        return ((code, code),)
+    if letter in "dwsDWS":
+        return _CLASSES[letter] if letter.islower() else invert(_CLASSES[letter.lower()])
+    if letter not in _CONTROLS and (letter.isalnum() or letter in "<>"):  # back references, Unicode properties
+        raise _Untranslatable
+    return ranges_of(_CONTROLS.get(letter, letter))
+
+
+def _pad(regex: Regex, anchor: str) -> Regex:
+    """Lets any text stand at one end, wherever that end is not anchored."""
+    at_start = anchor == "^"
+    match regex:
+        case Assertion(sign) if sign == anchor:
+            return Row()
+        case Either(options):
+            return Either(tuple(_pad(option, anchor) for option in options))
+        case Row((first, *rest)) if at_start:
+            return Row((_pad(first, anchor), *rest))
+        case Row((*rest, last)):
+            return Row((*rest, _pad(last, anchor)))
+        case Repeat(part, 0, 1) if _asserts(part):
+            return Either((ANYTHING, _pad(part, anchor)))
+    return Row((ANYTHING, regex) if at_start else (regex, ANYTHING))
+
+
+def _asserts(regex: Regex) -> bool:
+    match regex:
+        case Row(parts) | Either(parts):
+            return any(map(_asserts, parts))
+        case Repeat(part):
+            return _asserts(part)
+    return isinstance(regex, Assertion)

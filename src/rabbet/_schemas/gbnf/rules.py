@@ -1,0 +1,175 @@
+"""GBNF's syntax, within the limits of llama.cpp's loader and of llguidance's converter."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Ranges = tuple[tuple[int, int], ...]
+"""A set of characters: sorted, separate ranges of code points, with both ends included."""
+
+LAST = 0x10FFFF
+MAX_COUNT = 1_000_000
+_STRIDE = 1000  # llama.cpp refuses a least count over 2000, and silently drops such a greatest count
+_MAX_NESTING = 8
+_SHORT = 200  # llama.cpp refuses to repeat a group that brings in many rules
+_REFERENCE = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|([a-z][a-z0-9-]*)')
+
+
+@dataclass(frozen=True)
+class Term:
+    text: str
+    form: Literal["atom", "repeat", "sequence", "choice"] = "atom"
+    nesting: int = 0
+
+
+EMPTY = Term("")
+NEVER = Term("nothing")
+# llama.cpp matches no NUL, but lets bytes beyond Unicode into the empty class. llguidance sees that the class is empty.
+_NOTHING = rf"[\x00] [^\x00-{chr(LAST)}]"
+
+
+def literal(text: str) -> Term:
+    return Term('"' + "".join("\\" + c if c in '"\\' else _visible(c) for c in text) + '"') if text else EMPTY
+
+
+def one_of(ranges: Ranges) -> Term:
+    if not ranges:
+        return NEVER
+    if ranges[0][0] == ranges[-1][1]:
+        return literal(chr(ranges[0][0]))
+    # Where a class excludes one character beyond ASCII, llama.cpp refuses the first bytes of its neighbours too.
+    negated = ranges[-1][0] <= 0x80 and ranges[-1][1] == LAST and ranges[0][0] > 0
+    spans = (
+        _in_class(low) + (f"-{_in_class(high)}" if high > low else "")
+        for low, high in (invert(ranges) if negated else ranges)
+    )
+    return Term(f"[{'^' * negated}{''.join(spans)}]")
+
+
+def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def invert(ranges: Ranges) -> Ranges:
+    gaps = zip((0, *(high + 1 for _, high in ranges)), (*(low - 1 for low, _ in ranges), LAST), strict=True)
+    return tuple((low, high) for low, high in gaps if low <= high)
+
+
+def ranges_of(characters: Iterable[str]) -> Ranges:
+    return merge((ord(c), ord(c)) for c in characters)
+
+
+def sequence(*terms: Term) -> Term:
+    parts = [term for term in terms if term != EMPTY]
+    if NEVER in parts or len(parts) < 2:
+        return NEVER if NEVER in parts else parts[0] if parts else EMPTY
+    parts = [_grouped(part) if part.form == "choice" else part for part in parts]
+    return Term(" ".join(part.text for part in parts), "sequence", max(part.nesting for part in parts))
+
+
+class Rules:
+    """The rules of one grammar, and the operators that may have to add one."""
+
+    def __init__(self) -> None:
+        self._bodies = {"root": "", "start": "", NEVER.text: _NOTHING}  # llguidance renames `root` to `start`
+        self._names: dict[str, Term] = {}
+        self._uses: Counter[str] = Counter()
+
+    def reserve(self, hint: str) -> Term:
+        stem = "-".join(re.findall("[a-z][a-z0-9]*", hint[:60].lower())) or "part"
+        self._uses[stem] += 1
+        name = stem if stem not in self._bodies else f"{stem}-{self._uses[stem]}"
+        self._bodies[name] = ""
+        return Term(name)
+
+    def define(self, name: Term, body: Term) -> None:
+        self._bodies[name.text] = body.text
+
+    def name(self, hint: str, body: Term) -> Term:
+        if body.form == "atom":
+            return body
+        if body.text not in self._names:
+            self._names[body.text] = self.reserve(hint)
+            self.define(self._names[body.text], body)
+        return self._names[body.text]
+
+    def choice(self, *terms: Term) -> Term:
+        options = [term for term in dict.fromkeys(terms) if term not in (NEVER, EMPTY)]
+        if len(options) > 1:
+            text = " | ".join(option.text for option in options)
+            either = self._shallow(Term(text, "choice", max(option.nesting for option in options)))
+        else:
+            either = options[0] if options else NEVER
+        return self.optional(either) if EMPTY in terms else either
+
+    def optional(self, term: Term) -> Term:
+        return self.repeat(term, 0, 1)
+
+    def repeat(self, term: Term, least: int = 0, most: int | None = None) -> Term:
+        """Without `most`, `term` must not match the empty text: llama.cpp calls that left recursion."""
+        if most is not None and most < least:
+            return NEVER
+        if most == 0 or term in (EMPTY, NEVER):
+            return term if least else EMPTY
+        if least == most == 1:
+            return term
+        if max(least, most or 0) > _STRIDE:
+            return self._repeat_in_strides(self.name("part", term), least, most)
+        count = f"{{{least}}}" if least == most else f"{{{least},{most or ''}}}"
+        suffix = {(0, 1): "?", (0, None): "*", (1, None): "+"}.get((least, most), count)
+        # llguidance's converter drops the brackets of `(x+)?`, and then cannot read it.
+        if suffix == count or term.form == "repeat" or len(term.text) > _SHORT or re.search(r"\{\d", term.text):
+            term = self.name("part", term)
+        atom = term if term.form == "atom" else _grouped(term)
+        return self._shallow(Term(atom.text + suffix, "repeat", atom.nesting))
+
+    def text(self, root: Term) -> str:
+        """The rules that `root` leads to, in the order in which they are met."""
+        self.define(Term("root"), root)
+        order, met = ["root"], {"root"}
+        for name in order:
+            fresh = [n for n in dict.fromkeys(_REFERENCE.findall(self._bodies[name])) if n and n not in met]
+            met.update(fresh)
+            order += fresh
+        return "".join(f"{name} ::= {self._bodies[name]}\n" for name in order)
+
+    def _shallow(self, term: Term) -> Term:
+        return self.name("part", term) if term.nesting >= _MAX_NESTING else term
+
+    def _repeat_in_strides(self, term: Term, least: int, most: int | None) -> Term:
+        stride = self.name("thousand", self.repeat(term, _STRIDE, _STRIDE))
+
+        def exactly(count: int) -> Term:
+            strides, rest = divmod(count, _STRIDE)
+            return sequence(self.repeat(stride, strides, strides), self.repeat(term, rest, rest))
+
+        if most is None:
+            return sequence(exactly(least), self.repeat(term))
+        strides, rest = divmod(most - least, _STRIDE)
+        fewer = sequence(self.repeat(stride, 0, strides - 1), self.repeat(term, 0, _STRIDE - 1))
+        last = sequence(exactly(strides * _STRIDE), self.repeat(term, 0, rest))
+        return sequence(exactly(least), self.choice(fewer, last))
+
+
+def _grouped(term: Term) -> Term:
+    return Term(f"({term.text})", "atom", term.nesting + 1)
+
+
+def _in_class(code: int) -> str:
+    return rf"\x{code:02x}" if chr(code) in '\\[]^-&~/" ' else _visible(chr(code))
+
+
+def _visible(character: str) -> str:
+    """llguidance garbles an escape with leading zeros, so the characters that need one stay as they are."""
+    code = ord(character)
+    if character.isprintable() or 0x100 <= code < 0x1000 or code > 0xFFFF:
+        return character
+    return rf"\x{code:02x}" if code < 0x100 else rf"\u{code:04x}"

@@ -1,0 +1,98 @@
+"""Strings as JSON spells them. Each character has one spelling, so no escape can slip past a pattern or a count."""
+
+import json
+from collections.abc import Collection
+from itertools import groupby
+
+from rabbet._schemas.gbnf.regex import Characters, Either, Regex, Repeat, Row, lengths
+from rabbet._schemas.gbnf.rules import (
+    EMPTY,
+    LAST,
+    NEVER,
+    Ranges,
+    Rules,
+    Term,
+    invert,
+    literal,
+    merge,
+    one_of,
+    ranges_of,
+    sequence,
+)
+
+QUOTE = literal('"')
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in (*range(0x20), ord('"'), ord("\\"))}
+_ESCAPED = ranges_of(map(chr, _ESCAPES))
+
+
+class Strings:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._known: dict[Ranges, Term] = {}
+        self._rest = rules.name("string-end", sequence(rules.repeat(self._character(((0, LAST),))), QUOTE))
+        self.any = rules.name("string", sequence(QUOTE, self._rest))
+
+    def matching(self, regex: Regex) -> Term:
+        return self._rules.name("text", sequence(QUOTE, self._spell(regex), QUOTE))
+
+    def other_than(self, words: Collection[str]) -> Term:
+        """Any string that leaves the tree of the words' beginnings, or stops where no word does."""
+        following: dict[str, list[str]] = {word[:size]: [] for word in words for size in range(len(word) + 1)}
+        for beginning in filter(None, following):
+            following[beginning[:-1]].append(beginning[-1])
+        rests: dict[str, Term] = {}
+        for beginning, letters in reversed(following.items()):
+            stay = (sequence(literal(_escaped(letter)), rests.pop(beginning + letter)) for letter in letters)
+            leave = sequence(self._character(invert(ranges_of(letters))), self._rest)
+            rests[beginning] = self._rules.choice(*stay, leave, NEVER if beginning in words else QUOTE)
+        return self._rules.name("other-key", sequence(QUOTE, rests[""])) if words else self.any
+
+    def _spell(self, regex: Regex) -> Term:
+        match regex:
+            case Characters(ranges):
+                return self._character(ranges)
+            case Row(parts):
+                return sequence(*map(self._spell, parts))
+            case Either(options):
+                return self._rules.choice(*map(self._spell, options))
+            case Repeat(part, least, most):
+                return self._rules.repeat(self._filled(part), least if lengths(part)[0] else 0, most)
+        return EMPTY
+
+    def _filled(self, regex: Regex) -> Term:
+        """Every match but the empty one."""
+        if lengths(regex)[0]:
+            return self._spell(regex)
+        match regex:
+            case Row(parts):
+                options, after = [], EMPTY
+                for part in reversed(parts):
+                    first = self._rules.name("part", self._filled(part))
+                    options.append(sequence(first, after))
+                    after = self._rules.name("part", sequence(self._rules.optional(first), after))
+                return self._rules.choice(*reversed(options))
+            case Either(alternatives):
+                return self._rules.choice(*map(self._filled, alternatives))
+            case Repeat(part, _, most):
+                return self._rules.repeat(self._filled(part), 1, most)
+        return NEVER
+
+    def _character(self, ranges: Ranges) -> Term:
+        if ranges not in self._known:
+            plain = one_of(_off_surrogates(invert(merge(invert(ranges) + _ESCAPED))))
+            held = sorted(text for code, text in _ESCAPES.items() if any(low <= code <= high for low, high in ranges))
+            stems = groupby(sorted(held, key=len), key=lambda text: text[:-1])
+            escapes = [sequence(literal(stem), one_of(ranges_of(t[-1] for t in texts))) for stem, texts in stems]
+            escape = self._rules.name("escape", self._rules.choice(*escapes))
+            self._known[ranges] = self._rules.name("char", self._rules.choice(plain, escape))
+        return self._known[ranges]
+
+
+def _escaped(character: str) -> str:
+    return _ESCAPES.get(ord(character), character)
+
+
+def _off_surrogates(ranges: Ranges) -> Ranges:
+    """UTF-8 has no surrogates, so a range may span them but not end on one."""
+    moved = ((0xE000 if low >> 11 == 0x1B else low, 0xD7FF if high >> 11 == 0x1B else high) for low, high in ranges)
+    return tuple((low, high) for low, high in moved if low <= high)
