@@ -16,8 +16,8 @@ from rabbet._schemas.node import Node
 from rabbet._schemas.validator import pointer
 
 # In probes of the grammar, which take a few microseconds each.
-_WORK = 8_000
-_WORK_FOR_SHORTEST = 80_000
+_WORK = 5_000
+_WORK_FOR_SHORTEST = 100_000
 
 
 class Closers:
@@ -52,7 +52,7 @@ class _Closer:
     def search(self, begun: bytes, work: int) -> Closing | None:
         start = self._read(begun)
         self._probe.work_left = work
-        whole = start and Search(self._probe, self._moves, self._validator).run(start)
+        whole = start and Search(self._probe, self._moves, self._validator, start).run()
         return whole and Closing(whole.text, tuple(map(pointer, _touched(whole))))
 
     def _read(self, text: bytes) -> State | None:
@@ -85,13 +85,3 @@ def _touched(whole: State) -> list[Path]:
         and (state.cursor.begun or after.text[len(state.text) :] != b"]")
     ]
     return list(dict.fromkeys([*values, *open_frames.values()]))
-
-
-class Lenient:
-    settled = 0
-
-    def feed(self, text: bytes) -> "Lenient":
-        return self
-
-    def end(self) -> None:
-        return None

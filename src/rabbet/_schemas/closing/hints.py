@@ -35,6 +35,18 @@ class Hints:
         return sorted({min(LONGEST, int(length)) for length in self._all("minLength")})
 
     @cached_property
+    def most_items(self) -> int:
+        """That an array may have to hold."""
+        return int(max(self._all("minItems"), default=0))
+
+    @cached_property
+    def most_keys(self) -> int:
+        """That an object may have to hold."""
+        named = {name for name, _ in [*self.required, *self.optional]}
+        needs_names = self.required or self._all("dependentRequired")
+        return int(max([len(named) if needs_names else 0, *self._all("minProperties")]))
+
+    @cached_property
     def brackets(self) -> list[bytes]:
         kinds = [kind for kinds in self._all("type") if len(kinds) == 1 for kind in kinds if kind in _BRACKETS]
         return _unique(_BRACKETS[kind] for kind in [*kinds, *_BRACKETS])
@@ -69,7 +81,7 @@ class Hints:
             for more in (0, 1, -1)
         ]
         between = [(low + high) / 2 for low, high in pairwise(sorted(bounds))]
-        texts = [text for number in [*near, *bounds, *between] for text in _decimal(number)]
+        texts = [text for number in [*bounds, *near, *between] for text in _decimal(number)]
         return _unique(sorted(texts, key=len))
 
     @cached_property

@@ -37,6 +37,12 @@ class Moves:
             return _once(chain(empty, self._keys(cursor.begun, frame, hints)))
         return _once(chain(empty, self._values(cursor.begun, frame, hints)))
 
+    def may_lack_members(self, frame: Frame) -> bool:
+        hints = self._hints(frame.path)
+        return (
+            frame.step + 1 < hints.most_items if isinstance(frame.step, int) else len(frame.names()) < hints.most_keys
+        )
+
     def _keys(self, begun: bytes, frame: Frame, hints: Hints) -> Iterator[bytes]:
         present = frame.names()
 
@@ -148,9 +154,8 @@ def _suffixes(samples: list[bytes]) -> Iterator[bytes]:
 
 def _variations(sample: bytes) -> Iterator[bytes]:
     body = sample[:-1]
-    for byte in _PLAIN:
-        other = bytes([byte])
-        yield from (body[:-1] + other + b'"', other + body[1:] + b'"', body + other + b'"')
+    for before, after in ((body[:-1], b""), (b"", body[1:]), (body, b"")):
+        yield from (before + bytes([byte]) + after + b'"' for byte in _PLAIN)
 
 
 def _inside_character(text: bytes) -> bool:

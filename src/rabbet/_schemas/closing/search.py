@@ -14,7 +14,10 @@ from rabbet._schemas.closing.moves import Moves
 from rabbet._schemas.closing.probe import Exhausted, Probe
 
 _STEP_WORK = 12  # in probes of the grammar
-_PATIENCE = 24  # faults in one value, before the one around it is changed instead
+_WORK_AFTER_FAULT = 20_000  # most searches that need more are for a value that does not exist
+_DEPARTURE = 4
+_DEEPEST = 64  # levels that a closing may add
+_PATIENCE = 32  # faults in one value, before the one around it is changed instead
 
 
 class State(NamedTuple):
@@ -35,86 +38,101 @@ class State(NamedTuple):
 class _Choice:
     state: State
     moves: Iterator[bytes]
-    departures: int  # from the best moves, that its next move would make in all
+    inherited: int  # the cost of the departures from the best moves that led here
+    taken: int = 0
+
+    @property
+    def cost(self) -> int:
+        """Of its next move. To depart again where one already has is cheaper than to depart at a second place."""
+        return self.inherited + (self.taken and _DEPARTURE + self.taken)
+
+
+class _Fault(NamedTuple):
+    state: State  # where it showed
+    start: int  # of the value that is to blame
 
 
 class Search:
-    def __init__(self, probe: Probe, moves: Moves, validator: jsonschema_rs.Validator) -> None:
-        self._probe, self._moves, self._validator = probe, moves, validator
+    def __init__(self, probe: Probe, moves: Moves, validator: jsonschema_rs.Validator, start: State) -> None:
+        self._probe, self._moves, self._validator, self._start = probe, moves, validator, start
         self._open: list[_Choice] = []
         self._faults: Counter[bytes] = Counter()
 
-    def run(self, start: State) -> State | None:
-        """A state whose text is a valid value."""
+    def run(self) -> State | None:
+        """A state whose text makes a valid value."""
         try:
-            if not start.cursor.frame and start.cursor.expects == "delimiter":
-                return start if self._fault(start) is None else None
-            choice: _Choice | None = self._choice(start, 0)
-            while choice:
-                outcome = self._descend(choice)
-                if isinstance(outcome, State):
-                    return outcome
-                choice = self._resume(*outcome)
+            outcome = self._descend(self._start, 0)
+            self._probe.work_left = min(self._probe.work_left, _WORK_AFTER_FAULT)
+            while isinstance(outcome, _Fault):
+                outcome = self._depart(outcome)
         except Exhausted:
-            pass
-        return None
+            return None
+        return outcome
 
-    def _choice(self, state: State, departures: int) -> _Choice:
-        self._open.append(_Choice(state, self._moves.at(state.cursor), departures))
-        return self._open[-1]
+    def _descend(self, state: State | _Fault, cost: int) -> State | _Fault:
+        while isinstance(state, State):
+            frame = state.cursor.frame
+            if not frame and (state.before or state.cursor.expects == "delimiter"):
+                return self._check(state)
+            if frame and len(frame.path) > len(self._start.cursor.path) + _DEEPEST:
+                return _Fault(state, 0)
+            self._open.append(_Choice(state, self._moves.at(state.cursor), cost))
+            state = self._step(self._open[-1]) or _Fault(state, frame.start if frame else 0)
+        return state
 
-    def _descend(self, choice: _Choice) -> State | tuple[State, int]:
-        """The valid value, or else where it stopped and where the faulty value starts."""
-        while True:
-            departures, state = choice.departures, self._step(choice)
-            if isinstance(state, int):
-                return choice.state, state
-            if not state.cursor.frame:
-                fault = self._fault(state)
-                return state if fault is None else (state, fault)
-            choice = self._choice(state, departures)
-
-    def _step(self, choice: _Choice) -> State | int:
+    def _step(self, choice: _Choice) -> State | _Fault | None:
         state = choice.state
         self._probe.move_to(state.text)
         for move in choice.moves:
             self._probe.spend(_STEP_WORK + len(move) // 2)
             guard = state.guard.feed(move)
-            if isinstance(guard, Objection) and guard.start >= state.cursor.offset:
-                continue  # the move's own fault, which the next may not have
-            choice.departures += 1
-            if isinstance(guard, Objection):
-                return guard.start
-            return State(state.text + move, state.cursor.after(move), guard, state)
+            if not isinstance(guard, Objection):
+                choice.taken += 1
+                return State(state.text + move, state.cursor.after(move), guard, state)
+            if (start := self._blamed(state.cursor, move, guard)) is not None:
+                choice.taken += 1
+                return _Fault(state, start)
         self._open.remove(choice)
-        return state.cursor.frame.start if state.cursor.frame else 0
+        return None
 
-    def _fault(self, state: State) -> int | None:
-        """Where the faulty part of a whole value starts."""
-        if objection := state.guard.end():
-            return objection.start
-        text = self._probe.base + state.text
+    def _blamed(self, cursor: Cursor, move: bytes, objection: Objection) -> int | None:
+        """Where the faulty value starts. None if that is in the move itself, so that the next move will do."""
+        frame, last = cursor.frame, cursor.offset + len(cursor.begun) + len(move) - 1
+        closes = move[-1:] in b"]}" and move not in (b"[]", b"{}")
+        # To add members for as long as the bracket is refused could go on for ever.
+        if frame and closes and objection.start == last and not self._moves.may_lack_members(frame):
+            return frame.start
+        return objection.start if objection.start < cursor.offset else None
+
+    def _check(self, whole: State) -> State | _Fault:
+        if objection := whole.guard.end():
+            return _Fault(whole, objection.start)
+        text = self._probe.base + whole.text
         try:
             self._validator.validate(json.loads(text))
         except jsonschema_rs.ValidationError as error:
             self._probe.spend(_STEP_WORK + len(text) // 20)
-            return _start_of(tuple(error.instance_path), state)
+            return _Fault(whole, _start_of(tuple(error.instance_path), whole))
         except (ValueError, RecursionError) as error:  # too deep, or too many digits, to be read
             raise Exhausted from error
-        return None
+        return whole
 
-    def _resume(self, state: State, fault: int) -> _Choice | None:
-        starts, frame = [fault], state.cursor.frame
+    def _depart(self, fault: _Fault) -> State | _Fault:
+        """Takes the cheapest untried move that changes the faulty value, or else one around it."""
+        starts, frame = [fault.start], fault.state.cursor.frame
         while frame:
-            starts += [frame.start] * (frame.start < fault)
+            starts += [frame.start] * (frame.start < fault.start)
             frame = frame.outer
-        befores = [state.text[: max(0, start - len(self._probe.base))] for start in starts]
+        befores = [fault.state.text[: max(0, start - len(self._probe.base))] for start in starts]
         self._faults[befores[0]] += 1
-        self._probe.spend(len(self._open) // 16)
         for before in [*befores[self._faults[befores[0]] // _PATIENCE :], b""]:
-            if within := [choice for choice in self._open if choice.state.text.startswith(before)]:
-                return min(reversed(within), key=lambda choice: choice.departures)
-        return None
+            self._probe.spend(len(self._open) // 12)
+            within = [choice for choice in reversed(self._open) if choice.state.text.startswith(before)]
+            for choice in sorted(within, key=lambda choice: choice.cost):
+                cost = choice.cost
+                if state := self._step(choice):
+                    return self._descend(state, cost)
+        raise Exhausted
 
 
 def _start_of(path: Path, whole: State) -> int:
