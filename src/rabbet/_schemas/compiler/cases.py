@@ -14,6 +14,7 @@ NEVER: Term = (Node("", {"enum": []}), True)
 ALWAYS: Term = (Node(""), True)
 NEGATION = "!"  # stands for a keyword in a site, where it is the node's failing that is not enforced exactly
 
+CHOICES = frozenset({"allOf", "anyOf", "oneOf", "not", "if", "dependentRequired", "dependentSchemas"})
 NUMBERS = frozenset({"integer", "fraction"})
 KINDS = NUMBERS | {"null", "boolean", "string", "array", "object"}
 LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from rabbet._schemas.compiler.cases import ANY, NEGATION, Case, Term, Terms, meet, only, without_key
+from rabbet._schemas.compiler.cases import ANY, CHOICES, NEGATION, Case, Term, Terms, meet, only, without_key
 from rabbet._schemas.compiler.keywords import demands, failures
 from rabbet._schemas.compiler.values import Judge
 from rabbet._schemas.node import Node, Site
@@ -14,7 +14,6 @@ MAX_BRANCHES = 1024  # likewise for the branches that the schema itself lists
 MAX_STEPS = 60_000  # spent on choices, in the whole schema
 MAX_NEGATED = 16  # subschemas in a branch that is ruled out by the grammar
 
-_CHOICES = frozenset({"allOf", "anyOf", "oneOf", "not", "if", "dependentRequired", "dependentSchemas"})
 _Split = Callable[[Case], list[Case]]
 
 
@@ -46,7 +45,7 @@ class Expander:
         case, keywords = meet(case, demands(node, placed=placed)), node.keywords
         if not case.kinds:
             return []
-        if case.values is not None or _CHOICES.isdisjoint(keywords):
+        if case.values is not None or CHOICES.isdisjoint(keywords):
             return [case]  # known values are judged one by one, which is exact
         cases = self._all(case, [(part, True) for part in keywords.get("allOf", ())], placed=placed)
         for keyword, split in (("anyOf", self._any_of), ("oneOf", self._one_of)):
@@ -132,7 +131,7 @@ class Expander:
         elif set(needs) <= {key, *case.required}:
             return [case]
         else:
-            present = [meet(case, only("object", required=(key, *needs)))]
+            present = [meet(case, only("object", required=(*needs, key)))]
         return [meet(case, without_key(key)), *present]
 
     def _fail(self, case: Case, node: Node) -> list[Case]:

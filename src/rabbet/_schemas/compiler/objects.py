@@ -5,10 +5,11 @@ from typing import NamedTuple
 from rabbet._schemas.compiler.cases import NEVER, Case, Terms, conjoin
 from rabbet._schemas.compiler.rules import Json, Lowering
 from rabbet._schemas.compiler.scalars import counts
+from rabbet._schemas.formats import matches
 from rabbet._schemas.patterns import escape
 
 MAX_COUNTED = 16  # choices of optional keys that are listed to meet a count
-_ABOUT_OTHER_KEYS = ("patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames")
+_ABOUT_OTHER_KEYS = ("patternProperties", "additionalProperties", "unevaluatedProperties")
 _NOTHING: Terms = (NEVER,)
 
 
@@ -44,13 +45,30 @@ def _layout(case: Case, lowering: Lowering) -> _Layout:
         for pattern in each.patterned
     }
     layout = _Layout(named, frozenset(case.required), patterned, conjoin([part.others for part in case.members]))
-    if patterned and lowering.refusal(_outline(layout)):  # they overlap, or one is beyond llguidance
-        lowering.loosen(case, *_ABOUT_OTHER_KEYS[:3])
+    if len(patterned) == 1 and _matches_all(*patterned):
+        [others] = patterned.values()
+        layout = layout._replace(patterned={}, others=others)
+    elif patterned and lowering.wary and (lowering.refusal(_outline(layout)) or _is_tangled(layout, lowering)):
+        lowering.loosen(case, *_ABOUT_OTHER_KEYS)
         union = "|".join(f"(?:{pattern})" for pattern in patterned)
         layout = layout._replace(patterned={union: ()})
         if lowering.refusal(_outline(layout)):
             layout = layout._replace(patterned={}, others=())
     return _with_names(layout, case, lowering) if conjoin(list(case.names)) else layout
+
+
+def _matches_all(pattern: str) -> bool:
+    """It is found at the start of the empty string, and does not look at what follows."""
+    return matches(pattern, "") and not any(part in pattern for part in ("$", "(?", "\\"))
+
+
+def _is_tangled(layout: _Layout, lowering: Lowering) -> bool:
+    """llguidance merges a named key's subschema with a pattern's, and gives up where those are deep or recursive."""
+    return any(
+        any(matches(pattern, key) for key in layout.named)
+        and any(case.members or case.items for case in lowering.cases(terms))
+        for pattern, terms in layout.patterned.items()
+    )
 
 
 def _with_names(layout: _Layout, case: Case, lowering: Lowering) -> _Layout:

@@ -36,7 +36,7 @@ class Lowering:
         self.judge = Judge()
         self.rules: list[Rule] = []
         self.loose: set[Site] = set()
-        self._wary = wary
+        self.wary = wary
         self._expander = Expander(self.judge)
         self._by_terms: dict[Terms, Rule] = {}
         self._cases: dict[Terms, list[Case]] = {}
@@ -69,7 +69,7 @@ class Lowering:
         self.loose.update(site for term in terms for site in whole_term(term))
 
     def refusal(self, schema: Json) -> str:
-        return _refusal(as_rule(schema)) if self._wary else ""
+        return _refusal(as_rule(schema)) if self.wary else ""
 
 
 def as_rule(schema: Json) -> str:

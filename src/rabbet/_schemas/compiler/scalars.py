@@ -1,6 +1,9 @@
 """A case's strings, numbers and known values, in keywords that llguidance enforces exactly."""
 
+import math
 from collections.abc import Iterable
+from fractions import Fraction
+from itertools import takewhile
 from typing import Any
 
 from rabbet._schemas.compiler.cases import NUMBERS, Case, Terms, kind_of, meet
@@ -84,7 +87,7 @@ def _lower_range(case: Case, lowering: Lowering) -> list[Json]:
         return []
     bounds = {name: case.limits[name] for name in _BOUNDS if name in case.limits}
     exact = {name: bound for name, bound in bounds.items() if is_exact(bound)}
-    if exact != bounds:
+    if exact != bounds or ("fraction" in case.kinds and _is_narrow(exact)):
         lowering.loosen(case, *_BOUNDS)
     parts = [(exact, "minimum")] * bool(exact) + [({"multipleOf": factor}, "multipleOf") for factor in case.factors]
     schemas = _with_each(schema, parts, case, lowering)
@@ -93,7 +96,30 @@ def _lower_range(case: Case, lowering: Lowering) -> list[Json]:
         shorter = [value for bound in exact.values() for value in _truncations(bound)]
         missed = [value for value in shorter if lowering.judge.fits(value, case.applied)]
         schemas += [{"enum": missed}] * bool(missed)
+        # It also leaves out multiples with fewer decimals than their factor, such as 0.5 of 0.25.
+        for factor in _coarser(case.factors):
+            schemas += _with_each(
+                schema, [*parts[: bool(exact)], ({"multipleOf": factor}, "multipleOf")], case, lowering
+            )
     return schemas
+
+
+def _is_narrow(bounds: Json) -> bool:
+    """llguidance lets a whole exclusive bound through if the other bound is less than 1 away."""
+    whole = [bound for name, bound in bounds.items() if name.startswith("exclusive") and bound % 1 == 0]
+    return any(0 < abs(bound - other) < 1 for bound in whole for other in bounds.values())
+
+
+def _coarser(factors: tuple[float, ...]) -> list[float]:
+    """For each smaller number of decimals, the least common multiple that has no more."""
+    if not factors:
+        return []
+    ratios = [Fraction(repr(factor)) for factor in factors]
+    top, bottom = math.lcm(*(each.numerator for each in ratios)), math.gcd(*(each.denominator for each in ratios))
+    if top == 1 and str(bottom).rstrip("0") == "1":
+        return []
+    scales = takewhile(lambda scale: scale % bottom, (10**decimals for decimals in range(1, 16)))
+    return list(dict.fromkeys(top / math.gcd(bottom, scale) for scale in scales))
 
 
 def _truncations(bound: float) -> list[float]:

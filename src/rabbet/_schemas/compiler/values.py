@@ -4,7 +4,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from rabbet._schemas.compiler.cases import ANY, NUMBERS, Case, Terms, kind_of, kinds_named, meet
+from rabbet._schemas.compiler.cases import ANY, CHOICES, NUMBERS, Case, Terms, kind_of, kinds_named, meet
 from rabbet._schemas.compiler.keywords import demands
 from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import NAMED, ONE
@@ -31,9 +31,9 @@ class Judge:
     def narrowed(self, case: Case, depth: int = 2) -> Case | None:
         """The case without the kinds and candidates that plainly cannot be; None if nothing is left."""
         if case.values is not None:
-            values = tuple(
-                value for value in case.values if kind_of(value) in case.kinds and self.fits(value, case.applied)
-            )
+            # A node with choices may be the very one that is being expanded, and must not prejudge its branches.
+            terms = tuple(term for term in case.applied if CHOICES.isdisjoint(term[0].keywords))
+            values = tuple(value for value in case.values if kind_of(value) in case.kinds and self.fits(value, terms))
             return case._replace(values=values, kinds=frozenset(map(kind_of, values))) if values else None
         kinds = case.kinds - crossed_kinds(case) if case.limits else case.kinds
         if depth and "object" in kinds and any(self._is_empty(case.member(key), depth - 1) for key in case.required):
@@ -48,7 +48,7 @@ class Judge:
                 case = meet(case, demands(node, placed=False))
                 nodes += [part for part in node.keywords.get("allOf", ()) if part not in nodes]
             contradictory = any(not holds and self._covers(node, case, nodes) for node, holds in terms)
-            self._outlines[terms, depth] = contradictory or not self.narrowed(case._replace(applied=terms), depth)
+            self._outlines[terms, depth] = contradictory or not self.narrowed(meet(case, Case(applied=terms)), depth)
         return self._outlines[terms, depth]
 
     @staticmethod
