@@ -21,6 +21,7 @@ _DIGITS = re.compile(rb"[0-9.eE+-]*")
 _CHARACTERS = re.compile(rb'(?:[^"\\]++|\\[^u]|\\u(?:d[89ab]..\\ud[c-f]..|(?!d[89a-f])....))*+', re.IGNORECASE)
 _ESCAPE_BEGUN = re.compile(rb"\\(?:u(?:d(?:[89ab](?:.(?:.(?:\\(?:u(?:d(?:[c-f].?)?)?)?)?)?)?|[0-7].?)?|.{0,3}))?", re.I)
 _LITERALS = {b"t": ("boolean", comparable(True)), b"f": ("boolean", comparable(False)), b"n": ("null", None)}
+_BETWEEN = -1  # for `_Open.comma`, after a member and before the next comma
 
 _Pieces = tuple["_Pieces", bytes] | None
 
@@ -35,7 +36,7 @@ class _Open(NamedTuple):
     keys: Log | None  # None in an array
     members: Log | None  # their values, if a rule compares them
     kept: bool  # whether a rule compares this value itself
-    comma: int | None = None  # where the member being written began, with its comma
+    comma: int | None = None  # where the member being written began, with its comma; None before the first
     at_key: bool = False
 
 
@@ -54,8 +55,8 @@ class Reader:
         self._open: _Open | None = None
         self._held: int | None = None  # the earliest offset that an open container may yet blame
         self._held_stale = False
-        # The key, string or number being written:
-        self._token = ""
+        # The scalar being written:
+        self._token = ""  # "key", "string" or "number"
         self._start = 0
         self._evaluation: Evaluation | None = None
         self._pieces: _Pieces = None  # a string's text, last piece outermost, if it is needed
@@ -90,7 +91,7 @@ class Reader:
                 at = self._read_string(text, at, base)
             elif mark := _MARK.search(text, at):
                 self._read_mark(mark[0], base + mark.start())
-                at = mark.start() if self._token == "number" else mark.end()
+                at = mark.start() if mark[0] in b"-0123456789" else mark.end()
             else:
                 break
 
@@ -245,9 +246,6 @@ class Reader:
             self._held, self._held_stale = _earliest_blame(self._open), False
         settled = self._start if self._token == "key" or self._evaluation else self._offset
         self.settled = max(self.settled, settled if self._held is None else min(settled, self._held))
-
-
-_BETWEEN = -1  # for `_Open.comma`, after a member and before the next comma
 
 
 def _earliest_blame(inside: _Open | None) -> int | None:

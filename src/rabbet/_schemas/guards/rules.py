@@ -5,8 +5,10 @@ from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any
 
-from rabbet._schemas.guards.values import SCALAR_TESTS, comparable, kind_of, matches
+from rabbet._schemas.formats import matches
+from rabbet._schemas.guards.values import SCALAR_TESTS, comparable, kind_of
 from rabbet._schemas.node import Node, Site
+from rabbet._schemas.normalise import subschemas
 
 IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
 UNEVALUATED = {"object": "unevaluatedProperties", "array": "unevaluatedItems"}
@@ -30,29 +32,26 @@ ABOUT = {
 KNOWN = {*ABOUT, *IN_PLACE, "type", "enum"}
 
 
-def listed(argument: Any) -> list[Any]:
-    """The subschemas in an applicator's argument."""
-    if isinstance(argument, dict):
-        return list(argument.values())
-    return list(argument) if isinstance(argument, list | tuple) else [argument]
+def _listed(argument: Any) -> list["Rule"]:
+    return (
+        list(argument.values())
+        if isinstance(argument, dict)
+        else argument
+        if isinstance(argument, list)
+        else [argument]
+    )
 
 
-def _below(node: Node, words: Any) -> Iterator[Node]:
-    for word in words:
-        if word in _APPLICATORS and word in node.keywords:
-            yield from listed(node.keywords[word])
-
-
-def walk(root: Node) -> dict[Node, list[Node]]:
-    """Every node, with its parents."""
-    parents: dict[Node, list[Node]] = defaultdict(list, {root: []})
+def walk(root: Node) -> dict[Node, list[Site]]:
+    """Every node, with the keywords that lead to it."""
+    parents: dict[Node, list[Site]] = defaultdict(list, {root: []})
     waiting = [root]
     while waiting:
         node = waiting.pop()
-        for child in _below(node, node.keywords):
+        for word, child in subschemas(node):
             if child not in parents:
                 waiting.append(child)
-            parents[child].append(node)
+            parents[child].append((node, word))
     return parents
 
 
@@ -87,7 +86,7 @@ class Rule:
         return tuple(ordered)
 
     def _branches(self) -> Iterator["Rule"]:
-        return (branch for word in IN_PLACE if word in self.keywords for branch in listed(self.keywords[word]))
+        return (branch for word in IN_PLACE if word in self.keywords for branch in _listed(self.keywords[word]))
 
     def for_member(self, step: str | int) -> list["Rule"]:
         """What it asks of the value at a key or an index, apart from `contains` and the unevaluated."""
@@ -95,7 +94,7 @@ class Rule:
         if isinstance(step, int):
             prefix = words.get("prefixItems", ())
             return [prefix[step]] if step < len(prefix) else [words["items"]] if "items" in words else []
-        found = [rule for pattern, rule in words.get("patternProperties", {}).items() if matches(step, pattern)]
+        found = [rule for pattern, rule in words.get("patternProperties", {}).items() if matches(pattern, step)]
         if step in words.get("properties", ()):
             found.append(words["properties"][step])
         return found or ([words["additionalProperties"]] if "additionalProperties" in words else [])
@@ -105,12 +104,12 @@ class Rulebook:
     def __init__(self, root: Node, inexact: frozenset[Site]) -> None:
         self._inexact = inexact
         self._rules: dict[tuple[Node, bool], Rule] = {}
-        self._tainted = {node for node, _ in inexact}  # nodes with an inexact keyword in or beneath them
-        parents, waiting = walk(root), list(self._tainted)
+        self._above: set[Site] = set()  # keywords with an inexact one somewhere beneath them
+        parents, waiting = walk(root), [node for node, _ in inexact]
         while waiting:
-            fresh = set(parents[waiting.pop()]) - self._tainted
-            self._tainted |= fresh
-            waiting += fresh
+            fresh = parents.pop(waiting.pop(), [])
+            self._above.update(fresh)
+            waiting += [node for node, _ in fresh]
 
     def rule(self, node: Node, whole: bool) -> Rule:
         return self._rules.get((node, whole)) or self._rules.setdefault((node, whole), Rule(self, node, whole))
@@ -132,7 +131,7 @@ class Rulebook:
         if any((node, other) in self._inexact for other in group):
             return True
         # The grammar does not say which branch it took, so any that is not binding has to be judged afresh.
-        return None if self._tainted.isdisjoint(_below(node, group)) else word not in _BINDING
+        return word not in _BINDING if any((node, other) in self._above for other in group) else None
 
     def _convert(self, argument: Any, whole: bool) -> Any:
         if isinstance(argument, Node):

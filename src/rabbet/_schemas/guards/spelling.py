@@ -8,8 +8,9 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
+from rabbet._schemas.formats import matches
 from rabbet._schemas.guards.rules import walk
-from rabbet._schemas.guards.values import SCALAR_TESTS, matches
+from rabbet._schemas.guards.values import SCALAR_TESTS
 from rabbet._schemas.node import Node
 
 INTEGER_DIGITS = 20  # of 2**64
@@ -42,7 +43,7 @@ class Spelling:
         if b"\\" not in written or written == json.dumps(key, ensure_ascii=False).encode():
             return False
         names, patterns = self._named_keys
-        return key in names or any(matches(key, pattern) for pattern in patterns)
+        return key in names or any(matches(pattern, key) for pattern in patterns)
 
     @cached_property
     def _most_digits(self) -> tuple[int, int, int]:

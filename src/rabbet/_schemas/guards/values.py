@@ -1,14 +1,11 @@
 """JSON values in a form that Python compares as JSON Schema does, and the keywords that judge a scalar."""
 
-import functools
 import operator
 from collections.abc import Callable, Hashable
 from fractions import Fraction
 from typing import Any
 
-import jsonschema_rs
-
-from rabbet._schemas.formats import is_format
+from rabbet._schemas.formats import is_format, matches
 
 KINDS = {dict: "object", list: "array", str: "string", int: "number", float: "number", bool: "boolean"}
 
@@ -29,16 +26,6 @@ def comparable(value: Any) -> Hashable:
     return scalar
 
 
-@functools.lru_cache(maxsize=4096)
-def _searcher(pattern: str) -> Callable[[str], bool]:
-    # The final validator's own engine: `re` reads some patterns differently, and can backtrack for ever.
-    return jsonschema_rs.Draft202012Validator({"pattern": pattern}).is_valid
-
-
-def matches(text: str, pattern: str) -> bool:
-    return _searcher(pattern)(text)
-
-
 # For each keyword: the kind of value that it is about, and its test of (value, argument).
 SCALAR_TESTS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
     "minimum": ("number", operator.ge),
@@ -48,6 +35,6 @@ SCALAR_TESTS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
     "multipleOf": ("number", lambda number, step: Fraction(str(number)) % Fraction(str(step)) == 0),
     "minLength": ("string", lambda text, least: len(text) >= least),
     "maxLength": ("string", lambda text, most: len(text) <= most),
-    "pattern": ("string", matches),
+    "pattern": ("string", lambda text, pattern: matches(pattern, text)),
     "format": ("string", lambda text, name: is_format(name, text)),
 }
