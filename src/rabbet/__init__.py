@@ -23,12 +23,14 @@ from rabbet._events import (
     Event,
     Finish,
     Logprob,
+    Retry,
     TextDelta,
     ToolCallDelta,
     ToolCallEnd,
     ToolCallStart,
     ToolResult,
     Usage,
+    ValueUpdate,
 )
 from rabbet._messages import Channel, Image, Message, ToolCall
 
@@ -50,6 +52,7 @@ __all__ = [
     "ModelError",
     "RabbetError",
     "Reply",
+    "Retry",
     "Schema",
     "SchemaError",
     "Stream",
@@ -62,6 +65,7 @@ __all__ = [
     "ToolResult",
     "Unsupported",
     "Usage",
+    "ValueUpdate",
     "load",
     "testing",
 ]

@@ -1,7 +1,8 @@
 """What a reply streams as. A whole reply is these, folded up."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from rabbet._messages import Message, ToolCall
 
@@ -88,6 +89,34 @@ class ToolResult:
 
 
 @dataclass(frozen=True, slots=True)
+class ValueUpdate:
+    """A part of a structured reply is complete, or a string has grown. Its data is plain JSON, not yet validated."""
+
+    path: str  # a JSON Pointer
+    complete: bool
+    _value: Callable[[], Any] = field(repr=False, compare=False)
+    _partial: Callable[[], Any] = field(repr=False, compare=False)
+
+    @property
+    def value(self) -> Any:
+        """What is at `path`. Built anew on each read."""
+        return self._value()
+
+    @property
+    def partial(self) -> Any:
+        """The whole value as it stood at this event. Built anew on each read."""
+        return self._partial()
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """An attempt failed, and another follows. Discard all text so far, and the calls that have no result."""
+
+    attempt: int  # the one that failed, counting from 1
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     reason: FinishReason
     usage: Usage
@@ -99,4 +128,4 @@ class Finish:
 
 
 Written = TextDelta | ChannelDelta | ToolCallStart | ToolCallDelta | ToolCallEnd  # what a model's tokens give
-Event = Written | ToolResult | Finish
+Event = Written | ToolResult | ValueUpdate | Retry | Finish

@@ -12,6 +12,8 @@ from rabbet._messages import Image
 
 CacheType = Literal["f32", "f16", "q8_0", "q4_0"]
 Overflow = Literal["error", "drop_turns", "slide"]
+Fallback = Literal["retry", "prompt_only", "raw"]
+MAX_RETRIES = 100
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
@@ -53,6 +55,8 @@ class SamplingArguments(TypedDict, total=False):
     regex: str | None
     use_grammar: bool | None
     close_on_length: bool | None
+    max_retries: int | None
+    fallback: Fallback | None
 
 
 class CompleteArguments(SamplingArguments, total=False):
@@ -112,6 +116,8 @@ class Options:
     regex: str | None = None
     use_grammar: bool = True
     close_on_length: bool = False
+    max_retries: int = 3
+    fallback: Fallback = "retry"
     include_schema_in_prompt: bool = True
     thinking: bool | int | None = None  # a number is a budget of tokens
     tool_choice: str = "auto"  # or "none", "required", or a tool's name
@@ -123,6 +129,13 @@ class Options:
     def __post_init__(self) -> None:
         check_count("max_tokens", self.max_tokens, 1)
         check_count("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
+        for name, source in (("grammar", self.grammar), ("regex", self.regex)):
+            if not isinstance(source, str | None):
+                raise InvalidRequest(f"{name} must be a string, not {type(source).__name__}", name)
+        check_flag("use_grammar", self.use_grammar)
+        check_flag("close_on_length", self.close_on_length)
+        check_count("max_retries", self.max_retries, 0, MAX_RETRIES)
+        check_choice("fallback", self.fallback, get_args(Fallback))
         check_flag("include_schema_in_prompt", self.include_schema_in_prompt)
         check_count("thinking", None if isinstance(self.thinking, bool) else self.thinking, 0)
         check_flag("parallel_tool_calls", self.parallel_tool_calls)
@@ -130,6 +143,16 @@ class Options:
         check_flag("keep_partial", self.keep_partial)
         if not isinstance(self.template_variables, Mapping):
             raise InvalidRequest("template_variables must map names to values", "template_variables")
+
+    def check_constraint(self, *, has_schema: bool) -> None:
+        given = {"schema": has_schema, "grammar": self.grammar is not None, "regex": self.regex is not None}
+        kinds = [kind for kind in given if given[kind]]
+        if len(kinds) > 1:
+            raise InvalidRequest(f"{kinds[0]} and {kinds[1]} cannot both shape a reply: give one of them", kinds[1])
+        if not self.use_grammar and kinds and not has_schema:
+            raise InvalidRequest(f"with use_grammar false, nothing would enforce the {kinds[0]}", "use_grammar")
+        if self.close_on_length and not (has_schema and self.use_grammar):
+            raise InvalidRequest("close_on_length needs a schema, and use_grammar to be true", "close_on_length")
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], known: type = AnswerArguments) -> "Options":

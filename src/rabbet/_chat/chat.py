@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -14,7 +14,9 @@ from rabbet._backends.backend import Backend, Turn
 from rabbet._chat.exchange import Exchange
 from rabbet._chat.openai import content_of, to_openai
 from rabbet._chat.pending import answers, pending_calls
+from rabbet._chat.policy import can_enforce, showing
 from rabbet._chat.reply import Reply, T
+from rabbet._chat.scoring import score_labels
 from rabbet._chat.setup import Setup
 from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
@@ -63,7 +65,7 @@ class Chat:
     async def asend(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Reply:
         """`send`, without blocking the event loop."""
         stream = self.stream(text, schema=schema, **options)
-        async for _ in stream:
+        async for _ in stream._without_values():
             pass
         return stream.reply
 
@@ -96,6 +98,17 @@ class Chat:
         return (
             self._backend.count_tokens(self._turn(messages, as_schema(schema), Options.of(options))) if messages else 0
         )
+
+    def score(
+        self,
+        text: str | None = None,
+        *,
+        choices: Iterable[str],
+        images: Sequence[str | os.PathLike[str] | bytes] | None = None,
+    ) -> dict[str, float]:
+        """The probability of each label as the whole reply, given that it is one of them. The history is unchanged."""
+        turn = self._turn([*self._messages, *_user_message(text, images)], None, Options(thinking=False))
+        return score_labels(self._backend, turn, choices)
 
     def to_openai(self) -> list[dict[str, Any]]:
         return [to_openai(message) for message in self._messages]
@@ -149,8 +162,8 @@ class Chat:
             if not known and not added:
                 raise InvalidRequest("there is no message to answer", "messages")
             turn = self._turn(self._extended(known, results, added), schema, options)
-            self._setup, self._options = replace(self._setup, shown=turn.now), options
             exchange = Exchange(self._backend, turn, self._setup.toolbox, len(known), partial(self._commit, turn.now))
+            self._setup, self._options = replace(self._setup, shown=turn.now), options
             self._exchange = weakref.ref(exchange)
         return Stream(exchange)
 
@@ -158,12 +171,10 @@ class Chat:
         return [*known, *answers(known, results, self._setup.toolbox, moves_on=bool(added)), *added]
 
     def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
-        if schema and options.include_schema_in_prompt:
-            # It leads the last user message: earlier turns stay cached, and jobs that differ in their text share it.
-            index = _last_user(messages) or 0
-            if messages[index].role == "assistant":
-                messages.insert(0, Message("system"))
-            messages[index] = replace(messages[index], _preamble=schema._instruction())
+        if schema and (
+            options.include_schema_in_prompt or not can_enforce(schema, options, self._backend.capabilities)
+        ):
+            messages = showing(schema, messages)
         setup = self._setup
         return Turn(
             messages=tuple(messages),

@@ -1,26 +1,24 @@
 """One `send`: the model writes, its calls run, and it writes again, until there is a reply."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 from rabbet._backends.backend import Backend, Turn
 from rabbet._backends.mailbox import Mailbox
+from rabbet._chat.attempt import Attempt
 from rabbet._chat.ledger import Commit, Ledger
 from rabbet._chat.pending import pending_calls
+from rabbet._chat.policy import Policy
 from rabbet._chat.reply import Fold, Reply
 from rabbet._chat.rounds import Rounds
 from rabbet._chat.steps import Steps, Wait, in_thread
 from rabbet._chat.toolbox import Toolbox, perform, result_of
-from rabbet._errors import InvalidOutput
-from rabbet._events import Finish, FinishReason, ToolResult
+from rabbet._errors import ContextOverflow, InvalidOutput, SchemaError
+from rabbet._events import Event, Finish, FinishReason, ToolResult, Usage, Written
 from rabbet._messages import ToolCall
+from rabbet._options import Options
 
-_UNFINISHED = {
-    "length": "the reply was cut off at its token limit",
-    "cancelled": "the reply was cancelled",
-    "tool_calls": "the reply ends in tool calls",
-}
 _INTERRUPTED = "Error: the call was interrupted while it ran, so it may or may not have taken effect."
 
 
@@ -30,6 +28,11 @@ class Exchange:
     def __init__(self, backend: Backend, turn: Turn, toolbox: Toolbox, known: int, commit: Commit) -> None:
         self.reply: Reply | None = None
         self.ledger = Ledger(turn.messages, known, commit, keep_partial=turn.options.keep_partial)
+        self.reads_values = True  # whether anybody would see a `ValueUpdate`
+        self.irrevocable = False  # whether the reader cannot take text back, and must get none that may be retried
+        self._policy = Policy(turn, backend.capabilities)
+        self._attempt = Attempt(turn, Fold())
+        self._withheld: list[Event] | None = None
         self._backend = backend
         self._turn = turn
         self._toolbox = toolbox
@@ -50,9 +53,10 @@ class Exchange:
 
     def _converse(self) -> Steps[FinishReason]:
         options = self._turn.options
+        self._policy.check_support()
         yield from self._run_functions()
         for done in count():
-            reason = yield from self._generate(replace(self._turn, messages=(*self.ledger.messages,), options=options))
+            reason = yield from self._answer(options)
             if reason != "tool_calls" or done == options.max_tool_rounds:
                 break
             yield from self._run_functions()
@@ -61,21 +65,73 @@ class Exchange:
             options = replace(options, tool_choice="auto")  # or a model that must call could never answer
         return reason
 
-    def _generate(self, turn: Turn) -> Steps[FinishReason]:
-        self._mailbox = mailbox = Mailbox()  # first, so that a cancel is either seen below or reaches this mailbox
-        if self.ledger.abandoned:
-            return "cancelled"
-        answer = self.ledger.open_answer()
-        yield from in_thread(lambda: self._backend.start(turn, mailbox))
-        while not isinstance(written := (yield Wait(mailbox.get, mailbox.aget)), Finish):
-            if not self.ledger.abandoned:
-                answer.add(written)
-                for event in self._rounds.join(written):
-                    self._fold.add(event)
-                    yield event
-        self._rounds.end(written)
+    def _answer(self, options: Options) -> Steps[FinishReason]:
+        """One answer of the model's, in as many attempts as the policy allows."""
+        while True:
+            earlier = self._fold.copy()
+            yield from self._generate(options)
+            attempt = self._attempt
+            if not attempt.verdict.failed or options.fallback == "raw" or self.ledger.abandoned:
+                break
+            self.ledger.discard_answer()
+            self._rounds.discard(attempt.finish)
+            self._fold = earlier
+            yield self._policy.retry(attempt.answer, attempt.verdict)
+            if not self.irrevocable:  # the reader has discarded the text of earlier rounds too
+                yield from earlier.replay()
+        self._policy.accept()
+        self._rounds.end(attempt.finish)
         self.ledger.close_answer()
-        return written.reason
+        yield from self._withheld or ()
+        return attempt.finish.reason
+
+    def _generate(self, options: Options) -> Steps[None]:
+        self._mailbox = mailbox = Mailbox()  # first, so that a cancel is either seen below or reaches this mailbox
+        self._attempt, self._withheld = Attempt(self._turn, Fold()), None
+        if self.ledger.abandoned:
+            return
+        turn = yield from in_thread(lambda: self._start(options, mailbox))
+        self._attempt = attempt = Attempt(turn, self.ledger.open_answer())
+        try:
+            while not isinstance(written := (yield Wait(mailbox.get, mailbox.aget)), Finish):
+                if not self.ledger.abandoned:
+                    yield from self._pass_on(attempt.take(written))
+        except InvalidOutput as dead_end:
+            rest = attempt.end(Finish("stop", Usage()), dead_end)
+        else:
+            rest = attempt.end(replace(written, reason="cancelled") if self.ledger.abandoned else written)
+        yield from self._pass_on(rest, last=True)
+
+    def _start(self, options: Options, mailbox: Mailbox) -> Turn:
+        policy = self._policy
+        try:
+            self._backend.start(turn := policy.turn(self.ledger.messages, options), mailbox)
+        except SchemaError:
+            if not policy.give_up_grammar():
+                raise
+            return self._start(options, mailbox)
+        except ContextOverflow as error:
+            if failure := policy.last_error:
+                raise InvalidOutput(f"{failure}, and the context has no room for a retry", failure.text) from error
+            raise
+        if self.irrevocable and policy.expects_retries:
+            self._withheld = []
+        elif self.irrevocable:
+            policy.retries_forbidden = True
+        return turn
+
+    def _pass_on(self, written: Sequence[Written], *, last: bool = False) -> Steps[None]:
+        events: list[Event] = []
+        for each in written:
+            for event in self._rounds.join(each):
+                self._fold.add(event)
+                events.append(event)
+            events += self._attempt.updates(each) if self.reads_values else ()
+        events += self._attempt.updates(None) if last and self.reads_values else ()
+        if self._withheld is None:
+            yield from events
+        else:
+            self._withheld += events
 
     def _run_functions(self) -> Steps[None]:
         for call in self._toolbox.runnable(pending_calls(self.ledger.messages)):
@@ -98,10 +154,9 @@ class Exchange:
         return ToolResult(call, result.text, failed=failed)
 
     def _conclude(self, reason: FinishReason) -> Finish:
-        value, problem = self._judge(reason)
+        attempt = self._attempt
         if not self.ledger.complete():
-            reason = "cancelled"
-            value, problem = self._judge(reason)
+            reason, attempt = "cancelled", Attempt(self._turn, Fold())
         self._fold.add(finish := self._rounds.finish(reason))
         whole = self._fold.message()
         self.reply = Reply(
@@ -111,21 +166,13 @@ class Exchange:
             usage=finish.usage,
             tool_calls=() if reason == "cancelled" else tuple(self._fold.calls.values()),
             relaxed=finish.relaxed,
+            closed=finish.closed,
+            confidence=attempt.confidence,
             dropped=finish.dropped,
             logprobs=tuple(self._fold.logprobs),
             new_messages=self.ledger.new_messages,
-            _value=value,
-            _problem=problem,
+            _value=attempt.verdict.value,
+            _problem=attempt.verdict.problem,
+            _failed=attempt.verdict.failed,
         )
         return finish
-
-    def _judge(self, reason: FinishReason) -> tuple[Any, str]:
-        """The last generation's value, or why there is none."""
-        if not self._turn.schema:
-            return None, "no schema was given, so the reply has no value"
-        if reason in _UNFINISHED:
-            return None, f"{_UNFINISHED[reason]}, so it has no value"
-        try:
-            return self._turn.schema._parse(self.ledger.messages[-1].text), ""
-        except InvalidOutput as error:
-            return None, str(error)

@@ -40,6 +40,10 @@ class Ledger:
         with self._lock:
             self._take_draft()
 
+    def discard_answer(self) -> None:
+        with self._lock:
+            self._draft = None
+
     def start_call(self) -> bool:
         """Whether the function may still run."""
         with self._lock:

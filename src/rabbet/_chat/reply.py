@@ -11,13 +11,14 @@ from rabbet._errors import InvalidOutput
 from rabbet._events import (
     ChannelDelta,
     Dropped,
-    Event,
+    Finish,
     FinishReason,
     Logprob,
     TextDelta,
     ToolCallEnd,
     ToolResult,
     Usage,
+    Written,
 )
 from rabbet._messages import REASONING, Message, ToolCall
 
@@ -32,11 +33,14 @@ class Reply(Generic[T]):
     usage: Usage
     tool_calls: tuple[ToolCall, ...] = ()  # those that were not run
     relaxed: tuple[str, ...] = field(default=(), repr=False)
+    closed: tuple[str, ...] = ()  # paths of the value that are not the model's own answer
+    confidence: Mapping[str, float] = field(default_factory=dict, repr=False)  # by path, if logprobs were asked for
     dropped: Dropped = field(repr=False)
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
     new_messages: tuple[Message, ...] = field(default=(), repr=False)  # what this reply added to the chat
     _value: T | None = field(default=None, repr=False)
     _problem: str = field(default="", repr=False)
+    _failed: bool = field(default=False, repr=False)  # invalid output, which the raw fallback let through
 
     @property
     def reasoning(self) -> str:
@@ -70,7 +74,7 @@ class Fold:
     def has_content(self) -> bool:
         return bool(self._text or self._channels)
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Written | ToolResult | Finish) -> None:
         self.logprobs += () if isinstance(event, ToolResult) else event.logprobs
         match event:
             case TextDelta(text):
@@ -81,6 +85,21 @@ class Fold:
                 self.calls[call.id] = call
             case ToolResult(call):
                 self.calls.pop(call.id, None)
+
+    def replace_text(self, text: str) -> None:
+        self._text = [text]
+
+    def copy(self) -> "Fold":
+        copy = Fold()
+        copy.logprobs, copy.calls, copy._text = self.logprobs[:], dict(self.calls), self._text[:]
+        copy._channels.update((name, parts[:]) for name, parts in self._channels.items())
+        return copy
+
+    def replay(self) -> list[Written]:
+        """Events that give the same text and channels."""
+        whole = self.message()
+        channels = (ChannelDelta(name, text) for name, text in whole.channels.items())
+        return [*channels, TextDelta(whole.text)] if whole.text else [*channels]
 
     def message(self) -> Message:
         channels = {name: "".join(parts) for name, parts in list(self._channels.items())}

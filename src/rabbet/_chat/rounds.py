@@ -22,6 +22,7 @@ class Rounds:
         self._total = Finish("stop", Usage())  # its logprobs are those that no event has carried yet
         self._calls = self._earlier_calls = 0
         self._written: set[str | None] = set()  # channels, and None for the text
+        self._kept: set[str | None] = set()  # those that earlier generations wrote
         self._break_due: set[str | None] = set()
 
     def join(self, event: Written) -> list[Written]:
@@ -39,10 +40,20 @@ class Rounds:
 
     def end(self, finish: Finish) -> None:
         total = self._total
-        counts = {f.name: getattr(total.usage, f.name) + getattr(finish.usage, f.name) for f in fields(Usage)}
+        usage = _sum(total.usage, finish.usage)
         relaxed = tuple(dict.fromkeys(total.relaxed + finish.relaxed))
-        self._total = replace(finish, usage=Usage(**counts), relaxed=relaxed, logprobs=total.logprobs + finish.logprobs)
-        self._earlier_calls, self._break_due = self._calls, set(self._written)
+        self._total = replace(finish, usage=usage, relaxed=relaxed, logprobs=total.logprobs + finish.logprobs)
+        self._earlier_calls, self._break_due, self._kept = self._calls, set(self._written), set(self._written)
+
+    def discard(self, finish: Finish) -> None:
+        """Takes back a generation that failed, all but what it cost."""
+        self._total = replace(self._total, usage=_sum(self._total.usage, finish.usage), logprobs=())
+        self._calls = self._earlier_calls
+        self._written, self._break_due = set(self._kept), set(self._kept)
 
     def finish(self, reason: FinishReason) -> Finish:
         return replace(self._total, reason=reason)
+
+
+def _sum(first: Usage, second: Usage) -> Usage:
+    return Usage(**{f.name: getattr(first, f.name) + getattr(second, f.name) for f in fields(Usage)})

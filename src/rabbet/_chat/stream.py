@@ -19,7 +19,7 @@ class Stream(Generic[T]):
     @property
     def reply(self) -> Reply[T]:
         """The whole reply. Waits for the events that have not been read."""
-        for _ in self:
+        for _ in self._without_values():
             pass
         if self._exchange.reply is None:
             raise BackendError("the stream failed or was closed, so it has no reply")
@@ -28,6 +28,15 @@ class Stream(Generic[T]):
     def cancel(self) -> None:
         """Stops the work, from any thread, and leaves the chat as it was, but for the calls that have run."""
         self._exchange.cancel()
+
+    def _irrevocable(self) -> Self:
+        """For a reader who passes text on for good: what may yet be retried is held back."""
+        self._exchange.irrevocable = True
+        return self._without_values()
+
+    def _without_values(self) -> Self:
+        self._exchange.reads_values = False
+        return self
 
     def __iter__(self) -> Self:
         return self

@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from rabbet._chat.model import Model
 from rabbet._chat.stream import Stream
 from rabbet._errors import RabbetError
+from rabbet._events import Retry
 from rabbet._server import responses
 from rabbet._server.requests import read_request
 
@@ -29,7 +30,8 @@ def create_app(model: Model, name: str) -> FastAPI:
             async with _cancelled_on_hang_up(request, completion.stream):
                 if completion.streamed:
                     # Awaited first, so that a bad request gets a status of its own and not an error event.
-                    first = await anext(completion.stream)
+                    while isinstance(first := await anext(completion.stream), Retry):
+                        pass
                     return StreamingResponse(responses.chunks(completion, first, name), media_type="text/event-stream")
                 async for _ in completion.stream:
                     pass

@@ -15,7 +15,6 @@ _SAME_NAMES = (*SamplingArguments.__annotations__, "include_schema_in_prompt", "
 _UNSUPPORTED: dict[str, object] = {
     "n": 1,
     "functions": [],
-    "grammar": "",
     "audio": None,
 }
 
@@ -23,7 +22,6 @@ _UNSUPPORTED: dict[str, object] = {
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     stream: Stream
-    structured: bool
     streamed: bool
     reports_usage: bool
     reports_logprobs: bool
@@ -39,9 +37,9 @@ def read_request(model: Model, raw: bytes) -> Completion:
     for name in ("stream", "logprobs"):
         check_flag(name, body.get(name, False))
     schema, stream_options = _schema(body), body.get("stream_options")
+    stream = model.chat(messages=body["messages"], tools=body.get("tools")).stream(schema=schema, **_options(body))
     return Completion(
-        stream=model.chat(messages=body["messages"], tools=body.get("tools")).stream(schema=schema, **_options(body)),
-        structured=schema is not None,
+        stream=stream._irrevocable() if body.get("stream") else stream._without_values(),
         streamed=body.get("stream", False),
         reports_usage=isinstance(stream_options, dict) and stream_options.get("include_usage") is True,
         reports_logprobs=body.get("logprobs", False),
@@ -61,6 +59,8 @@ def _json_object(raw: bytes) -> dict[str, Any]:
 
 def _options(body: Mapping[str, Any]) -> SendArguments:
     options: Any = {name: body[name] for name in _SAME_NAMES if name in body}
+    if options.get("grammar") == "":  # how llama-server's clients ask for none
+        del options["grammar"]
     check_count("max_completion_tokens", body.get("max_completion_tokens"), 1)
     options["max_tokens"] = body.get("max_completion_tokens", body.get("max_tokens"))
     if body.get("top_logprobs") and not body.get("logprobs"):

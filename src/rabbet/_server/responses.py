@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from rabbet._chat.reply import Reply
-from rabbet._errors import BackendError, RabbetError
+from rabbet._errors import BackendError, InvalidOutput, RabbetError
 from rabbet._events import (
     ChannelDelta,
     Event,
@@ -16,8 +16,8 @@ from rabbet._events import (
     TextDelta,
     ToolCallDelta,
     ToolCallStart,
-    ToolResult,
     Usage,
+    Written,
 )
 from rabbet._messages import REASONING
 from rabbet._server.requests import Completion
@@ -26,7 +26,7 @@ Json = dict[str, Any]
 
 
 def whole(completion: Completion, model: str) -> Json:
-    reply = _checked(completion)
+    reply = completion.stream.reply
     choice = {
         "index": 0,
         "message": _message(reply),
@@ -37,7 +37,7 @@ def whole(completion: Completion, model: str) -> Json:
         **_heading("chat.completion", model),
         "choices": [choice],
         "usage": _usage(reply.usage),
-        **_relaxed(reply.relaxed),
+        **_caveats(reply),
     }
 
 
@@ -58,14 +58,13 @@ async def chunks(completion: Completion, first: Event, model: str) -> AsyncItera
         event = first
         try:
             while not isinstance(event, Finish):
-                if not isinstance(event, ToolResult) and ((delta := _delta(event)) or event.logprobs):
+                if isinstance(event, Written) and ((delta := _delta(event)) or event.logprobs):
                     yield chunk(delta, event.logprobs)
                 event = await anext(stream)
-            _checked(completion)
         except RabbetError as error:
             yield _data(failure(error)[1])
             return
-    yield chunk({}, event.logprobs, event.reason, **_relaxed(event.relaxed))
+    yield chunk({}, event.logprobs, event.reason, **_caveats(stream.reply))
     if completion.reports_usage:
         yield _data({**heading, "choices": [], "usage": _usage(event.usage)})
     yield "data: [DONE]\n\n"
@@ -74,17 +73,10 @@ async def chunks(completion: Completion, first: Event, model: str) -> AsyncItera
 def failure(error: RabbetError) -> tuple[int, Json]:
     ours = isinstance(error, BackendError)
     kind = "server_error" if ours else "invalid_request_error"
-    return 500 if ours else 400, {
-        "error": {"message": str(error), "type": kind, "param": getattr(error, "field", None), "code": None}
-    }
-
-
-def _checked(completion: Completion) -> Reply:
-    """A reply that ended by itself and still does not fit its schema must not pass for a success."""
-    reply = completion.stream.reply
-    if completion.structured and reply.finish_reason == "stop":
-        _ = reply.value
-    return reply
+    fault = {"message": str(error), "type": kind, "param": getattr(error, "field", None), "code": None}
+    if isinstance(error, InvalidOutput):
+        fault |= {"code": "invalid_output", "text": error.text}
+    return 500 if ours else 400, {"error": fault}
 
 
 def _message(reply: Reply) -> Json:
@@ -111,8 +103,10 @@ def _call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _relaxed(keywords: Sequence[str]) -> Json:
-    return {"relaxed": keywords} if keywords else {}
+def _caveats(reply: Reply) -> Json:
+    """What OpenAI's shapes have no place for, where there is anything to say."""
+    caveats: Json = {name: paths for name, paths in (("relaxed", reply.relaxed), ("closed", reply.closed)) if paths}
+    return caveats | ({"valid": False, "problem": reply._problem} if reply._failed else {})
 
 
 def _heading(kind: str, model: str) -> Json:

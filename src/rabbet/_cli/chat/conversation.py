@@ -9,7 +9,7 @@ from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
 from rabbet._cli.chat.screen import Screen
 from rabbet._errors import ContextOverflow, InvalidRequest, Unsupported
-from rabbet._events import ChannelDelta, TextDelta
+from rabbet._events import ChannelDelta, Retry, TextDelta
 from rabbet._messages import Image
 from rabbet._options import AnswerArguments, Overflow
 from rabbet._schemas.schema import Schema
@@ -75,9 +75,11 @@ class Conversation:
         began = time.perf_counter()
         try:
             with self.screen.reply(markdown=not self.schema) as page, stream:
-                for event in stream:
+                for event in stream._irrevocable():
                     if isinstance(event, TextDelta | ChannelDelta):
                         page.add(event.text, aside=isinstance(event, ChannelDelta))
+                    elif isinstance(event, Retry):
+                        self.screen.note(f"Trying again, because {event.reason}")
         except KeyboardInterrupt:
             self.screen.note("Cancelled. /retry asks again.")
             raise

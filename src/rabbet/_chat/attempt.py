@@ -1,0 +1,80 @@
+"""One generation, from its first event to its verdict."""
+
+from dataclasses import replace
+
+from rabbet._backends.backend import Turn
+from rabbet._chat.reply import Fold
+from rabbet._chat.verdict import Verdict, judge
+from rabbet._errors import InvalidOutput
+from rabbet._events import Finish, TextDelta, ToolCallStart, Usage, ValueUpdate, Written
+from rabbet._messages import Message
+from rabbet._schemas.confidence import confidence
+from rabbet._schemas.partial import ValueReader
+
+
+class Attempt:
+    """`draft` gathers what the history would get. Without a grammar, text waits until the JSON in it is known."""
+
+    def __init__(self, turn: Turn, draft: Fold) -> None:
+        self.finish = Finish("cancelled", Usage())
+        self.answer = Message("assistant")  # as it was written, with what the caller began
+        self.verdict = judge(turn, self.answer, "cancelled")
+        self.confidence: dict[str, float] = {}
+        self._turn = turn
+        self._draft = draft
+        self._begun = turn.prefill.text if turn.prefill else ""
+        self._searches = bool(turn.schema) and not turn.options.use_grammar
+        self._prose: list[TextDelta] = []
+        self._reader: ValueReader | None = None
+        if turn.schema and not self._searches:
+            self._follow(self._begun)
+
+    def take(self, event: Written) -> list[Written]:
+        """The events that can be passed on."""
+        self._draft.add(event)
+        if self._searches and isinstance(event, TextDelta):
+            self._prose.append(event)
+            return []
+        return [*self._release(), event] if isinstance(event, ToolCallStart) else [event]
+
+    def end(self, finish: Finish, dead_end: InvalidOutput | None = None) -> list[TextDelta]:
+        """Judges the answer, and gives the text that was waiting."""
+        written = self._draft.message()
+        self.finish, self.answer = finish, replace(written, content=self._begun + written.text)
+        if dead_end:
+            self.verdict = Verdict(problem=str(dead_end), failed=True)
+        else:
+            self.verdict = judge(self._turn, self.answer, finish.reason)
+        if not self.verdict.place:
+            return self._release()
+        (start, end), text = self.verdict.place, self.answer.text
+        self._weigh(written.text, start, end)
+        if not self._searches:
+            return []
+        self._follow(self._begun[start:end])
+        self._draft.replace_text(found := text[max(start, len(self._begun)) : end])
+        return [TextDelta(found, logprobs=tuple(token for event in self._release() for token in event.logprobs))]
+
+    def updates(self, event: Written | None) -> list[ValueUpdate]:
+        """What an event adds to the value; with none, what the end of the text does."""
+        if not (reader := self._reader):
+            return []
+        if event is None:
+            return [*map(reader.update, reader.finish())] if self.verdict.place else []
+        return [*map(reader.update, reader.feed(event.text))] if isinstance(event, TextDelta) else []
+
+    def _follow(self, begun: str) -> None:
+        self._reader = ValueReader()
+        self._reader.feed(begun)
+
+    def _release(self) -> list[TextDelta]:
+        prose, self._prose = self._prose, []
+        return prose
+
+    def _weigh(self, written: str, start: int, end: int) -> None:
+        logprobs, text = [*self._draft.logprobs, *self.finish.logprobs], self.answer.text
+        # The tokens also spell reasoning and markup, which come first.
+        found = b"".join(token.bytes for token in logprobs).rfind(written.encode(errors="replace"))
+        if logprobs and found >= 0:
+            lead = len(text[:start].encode(errors="replace")) - len(self._begun.encode(errors="replace"))
+            self.confidence = confidence(text[start:end], logprobs, found + lead)

@@ -1,0 +1,128 @@
+"""What each attempt at an answer is asked, and whether another follows one that failed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rabbet._backends.backend import Capabilities, RawText, Turn
+from rabbet._chat.toolbox import result_of
+from rabbet._chat.verdict import Verdict
+from rabbet._errors import InvalidOutput, SchemaError, Unsupported
+from rabbet._events import Retry
+from rabbet._messages import Message
+from rabbet._options import Options
+from rabbet._schemas.schema import Schema
+
+_SEED_STEP = 0x9E3779B97F4A7C15  # so that a retry is not the first attempt of the next seed either
+
+
+class Policy:
+    def __init__(self, turn: Turn, capabilities: Capabilities) -> None:
+        turn.options.check_constraint(has_schema=turn.schema is not None)
+        self._turn = turn
+        self._capabilities = capabilities
+        self._constrained = not turn.schema or can_enforce(turn.schema, turn.options, capabilities)
+        self._failures = 0
+        self._corrections: list[Message] = []  # failed attempts, and what the model was told of them
+        self.last_error: InvalidOutput | None = None
+        self.retries_forbidden = False
+
+    def turn(self, messages: Sequence[Message], options: Options) -> Turn:
+        """The next attempt at answering these messages."""
+        turn, corrections = self._turn, self._corrections
+        if self._failures and (seed := options.sampling.seed) is not None:
+            seed = (seed + self._failures * _SEED_STEP) % (1 << 64)
+            options = replace(options, sampling=replace(options.sampling, seed=seed))
+        unenforced = None if self._constrained else turn.schema
+        if unenforced:
+            options = replace(options, use_grammar=False, close_on_length=False)
+        if turn.raw:
+            return replace(turn, options=options, raw=_corrected(turn.raw, unenforced, corrections))
+        shown = showing(unenforced, messages) if unenforced else messages
+        cut = len(shown) - (shown[-1].role == "assistant")  # an answer that the caller began is begun again
+        return replace(turn, options=options, messages=(*shown[:cut], *corrections, *shown[cut:]))
+
+    def check_support(self) -> None:
+        turn, options, able = self._turn, self._turn.options, self._capabilities
+        if options.logprobs is not None and not able.logprobs:
+            raise Unsupported("this backend gives no logprobs")
+        if not able.images and (places := [index for index, message in enumerate(turn.messages) if message.images]):
+            cause = "the model reads text only: it has no projector"
+            raise Unsupported(f"messages[{places[0]}] holds an image, but {cause}")
+        if not able.grammar and (options.close_on_length or options.grammar is not None or options.regex is not None):
+            raise Unsupported("this backend takes no grammar, which regex, grammar and close_on_length need")
+        if options.close_on_length and not self._constrained and not self._failures:
+            raise SchemaError("close_on_length needs a grammar, and this schema does not compile to one")
+
+    def give_up_grammar(self) -> bool:
+        """Whether a grammar that did not compile may be the schema's, and the turn can do without it."""
+        if not (self._turn.schema and self._constrained) or self._turn.options.close_on_length:
+            return False
+        self._constrained = False
+        return True
+
+    @property
+    def expects_retries(self) -> bool:
+        """Whether an attempt could fail by the model's fault, and would be followed by another."""
+        if not self._has_attempts_left:
+            return False
+        strict = (Schema(tool.parameters) for tool in self._turn.tools if tool.strict)
+        schema = self._turn.schema
+        return not self._constrained or bool(schema and _fallible(schema)) or any(map(_fallible, strict))
+
+    def retry(self, answer: Message, verdict: Verdict) -> Retry:
+        """Raises if no attempt is left."""
+        refused = [call.text for call in answer.tool_calls if call.id in verdict.refused_calls]
+        self.last_error = InvalidOutput(verdict.problem, refused[0] if refused else answer.text)
+        if not self._has_attempts_left:
+            raise self.last_error
+        self._failures += 1
+        if self._turn.options.fallback == "prompt_only" and self._turn.schema and not refused:
+            self._constrained = False
+        else:
+            self._corrections += _correction(answer, verdict)
+        return Retry(self._failures, verdict.problem)
+
+    def accept(self) -> None:
+        self._corrections, self.last_error = [], None
+
+    @property
+    def _has_attempts_left(self) -> bool:
+        options = self._turn.options
+        allowed = {"retry": options.max_retries, "prompt_only": int(self._constrained), "raw": 0}[options.fallback]
+        return self._failures < allowed and not self.retries_forbidden
+
+
+def can_enforce(schema: Schema, options: Options, capabilities: Capabilities) -> bool:
+    return options.use_grammar and capabilities.grammar and bool(schema._rule)
+
+
+def showing(schema: Schema, messages: Sequence[Message]) -> list[Message]:
+    """The schema leads the last user message: earlier turns stay cached, and jobs with other texts share it."""
+    shown = list(messages)
+    index = max((index for index, message in enumerate(shown) if message.role == "user"), default=0)
+    if shown[index].role == "assistant":
+        shown.insert(0, Message("system"))
+    shown[index] = replace(shown[index], _preamble=schema._instruction())
+    return shown
+
+
+def _fallible(schema: Schema) -> bool:
+    return bool(schema._adapter or schema.unenforced or schema._guarded)
+
+
+def _correction(answer: Message, verdict: Verdict) -> list[Message]:
+    if not verdict.refused_calls:
+        told = (
+            f"That was refused, because {verdict.problem.rstrip('.')}. Answer again, with the corrected answer alone."
+        )
+        return [replace(answer, tool_calls=()), Message("user", told)]
+    causes = (verdict.refused_calls.get(call.id, "another call was refused") for call in answer.tool_calls)
+    errors = (f"Error: the call was not run, because {cause}. Make it again." for cause in causes)
+    return [answer, *map(result_of, answer.tool_calls, errors)]
+
+
+def _corrected(raw: RawText, unenforced: Schema | None, corrections: list[Message]) -> RawText:
+    if raw.parse_special:  # whatever was added would be taken for the caller's own markup
+        return raw
+    instruction = unenforced._instruction() if unenforced else ""
+    return replace(raw, text=instruction + raw.text + "".join(f"{message.text}\n\n" for message in corrections))

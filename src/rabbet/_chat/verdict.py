@@ -1,0 +1,79 @@
+"""Whether what the model wrote is an answer."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rabbet._backends.backend import Turn
+from rabbet._errors import InvalidOutput
+from rabbet._events import FinishReason
+from rabbet._messages import Message
+from rabbet._schemas.extract import Place, candidates, is_json
+from rabbet._schemas.schema import Schema
+
+_UNFINISHED = {
+    "length": "the reply was cut off at its token limit",
+    "cancelled": "the reply was cancelled",
+    "tool_calls": "the reply ends in tool calls",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    value: Any = None
+    place: Place | None = None  # of the value's JSON in the text
+    problem: str = ""  # why there is no value
+    failed: bool = False  # whether the model is at fault, so that the fallback applies
+    refused_calls: Mapping[str, str] = field(default_factory=dict)  # the problem of each, by id
+
+
+def judge(turn: Turn, answer: Message, reason: FinishReason) -> Verdict:
+    if reason == "tool_calls" and (refused := dict(_refused_calls(turn, answer))):
+        return Verdict(problem=next(iter(refused.values())), failed=True, refused_calls=refused)
+    if not is_structured(turn):
+        return Verdict(problem="no schema was given, so the reply has no value")
+    closed = reason == "length" and turn.options.close_on_length and bool(answer.text) and not answer.tool_calls
+    if reason in _UNFINISHED and not closed:
+        return Verdict(problem=f"{_UNFINISHED[reason]}, so it has no value")
+    if not turn.schema:
+        return Verdict(value=answer.text)
+    if turn.options.use_grammar:
+        return _read(turn.schema, answer.text, (0, len(answer.text)))
+    return _search(turn.schema, answer.text)
+
+
+def is_structured(turn: Turn) -> bool:
+    return turn.schema is not None or turn.options.grammar is not None or turn.options.regex is not None
+
+
+def _search(schema: Schema, text: str) -> Verdict:
+    """The first JSON that fits, or else what is wrong with the longest."""
+    failures = {}
+    for start, end in candidates(text):
+        verdict = _read(schema, text, (start, end))
+        if not verdict.failed and not is_json(text[start:end]):
+            verdict = Verdict(problem="the reply is not JSON, which has no NaN or Infinity", failed=True)
+        if not verdict.failed:
+            return verdict
+        failures[end - start] = verdict
+    return failures[max(failures)]
+
+
+def _read(schema: Schema, text: str, place: Place) -> Verdict:
+    try:
+        return Verdict(value=schema._parse(text[slice(*place)]), place=place)
+    except InvalidOutput as error:
+        problem = str(error)
+    except Exception as error:  # from a validator of the caller's
+        problem = f"a validator refused the reply: {type(error).__name__}: {error!s:.300}"
+    return Verdict(problem=" ".join(problem.split()), failed=True)
+
+
+def _refused_calls(turn: Turn, answer: Message) -> Iterator[tuple[str, str]]:
+    strict = {tool.name: tool.parameters for tool in turn.tools if tool.strict}
+    for call in answer.tool_calls:
+        if call.name in strict:
+            text = json.dumps(call.arguments, ensure_ascii=False)
+            if problem := _read(Schema(strict[call.name]), text, (0, len(text))).problem:
+                yield call.id, f"the call of {call.name} {problem.removeprefix('the reply ')}"
