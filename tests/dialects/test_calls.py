@@ -144,11 +144,13 @@ def test_what_cannot_be_enforced_is_relaxed_and_reported():
     assert reply.relaxed == ("loose: /properties/d/$ref",)
 
 
-def test_a_strict_tool_is_never_relaxed():
-    odd = tool("odd", strict=True, code={"type": "string", "pattern": "(a)\\1"})
-    with pytest.raises(rabbet.SchemaError, match="odd") as caught:
-        answer("", [TIDE, odd])
-    assert caught.value.path == "/properties/code/pattern"
+@pytest.mark.parametrize("strict", [False, True])
+def test_what_the_grammar_leaves_out_is_validated_for_a_strict_tool(strict):
+    ids = tool("f", strict=strict, ids={"type": "array", "items": INTEGER, "uniqueItems": True})
+    model = scripted([call("f", ids=[1, 1]), call("f", ids=[1, 2])], chat_template=template(TAGGED))
+    reply = model.chat(tools=[ids]).send("?")
+    assert calls(reply) == [("f", {"ids": [1, 2] if strict else [1, 1]})]
+    assert reply.relaxed == (() if strict else ("f: /properties/ids/uniqueItems",))
 
 
 def test_a_tool_or_an_answer_that_fits_the_schema():

@@ -1,7 +1,9 @@
 """Keeps a reply on course: within its grammar, past its guard, and, if asked, to a valid close in time.
 
 When the guard objects, the reply goes back to the first choice that the model made in the key or value at fault, and
-that choice is banned. Where every choice is banned, it goes back one further.
+that choice is banned, so that the model writes something else and not a variant. That can ban too much: `1` begins
+`12` as well as `1`. So if a few tries do not help, the search starts again there and bans only last choices. Where
+that runs out too, it goes back one further.
 """
 
 from bisect import bisect_right
@@ -21,7 +23,8 @@ Finder = Callable[[Piece], bytes]
 """Reads a reply's pieces until its answer begins, and then gives all of that so far."""
 
 MAX_BANS = 2000  # at one position
-PATIENCE = 300  # tokens that may be taken back, beside two for each that was written
+FIRST_CHOICE_BANS = 4
+PATIENCE = 300  # tokens that may be taken back, beside four for each that was written
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +67,7 @@ class Course:
         self._text = bytearray(answer.begun if answer else b"")
         self._steps = [_Step(answer.guard if answer else None, len(self._text), free=False)]
         self._bans: dict[int, list[int]] = {}
+        self._thorough: set[int] = set()  # positions from which only last choices are banned
         self._mask: tuple[int, NDArray[np.bool_]] | None = None
         self._patience = PATIENCE
         self._longest = self._next_check = 0
@@ -99,15 +103,18 @@ class Course:
             self._cause = verdict.message
             self._object(verdict)
             return False
-        self._patience += 2 * (len(self.tokens) > self._longest)
+        self._patience += 4 * (len(self.tokens) > self._longest)
         self._longest = max(self._longest, len(self.tokens))
         self._settle()
         return True
 
     def back_up(self) -> None:
         """For when no token is left here."""
-        self._cause = self._cause if self._bans or not self.matcher else self.matcher.error or self._cause
-        self._retry(self._last_choice(len(self.tokens)))
+        position = len(self.tokens)
+        if position in self._bans and self._start_again(position):
+            return
+        self._cause = (self.matcher and self.matcher.error) or self._cause
+        self._retry(self._last_choice(position))
 
     def close(self) -> bool:
         """Ends the answer with as much of it kept as leaves room, if there is a way."""
@@ -168,7 +175,18 @@ class Course:
         first = last if objection.last_byte else bisect_right(self._steps, objection.start, key=lambda s: s.size) - 1
         first = min(max(first, self.settled), last)
         choice = next((index for index in range(first, last + 1) if self._steps[index + 1].free), None)
-        self._retry(self._last_choice(first) if choice is None else choice)
+        if choice is not None and choice < last and len(self._bans.get(choice, ())) >= FIRST_CHOICE_BANS:
+            self._start_again(choice)
+        self._retry(self._last_choice(last + 1) if choice is None or choice in self._thorough else choice)
+
+    def _start_again(self, position: int) -> bool:
+        """Lifts the bans on first choices, once."""
+        if position in self._thorough:
+            return False
+        self._thorough.add(position)
+        self._mask = None
+        del self._bans[position]
+        return True
 
     def _last_choice(self, before: int) -> int | None:
         return next((index for index in range(before - 1, self.settled - 1, -1) if self._steps[index + 1].free), None)
@@ -182,6 +200,7 @@ class Course:
                 return
             raise self._dead_end(self._cause)
         self._bans = {position: bans for position, bans in self._bans.items() if self.settled <= position <= index}
+        self._thorough = {position for position in self._thorough if self.settled <= position <= index}
         self._bans.setdefault(index, []).append(self.tokens[index])
         consumed = sum(token not in self._vocabulary.ends for token in self.tokens[index:])
         del self.tokens[index:], self._steps[index + 1 :], self._text[self._steps[index].size :]

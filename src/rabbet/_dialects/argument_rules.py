@@ -8,8 +8,9 @@ from typing import Any
 
 from rabbet._dialects.description import Arguments
 from rabbet._dialects.rules import ANY, Rules, quoted
-from rabbet._dialects.shapes import Path, Shape, Shapes, compiled
+from rabbet._dialects.shapes import WRAPPED, Path, Shape, Shapes, compiled, steps_of
 from rabbet._schemas.patterns import string_terminal
+from rabbet._schemas.schema import Schema
 
 MAX_UNORDERED = 64  # llguidance keeps the keys that have been written as bits of one word
 _JSON_CHARACTER = r'([^"\\\x00-\x1f]|\\["\\nrt])'
@@ -53,7 +54,7 @@ class ArgumentRules:
         syntax, literal = self._syntax, self._rules.literal
         shapes, left_out = self._shapes.of(self._parameters, ())
         if left_out and syntax.is_json and (whole := self._shapes.whole(())):
-            return self._rules.any_of([whole._rule])
+            return self._json(whole)
         self.relaxed += left_out
         key = (lambda name: json.dumps(name, ensure_ascii=False)[1:-1]) if syntax.is_json else str
         any_key = f"/{_JSON_CHARACTER}+/" if syntax.is_json else _BARE_KEY
@@ -91,7 +92,7 @@ class ArgumentRules:
         """An empty string if no value fits."""
         shapes, left_out = self._shapes.of(node, path)
         if left_out and self._syntax.notation != "fenced" and (whole := self._shapes.whole(path)):
-            return self._rules.any_of([whole._rule])
+            return self._json(whole)
         self.relaxed += left_out
         return self._any_shape(shapes, outermost=outermost) if shapes else ""
 
@@ -147,6 +148,12 @@ class ArgumentRules:
             self.relaxed += [(*shape.path, key) for key in shape.keywords if key != "type"]
             schema = compiled(json.dumps({"type": shape.keywords["type"]}))
         assert schema
+        return self._json(schema, shape.path)
+
+    def _json(self, schema: Schema, path: Path = ()) -> str:
+        """Guards do not run on arguments, so what they would enforce is relaxed."""
+        for guarded in schema._guarded:
+            self.relaxed.append((*path, *steps_of(guarded.removeprefix(WRAPPED))))
         return self._rules.any_of([schema._rule])
 
     def _quoted_string(self, shape: Shape) -> str:

@@ -8,7 +8,7 @@ from rabbet._dialects.description import Calls
 from rabbet._dialects.layout import Layout, Trigger
 from rabbet._dialects.markup import NAME
 from rabbet._dialects.rules import ANY, SPACE, Rules, quoted
-from rabbet._errors import InvalidRequest, SchemaError
+from rabbet._errors import InvalidRequest
 from rabbet._messages import Tool
 from rabbet._prompt import Special
 from rabbet._schemas.validator import pointer
@@ -152,10 +152,9 @@ class _Turn:
         if key not in self._arguments:
             compiler = ArgumentRules(self.rules, calls.arguments, tool.parameters)
             self._arguments[key] = compiler.arguments()
-            for path in map(pointer, compiler.relaxed):
-                if tool.strict:
-                    raise SchemaError(f"the strict tool {tool.name!r} cannot be enforced at {path or '/'}", path)
-                self.relaxed[f"{tool.name}: {path or '/'}"] = None
+            # A strict tool's calls are validated whole, so for it nothing is let go.
+            paths = () if tool.strict else map(pointer, compiler.relaxed)
+            self.relaxed |= dict.fromkeys(f"{tool.name}: {path or '/'}" for path in paths)
         return f"{self.rules.literal(header)} {self._arguments[key]} {self.rules.literal(calls.trailer)}"
 
     def _leading_channels(self) -> str:

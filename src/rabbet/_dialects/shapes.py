@@ -13,6 +13,7 @@ from rabbet._schemas.schema import Schema
 from rabbet._schemas.validator import pointer
 
 Path = tuple[str | int, ...]
+WRAPPED = "/$defs/tool"  # where `Shapes.whole` puts the tool's schema
 
 _OWN_KEYWORDS: dict[str, set[str]] = {
     "string": {"minLength", "maxLength", "pattern", "format"},
@@ -80,7 +81,7 @@ class Shapes:
 
     def _follow(self, reference: str) -> list[tuple[Any, Path]] | None:
         target: Any = self._root
-        steps = [step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")[1:]]
+        steps = steps_of(unquote(reference))
         try:
             for step in steps:
                 target = target[int(step) if isinstance(target, list) else step]
@@ -92,9 +93,14 @@ class Shapes:
 @lru_cache(maxsize=1024)
 def compiled(schema: str) -> Schema | None:
     try:
-        return Schema(json.loads(schema))
+        found = Schema(json.loads(schema))
     except SchemaError:
         return None
+    return found if found._rule else None
+
+
+def steps_of(json_pointer: str) -> list[str]:
+    return [step.replace("~1", "/").replace("~0", "~") for step in json_pointer.split("/")[1:]]
 
 
 def kind_of(value: object) -> Kind:
