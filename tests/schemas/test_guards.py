@@ -83,6 +83,8 @@ CLOSED = {"anyOf": [pet("cat", lives=True), pet("dog", tricks=True)], "unevaluat
         (BRANCHING, '{"kind": "dog", "n": 10^}'),
         (CLOSED, '{"kind": "cat", "lives": 9, <"tricks"'),
         (CLOSED, '{"tricks": 2, "kind": <"cat"'),
+        ({"anyOf": [True, {"items": {"required": ["a"]}}], "unevaluatedItems": False}, '[{"b": 1^}'),
+        ({"anyOf": [True, {"unevaluatedItems": False}], "unevaluatedItems": {"type": "string"}}, "[<{"),
         ({"allOf": [{"prefixItems": [True]}], "unevaluatedItems": False}, "[1^,"),
         ({"contains": {"type": "null"}, "unevaluatedItems": {"type": "string"}}, '[null, "a", null, <1'),
         ({"items": {"multipleOf": 0.01}}, "[0.07, 19.99, <0.075,"),

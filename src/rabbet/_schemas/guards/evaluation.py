@@ -103,11 +103,14 @@ class Evaluation(Facts):
     def _heard(self, answers: dict[Rule, Verdict]) -> "Evaluation":
         self.verdicts = self.verdicts.copy()
         # Whether an item is unevaluated depends on every `contains`, so those are heard together.
-        unsure = self.annotated and any(d.role != "member" and d.rule not in answers for d in self.demands)
+        linked = self.annotated and any(demand.role == "contains" for demand in self.demands)
+        unsure = linked and any(d.role != "member" and d.rule not in answers for d in self.demands)
         waiting = []
         for demand in self.demands:
             owner, role, rule = demand
             answer = answers.get(rule)
+            if isinstance(answer, Fault) and answer.cut_short is not None:
+                self.member_cut_short = answer.cut_short
             if answer is None or (unsure and role != "member"):
                 waiting.append(demand)
             elif role == "contains" and answer is True:
@@ -116,7 +119,6 @@ class Evaluation(Facts):
                 self.verdicts.setdefault(owner, answer)
             elif role == "unevaluated" and answer is not True:
                 self.strays |= {(owner, self._excuses(owner, answers))}
-                self.stray_cut_short = answer.cut_short
         self.demands = tuple(waiting)
         return self._judged()
 

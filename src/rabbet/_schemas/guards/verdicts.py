@@ -29,7 +29,7 @@ class Facts:
     contained: dict[Rule, int]  # how many items fit each rule's `contains`
     # For each member that does not fit a rule's `unevaluated*`: the rules that could excuse it by evaluating it.
     strays: frozenset[tuple[Rule, frozenset[Rule]]] = frozenset()
-    stray_cut_short: int | None = None  # `cut_short` of the latest such member's fault
+    member_cut_short: int | None = None  # the latest `cut_short` among its members' faults
     count: int = 0  # of members, with one that a comma has promised
     complete: bool = False
     end: int = 0  # the offset of its last byte, once complete
@@ -90,7 +90,7 @@ def _assert(rule: Rule, word: str, argument: Any, facts: Facts) -> Verdict:
             return so_far if argument else True
         case "unevaluatedProperties" | "unevaluatedItems":
             # At the end, it is for want of some member that the branch which would excuse a stray has failed.
-            cut_short = facts.end if facts.complete else facts.stray_cut_short
+            cut_short = facts.end if facts.complete else facts.member_cut_short
             return Fault(rule, word, cut_short) if _has_stray(rule, facts) else so_far
         case _ if word in SCALAR_TESTS:
             return so_far and (SCALAR_TESTS[word][1](facts.value, argument) or Fault(rule, word))
