@@ -62,6 +62,7 @@ SHORTEST = [
     (True, "0"),
     ({"enum": ["long", {"a": [1]}, "ab"]}, '"ab"'),
     ({"const": {"a": [1, "é"]}}, '{"a": [1, "é"]}'),
+    ({"const": -2.0}, "-2"),
     ({**INTEGER, "exclusiveMinimum": 999}, "1000"),
     ({**INTEGER, "maximum": -20, "multipleOf": 7}, "-21"),
     ({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, "0.5"),

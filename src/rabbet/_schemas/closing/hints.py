@@ -53,7 +53,12 @@ class Hints:
 
     @cached_property
     def constants(self) -> list[bytes]:
-        priced = [(price, spell(value)) for node, price in self.nodes for value in node.keywords.get("enum", ())]
+        priced = [
+            (price, text)
+            for node, price in self.nodes
+            for value in node.keywords.get("enum", ())
+            for text in (_decimal(Fraction(str(value))) if isinstance(value, float) else [spell(value)])
+        ]
         return _unique(text for price, text in sorted(priced, key=lambda pair: pair[0] + len(pair[1])))
 
     @cached_property

@@ -34,7 +34,7 @@ class Moves:
         empty = self._allowed(_delimiters(frame)[:1] if not cursor.begun and cursor.previous in (b"[", b"{") else [])
         hints = self._hints(cursor.path)
         if frame and cursor.expects == "key":
-            return _once(chain(empty, self._keys(cursor.begun, frame, hints)))
+            return _once(chain(empty, (key + b": " for key in self._keys(cursor.begun, frame, hints))))
         return _once(chain(empty, self._values(cursor.begun, frame, hints)))
 
     def may_lack_members(self, frame: Frame) -> bool:
