@@ -159,6 +159,10 @@ WHOLE = {
         {"allOf": [{"properties": {"a": {"minimum": 1}}}, record("b", a={"maximum": 2}, b=STRING)]},
         [{"a": 0, "b": ""}, {"a": 1.5, "b": ""}, {"a": 3, "b": ""}, {"a": 1}, {"b": ""}],
     ),
+    "a branch's keys in their place": (
+        {"allOf": [{"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"required": ["c"]}]},
+        [{"a": 1, "c": 1}, {"b": 1, "c": 1}, {"c": 1}],
+    ),
     "tagged union": (
         {"oneOf": [record("k", k={"const": "a"}, v=INTEGER), record("k", k={"const": "b"}, v=STRING)]},
         [{"k": k, "v": v} for k in "abc" for v in (1, "")],
@@ -287,6 +291,21 @@ def test_a_long_chain_of_references_loads():
     native = Native(grammar_of({"$ref": "#/$defs/0", "$defs": {**chain, "400": INTEGER}}))
     assert native.accepts('{"next": ' * 400 + "1" + "}" * 400)
     assert not native.accepts('{"next": ' * 399 + "1" + "}" * 399)
+
+
+def test_a_long_row_of_optional_parts_loads():
+    assert check({"type": "string", "pattern": f"^({'a?' * 300}b?)*$"}, ["", "ab", "c"]) == {True, False}
+
+
+def test_merges_that_multiply_are_cut_short_and_named():
+    def reference(n):
+        return {"$ref": f"#/$defs/{n}"}
+
+    # Each set of the definitions applies to the value at some path.
+    chain = {str(n): {"properties": dict.fromkeys("ab", reference(n + 1))} for n in range(1, 30)}
+    first = {"properties": {"a": {"allOf": [reference(0), reference(1)]}, "b": reference(0)}}
+    grammar = grammar_of({**reference(0), "$defs": {"0": first, **chain, "30": INTEGER}})
+    assert named(grammar) and Native(grammar).accepts('{"a": {"b": 1}}')
 
 
 def test_choices_that_multiply_are_cut_short_and_named():

@@ -25,7 +25,10 @@ def schema(
         return
     late, inexact = set(compiled.unenforced), set(compiled._guarded)
     every = {
-        f"{node.path}/{keyword}" for node in nodes(compiled._root) for keyword in node.keywords if keyword != "allOf"
+        f"{node.path}/{keyword}"
+        for node in nodes(compiled._root)
+        for keyword, value in node.keywords.items()
+        if keyword != "allOf" and value != []  # the graph's own words for a reference and for `false`
     }
     idle = lookalikes(compiled._json, compiled._root)
     sections = {

@@ -14,7 +14,7 @@ from rabbet._schemas.gbnf.shapes import Shape, alternatives, merged
 from rabbet._schemas.gbnf.strings import Strings
 from rabbet._schemas.node import Node, Site
 
-_MAX_WORK = 300_000  # nodes, keys and values visited; merging can multiply them without end
+_MAX_WORK = 300_000  # by `_cost`; merged shapes can multiply without end, so they cost most
 _MAX_DEPTH = 30  # deeper values wait their turn, to spare Python's stack
 _MAX_KEY = 200  # characters of a key that other keys are kept from spelling
 _PREFACE = "# JSON that fits a schema, with its keys in the schema's order.\n"
@@ -73,7 +73,7 @@ class _Exporter:
     def _define(self, whole: Shape, name: Term) -> Term:
         shapes, missed = alternatives(whole)
         self.missed += missed
-        self._work += sum(len(shape.nodes) + len(shape.keys) + len(shape.values or ()) for shape in shapes)
+        self._work += sum(map(_cost, shapes))
         self._depth += 1
         body = self._rules.choice(*(term for shape in shapes for term in self._options(shape, name.text)))
         self._depth -= 1
@@ -212,6 +212,10 @@ class _Exporter:
         self.missed += shape.sites("properties", "required") if short != shape.keys else []
         self._work += sum(map(len, short)) // 4
         return self._strings.other_than(dict.fromkeys(short))
+
+
+def _cost(shape: Shape) -> int:
+    return 1 + 20 * len(shape.nodes[1:]) + len(shape.keys) + len(shape.values or ())
 
 
 def _hint(shape: Shape) -> str:

@@ -112,13 +112,16 @@ def alternatives(whole: Shape) -> tuple[list[Shape], list[Site]]:
         shape, decided = pending.popleft()
         if not shape.types or shape.values == {}:
             continue
-        choices = [site for site in shape.sites("anyOf", "oneOf") if site not in decided]
+        choices = [site for site in shape.sites("oneOf", "anyOf") if site not in decided]
         if not choices or (decided and room <= 0):
             shapes.append(shape)
             missed += [*choices, *_other_logic(shape)]
             continue
         node, keyword = choices[0]
-        branches = [merged([*shape.nodes, branch]) for branch in node.keywords[keyword]]
+        # A branch's keys come straight after those of the node that offers it.
+        own = set(merged([node]).nodes)
+        at = 1 + max(index for index, part in enumerate(shape.nodes) if part in own)
+        branches = [merged([*shape.nodes[:at], branch, *shape.nodes[at:]]) for branch in node.keywords[keyword]]
         room -= len(branches)
         if keyword == "oneOf" and (room < 0 or not all(_apart(*pair) for pair in combinations(branches, 2))):
             missed.append(choices[0])

@@ -21,6 +21,7 @@ from rabbet._schemas.gbnf.rules import (
 )
 
 QUOTE = literal('"')
+_RUN = 32  # optional parts to a rule: llama.cpp refuses a long chain of rules that each may begin with the next
 _ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in (*range(0x20), ord('"'), ord("\\"))}
 _ESCAPED = ranges_of(map(chr, _ESCAPES))
 
@@ -66,10 +67,12 @@ class Strings:
         match regex:
             case Row(parts):
                 options, after = [], EMPTY
-                for part in reversed(parts):
+                for count, part in enumerate(reversed(parts), 1):
                     first = self._rules.name("part", self._filled(part))
                     options.append(sequence(first, after))
-                    after = self._rules.name("part", sequence(self._rules.optional(first), after))
+                    after = sequence(self._rules.optional(first), after)
+                    if count % _RUN == 0:
+                        after = self._rules.name("part", after)
                 return self._rules.choice(*reversed(options))
             case Either(alternatives):
                 return self._rules.choice(*map(self._filled, alternatives))
