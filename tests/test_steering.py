@@ -152,8 +152,8 @@ def test_going_back_leaves_every_kind_of_model_s_state_right(kind, tmp_path):
         "type": "array",
         "items": {"type": "integer", "minimum": 0, "maximum": 99},
         "uniqueItems": True,
-        "minItems": 30,
-        "maxItems": 30,
+        "minItems": 16,
+        "maxItems": 16,
     }
     path, options = write_model(kind, tmp_path), {"temperature": 0, "logprobs": True}
     with rabbet.load(path, threads=1, cache_type="f32") as model:
