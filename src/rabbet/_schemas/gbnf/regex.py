@@ -147,7 +147,7 @@ def _counted(part: Regex, tokens: list[str]) -> Regex:
 
 
 def _class(inside: str) -> Ranges:
-    if re.search(r"(?<!\\)\[|&&|~~|^\^?$", inside):  # the validator and ECMA read these differently
+    if re.search(r"(?<!\\)\[|&&|~~|^\^?\Z", inside):  # the validator and ECMA read these differently
         raise _Untranslatable
     ranges: list[tuple[int, int]] = []
     for first, last in _MEMBER.findall(inside.removeprefix("^")):
