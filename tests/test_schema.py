@@ -1,5 +1,7 @@
+import enum
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from functools import reduce
 from typing import Literal, NotRequired, TypedDict
 
@@ -7,6 +9,7 @@ import pydantic
 import pytest
 
 import rabbet
+from rabbet._constraints.matcher import BYTES
 from rabbet.testing import noise, scripted
 
 
@@ -31,6 +34,12 @@ class Pet(pydantic.BaseModel):
     age: int = pydantic.Field(ge=0, le=30)
 
 
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+CROSSED = {"type": "string", "minLength": 2, "maxLength": 1}
 PERSON = '{"name": "Ada", "home": {"city": "Lyon"}}'
 
 
@@ -41,6 +50,8 @@ PERSON = '{"name": "Ada", "home": {"city": "Lyon"}}'
         (PersonData, PERSON, PersonData("Ada", {"city": "Lyon"})),
         (Pet, '{"kind": "owl", "age": 3}', Pet(kind="owl", age=3)),
         (list[int], "[1, 2]", [1, 2]),
+        (Literal["yes", "no"], '"no"', "no"),
+        (Colour, '"blue"', Colour.BLUE),
         ({"type": "integer"}, "42", 42),
         ({"type": "null"}, "null", None),
         ({}, '[{"a": 1}]', [{"a": 1}]),
@@ -71,6 +82,20 @@ def test_a_type_leaves_no_room_for_keys_that_it_would_drop():
         ({"$ref": "#/$defs/Gone"}, "Gone", None),
         ({"$ref": "other.json"}, "other.json", None),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "(?i)unsatisfiable", None),
+        (
+            {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "required": ["a"], "$defs": {"a": CROSSED}},
+            "unsatisfiable",
+            "/$defs/a",
+        ),
+        ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "unsatisfiable", ""),
+        (
+            {
+                "$defs": {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(600)} | {"d600": {}},
+                "$ref": "#/$defs/d0",
+            },
+            "deeper",
+            "/$defs/d500",
+        ),
         ({"const": float("nan")}, "not JSON", None),
         (reduce(lambda inner, _: {"items": inner}, range(200), {}), "nested deeper", None),
         ("missing.json", "cannot read the schema missing.json", None),
@@ -108,6 +133,26 @@ def test_a_type_s_own_validators_have_the_last_word():
             assert n % 2 == 0, "odd"
             return n
 
-    reply = scripted([json.dumps({"n": 3})]).chat().send("?", schema=Even)
+    reply = scripted([json.dumps({"n": 3})]).chat().send("?", schema=Even, fallback="raw")
     with pytest.raises(rabbet.InvalidOutput, match=r"/n.*odd"):
         _ = reply.value
+
+
+def test_a_plain_record_needs_no_guard_and_its_keys_are_dictated():
+    class Visit(pydantic.BaseModel):
+        pet: Pet | None
+        when: datetime
+        colours: dict[Colour, float]
+
+    schema = rabbet.Schema(Visit)
+    matcher = BYTES.start(f"start: {schema._rule}")
+    assert schema._guarded == () and schema.unenforced == []
+    assert matcher.consume(b'{"pet": n') and matcher.forced_text() == b'ull, "when": "'
+
+
+def test_a_schema_is_compiled_once_and_its_owner_may_change_it():
+    source = {"enum": ["a"]}
+    first = rabbet.Schema(source)
+    assert rabbet.Schema(dict(source))._root is first._root
+    source["enum"].append("b")
+    assert rabbet.Schema(source).accepts('"b"') and not first.accepts('"b"')

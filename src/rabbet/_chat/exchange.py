@@ -114,7 +114,7 @@ class Exchange:
             if failure := policy.last_error:
                 raise InvalidOutput(f"{failure}, and the context has no room for a retry", failure.text) from error
             raise
-        if self.irrevocable and policy.expects_retries:
+        if self.irrevocable and (policy.last_error or policy.expects_retries):
             self._withheld = []
         elif self.irrevocable:
             policy.retries_forbidden = True

@@ -49,7 +49,7 @@ class ValueReader:
     def feed(self, text: str) -> list[Span]:
         """The values that this piece completes, innermost first, and then the string that it extends."""
         self._text += text.encode(errors="replace")
-        spans = []
+        spans: list[Span] = []
         while self._at < len(self._text) and len(self._open) <= MAX_DEPTH:
             before = self._at, self._inside
             spans += self._step()
