@@ -160,7 +160,7 @@ WHOLE = {
         [{"a": 0, "b": ""}, {"a": 1.5, "b": ""}, {"a": 3, "b": ""}, {"a": 1}, {"b": ""}],
     ),
     "a branch's keys in their place": (
-        {"allOf": [{"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"required": ["c"]}]},
+        {"allOf": [{"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"required": ["c"]}], "type": "object"},
         [{"a": 1, "c": 1}, {"b": 1, "c": 1}, {"c": 1}],
     ),
     "tagged union": (

@@ -118,10 +118,7 @@ def alternatives(whole: Shape) -> tuple[list[Shape], list[Site]]:
             missed += [*choices, *_other_logic(shape)]
             continue
         node, keyword = choices[0]
-        # A branch's keys come straight after those of the node that offers it.
-        own = set(merged([node]).nodes)
-        at = 1 + max(index for index, part in enumerate(shape.nodes) if part in own)
-        branches = [merged([*shape.nodes[:at], branch, *shape.nodes[at:]]) for branch in node.keywords[keyword]]
+        branches = _branches(shape, node, keyword)
         room -= len(branches)
         if keyword == "oneOf" and (room < 0 or not all(_apart(*pair) for pair in combinations(branches, 2))):
             missed.append(choices[0])
@@ -137,6 +134,14 @@ def banned_types(negated: Node) -> list[str] | None:
     if negated.keywords.keys() - {"type"} or ("integer" in names and "number" not in names):
         return None
     return [*names, "integer"] if "number" in names else list(names)
+
+
+def _branches(shape: Shape, node: Node, keyword: str) -> list[Shape]:
+    """A branch's keys come straight after those of the node that offers it."""
+    own = set(merged([node]).nodes)
+    at = 1 + max(index for index, part in enumerate(shape.nodes) if part in own)
+    rows = (shape.nodes[:at] + merged([branch]).nodes + shape.nodes[at:] for branch in node.keywords[keyword])
+    return [Shape(tuple(dict.fromkeys(row))) for row in rows]
 
 
 def _other_logic(shape: Shape) -> Iterator[Site]:
