@@ -95,6 +95,7 @@ def test_the_shortest_value(schema, text):
         array({**STRING, "format": "date"}, minItems=3, uniqueItems=True),
         array(record("ab", a=INTEGER, b={"type": "boolean"}), minItems=6, uniqueItems=True),
         array(INTEGER, minItems=500),
+        array({**INTEGER, "minimum": 5000, "multipleOf": 125}, minItems=12, uniqueItems=True),
         array(STRING, contains={"const": "x"}, minContains=3),
         {"type": "object", "minProperties": 20, "properties": {"a": INTEGER}},
         {"type": "object", "minProperties": 4, "propertyNames": {"pattern": "^[A-Z]{2}$"}},

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache
-from itertools import count, pairwise
+from itertools import accumulate, count, pairwise
 from typing import Any
 
 from rabbet._schemas.closing.cursor import Path
@@ -76,18 +76,25 @@ class Hints:
 
     @cached_property
     def numbers(self) -> list[bytes]:
-        bounds = [Fraction(str(bound)) for keyword in _BOUNDS for bound in self._all(keyword)]
-        steps = [Fraction(str(step)) for step in self._all("multipleOf")]
-        common = Fraction(math.lcm(*(step.numerator for step in steps)))
-        near = [
-            (bound // step + more) * step
-            for bound in [Fraction(0), *bounds]
-            for step in {Fraction(1), common, *steps}
-            for more in (0, 1, -1)
-        ]
+        bounds = self._fractions(*_BOUNDS)
         between = [(low + high) / 2 for low, high in pairwise(sorted(bounds))]
-        texts = [text for number in [*bounds, *near, *between] for text in _decimal(number)]
+        texts = [text for number in [*bounds, *self._multiples([0, 1, -1]), *between] for text in _decimal(number)]
         return _unique(sorted(texts, key=len))
+
+    def further_numbers(self) -> Iterator[bytes]:
+        """For items that must differ, and numbers that must not be some other thing."""
+        for distance in range(2, 32):
+            yield from (text for number in self._multiples([distance, -distance]) for text in _decimal(number))
+
+    def _fractions(self, *keywords: str) -> list[Fraction]:
+        return [Fraction(str(number)) for keyword in keywords for number in self._all(keyword)]
+
+    def _multiples(self, distances: list[int]) -> list[Fraction]:
+        """Those that lie so many steps from zero or a bound."""
+        steps = self._fractions("multipleOf")[:8]
+        steps += map(Fraction, accumulate([step.numerator for step in steps], math.lcm, initial=1))  # common ones
+        starts = dict.fromkeys([Fraction(0), *self._fractions(*_BOUNDS)])
+        return [(start // step + far) * step for start in starts for step in dict.fromkeys(steps) for far in distances]
 
     @cached_property
     def required(self) -> list[tuple[str, bytes]]:

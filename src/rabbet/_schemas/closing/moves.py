@@ -66,7 +66,8 @@ class Moves:
             is_number = (begun + rest)[0] in b"-0123456789"
             yield from self._numbers([rest], frame) if is_number else self._allowed([rest])
         if begun[0] in b"-0123456789" if begun else any(map(self._probe.allows, [b"-", *_DIGITS])):
-            yield from self._numbers(chain(_rests(begun, hints.numbers), self._digits(begun)), frame)
+            near, further = _rests(begun, hints.numbers), _rests(begun, hints.further_numbers())
+            yield from self._numbers(chain(near, _DIGITS, further, self._digits(begun)), frame)
         if begun[:1] in b'"':
             yield from self._strings(begun, hints)
         if not begun:
@@ -81,7 +82,6 @@ class Moves:
                 yield rest
 
     def _digits(self, begun: bytes) -> Iterator[bytes]:
-        yield from _DIGITS
         yield from (b".5", b"-1") if begun else (b"0.5", b"-1")
         yield from map(b"".join, product(self._allowed(_DIGITS), _DIGITS))
         for first in islice(self._allowed([*_DIGITS, b".", b"-"]), 3):
