@@ -28,6 +28,7 @@ _BEYOND_ASCII = "\u0080-\U0010ffff"
 _IDN_HOSTNAME = f"[A-Za-z0-9{_BEYOND_ASCII}][A-Za-z0-9.{_BEYOND_ASCII}-]*"
 _POINTER = "(?:/(?:[^/~]|~[01])*)*"
 _ESCAPED = f"%{_HEX}{{2}}"
+_EXPRESSION = r"\{[+#./;?&=,!@|]?[A-Za-z0-9_%][A-Za-z0-9_%.,:*]*\}"
 _PLANES = "".join(f"{chr(plane << 16)}-{chr(plane << 16 | 0xFFFD)}" for plane in range(1, 14))
 _INTERNATIONAL = f"\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef{_PLANES}\U000e1000-\U000efffd"
 _PRIVATE = "\ue000-\uf8ff\U000f0000-\U000ffffd\U00100000-\U0010fffd"
@@ -70,7 +71,7 @@ FORMAT_REGEXES = {
     "idn-hostname": _IDN_HOSTNAME,
     "email": _email("", _HOSTNAME),
     "idn-email": _email(_BEYOND_ASCII, _IDN_HOSTNAME),
-    "uri-template": rf"""(?:[^\x00-\x20"%<>\\^`{{|}}\x7f]|{_ESCAPED}|\{{[+#./;?&=,!@|]?[A-Za-z0-9_%][A-Za-z0-9_%.,:*]*\}})*""",
+    "uri-template": rf'(?:[^\x00-\x20"%<>\\^`{{|}}\x7f]|{_ESCAPED}|{_EXPRESSION})*',
 }
 LOOSE_FORMATS = frozenset({"hostname", "idn-hostname", "email", "idn-email", "uri-template", "regex"})
 """Their regexes, if they have one, allow too much: lengths and Punycode are left to `is_format`."""

@@ -1,7 +1,7 @@
 """A JSON Schema of any draft becomes a graph of nodes."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rabbet._errors import SchemaError
@@ -82,6 +82,15 @@ def subschemas(node: Node) -> Iterator[tuple[str, Node]]:
             yield keyword, value
         elif keyword in LISTED or keyword in NAMED:
             yield from ((keyword, part) for part in (value.values() if keyword in NAMED else value))
+
+
+def reachable(start: Node, below: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    nodes, seen = [start], {start}
+    for node in nodes:
+        fresh = [part for part in dict.fromkeys(below(node)) if part not in seen]
+        seen.update(fresh)
+        nodes += fresh
+    return nodes
 
 
 class _Reader:
@@ -181,6 +190,15 @@ def _modern(schema: dict[str, Any], draft: int) -> Iterator[tuple[str, str, Any]
             yield from ((name, keyword, new) for name, new in _respelled(keyword, value, schema))
         elif keyword in _FORMS:
             yield keyword, keyword, value
+    if isinstance(properties := schema.get("properties"), dict):
+        # Draft 3 marks a required property in its own subschema, a habit that outlived it.
+        marked = [name for name, part in properties.items() if isinstance(part, dict) and part.get("required") is True]
+        if marked:
+            yield (
+                "required",
+                "required",
+                [*listed, *marked] if isinstance(listed := schema.get("required"), list) else marked,
+            )
 
 
 _RESPELLED = {"const", "format", "type", "items", "additionalItems", "dependencies", "required", *LISTED}

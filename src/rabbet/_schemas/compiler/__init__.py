@@ -1,7 +1,7 @@
 """Rewrites a schema into the few keywords that llguidance enforces exactly, allowing more where it must, never less.
 
-`expansion` turns choices into cases; `scalars`, `arrays` and `objects` turn cases into rules; `writing` joins those into
-one schema; and `blame` names the keywords that are left to guards.
+`expansion` turns choices into cases; `scalars`, `arrays` and `objects` turn cases into rules; `writing` joins those
+into one schema; and `blame` names the keywords that are left to guards.
 """
 
 from contextlib import suppress

@@ -10,8 +10,10 @@ from rabbet._schemas.node import Node, Site
 from rabbet._schemas.normalise import subschemas
 
 MAX_CASES = 32  # that conditions and negations may split a value into: the parser follows them side by side
-MAX_BRANCHES = 1024  # likewise for the branches that the schema itself lists
-MAX_STEPS = 60_000  # spent on choices, in the whole schema
+MAX_BRANCHES = 256  # likewise for branches within branches
+MAX_APPLIED = 256  # subschemas that are merged into one case
+MAX_STEPS = 40_000  # spent on choices, in the whole schema
+MAX_PAIRS = 4096  # of cases in a `oneOf` that are tried for overlap
 MAX_NEGATED = 16  # subschemas in a branch that is ruled out by the grammar
 
 _Split = Callable[[Case], list[Case]]
@@ -28,20 +30,27 @@ class Expander:
 
     def _all(self, case: Case, terms: Iterable[Term], *, placed: bool = False) -> list[Case]:
         cases = [case]
-        for node, holds in terms:
+        for term in terms:
             grown: list[Case] = []
             for each in cases:
-                if (node, holds) in each.applied:
-                    grown.append(each)
-                elif len(grown) > MAX_BRANCHES:
-                    grown.append(each.loosened(*whole_term((node, holds))))
-                elif (node, not holds) not in each.applied:
-                    grown += self._hold(each, node, placed=placed) if holds else self._fail(each, node)
+                grown += self._apply(each, term, placed=placed)
+                if len(cases) > 1 and len(grown) > max(len(cases), MAX_CASES):
+                    grown = [_without_choices(each, term, placed=placed) for each in cases]
+                    break
             cases = grown
         return cases
 
+    def _apply(self, case: Case, term: Term, *, placed: bool) -> list[Case]:
+        node, holds = term
+        if len(case.applied) > MAX_APPLIED:
+            return [case.loosened(*whole_term(term))]
+        if term in case.applied:
+            return [case]
+        if (node, not holds) in case.applied:
+            return []
+        return self._hold(case, node, placed=placed) if holds else self._fail(case, node)
+
     def _hold(self, case: Case, node: Node, *, placed: bool) -> list[Case]:
-        self._steps += case is not ANY
         case, keywords = meet(case, demands(node, placed=placed)), node.keywords
         if not case.kinds:
             return []
@@ -50,7 +59,8 @@ class Expander:
         cases = self._all(case, [(part, True) for part in keywords.get("allOf", ())], placed=placed)
         for keyword, split in (("anyOf", self._any_of), ("oneOf", self._one_of)):
             if keyword in keywords:
-                cases = self._split(cases, (node, keyword), partial(split, node, placed), MAX_BRANCHES)
+                limit = MAX_BRANCHES + len(keywords[keyword])
+                cases = self._split(cases, (node, keyword), partial(split, node, placed), limit)
         if "not" in keywords:
             cases = self._split(cases, (node, "not"), lambda each: self._all(each, [(keywords["not"], False)]))
         if "if" in keywords and ("then" in keywords or "else" in keywords):
@@ -63,14 +73,20 @@ class Expander:
     def _split(self, cases: list[Case], site: Site, split: _Split, limit: int = MAX_CASES) -> list[Case]:
         parts: list[Case] = []
         for case in cases:
-            if self._steps <= MAX_STEPS:
+            affordable = self._steps <= MAX_STEPS
+            if affordable:
                 parts += [case] if case.values is not None else self._possible(split(case))
-            if self._steps > MAX_STEPS or len(parts) > max(len(cases), limit if len(cases) == 1 else 2 * MAX_CASES):
+            if not affordable or len(parts) > max(len(cases), limit if len(cases) == 1 else MAX_CASES):
                 return [each.loosened(site) for each in cases]
         return parts
 
     def _possible(self, cases: Iterable[Case]) -> list[Case]:
-        return [narrow for case in cases if (narrow := self._judge.narrowed(case))]
+        possible = []
+        for case in cases:
+            self._steps += 1 + (len(case.applied) + len(case.required) * len(case.members)) // 8
+            if narrow := self._judge.narrowed(case):
+                possible.append(narrow)
+        return possible
 
     def _any_of(self, node: Node, placed: bool, case: Case) -> list[Case]:
         return [each for branch in node.keywords["anyOf"] for each in self._all(case, [(branch, True)], placed=placed)]
@@ -79,11 +95,13 @@ class Expander:
         branches = node.keywords["oneOf"]
         options = [self._possible(self._all(case, [(branch, True)], placed=placed)) for branch in branches]
         plain = [each for option in options for each in option]
-        open_ended = sum(each.values is None for each in plain)
+        if all(each.values is not None for each in plain) or self._judge.tells_apart(options):
+            return plain
         loose = [each.loosened((node, "oneOf")) for each in plain]
-        if self._steps + open_ended * len(plain) > MAX_STEPS:
+        pairs = len(plain) * sum(each.values is None for each in plain)
+        if pairs > min(MAX_PAIRS, MAX_STEPS - self._steps):
             return loose
-        self._steps += open_ended * len(plain) // 2
+        self._steps += pairs
         exact: list[Case] = []
         for index, option in enumerate(options):
             for each in option:
@@ -164,6 +182,13 @@ class Expander:
 def whole_term(term: Term) -> list[Site]:
     node, holds = term
     return [(node, keyword) for keyword in node.keywords] if holds else [(node, NEGATION)]
+
+
+def _without_choices(case: Case, term: Term, *, placed: bool) -> Case:
+    node, holds = term
+    if not holds:
+        return case.loosened((node, NEGATION))
+    return meet(case, demands(node, placed=placed)).loosened(*(site for site in whole_term(term) if site[1] in CHOICES))
 
 
 def _is_small(node: Node) -> bool:

@@ -18,7 +18,7 @@ from rabbet._schemas.compiler.cases import (
     only,
 )
 from rabbet._schemas.node import Node
-from rabbet._schemas.normalise import in_place
+from rabbet._schemas.normalise import in_place, reachable
 
 _LIMITS = frozenset(LOWER + UPPER)
 _OPPOSITE_BOUND = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
@@ -150,12 +150,7 @@ def _nests(node: Node, parts: list[Node], what: str) -> bool:
 
 def _evaluators(node: Node) -> tuple[list[Node], list[Node]]:
     """The nodes that always evaluate the node's value, and those that ever do."""
-    always, ever = [node], [node]
-    for part in always:
-        always += [below for below in dict.fromkeys(part.keywords.get("allOf", ())) if below not in always]
-    for part in ever:
-        ever += [below for below in dict.fromkeys(in_place(part)) if below not in ever]
-    return always, ever
+    return reachable(node, lambda part: part.keywords.get("allOf", ())), reachable(node, in_place)
 
 
 _INDIRECT = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher
-
+from rabbet._constraints.matcher import BYTES
+from rabbet._errors import SchemaError
 from rabbet._schemas.compiler.cases import Case, Terms
 from rabbet._schemas.compiler.expansion import Expander, whole_term
 from rabbet._schemas.compiler.values import Judge
@@ -78,4 +78,8 @@ def as_rule(schema: Json) -> str:
 
 @lru_cache(maxsize=1024)
 def _refusal(rule: str) -> str:
-    return LLMatcher.validate_grammar(f"start: {rule}")
+    try:
+        BYTES.start(f"start: {rule}")
+    except SchemaError as error:
+        return str(error)
+    return ""

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from fractions import Fraction
-from itertools import takewhile
 from typing import Any
 
 from rabbet._schemas.compiler.cases import NUMBERS, Case, Terms, kind_of, meet
@@ -14,8 +13,10 @@ from rabbet._schemas.patterns import any_but
 
 MAX_COUNT = 2**31 - 1
 MAX_EXACT = 2**53  # llguidance reads a schema's numbers as floats
+MAX_FACTOR = 1024  # its digits without the point: llguidance keeps a state for each remainder
 MAX_EXCLUDED = 16  # numbers, each of which splits a range
 MAX_EXCLUDED_TEXT = 500  # characters
+MAX_REGEXES = 6  # for one string: llguidance takes exponential time to intersect them
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
 
@@ -41,7 +42,7 @@ def lower_constants(kind: str, case: Case) -> list[Json]:
 
 def lower_string(case: Case, lowering: Lowering) -> list[Json]:
     schema: Json = {"type": "string", **counts(case, "Length", lowering)}
-    regexes = [(pattern, "pattern") for pattern in case.patterns]
+    regexes = [(pattern, "pattern") for pattern in dict.fromkeys(case.patterns)]
     regexes += [(f"^(?:{FORMAT_REGEXES[name]})$", "format") for name in case.formats if name in FORMAT_REGEXES]
     if not LOOSE_FORMATS.isdisjoint(case.formats):
         lowering.loosen(case, "format")
@@ -50,6 +51,9 @@ def lower_string(case: Case, lowering: Lowering) -> list[Json]:
             lowering.loosen(case, "enum")
         else:
             regexes.append((any_but(words), "enum"))
+    for _, keyword in regexes[MAX_REGEXES:]:
+        lowering.loosen(case, keyword)
+    regexes = regexes[:MAX_REGEXES]
     return _with_each(schema, [({"pattern": regex}, keyword) for regex, keyword in regexes], case, lowering)
 
 
@@ -89,19 +93,17 @@ def _lower_range(case: Case, lowering: Lowering) -> list[Json]:
     exact = {name: bound for name, bound in bounds.items() if is_exact(bound)}
     if exact != bounds or ("fraction" in case.kinds and _is_narrow(exact)):
         lowering.loosen(case, *_BOUNDS)
-    parts = [(exact, "minimum")] * bool(exact) + [({"multipleOf": factor}, "multipleOf") for factor in case.factors]
-    schemas = _with_each(schema, parts, case, lowering)
-    if schemas and "fraction" in case.kinds:
-        # llguidance leaves out numbers that begin a bound's digits, such as 1.2 below 1.25.
-        shorter = [value for bound in exact.values() for value in _truncations(bound)]
-        missed = [value for value in shorter if lowering.judge.fits(value, case.applied)]
-        schemas += [{"enum": missed}] * bool(missed)
-        # It also leaves out multiples with fewer decimals than their factor, such as 0.5 of 0.25.
-        for factor in _coarser(case.factors):
-            schemas += _with_each(
-                schema, [*parts[: bool(exact)], ({"multipleOf": factor}, "multipleOf")], case, lowering
-            )
-    return schemas
+    factors = _factors(case)
+    if case.factors and not factors:
+        lowering.loosen(case, "multipleOf")
+    ranges = _with_each(schema, [(exact, "minimum")] * bool(exact), case, lowering)
+    if factors:
+        parts = [[({"multipleOf": factor}, "multipleOf")] for factor in factors]
+        ranges = [option for each in ranges for part in parts for option in _with_each(each, part, case, lowering)]
+    # llguidance leaves out numbers that begin a bound's digits, such as 1.2 below 1.25.
+    shorter = [value for bound in exact.values() for value in _truncations(bound) if "fraction" in case.kinds]
+    missed = [value for value in shorter if lowering.judge.fits(value, case.applied)]
+    return ranges + [{"enum": missed}] * bool(missed)
 
 
 def _is_narrow(bounds: Json) -> bool:
@@ -110,16 +112,21 @@ def _is_narrow(bounds: Json) -> bool:
     return any(0 < abs(bound - other) < 1 for bound in whole for other in bounds.values())
 
 
-def _coarser(factors: tuple[float, ...]) -> list[float]:
-    """For each smaller number of decimals, the least common multiple that has no more."""
-    if not factors:
+def _factors(case: Case) -> list[float]:
+    """The multiples of any of these are the common multiples of the case's factors. Empty if those are too fine."""
+    if not case.factors:
         return []
-    ratios = [Fraction(repr(factor)) for factor in factors]
+    ratios = [Fraction(repr(factor)) for factor in case.factors]
     top, bottom = math.lcm(*(each.numerator for each in ratios)), math.gcd(*(each.denominator for each in ratios))
-    if top == 1 and str(bottom).rstrip("0") == "1":
+    bottom = bottom if "fraction" in case.kinds else 1
+    scale = next((10**decimals for decimals in range(9) if 10**decimals % bottom == 0), None)
+    if scale is None or top * scale // bottom > MAX_FACTOR:
         return []
-    scales = takewhile(lambda scale: scale % bottom, (10**decimals for decimals in range(1, 16)))
-    return list(dict.fromkeys(top / math.gcd(bottom, scale) for scale in scales))
+    if top == 1 and bottom == scale:
+        return [top / bottom]
+    # llguidance leaves out multiples with fewer decimals than their factor, such as 0.5 of 0.25.
+    coarser = [top / math.gcd(bottom, 10**decimals) for decimals in range(1, 9) if 10**decimals < scale]
+    return list(dict.fromkeys([top / bottom, *coarser]))
 
 
 def _truncations(bound: float) -> list[float]:

@@ -1,5 +1,6 @@
 """Holds known values against nodes, and finds cases that no value fits."""
 
+from itertools import islice
 from typing import Any
 
 import jsonschema_rs
@@ -11,6 +12,7 @@ from rabbet._schemas.normalise import NAMED, ONE
 from rabbet._schemas.validator import graph_validator
 
 _ABOUT_CONTAINERS = (ONE | NAMED | {"prefixItems"}) - {"not", "if", "then", "else"}
+_MAX_MERGED = 32
 _PLAIN = frozenset({"type", "enum"})
 _COUNTS = (
     ("string", "minLength", "maxLength"),
@@ -40,22 +42,31 @@ class Judge:
             kinds -= {"object"}
         return case._replace(kinds=kinds) if kinds else None
 
+    def tells_apart(self, branches: list[list[Case]]) -> bool:
+        """Whether all are objects with a required key whose listed words or numbers differ from branch to branch."""
+        cases = [case for branch in branches for case in branch]
+        if any(case.kinds != {"object"} or case.values is not None for case in cases):
+            return False
+        return any(self._is_tag(key, branches) for key in dict.fromkeys(cases[0].required))
+
+    def _is_tag(self, key: str, branches: list[list[Case]]) -> bool:
+        owners: dict[Any, int] = {}
+        for index, branch in enumerate(branches):
+            for case in branch:
+                tags = _merged(case.member(key)).values if key in case.required else None
+                if tags is None or any(
+                    isinstance(tag, dict | list) or owners.setdefault(tag, index) != index for tag in tags
+                ):
+                    return False
+        return True
+
     def _is_empty(self, terms: Terms, depth: int) -> bool:
         """Judged without going into choices, so False means only that it may not be."""
         if (terms, depth) not in self._outlines:
-            case, nodes = ANY, [node for node, holds in terms if holds]
-            for node in nodes:
-                case = meet(case, demands(node, placed=False))
-                nodes += [part for part in node.keywords.get("allOf", ()) if part not in nodes]
-            contradictory = any(not holds and self._covers(node, case, nodes) for node, holds in terms)
+            case = _merged(terms)
+            contradictory = any(not holds and _covers(node, case) for node, holds in terms)
             self._outlines[terms, depth] = contradictory or not self.narrowed(meet(case, Case(applied=terms)), depth)
         return self._outlines[terms, depth]
-
-    @staticmethod
-    def _covers(node: Node, case: Case, holding: list[Node]) -> bool:
-        return node in holding or (
-            node.keywords.keys() == {"type"} and case.kinds <= kinds_named(node.keywords["type"])
-        )
 
     def _holds(self, node: Node, value: Any) -> bool:
         keywords, container = node.keywords, isinstance(value, dict | list)
@@ -70,6 +81,21 @@ class Judge:
             }
         listed = "enum" not in keywords or (kind, value) in self._listed[node]
         return listed and ("type" not in keywords or kind in kinds_named(keywords["type"]))
+
+
+def _merged(terms: Terms) -> Case:
+    """What the terms that must hold demand, leaving choices aside."""
+    case, nodes = ANY, [node for node, holds in terms if holds]
+    for node in islice(nodes, _MAX_MERGED):
+        case = meet(case, demands(node, placed=False))
+        nodes += node.keywords.get("allOf", ())
+    return case
+
+
+def _covers(node: Node, case: Case) -> bool:
+    """Whether the node plainly holds for all that the case allows."""
+    only_type = node.keywords.keys() == {"type"}
+    return (node, True) in case.applied or (only_type and case.kinds <= kinds_named(node.keywords["type"]))
 
 
 def crossed_kinds(case: Case) -> set[str]:
