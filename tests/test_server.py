@@ -110,7 +110,7 @@ def test_the_choice_of_calls_is_obeyed():
 
 
 def test_relaxed_keywords_are_reported():
-    parameters = {"type": "object", "properties": {"port": {"type": "string", "not": {"const": "Cork"}}}}
+    parameters = {"type": "object", "properties": {"port": {"type": "string", "pattern": "^(?!Cork)"}}}
     tools = [{"type": "function", "function": {"name": "tide", "parameters": parameters}}]
     [relaxed] = post([CALL], tools=tools).json()["relaxed"]
     assert relaxed.startswith("tide: /properties/port")

@@ -210,3 +210,21 @@ def test_a_real_model_scores_labels(model):
 def test_bad_labels_are_refused(choices):
     with pytest.raises(rabbet.InvalidRequest, match="choices"):
         scripted([]).chat().score("?", choices=choices)
+
+
+def test_a_string_whose_end_is_always_refused_does_not_grow_for_ever():
+    with pytest.raises(rabbet.InvalidOutput, match="dead end") as caught:
+        obsessed('"').chat().send("?", schema={"type": "string", "pattern": "^(?!ab$)x{3}$"}, temperature=0, **ONCE)
+    assert len(caught.value.text) < 1000
+
+
+def test_an_attempt_that_reached_a_dead_end_is_counted_and_its_prompt_reused():
+    schema = {"type": "string", "pattern": "^(?=ok)..$", "maxLength": 2}
+    reply = scripted(['"no"', '"ok"']).chat(system="s" * 500).send("?", schema=schema, temperature=0)
+    assert reply.value == "ok" and reply.usage.prompt_tokens > 1000 and reply.usage.cached_tokens > 500
+
+
+def test_a_long_chain_of_rules_is_refused_before_it_can_overflow_the_stack():
+    chain = "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}?\n' for n in range(5000)) + "r5000 ::= root"
+    with pytest.raises(rabbet.InvalidRequest, match="2000 rules"):
+        scripted([""]).chat().send("?", grammar=chain)

@@ -14,6 +14,7 @@ from rabbet._chat.reply import Fold, Reply
 from rabbet._chat.rounds import Rounds
 from rabbet._chat.steps import Steps, Wait, in_thread
 from rabbet._chat.toolbox import Toolbox, perform, result_of
+from rabbet._constraints.course import DeadEnd
 from rabbet._errors import ContextOverflow, InvalidOutput, SchemaError
 from rabbet._events import Event, Finish, FinishReason, ToolResult, Usage, Written
 from rabbet._messages import ToolCall
@@ -97,7 +98,7 @@ class Exchange:
                 if not self.ledger.abandoned:
                     yield from self._pass_on(attempt.take(written))
         except InvalidOutput as dead_end:
-            rest = attempt.end(Finish("stop", Usage()), dead_end)
+            rest = attempt.end(Finish("stop", dead_end.usage if isinstance(dead_end, DeadEnd) else Usage()), dead_end)
         else:
             rest = attempt.end(replace(written, reason="cancelled") if self.ledger.abandoned else written)
         yield from self._pass_on(rest, last=True)

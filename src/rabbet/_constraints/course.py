@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from rabbet._constraints.guard import Closer, Guard, Objection
 from rabbet._constraints.matcher import Matcher
 from rabbet._errors import InvalidOutput
+from rabbet._events import Usage
 from rabbet._prompt import Piece
 from rabbet._vocabulary import Vocabulary
 
@@ -24,7 +25,8 @@ Finder = Callable[[Piece], bytes]
 
 MAX_BANS = 2000  # at one position
 FIRST_CHOICE_BANS = 4
-PATIENCE = 300  # tokens that may be taken back, beside four for each that was written
+PATIENCE = 300  # tokens that may be taken back
+_REWARD = 4  # further ones for each token written
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,10 @@ class _Close:
     kept: int
     tokens: list[int]
     paths: tuple[str, ...]
+
+
+class DeadEnd(InvalidOutput):
+    usage = Usage()  # of the reply up to there
 
 
 class Course:
@@ -103,7 +109,9 @@ class Course:
             self._cause = verdict.message
             self._object(verdict)
             return False
-        self._patience += 4 * (len(self.tokens) > self._longest)
+        # Growing earns nothing during a search, or a string whose end is always refused would grow for ever.
+        searching = any(position >= self.settled for position in self._thorough)
+        self._patience += _REWARD * (len(self.tokens) > self._longest and not searching)
         self._longest = max(self._longest, len(self.tokens))
         self._settle()
         return True
@@ -177,6 +185,7 @@ class Course:
         choice = next((index for index in range(first, last + 1) if self._steps[index + 1].free), None)
         if choice is not None and choice < last and len(self._bans.get(choice, ())) >= FIRST_CHOICE_BANS:
             self._start_again(choice)
+        self._patience -= choice in self._thorough
         self._retry(self._last_choice(last + 1) if choice is None or choice in self._thorough else choice)
 
     def _start_again(self, position: int) -> bool:
@@ -214,5 +223,5 @@ class Course:
             for token in self.tokens:
                 self._finder(self._vocabulary.pieces[token])
 
-    def _dead_end(self, cause: str) -> InvalidOutput:
-        return InvalidOutput(f"the reply reached a dead end: {cause}", self._text.decode(errors="replace"))
+    def _dead_end(self, cause: str) -> DeadEnd:
+        return DeadEnd(f"the reply reached a dead end: {cause}", self._text.decode(errors="replace"))

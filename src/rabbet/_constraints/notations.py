@@ -8,6 +8,7 @@ from rabbet._constraints.matcher import BYTES, lark_regex
 from rabbet._errors import InvalidRequest, SchemaError
 
 MAX_SIZE = 1 << 20
+MAX_RULES = 2000  # llguidance recurses along them, and a longer chain overflows the stack
 
 
 def regex_rule(regex: str) -> str:
@@ -19,8 +20,8 @@ def regex_rule(regex: str) -> str:
 
 @lru_cache(maxsize=32)
 def gbnf_rule(grammar: str) -> str:
-    if len(grammar) > MAX_SIZE:
-        raise InvalidRequest(f"grammar is longer than {MAX_SIZE} characters", "grammar")
+    if len(grammar) > MAX_SIZE or grammar.count("::=") > MAX_RULES:
+        raise InvalidRequest(f"grammar has more than {MAX_SIZE} characters or {MAX_RULES} rules", "grammar")
     try:
         rule = "%lark {\n" + gbnf_to_lark(grammar.removeprefix("\ufeff").replace("\r\n", "\n") + "\n") + "\n}"
     except Exception as error:  # the converter raises nothing more particular

@@ -42,7 +42,7 @@ class Sequence:
 
     def finish(self) -> None:
         writer = self.writer
-        writer.release(len(writer.written))
+        writer.release(0 if writer.dead_end else len(writer.written))
         usage = Usage(
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached,
@@ -50,6 +50,10 @@ class Sequence:
             forced_tokens=sum(written.forced for written in writer.written),
             drafted_tokens=sum(written.drafted for written in writer.written),
         )
+        if writer.dead_end:
+            writer.dead_end.usage = usage
+            self.request.listener.fail(writer.dead_end)
+            return
         assert writer.reason
         closed = writer.course.closed if writer.reason == "length" else None
         self.request.listener.finish(

@@ -1,8 +1,10 @@
 """Chooses one reply's tokens: from the logits, by dictation, or as a guess."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rabbet._constraints.course import Course
+from rabbet._constraints.course import Course, DeadEnd
 from rabbet._engine.drafts import Drafter
 from rabbet._engine.request import Request
 from rabbet._engine.runtime import Logits, Runtime
@@ -25,6 +27,7 @@ class Writer:
     def __init__(self, request: Request, transcript: Transcript, runtime: Runtime) -> None:
         self.transcript = transcript
         self.reason: FinishReason | None = None
+        self.dead_end: DeadEnd | None = None
         self.written: list[Written] = []
         self.shortest = len(transcript)  # the least that the transcript has been, since its owner last set this
         self.course = Course(runtime.vocabulary, request.matcher, request.answer)
@@ -47,8 +50,9 @@ class Writer:
     def write_next(self, logits: Logits) -> None:
         owed = len(self.course.tokens) > len(self.written)
         if not owed:
-            self._choose(logits)
-        if not self._take_back() and len(self.course.tokens) > len(self.written):
+            with self._until_dead_end():
+                self._choose(logits)
+        if not self._take_back() and not self.reason and len(self.course.tokens) > len(self.written):
             token, alternatives = self.course.tokens[len(self.written)], self._request.logprobs
             alike = self._ends if token in self._ends else {token}
             self._write(None if alternatives is None else score(logits, alike, alternatives), forced=owed)
@@ -70,7 +74,8 @@ class Writer:
                 self.reason = None if course.close() else "length"
             elif forced := self._dictated():
                 self._chosen = 0
-                all(course.add(token, chosen=False) for token in forced)
+                with self._until_dead_end():
+                    all(course.add(token, chosen=False) for token in forced)
             else:
                 return
             self._take_back()
@@ -82,6 +87,14 @@ class Writer:
                 self.reason = "stop"
                 del self.written[self._heard :]
                 return
+
+    @contextmanager
+    def _until_dead_end(self) -> Iterator[None]:
+        """It ends the reply in the ordinary way, so that a retry finds the prompt in the cache."""
+        try:
+            yield
+        except DeadEnd as error:
+            self.dead_end, self.reason = error, "stop"
 
     def _choose(self, logits: Logits) -> None:
         course, position = self.course, len(self.written)
