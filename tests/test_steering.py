@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -228,3 +229,9 @@ def test_a_long_chain_of_rules_is_refused_before_it_can_overflow_the_stack():
     chain = "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}?\n' for n in range(5000)) + "r5000 ::= root"
     with pytest.raises(rabbet.InvalidRequest, match="2000 rules"):
         scripted([""]).chat().send("?", grammar=chain)
+
+
+def test_a_value_that_cannot_be_closed_is_never_passed_off_as_closed(monkeypatch):
+    monkeypatch.setattr(rabbet.Schema, "_closer", lambda _: SimpleNamespace(close=lambda begun: None))
+    with pytest.raises(rabbet.InvalidOutput, match="no way was found to close"):
+        scripted(["12345"]).chat().send("?", schema=int, max_tokens=3, close_on_length=True, **ONCE)

@@ -124,14 +124,14 @@ class Course:
         self._cause = (self.matcher and self.matcher.error) or self._cause
         self._retry(self._last_choice(position))
 
-    def close(self) -> bool:
-        """Ends the answer with as much of it kept as leaves room, if there is a way."""
+    def close(self, cause: str = "the tokens ran out") -> bool:
+        """Ends the answer with as much of it kept as leaves room. False if that is not asked for, or has not begun."""
         if not (self._answer and self._answer.closer and self._start is not None):
             return False
         places = (len(self.tokens) - (1 << power >> 1) for power in range(len(self.tokens).bit_length() + 1))
         closings = (self._closing(kept) for kept in places if kept >= self.settled and kept > self._start)
         if not (close := next(filter(None, closings), self._safe)):
-            return False
+            raise self._dead_end(f"{cause}, and no way was found to close the value")
         self.lowest = min(self.lowest, close.kept)
         self.tokens[close.kept :] = close.tokens
         self.closed, self.settled = close.paths or ("",), len(self.tokens)
@@ -205,7 +205,7 @@ class Course:
         # Banning the token that has just been picked is free: it costs no pass.
         self._patience -= 0 if index is None or index >= self.lowest else len(self.tokens) - index
         if index is None or self._patience < 0 or not (self.matcher and self._origin and self._answer):
-            if self.close():
+            if self.close(self._cause):
                 return
             raise self._dead_end(self._cause)
         self._bans = {position: bans for position, bans in self._bans.items() if self.settled <= position <= index}

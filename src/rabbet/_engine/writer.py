@@ -71,7 +71,8 @@ class Writer:
             elif not self._room():
                 if self._request.window_head is not None and len(self.written) < self._max_tokens:
                     return
-                self.reason = None if course.close() else "length"
+                with self._until_dead_end():
+                    self.reason = None if course.close() else "length"
             elif forced := self._dictated():
                 self._chosen = 0
                 with self._until_dead_end():
