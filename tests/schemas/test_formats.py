@@ -76,3 +76,17 @@ def test_unquoted_text_keeps_to_its_format(name):
     valid, invalid = EXAMPLES[name]
     assert all(map(allows, valid))
     assert left_out == ["format"] if name in LOOSE_FORMATS else not left_out and not allows(invalid)
+
+
+@pytest.mark.parametrize("pattern", [r"\s", r"\S", ".", r"[\s]", r"[^\s]", r"[a\S]", r"[\s\S]", r"[.]", r"\."])
+def test_classes_mean_what_they_do_in_ecma_regexes(pattern):
+    value = rabbet.Schema({"type": "string", "pattern": f"^{pattern}$"})
+    key = rabbet.Schema({"patternProperties": {f"^{pattern}$": {}}, "additionalProperties": False})
+    for character in "a. \x85\ufeff\xa0\r\n\u2028":
+        for schema, instance in [(value, character), (key, {character: 1})]:
+            assert schema.accepts(json.dumps(instance, ensure_ascii=False)) == schema._validator.is_valid(instance)
+
+
+def test_there_is_no_year_zero():
+    date = rabbet.Schema({"type": "string", "format": "date"})
+    assert [date.accepts(f'"{day}"') for day in ("0000-01-01", "0000-02-29", "0001-01-01")] == [False, False, True]

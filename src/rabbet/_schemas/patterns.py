@@ -10,6 +10,20 @@ from rabbet._schemas.formats import FORMATS
 
 _ANY = "(?s:.*)"
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_SPACES = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
+_ECMA_CLASSES = {r"\s": f"[{_SPACES}]", r"\S": f"[^{_SPACES}]", ".": r"[^\n\r\u2028\u2029]"}
+_ESCAPE = re.compile(r"\\.", re.DOTALL)
+_CLASS = re.compile(rf"\(\?s:\.|{_PATTERN_PART.pattern}", re.DOTALL)
+
+
+def with_ecma_classes(pattern: str) -> str:
+    """llguidance reads `.` and `\\s` as Rust does, which differs in a few characters. Its classes can nest."""
+
+    def spelled(found: re.Match[str]) -> str:
+        part = found[0]
+        return _ESCAPE.sub(spelled, part) if part.startswith("[") else _ECMA_CLASSES.get(part, part)
+
+    return _CLASS.sub(spelled, pattern)
 
 
 def string_terminal(keywords: Mapping[str, Any]) -> tuple[str, list[str]]:
@@ -47,7 +61,7 @@ def _regex(keyword: str, value: object) -> str | None:
         case "format", str(name):
             return FORMAT_REGEXES.get(name)
         case "pattern", str(pattern):
-            return "|".join(map(_as_whole_match, _alternatives(pattern)))
+            return "|".join(map(_as_whole_match, _alternatives(with_ecma_classes(pattern))))
     return None
 
 

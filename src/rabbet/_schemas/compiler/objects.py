@@ -6,7 +6,7 @@ from rabbet._schemas.compiler.cases import NEVER, Case, Terms, conjoin
 from rabbet._schemas.compiler.rules import Json, Lowering
 from rabbet._schemas.compiler.scalars import counts
 from rabbet._schemas.formats import matches
-from rabbet._schemas.patterns import escape
+from rabbet._schemas.patterns import escape, with_ecma_classes
 
 MAX_COUNTED = 16  # choices of optional keys that are listed to meet a count
 _ABOUT_OTHER_KEYS = ("patternProperties", "additionalProperties", "unevaluatedProperties")
@@ -150,7 +150,7 @@ def _outline(layout: _Layout) -> Json:
         "type": "object",
         "properties": dict.fromkeys(required, True),
         "required": required,
-        "patternProperties": patterned,
+        "patternProperties": {with_ecma_classes(pattern): rule for pattern, rule in patterned.items()},
     }
 
 
@@ -161,7 +161,9 @@ def _schema(layout: _Layout, lowering: Lowering) -> Json:
     if layout.required:
         schema["required"] = [key for key in layout.named if key in layout.required]
     if layout.patterned:
-        schema["patternProperties"] = {pattern: lowering.rule(terms) for pattern, terms in layout.patterned.items()}
+        schema["patternProperties"] = {
+            with_ecma_classes(pattern): lowering.rule(terms) for pattern, terms in layout.patterned.items()
+        }
     if layout.others:
         schema["additionalProperties"] = lowering.rule(layout.others)
     return schema

@@ -9,7 +9,7 @@ from rabbet._schemas.compiler.cases import NUMBERS, Case, Terms, kind_of, meet
 from rabbet._schemas.compiler.rules import Json, Lowering
 from rabbet._schemas.compiler.values import crossed_kinds
 from rabbet._schemas.format_regexes import FORMAT_REGEXES, LOOSE_FORMATS
-from rabbet._schemas.patterns import any_but
+from rabbet._schemas.patterns import any_but, with_ecma_classes
 
 MAX_COUNT = 2**31 - 1
 MAX_EXACT = 2**53  # llguidance reads a schema's numbers as floats
@@ -42,7 +42,7 @@ def lower_constants(kind: str, case: Case) -> list[Json]:
 
 def lower_string(case: Case, lowering: Lowering) -> list[Json]:
     schema: Json = {"type": "string", **counts(case, "Length", lowering)}
-    regexes = [(pattern, "pattern") for pattern in dict.fromkeys(case.patterns)]
+    regexes = [(with_ecma_classes(pattern), "pattern") for pattern in dict.fromkeys(case.patterns)]
     regexes += [(f"^(?:{FORMAT_REGEXES[name]})$", "format") for name in case.formats if name in FORMAT_REGEXES]
     if not LOOSE_FORMATS.isdisjoint(case.formats):
         lowering.loosen(case, "format")
