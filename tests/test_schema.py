@@ -1,9 +1,9 @@
 import enum
 import json
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, time, timedelta
 from functools import reduce
-from typing import Literal, NotRequired, TypedDict
+from typing import Annotated, Literal, NotRequired, TypedDict
 
 import pydantic
 import pytest
@@ -156,3 +156,43 @@ def test_a_schema_is_compiled_once_and_its_owner_may_change_it():
     assert rabbet.Schema(dict(source))._root is first._root
     source["enum"].append("b")
     assert rabbet.Schema(source).accepts('"b"') and not first.accepts('"b"')
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Owl(pydantic.BaseModel):
+    kind: Literal["owl"] = "owl"
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pydantic.NaiveDatetime,
+        pydantic.AwareDatetime,
+        datetime,
+        time,
+        timedelta,
+        pydantic.UUID4,
+        dict[int, bool],
+        Annotated[Cat | Owl, pydantic.Field(discriminator="kind")],
+    ],
+)
+def test_whatever_a_type_s_grammar_allows_the_type_takes(kind):
+    model = noise()
+    for seed in range(8):
+        assert model.chat().send("?", schema=kind, max_retries=0, seed=seed).valid
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (time, '"14:30:00"'),
+        (datetime, '"2031-05-01T14:30:00"'),
+        (timedelta, '"-P1DT1.5S"'),
+        (pydantic.HttpUrl, '"https://a.example/b"'),
+    ],
+)
+def test_a_type_s_own_spellings_can_be_written(kind, text):
+    assert rabbet.Schema(kind).accepts(text)

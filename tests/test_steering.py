@@ -235,3 +235,49 @@ def test_a_value_that_cannot_be_closed_is_never_passed_off_as_closed(monkeypatch
     monkeypatch.setattr(rabbet.Schema, "_closer", lambda _: SimpleNamespace(close=lambda begun: None))
     with pytest.raises(rabbet.InvalidOutput, match="no way was found to close"):
         scripted(["12345"]).chat().send("?", schema=int, max_tokens=3, close_on_length=True, **ONCE)
+
+
+@pytest.mark.parametrize("option", [{"schema": int}, {"regex": r"\d{4}"}])
+def test_an_answer_that_a_stop_string_cut_has_no_value(option):
+    reply = scripted(["1234"]).chat().send("?", stop="3", fallback="raw", **option)
+    assert (reply.text, reply.valid) == ("12", False)
+
+
+def test_a_pattern_s_own_spaces_survive_after_reasoning():
+    model = scripted(["<think>\nx\n</think>\n\n  a"], chat_template=template("Qwen-Qwen3-0.6B"))
+    assert model.chat().send("?", regex=" {2}a").value == "  a"
+
+
+def test_going_back_past_a_sliding_window_is_a_dead_end():
+    schema = {"type": "string", "minLength": 150, "maxLength": 160, "pattern": "^(?!.*[a-z])"}
+    with pytest.raises(rabbet.InvalidOutput, match="window"):
+        scripted([f'"{"a" * 155}"'], context=96).chat(overflow="slide").send("?", schema=schema, max_tokens=999, **ONCE)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b"])
+def test_at_any_limit_closing_gives_a_value_or_refuses_at_once(name):
+    model, channels = noise(chat_template=template(name)), [rabbet.Channel("note", "<n>", "</n>")]
+    for limit in range(1, 150, 2):
+        try:
+            reply = model.chat(channels=channels).send(
+                "?", schema=UNIQUE, max_tokens=limit, close_on_length=True, **ONCE
+            )
+        except rabbet.InvalidRequest:
+            assert limit < 30
+        else:
+            assert reply.valid and reply.usage.completion_tokens <= limit
+
+
+@pytest.mark.parametrize("script", ['     x"]', "🦉🦉"])
+def test_a_prefill_is_closed_too(script):
+    history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": '["a'}]
+    assert (
+        scripted([script]).chat(messages=history).send(schema=UNIQUE, max_tokens=3, close_on_length=True, **ONCE).valid
+    )
+
+
+def test_a_dead_end_keeps_the_last_text():
+    schema = {"type": "string", "pattern": "^(?=a)(?=b)", "maxLength": 3}
+    with pytest.raises(rabbet.InvalidOutput) as caught:
+        noise().chat().send("?", schema=schema, **ONCE)
+    assert caught.value.text.startswith('"') and noise().chat().send("?", schema=schema, fallback="raw").text

@@ -122,6 +122,7 @@ class Finish:
     usage: Usage
     _: KW_ONLY
     dropped: Dropped = field(default_factory=Dropped)
+    _stopped_short: bool = field(default=False, repr=False)  # a stop string cut a constrained answer
     closed: tuple[str, ...] = ()  # paths of the value that were cut short or filled in, to end it in time
     relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that were not enforced, each as "name: /path"
     logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event

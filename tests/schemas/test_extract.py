@@ -17,12 +17,14 @@ def found(text):
         (f"Sure:\r\n```json\r\n{RECORD}\r\n```\r\nDone.", [RECORD]),
         (f"```json{RECORD}```", [RECORD]),
         (f'A 5" nail, a {{ brace and [a link]: {RECORD}.', [RECORD]),
-        (f"See [1].\n```\n{RECORD}\n```", [RECORD, "[1]"]),
-        (f"In [0, 5) it is {RECORD}", ["[0, 5)", RECORD]),
+        (f"See [1].\n```\n{RECORD}\n```", [RECORD]),
+        (f"In [0, 5) it is {RECORD}", [RECORD, "[0, 5)"]),
         ("Take [{}, [true], 2] then", ["[{}, [true], 2]"]),
         ("Of 2 or 3:\n```\n3\n```", ["3"]),
-        ("It is -4.5.", ["-4.5"]),
-        ('It is "red".', ['"red"']),
+        ("Answer: -4.5.", ["-4.5"]),
+        ('It is\n"red"', ['"red"']),
+        ("That is not true.", ["That is not true."]),
+        ("As [1] says: [4, 5]", ["[4, 5]", "[1]"]),
         ("Either 1 or 2", ["Either 1 or 2"]),
         ('So {"x": oops, "y": {"a": 1}}', ['{"x": oops, "y": {"a": 1}}']),
         ('So {"y": {"a": 1}', ['{"y": {"a": 1}']),
@@ -43,4 +45,5 @@ def test_the_first_json_that_fits_is_taken():
         return scripted([text]).chat().send("?", schema=schema, use_grammar=False, fallback="raw")
 
     assert reply('Not ["a"] but [1], or [2]', list[int]).value == [1]
-    assert not reply("[NaN]", {}).valid
+    assert not reply("[NaN]", {}).valid and not reply("[1e999]", {}).valid
+    assert reply('For {"type": "object"} take {"a": 3}', {"type": "object"}).value == {"a": 3}

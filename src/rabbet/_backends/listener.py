@@ -22,7 +22,7 @@ class ReplyListener:
         self._mailbox = mailbox
         self._dropped = dropped
         self._drops_space = drops_space
-        self._reasoning_tokens = 0
+        self._heard = self._reasoning_tokens = 0
         self._logprobs: list[Logprob] = []  # of tokens that have given no event yet
 
     def hear(self, token: int, scores: Scores | None) -> bool:
@@ -35,20 +35,19 @@ class ReplyListener:
         if scores:
             top = tuple(self._logprob(*alternative) for alternative in scores.top)
             self._logprobs.append(replace(self._logprob(token, scores.logprob), top=top))
+        self._heard += 1
         self._reasoning_tokens += self._parser.in_reasoning
         self._post(self._parser.feed([piece]))
         return not self._parser.stopped
 
     def dictate(self) -> list[int]:
-        budget = self._speech.budget
-        spent = budget is not None and self._reasoning_tokens >= budget
+        parser, speech = self._parser, self._speech
+        over = max(self._reasoning_tokens - speech.budget if parser.in_reasoning else -1, self._heard - speech.deadline)
+        if not parser.closer or over < 0:
+            return []
+        closing = self._vocabulary.encode_pieces(self._vocabulary.parse(parser.closer))
         # A closer that the model has begun by itself, or half a character, gets a few tokens to end.
-        overdue = budget is not None and self._reasoning_tokens >= budget + len(self._speech.closing) + 3
-        return (
-            self._speech.closing
-            if self._parser.in_reasoning and spent and (overdue or not self._parser.holding)
-            else []
-        )
+        return closing if not parser.holding or over >= len(closing) + 3 else []
 
     def guess(self) -> list[int]:
         return self._vocabulary.encode_pieces(self._parser.guess())
@@ -60,7 +59,18 @@ class ReplyListener:
             reason = "length" if parser.cut else "tool_calls" if parser.calls else "stop"
         dropped = replace(self._dropped, tokens=self._dropped.tokens + finish.dropped.tokens)
         usage = replace(finish.usage, reasoning_tokens=self._reasoning_tokens)
-        self._post([replace(finish, reason=reason, usage=usage, dropped=dropped, relaxed=self._speech.relaxed)])
+        self._post(
+            [
+                replace(
+                    finish,
+                    reason=reason,
+                    usage=usage,
+                    _stopped_short=parser.stopped_short,
+                    dropped=dropped,
+                    relaxed=self._speech.relaxed,
+                )
+            ]
+        )
 
     def fail(self, error: Exception) -> None:
         self._mailbox.put(error)

@@ -1,12 +1,13 @@
 """Prepares what reads and what constrains a turn's reply, in the model's dialect."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Literal
 
-from rabbet._backends.answers import BAD_PREFILL, steer
+from rabbet._backends.answers import BAD_PREFILL, leave_room, steer
 from rabbet._backends.backend import Turn
 from rabbet._constraints.course import Answer
 from rabbet._constraints.matcher import Matcher, Matchers
@@ -18,12 +19,11 @@ from rabbet._dialects.layout import Layout, start_of
 from rabbet._dialects.parser import Parser
 from rabbet._dialects.source import Finding, describe, verified
 from rabbet._errors import InvalidRequest, SchemaError, Unsupported
-from rabbet._messages import REASONING, Tool
+from rabbet._messages import Tool
 from rabbet._prompt import Piece, Special
 from rabbet._templates.template import Template
 from rabbet._vocabulary import Vocabulary
 
-_SLACK = 12  # tokens of whitespace, or of a character under way, around the end of reasoning
 _TAIL = 64  # tokens of the prompt that tell where it leaves off
 
 
@@ -33,8 +33,8 @@ class Speech:
     matcher: Matcher | None
     answer: Answer | None
     relaxed: tuple[str, ...]
-    budget: int | None  # of reasoning tokens
-    closing: list[int]  # the tokens that end reasoning
+    budget: float  # of reasoning tokens
+    deadline: float  # the reply's length at which whatever is open must close, to leave room for the answer
 
 
 class Speaker:
@@ -70,24 +70,20 @@ class Speaker:
     def prepare(self, turn: Turn, prompt: list[int], limit: int) -> Speech:
         """`limit` is the most tokens that the reply can have."""
         vocabulary, layout, thinking = self._vocabulary, self._layout(turn, prompt), turn.options.thinking
+        prefill = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
+        begun, deadline = prefill.encode(errors="replace"), math.inf
+        if turn.schema and layout.answers_in_json and turn.options.close_on_length:
+            layout, deadline = leave_room(turn.schema, layout, vocabulary, begun, limit)
         matcher, relaxed = None, tuple[str, ...]()
         if layout.tools or layout.answer:
             grammar = self._grammar(_Keyed.of(layout))
             matcher, relaxed = self._matchers.start(grammar.source), grammar.relaxed
-        prefill = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
-        begun = prefill.encode(errors="replace")
         if matcher and not matcher.consume(vocabulary.encode(begun)):
             raise InvalidRequest(BAD_PREFILL, "messages")
-        answer, needed = steer(turn, layout, vocabulary, begun, limit)
-        stops = turn.options.stop + (() if turn.raw else self._stops)
-        spans = [*(channel for channel in layout.channels if channel.name == REASONING), layout.dialect.reasoning]
-        closing = self._encode(spans[0].closer) if spans[0] else []
-        budgets = [] if thinking is None or thinking is True else [int(thinking)]
-        if answer and answer.closer:  # reasoning must leave room for the shortest value, and the markup around itself
-            markup = layout.dialect.marks[0] + "".join(text.opener for text in layout.dialect.texts[:1])
-            budgets.append(max(0, limit - needed - 2 * len(closing) - len(self._encode(markup)) - _SLACK))
+        stops = turn.options.stop + (() if turn.raw or layout.answer else self._stops)
         parser = Parser(vocabulary, layout, stops, partial(self._judge, layout))
-        return Speech(parser, matcher, answer, relaxed, min(budgets, default=None), closing)
+        budget = math.inf if thinking is None or thinking is True else int(thinking)
+        return Speech(parser, matcher, steer(turn, layout, vocabulary, begun, limit), relaxed, budget, deadline)
 
     def spell_labels(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
         """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""

@@ -18,7 +18,7 @@ class Attempt:
     def __init__(self, turn: Turn, draft: Fold) -> None:
         self.finish = Finish("cancelled", Usage())
         self.answer = Message("assistant")  # as it was written, with what the caller began
-        self.verdict = judge(turn, self.answer, "cancelled")
+        self.verdict = judge(turn, self.answer, self.finish)
         self.confidence: dict[str, float] = {}
         self._turn = turn
         self._draft = draft
@@ -40,11 +40,16 @@ class Attempt:
     def end(self, finish: Finish, dead_end: InvalidOutput | None = None) -> list[TextDelta]:
         """Judges the answer, and gives the text that was waiting."""
         written = self._draft.message()
+        if dead_end and dead_end.text.startswith(written.text):  # with the part that was never streamed
+            written = replace(written, content=dead_end.text)
+            if self._turn.options.fallback == "raw" and (rest := dead_end.text[len(self._draft.message().text) :]):
+                self._prose.append(TextDelta(rest))
+                self._draft.add(self._prose[-1])
         self.finish, self.answer = finish, replace(written, content=self._begun + written.text)
         if dead_end:
             self.verdict = Verdict(problem=str(dead_end), failed=True)
         else:
-            self.verdict = judge(self._turn, self.answer, finish.reason)
+            self.verdict = judge(self._turn, self.answer, finish)
         if not self.verdict.place:
             return self._release()
         (start, end), text = self.verdict.place, self.answer.text
@@ -77,4 +82,5 @@ class Attempt:
         found = b"".join(token.bytes for token in logprobs).rfind(written.encode(errors="replace"))
         if logprobs and found >= 0:
             lead = len(text[:start].encode(errors="replace")) - len(self._begun.encode(errors="replace"))
-            self.confidence = confidence(text[start:end], logprobs, found + lead)
+            fields = confidence(text[start:end], logprobs, found + lead)
+            self.confidence = {path: chance for path, chance in fields.items() if path not in self.finish.closed}

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rabbet._backends.backend import Turn
+from rabbet._constraints.matcher import BYTES
+from rabbet._constraints.notations import gbnf_rule, regex_rule
 from rabbet._errors import InvalidOutput
-from rabbet._events import FinishReason
+from rabbet._events import Finish
 from rabbet._messages import Message
 from rabbet._schemas.extract import Place, candidates, is_json
 from rabbet._schemas.schema import Schema
@@ -28,16 +30,18 @@ class Verdict:
     refused_calls: Mapping[str, str] = field(default_factory=dict)  # the problem of each, by id
 
 
-def judge(turn: Turn, answer: Message, reason: FinishReason) -> Verdict:
+def judge(turn: Turn, answer: Message, finish: Finish) -> Verdict:
+    reason = finish.reason
     if reason == "tool_calls" and (refused := dict(_refused_calls(turn, answer))):
         return Verdict(problem=next(iter(refused.values())), failed=True, refused_calls=refused)
     if not is_structured(turn):
         return Verdict(problem="no schema was given, so the reply has no value")
-    closed = reason == "length" and turn.options.close_on_length and bool(answer.text) and not answer.tool_calls
-    if reason in _UNFINISHED and not closed:
+    if finish._stopped_short:
+        return Verdict(problem="a stop string cut the reply, so it has no value", failed=True)
+    if reason in _UNFINISHED and not (reason == "length" and finish.closed):
         return Verdict(problem=f"{_UNFINISHED[reason]}, so it has no value")
     if not turn.schema:
-        return Verdict(value=answer.text)
+        return _matched(turn, answer.text)
     if turn.options.use_grammar:
         return _read(turn.schema, answer.text, (0, len(answer.text)))
     return _search(turn.schema, answer.text)
@@ -47,11 +51,21 @@ def is_structured(turn: Turn) -> bool:
     return turn.schema is not None or turn.options.grammar is not None or turn.options.regex is not None
 
 
+def _matched(turn: Turn, text: str) -> Verdict:
+    regex, grammar = turn.options.regex, turn.options.grammar
+    matcher = BYTES.start(f"start: {gbnf_rule(grammar or '') if regex is None else regex_rule(regex)}")
+    if matcher.consume(text.encode(errors="replace")) and matcher.accepting:
+        return Verdict(value=text)
+    return Verdict(problem=f"the reply does not match the {'grammar' if regex is None else 'regex'}", failed=True)
+
+
 def _search(schema: Schema, text: str) -> Verdict:
     """The first JSON that fits, or else what is wrong with the longest."""
     failures = {}
     for start, end in candidates(text):
         verdict = _read(schema, text, (start, end))
+        if not verdict.failed and is_json(text[start:end]) and json.loads(text[start:end]) == schema._json != {}:
+            verdict = Verdict(problem="the reply repeats the schema, and is not a value of it", failed=True)
         if not verdict.failed and not is_json(text[start:end]):
             verdict = Verdict(problem="the reply is not JSON, which has no NaN or Infinity", failed=True)
         if not verdict.failed:

@@ -79,6 +79,8 @@ class Course:
         self._longest = self._next_check = 0
         self._safe: _Close | None = None
         self._cause = "no token is allowed"
+        if answer and answer.begun:
+            self._start, self._safe = 0, self._closing(0) if answer.closer else None
 
     @property
     def finished(self) -> bool:
@@ -218,10 +220,13 @@ class Course:
         if not self.matcher.take_back(consumed):
             self.matcher = self._origin.copy()
             self.matcher.consume(self.tokens)
-        if self._start is not None and index <= self._start:
+        if self._start is not None and index <= self._start and not self._answer.begun:
             self._start, self._finder = None, self._answer.new_finder()
             for token in self.tokens:
                 self._finder(self._vocabulary.pieces[token])
 
     def _dead_end(self, cause: str) -> DeadEnd:
-        return DeadEnd(f"the reply reached a dead end: {cause}", self._text.decode(errors="replace"))
+        return DeadEnd(
+            f"the reply reached a dead end: {cause}",
+            self._text[len(self._answer.begun) if self._answer else 0 :].decode(errors="replace"),
+        )

@@ -44,7 +44,9 @@ class _Turn:
     def whole(self) -> str:
         layout, reasoning, rules = self._layout, self._dialect.reasoning, self.rules
         body = self._wrapped() if self._dialect.texts else self._prose() if layout.has_prose else self._strict()
-        gap = "" if self._dialect.texts or layout.has_prose else SPACE
+        # A pattern's own text may begin with spaces, so before that only line breaks are framing.
+        framing = SPACE if layout.answers_in_json or not layout.answer else r"/\n{0,2}/"
+        gap = "" if self._dialect.texts or layout.has_prose else framing
         thought = self._thought(f"{gap} {body}") if reasoning else ""
         if layout.start == "reasoning":
             return thought

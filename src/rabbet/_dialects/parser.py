@@ -14,7 +14,7 @@ from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
 from rabbet._dialects.symbols import Symbols
 from rabbet._errors import InvalidOutput
 from rabbet._events import ChannelDelta, TextDelta, ToolCallDelta, Written
-from rabbet._messages import REASONING
+from rabbet._messages import REASONING, Channel
 from rabbet._prompt import Piece
 from rabbet._vocabulary import Vocabulary
 
@@ -31,6 +31,8 @@ class Parser:
         self, vocabulary: Vocabulary, layout: Layout, stop: Sequence[str] = (), judge: Judge | None = None
     ) -> None:
         self.stopped = False
+        self.stopped_short = False  # by a stop string, inside a constrained answer
+        self.closer = ""  # of the reasoning or the channel that is open
         self.cut = False  # inside a call
         self.in_reasoning = False
         self._layout = layout
@@ -46,7 +48,7 @@ class Parser:
         self._triggers = {symbols.delimiter(trigger.markup): trigger.calls for trigger in triggers}
         self._text = Trimmer(self._emit_text, " \t\r\n" if triggers else "")
         self._channels: dict[str, Section] = {
-            symbols.delimiter(c.opener): partial(self._channel, c.name, Delimiters([symbols.delimiter(c.closer)]))
+            symbols.delimiter(c.opener): partial(self._channel, c, Delimiters([symbols.delimiter(c.closer)]))
             for c in layout.channels
         }
         self._stops = {spelling for text in stop for spelling in (text, symbols.delimiter(text))}
@@ -123,13 +125,13 @@ class Parser:
         held = HeldCalls(self._symbols, self._judge, trimmer.add)
         ends = self._ends if self._triggers else set()
         delimiters = Delimiters([closer, *ends, *(self._triggers if self._judge else ())])
-        self.in_reasoning = True
+        self.in_reasoning, self.closer = True, (self._layout.dialect.reasoning or Span("", "")).closer
         while (found := (yield from scanner.until(delimiters, held.add))) in self._triggers:
             held.open(found)
-        self.in_reasoning = False
+        self.in_reasoning, self.closer = False, ""
         if found == closer:
             if not self._layout.dialect.texts:
-                yield from scanner.run(_NEWLINES if not held and self._layout.has_prose else _SPACE)
+                yield from scanner.run(_SPACE if held or self._layout.answers_in_json else _NEWLINES)
             found = (yield from scanner.take(Delimiters(ends))) if held else None
         self.stopped = found in ends
         if calls := held.settle(promote=self.stopped or (self._whole and not scanner.pending)):
@@ -173,7 +175,7 @@ class Parser:
                 found = yield from scanner.until(delimiters, self._text.add)
             elif not (found := (yield from self._next_section(delimiters))):
                 found = yield from scanner.until(Delimiters(self._stops), self._emit_text)
-                self.stopped = found is not None
+                self.stopped = self.stopped_short = found is not None
             if found is None or found == closer:
                 return
             if found in self._stops or found not in sections:
@@ -185,6 +187,13 @@ class Parser:
         """Whitespace before a section is framing. Before a pattern's text, it is part of that."""
         space = "" if self._layout.dialect.texts else (yield from self._scanner.run(_SPACE))
         found = yield from self._scanner.take(delimiters)
+        if (
+            not found
+            and self._layout.dialect.texts
+            and self._scanner.ended
+            and delimiters.begins(self._scanner.pending)
+        ):
+            raise Cut  # inside a section's opener, which is no text
         if not found and (self._layout.start == "text" or not self._layout.answers_in_json):
             self._scanner.put_back(space)
         return found
@@ -193,11 +202,11 @@ class Parser:
         yield from self._sections(self._channels, closer)
         self._resumes = self._has_text
 
-    def _channel(self, name: str, closer: Delimiters, _opener: str) -> Reading[None]:
+    def _channel(self, channel: Channel, closer: Delimiters, _opener: str) -> Reading[None]:
         self._text.flush()
-        self.in_reasoning = name == REASONING
-        yield from self._scanner.until(closer, partial(self._emit_channel, name))
-        self.in_reasoning = False
+        self.in_reasoning, self.closer = channel.name == REASONING, channel.closer
+        yield from self._scanner.until(closer, partial(self._emit_channel, channel.name))
+        self.in_reasoning, self.closer = False, ""
         if not self._layout.has_prose:
             yield from self._scanner.run(_NEWLINES)
 

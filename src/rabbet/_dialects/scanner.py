@@ -26,6 +26,10 @@ class Delimiters:
     def __bool__(self) -> bool:
         return bool(self._all)
 
+    def begins(self, text: str) -> bool:
+        """Whether the text is the first part of a delimiter."""
+        return self.unfinished(text, 0, 0) is not None
+
     def unfinished(self, text: str, start: int, end: int) -> int | None:
         """The first index from `start` to `end` where a delimiter may have begun that `text` ends inside of."""
         longest = len(self._all[0]) if self._all else 0

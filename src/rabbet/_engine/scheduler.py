@@ -157,6 +157,8 @@ class Engine:
             work()
         except RabbetError as error:
             self._fail(sequence, error)
+        except Exception as error:  # one reply's fault is no reason to end the others
+            self._fail(sequence, _as_backend_error(error))
         else:
             self._settle(sequence)
 
@@ -203,8 +205,12 @@ class Engine:
 
     def _fail_running(self, cause: Exception) -> None:
         for sequence in self._running:
-            error = BackendError(f"generation failed: {cause}")
-            error.__cause__ = cause
-            sequence.request.listener.fail(error)
+            sequence.request.listener.fail(_as_backend_error(cause))
         self._running.clear()
         self._cache.reset()
+
+
+def _as_backend_error(cause: Exception) -> BackendError:
+    error = BackendError(f"generation failed: {cause}")
+    error.__cause__ = cause
+    return error

@@ -77,6 +77,7 @@ class Sequence:
         tokens, context = self.entry.transcript.tokens, self._runtime.capacity.context
         if self.full and self.request.window_head is not None:
             kept = slide(tokens, self.request.window_head, context - 1, context)
+            self.writer.reachable = max(0, len(self.writer.written) - (len(kept) - self.request.window_head) + 1)
             self._slid, self.boundaries, tokens = self._slid + len(tokens) - len(kept), [], kept
         self.entry = Entry(transcribe(tokens), reply_from=self.entry.reply_from)
 

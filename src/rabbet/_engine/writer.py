@@ -27,6 +27,7 @@ class Writer:
     def __init__(self, request: Request, transcript: Transcript, runtime: Runtime) -> None:
         self.transcript = transcript
         self.reason: FinishReason | None = None
+        self.reachable = 0  # what was written before this has left a sliding window
         self.dead_end: DeadEnd | None = None
         self.written: list[Written] = []
         self.shortest = len(transcript)  # the least that the transcript has been, since its owner last set this
@@ -117,6 +118,9 @@ class Writer:
 
     def _take_back(self) -> bool:
         lowest, self.course.lowest = self.course.lowest, len(self.course.tokens)
+        if lowest < self.reachable:
+            self.dead_end, self.reason = DeadEnd("the reply would have to go back further than its window"), "stop"
+            return True
         if gone := self.written[lowest:]:
             self._sampler.forget([written.token for written in gone])
             self.transcript.truncate(len(self.transcript) - len(gone))

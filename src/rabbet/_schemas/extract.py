@@ -22,13 +22,15 @@ def candidates(text: str) -> list[Place]:
     fences = list(_FENCE.finditer(text))
     blocks = (_trimmed(text, a.end(), b.start()) for a, b in zip(fences[::2], fences[1::2], strict=False))
     fenced = [block for block in blocks if is_json(text[slice(*block)])]
-    return list(dict.fromkeys([*fenced, *_containers(text)])) or _lone_scalar(text) or [whole]
+    return fenced or sorted(_containers(text), key=lambda place: place[0] - place[1]) or _lone_scalar(text) or [whole]
 
 
 def is_json(text: str) -> bool:
     try:
-        json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
-    except (ValueError, RecursionError):
+        json.loads(
+            text, parse_constant=int, parse_float=lambda number: int(float(number))
+        )  # `int` refuses NaN and infinity
+    except (ValueError, OverflowError, RecursionError):
         return False
     return True
 
@@ -59,6 +61,8 @@ def _end_of(text: str, start: int) -> int:
 
 
 def _lone_scalar(text: str) -> list[Place]:
-    """Of two, nothing tells which is the answer."""
+    """Only one that ends the text, alone on its line or after a colon: `That is not true.` does not say `true`."""
     found = list(islice(_SCALAR.finditer(text), 2))
-    return [found[0].span()] if len(found) == 1 else []
+    if len(found) != 1 or text[found[0].end() :].strip(" .*`\r\n"):
+        return []
+    return [found[0].span()] if text[: found[0].start()].rstrip(" *`")[-1:] in ("", "\n", ":") else []
