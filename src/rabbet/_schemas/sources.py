@@ -17,6 +17,7 @@ from rabbet._errors import SchemaError
 from rabbet._schemas.format_regexes import FORMAT_REGEXES
 
 JsonSchema = dict[str, Any] | bool
+_HEX = "[0-9a-fA-F]"
 _CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
 _ZONE = "(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])?"
 _SECONDS = r"[0-9]{1,5}(\.[0-9]{1,6})?S"
@@ -63,8 +64,8 @@ class _AsValidated(GenerateJsonSchema):
 
     def uuid_schema(self, schema: Any) -> dict[str, Any]:
         version = schema.get("version")
-        versioned = {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"} if version else {}
-        return super().uuid_schema(schema) | versioned
+        pattern = f"^{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
+        return super().uuid_schema(schema) | ({"pattern": pattern} if version else {})
 
     def url_schema(self, schema: Any) -> dict[str, Any]:
         schemes = "|".join(map(re.escape, schema.get("allowed_schemes") or ()))

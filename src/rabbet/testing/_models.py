@@ -1,7 +1,9 @@
 """Puts a real backend around a fake runtime."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 from weakref import WeakKeyDictionary
 
 from rabbet._backends.labels import LabelListener
@@ -36,7 +38,13 @@ class FakeEngine(Engine):
         self._fake = runtime
         self._next_writer = writers
         self._writers: WeakKeyDictionary[object, Writer] = WeakKeyDictionary()
+        self._seeds = count()
         super().__init__(runtime)
+
+    def submit(self, request: Request) -> Callable[[], None]:
+        """Seeds what the caller has not, so that a test gives the same result each time."""
+        seed = next(self._seeds) if request.sampling.seed is None else request.sampling.seed
+        return super().submit(replace(request, sampling=replace(request.sampling, seed=seed)))
 
     def _check(self, request: Request) -> None:
         super()._check(request)
