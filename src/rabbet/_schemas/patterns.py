@@ -10,18 +10,28 @@ from rabbet._schemas.formats import FORMATS
 
 _ANY = "(?s:.*)"
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
-_SPACES = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
-_ECMA_CLASSES = {r"\s": f"[{_SPACES}]", r"\S": f"[^{_SPACES}]", ".": r"[^\n\r\u2028\u2029]"}
+_SURE_SPACES = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+_ECMA_SPACES = _SURE_SPACES + r"\ufeff"
+_ANYONE_S_SPACES = _ECMA_SPACES + r"\x1c-\x1f\x85"
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _CLASS = re.compile(rf"\(\?s:\.|{_PATTERN_PART.pattern}", re.DOTALL)
 
 
-def with_ecma_classes(pattern: str) -> str:
-    """llguidance reads `.` and `\\s` as Rust does, which differs in a few characters. Its classes can nest."""
+def with_ecma_classes(pattern: str, *, exact: bool = False) -> str:
+    """llguidance reads `.` and `\\s` as Rust does, which differs in a few characters. Its classes can nest.
+
+    Unless `exact`, the few characters that are spaces only to some regex engines match neither `\\s` nor `\\S`, so that
+    a value is valid whoever checks it.
+    """
+    few, many = (_ECMA_SPACES, _ECMA_SPACES) if exact else (_SURE_SPACES, _ANYONE_S_SPACES)
+    plain, negated = ({r"\s": f"[{a}]", r"\S": f"[^{b}]"} for a, b in ((few, many), (many, few)))
 
     def spelled(found: re.Match[str]) -> str:
         part = found[0]
-        return _ESCAPE.sub(spelled, part) if part.startswith("[") else _ECMA_CLASSES.get(part, part)
+        if part.startswith("["):
+            classes = negated if part.startswith("[^") else plain
+            return _ESCAPE.sub(lambda escape: classes.get(escape[0], escape[0]), part)
+        return r"[^\n\r\u2028\u2029]" if part == "." else plain.get(part, part)
 
     return _CLASS.sub(spelled, pattern)
 

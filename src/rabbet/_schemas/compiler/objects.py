@@ -150,7 +150,7 @@ def _outline(layout: _Layout) -> Json:
         "type": "object",
         "properties": dict.fromkeys(required, True),
         "required": required,
-        "patternProperties": {with_ecma_classes(pattern): rule for pattern, rule in patterned.items()},
+        "patternProperties": {with_ecma_classes(pattern, exact=True): rule for pattern, rule in patterned.items()},
     }
 
 
@@ -162,7 +162,7 @@ def _schema(layout: _Layout, lowering: Lowering) -> Json:
         schema["required"] = [key for key in layout.named if key in layout.required]
     if layout.patterned:
         schema["patternProperties"] = {
-            with_ecma_classes(pattern): lowering.rule(terms) for pattern, terms in layout.patterned.items()
+            with_ecma_classes(pattern, exact=True): lowering.rule(terms) for pattern, terms in layout.patterned.items()
         }
     if layout.others:
         schema["additionalProperties"] = lowering.rule(layout.others)
