@@ -1,0 +1,45 @@
+"""The playground: a page that talks to the server through its public API alone."""
+
+from importlib.resources import files
+from pathlib import PurePath
+
+from fastapi import APIRouter, HTTPException, Response
+
+# Spelled out, since `mimetypes` asks the system, and some call JavaScript plain text.
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_FILES = {
+    file.name: file
+    for file in (files(__name__) / "static").iterdir()
+    if PurePath(file.name).suffix in _MEDIA_TYPES
+}
+_HEADERS = {
+    # Trusted Types with no policy make the browser refuse to parse any string as markup.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+def _page() -> Response:
+    return _file("index.html")
+
+
+@router.get("/playground/{name}")
+def _file(name: str) -> Response:
+    if name not in _FILES:
+        raise HTTPException(404, "The playground has no such file.")
+    media_type = _MEDIA_TYPES[PurePath(name).suffix]
+    return Response(_FILES[name].read_bytes(), media_type=media_type, headers=_HEADERS)
