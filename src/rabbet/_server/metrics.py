@@ -1,0 +1,64 @@
+"""What the server has done, in Prometheus's format."""
+
+from collections.abc import Callable, Sequence
+
+import psutil
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from rabbet._chat.reply import Reply
+from rabbet._server import usage
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_TOKENS = {
+    "prompt": "Tokens in prompts.",
+    "cached": "Prompt tokens that did not have to be read.",
+    "completion": "Tokens in replies.",
+    "reasoning": "Reply tokens that were reasoning.",
+    "forced": "Reply tokens that a grammar dictated.",
+    "drafted": "Reply tokens that were guessed ahead and confirmed.",
+}
+_TIMINGS = {
+    "e2e_latency_s": ("rabbet_request_duration_seconds", "Time to the end of a reply."),
+    "time_to_first_token_s": ("rabbet_time_to_first_token_seconds", "Time to the first token of a reply."),
+}
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+
+
+class Metrics:
+    def __init__(self, admitted: Callable[[], int]) -> None:
+        self._registry = own = CollectorRegistry()
+        self._requests = Counter(
+            "rabbet_requests", "API requests. 499 is a hang-up.", ["route", "status"], registry=own
+        )
+        self._replies = Counter("rabbet_replies", "Replies, one for each choice.", ["finish_reason"], registry=own)
+        self._tokens = {
+            f"{kind}_tokens": Counter(f"rabbet_{kind}_tokens", meaning, registry=own)
+            for kind, meaning in _TOKENS.items()
+        }
+        self._timings = {key: Histogram(*about, buckets=_SECONDS, registry=own) for key, about in _TIMINGS.items()}
+        # Through psutil, because the client's own process collector reads /proc, which only Linux has.
+        process = psutil.Process()
+        memory = Gauge("process_resident_memory_bytes", "Memory in use, weights included.", registry=own)
+        memory.set_function(lambda: process.memory_info().rss)
+        Gauge("rabbet_requests_admitted", "Requests that are running or waiting.", registry=own).set_function(admitted)
+
+    def count(self, route: str, status: int) -> None:
+        """`route` must come from a fixed set: each new one is kept for ever."""
+        self._requests.labels(route, str(status)).inc()
+
+    def observe(self, replies: Sequence[Reply]) -> None:
+        """Takes the choices of one request."""
+        if not replies:
+            return
+        total, timings = usage.total(replies), usage.extra(replies)
+        for name, counter in self._tokens.items():
+            counter.inc(getattr(total, name))
+        for key, histogram in self._timings.items():
+            if (seconds := timings.get(key)) is not None:
+                histogram.observe(seconds)
+        for reply in replies:
+            self._replies.labels(reply.finish_reason).inc()
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
