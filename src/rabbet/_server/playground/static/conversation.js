@@ -1,0 +1,69 @@
+// The history, and the turns that add to it. A turn that fails leaves no trace in it.
+
+import { completion } from "./api.js";
+import { byId, element } from "./dom.js";
+import { Reply } from "./reply.js";
+import { checkSettings, hasSchema, requestBody } from "./settings.js";
+
+export class Conversation {
+  pendingCalls = null; // those that wait for their results
+  #messages = [];
+  #running = null;
+  #log = element("div");
+  #onBusy;
+  #onError;
+
+  /** Takes the place of the one before, which keeps its own history and log, and so cannot write to this one's. */
+  constructor({ onBusy, onError }) {
+    this.#onBusy = onBusy;
+    this.#onError = onError;
+    byId("log").replaceChildren(this.#log);
+  }
+
+  get isBusy() {
+    return this.#running !== null;
+  }
+
+  stop() {
+    this.#running?.abort();
+  }
+
+  /** Resolves to whether the message is now part of the history. */
+  async say(text, images) {
+    const bubble = element("article", { className: "user" }, element("h2", { className: "unseen" }, "You"));
+    bubble.append(...images.map(({ name, url }) => element("img", { src: url, alt: name })));
+    if (text) bubble.append(element("p", { className: "text", dir: "auto" }, text));
+    this.#log.append(bubble);
+    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    const kept = await this.#turn([{ role: "user", content: parts.length ? [...parts, { type: "text", text }] : text }]);
+    if (!kept) bubble.remove();
+    return kept;
+  }
+
+  async #turn(added) {
+    const reply = new Reply({ structured: hasSchema() });
+    this.#log.append(reply.node);
+    const { signal } = (this.#running = new AbortController());
+    this.#onBusy(true);
+    let failure = null;
+    try {
+      for await (const chunk of completion(requestBody([...this.#messages, ...added]), signal)) reply.add(chunk);
+    } catch (error) {
+      if (!signal.aborted) failure = error;
+    }
+    reply.finish();
+    const kept = !failure && !(signal.aborted && reply.isEmpty);
+    if (kept) this.#keep(added, reply);
+    else reply.node.remove();
+    this.#running = null;
+    this.#onBusy(false);
+    if (failure) this.#onError(failure);
+    return kept;
+  }
+
+  #keep(added, { message, calls }) {
+    this.#messages.push(...added, message);
+    this.pendingCalls = message.tool_calls ? calls : null;
+    this.pendingCalls?.askForResults((results) => checkSettings() && this.#turn(results));
+  }
+}

@@ -1,0 +1,14 @@
+// The one way that elements are made. Strings become text nodes, so nothing is ever read as markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** Shows a problem above the composer. No text clears it. */
+export function notify(text = "") {
+  byId("notice").textContent = text;
+}

@@ -1,0 +1,82 @@
+// One reply: folds its chunks into a message, and draws them as they come.
+
+import { CallsView } from "./calls.js";
+import { element } from "./dom.js";
+import { figures } from "./figures.js";
+import { ValueView } from "./value.js";
+
+export class Reply {
+  calls = new CallsView();
+  #text = new Text();
+  #reasoning = new Text();
+  #fold = folded("Reasoning", this.#reasoning, { className: "reasoning", hidden: true });
+  #body = element("div", { hidden: true });
+  #verdict = element("span", { className: "tag" });
+  #value = null;
+  #ending = {}; // the finish reason, the usage and the caveats
+
+  constructor({ structured }) {
+    const heading = element("h2", { className: "unseen" }, "Model");
+    this.node = element("article", { className: "reply", ariaBusy: "true" }, heading, this.#fold, this.#body);
+    this.node.append(this.calls.node);
+    if (structured) {
+      this.#value = new ValueView();
+      this.#body.className = "card";
+      this.#body.append(this.#value.node, element("footer", {}, folded("JSON", this.#text), this.#verdict));
+    } else this.#body.append(element("p", { className: "text", dir: "auto" }, this.#text));
+  }
+
+  get isEmpty() {
+    return !this.#text.length && !this.#reasoning.length && !this.calls.calls.length;
+  }
+
+  get message() {
+    const { calls } = this.calls;
+    return {
+      role: "assistant",
+      content: this.#text.data,
+      ...(this.#reasoning.length && { reasoning_content: this.#reasoning.data }),
+      ...(calls.length && { tool_calls: calls }),
+    };
+  }
+
+  add({ choices, usage }) {
+    if (usage) this.#ending.usage = usage;
+    for (const { delta, ...ending } of choices) {
+      if (ending.finish_reason) Object.assign(this.#ending, ending);
+      if (delta.reasoning_content) {
+        this.#reasoning.appendData(delta.reasoning_content);
+        this.#fold.hidden = false;
+      }
+      if (delta.content) {
+        this.#text.appendData(delta.content);
+        this.#value?.add(delta.content);
+        this.#body.hidden = false;
+      }
+      delta.tool_calls?.forEach((call) => this.calls.add(call));
+    }
+  }
+
+  finish() {
+    const { finish_reason: reason, usage, valid, problem, relaxed, closed } = this.#ending;
+    this.#value?.finish();
+    this.calls.finish();
+    if (!reason) this.#remark("Stopped.");
+    else if (reason === "length") this.#remark("Cut off at the token limit.");
+    else if (this.isEmpty) this.#remark("The model wrote nothing.");
+    if (valid === false) this.#remark(`Not valid: ${problem}`, "problem");
+    else if (reason && reason !== "tool_calls") this.#verdict.textContent = "Fits the schema";
+    if (relaxed?.length) this.#remark(`Checked afterwards, not while writing: ${relaxed.join(", ")}`);
+    if (closed?.length) this.#remark(`Filled in, not the model's own answer: ${closed.join(", ")}`);
+    if (usage) this.node.append(figures(usage));
+    this.node.ariaBusy = "false";
+  }
+
+  #remark(text, className = "hint") {
+    this.node.append(element("p", { className }, text));
+  }
+}
+
+function folded(title, text, properties) {
+  return element("details", properties, element("summary", {}, title), element("pre", { dir: "auto" }, text));
+}

@@ -1,0 +1,108 @@
+// The settings panel, and the request that it describes.
+
+import { byId } from "./dom.js";
+
+// By input: the request's field, and how its text becomes JSON. Schemas and tools go as they were typed, since
+// parsing them here would round large numbers and reorder keys.
+const FIELDS = {
+  temperature: { field: "temperature", spell: temperature },
+  limit: { field: "max_completion_tokens", spell: (text) => number(text, /^[1-9]\d*$/, "a whole number, 1 or more") },
+  schema: { field: "response_format", spell: responseFormat },
+  tools: { field: "tools", spell: toolList },
+};
+
+export const hasSchema = () => byId("schema").value.trim() !== "";
+
+/** Marks each setting that is wrong, and goes to the first. */
+export function checkSettings() {
+  const [wrong] = Object.keys(FIELDS).filter((id) => !check(id));
+  if (wrong) goTo(wrong);
+  return !wrong;
+}
+
+export function requestBody(messages) {
+  const system = byId("system").value;
+  const fixed = JSON.stringify({
+    messages: system.trim() ? [{ role: "system", content: system }, ...messages] : messages,
+    stream: true,
+    stream_options: { include_usage: true },
+    ...(hasSchema() && { fallback: "raw" }), // or else a reply that might be retried is held back
+  });
+  return `{${[...Object.keys(FIELDS).flatMap(member), fixed.slice(1, -1)].join(", ")}}`;
+}
+
+/** Shows the server's complaint beside the setting that it names. Gives whether there is one. */
+export function blameSetting({ field, message }) {
+  const id = Object.keys(FIELDS).find((id) => field?.startsWith(FIELDS[id].field));
+  if (id) {
+    mark(id, message);
+    goTo(id);
+  }
+  return Boolean(id);
+}
+
+/** On a narrow screen, the settings take the conversation's place. */
+export function showSettings(shown) {
+  byId("toggle-settings").ariaExpanded = shown;
+  document.body.classList.toggle("setting", shown);
+}
+
+export function fillEditor(id, text) {
+  byId(id).value = byId(`${id}-examples`).value = text;
+  check(id);
+}
+
+export function watchSettings() {
+  byId("toggle-settings").onclick = () => showSettings(!document.body.classList.contains("setting"));
+  for (const id of Object.keys(FIELDS)) {
+    byId(id).onchange = () => check(id);
+    byId(id).oninput = () => byId(id).ariaInvalid === "true" && check(id);
+  }
+}
+
+function member(id) {
+  const text = byId(id).value.trim();
+  return text ? [`"${FIELDS[id].field}": ${FIELDS[id].spell(text)}`] : [];
+}
+
+function check(id) {
+  try {
+    member(id);
+  } catch (error) {
+    mark(id, error instanceof SyntaxError ? `This is not JSON. ${error.message}` : error.message);
+    return false;
+  }
+  mark(id, "");
+  return true;
+}
+
+function mark(id, problem) {
+  byId(`${id}-problem`).textContent = problem;
+  byId(id).ariaInvalid = problem !== "";
+}
+
+function goTo(id) {
+  showSettings(true);
+  byId(id).focus();
+  byId(`${id}-problem`).scrollIntoView({ block: "nearest" });
+}
+
+function number(text, pattern, kind) {
+  if (!pattern.test(text) || !Number.isFinite(Number(text))) throw new Error(`This must be ${kind}.`);
+  return Number(text);
+}
+
+function temperature(text) {
+  return number(text.replace(",", "."), /^(\d+\.?\d*|\.\d+)$/, "a number, 0 or more"); // some keypads have only a comma
+}
+
+function responseFormat(text) {
+  if (!text.startsWith("{")) throw new Error('A schema is a JSON object, such as {"type": "string"}.');
+  JSON.parse(text);
+  return `{"type": "json_schema", "json_schema": {"name": "reply", "schema": ${text}}}`;
+}
+
+function toolList(text) {
+  if (!Array.isArray(JSON.parse(text))) throw new Error("Tools are a JSON list: put them between [ and ].");
+  return text;
+}
