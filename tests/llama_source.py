@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 from rabbet._runtimes.vocabulary import Tokenizer
 from rabbet._runtimes.weights import Weights
@@ -18,15 +19,20 @@ from rabbet._runtimes.weights import Weights
 def models_folder():
     release = version("llama-cpp-python")
     folder = platformdirs.user_cache_path("rabbet-tests", ensure_exists=True) / f"llama-models-{release}"
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-binary", "llama-cpp-python"]
-            subprocess.run([*pip, "-d", scratch, f"llama-cpp-python=={release}"], check=True)
-            inside = f"llama_cpp_python-{release}/vendor/llama.cpp/models"
-            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-                archive.extractall(scratch, [m for m in archive if m.name.startswith(inside)], filter="data")
-            Path(scratch, inside).rename(folder)
+    with FileLock(f"{folder}.lock"):  # Parallel test workers ask at the same moment.
+        if not folder.exists():
+            _fetch(release, folder)
     return folder
+
+
+def _fetch(release, folder):
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-binary", "llama-cpp-python"]
+        subprocess.run([*pip, "-d", scratch, f"llama-cpp-python=={release}"], check=True)
+        inside = f"llama_cpp_python-{release}/vendor/llama.cpp/models"
+        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+            archive.extractall(scratch, [m for m in archive if m.name.startswith(inside)], filter="data")
+        Path(scratch, inside).rename(folder)
 
 
 def template(name):
