@@ -1,11 +1,20 @@
 """`rabbet serve`"""
 
+import math
+import os
+import re
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from rabbet._cli import terminal
 from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._errors import InvalidRequest
+from rabbet._models.names import HubName, parse_name
+from rabbet._server.settings import Settings
+
+_KEY_VARIABLE = "RABBET_API_KEY"
 
 
 @loads_a_model
@@ -13,11 +22,66 @@ def serve(
     loading: Loading,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help=f"The key that clients must send. Default: ${_KEY_VARIABLE}.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="A site whose pages may call the server, or *. Repeatable.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Another name that the server answers to. Repeatable.")
+    ] = None,
+    queue: Annotated[int, typer.Option(min=1, help="Requests running or waiting; more get a 429.")] = Settings.queue,
+    drain: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long replies may go on after SIGTERM or Ctrl-C.")
+    ] = Settings.drain,
+    name: Annotated[str | None, typer.Option(help="The model's name, as clients see it.")] = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
+    from rabbet._server import gate
     from rabbet._server import serve as server
 
+    if not 0 <= drain < math.inf:
+        raise InvalidRequest(f"--drain must be 0 or more seconds, not {drain:g}")
+    settings = Settings(
+        name=_shown_name(name, loading.model),
+        api_key=_key(api_key),
+        origins=tuple(map(gate.read_origin, allow_origin or ())),
+        hosts=tuple(map(gate.read_host, allow_host or ())),
+        queue=queue,
+        drain=drain,
+    )
     with server.listen(host, port) as listener:
-        model = loading.load()
-        terminal.note(f"Serving http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1")
-        server.serve(model, loading.model, listener)
+        settings = replace(settings, loopback=server.is_loopback(listener))
+        if host and ":" not in host and (settings.loopback or settings.hosts):  # the announced URL must work
+            settings = replace(settings, hosts=(*settings.hosts, host))
+        url = f"http://{f'[{host}]' if ':' in host else host or '0.0.0.0'}:{listener.getsockname()[1]}/v1"
+        server.serve(loading.load(), settings, listener, lambda: _announce(url, settings))
+
+
+def _announce(url: str, settings: Settings) -> None:
+    terminal.note(f"Serving {url}")
+    if not settings.loopback and settings.api_key is None:
+        terminal.note(f"Warning: anyone who can reach this port can use the model. Set {_KEY_VARIABLE} or --api-key.")
+
+
+def _key(flag: str | None) -> str | None:
+    """The variable is read here because Typer takes an empty one for none, which would leave the server open."""
+    source, key = ("--api-key", flag) if flag is not None else (_KEY_VARIABLE, os.environ.get(_KEY_VARIABLE))
+    if key == "":
+        raise InvalidRequest(f"{source} is empty: give a key, or leave it out to serve without one")
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise InvalidRequest(f"{source} holds a space, a line ending or a character beyond ASCII, such as a BOM")
+    return key
+
+
+def _shown_name(flag: str | None, model: str) -> str:
+    """Never a local path, which tells clients about this machine."""
+    if flag is not None:
+        if not (flag.strip() and flag.isprintable()):
+            raise InvalidRequest("--name must be one line of text")
+        return flag
+    source = parse_name(model)
+    if isinstance(source, HubName):
+        return str(source)
+    return source.resolve().name if source.is_dir() else source.stem

@@ -79,7 +79,8 @@ def read_host(text: str) -> str:
     """A host name as it is compared."""
     if text == ANY:
         return text
-    found = re.fullmatch(_AUTHORITY, text.lower()) or re.fullmatch(_AUTHORITY, f"[{text.lower()}]")
+    bare_address = text.count(":") > 1 and not text.startswith("[")
+    found = re.fullmatch(_AUTHORITY, (f"[{text}]" if bare_address else text).lower())
     if not found or found["port"]:
         raise InvalidRequest(f"{text!r} is not a host name: write one such as llm.internal, with no scheme or port")
     return _name_in(found)

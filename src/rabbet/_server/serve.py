@@ -1,25 +1,137 @@
-"""Runs the routes on a port."""
+"""Runs the routes on a port, until a signal says to finish."""
 
+import asyncio
+import ipaddress
+import logging
+import os
 import socket
+import traceback
+from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from rabbet._chat.model import Model
-from rabbet._errors import InvalidRequest
+from rabbet._errors import BackendError, InvalidRequest
 from rabbet._server.app import create_app
+from rabbet._server.settings import Settings
+
+_GRACE = 1.0  # seconds for bytes that are on their way: the rest of a request, or a last error
+_IDLE = 75  # seconds: longer than clients keep a connection, so that none is closed just as it is used again
 
 
 def listen(host: str, port: int) -> socket.socket:
     """Apart from `serve`, so that a port in use is reported before a model has taken its time to load."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, TypeError) as error:
         raise InvalidRequest(f"cannot listen on {host} port {port}: {error}") from error
     # Connections inherit this. Without it, each response on a kept-alive one waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
-def serve(model: Model, name: str, listener: socket.socket) -> None:
-    config = uvicorn.Config(create_app(model, name), log_level="critical", timeout_graceful_shutdown=1)
-    uvicorn.Server(config).run([listener])
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+class DrainingServer(uvicorn.Server):
+    """When told to exit, it gives the replies under way `drain` seconds, and then closes the model under them."""
+
+    def __init__(self, config: uvicorn.Config, model: Model, drain: float) -> None:
+        super().__init__(config)
+        self._model = model
+        self._drain = drain
+        self.cut_short = 0
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            os._exit(128 + sig)  # an orderly exit would wait for llama.cpp's batch
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        timers = [asyncio.create_task(self._drop_unfinished_requests()), asyncio.create_task(self._end_late_replies())]
+        try:
+            await super().shutdown(sockets)
+        finally:
+            for timer in timers:
+                timer.cancel()
+
+    async def _drop_unfinished_requests(self) -> None:
+        await asyncio.sleep(_GRACE)
+        for connection in self._connections():
+            if _is_uploading(connection):
+                connection.transport.abort()
+
+    async def _end_late_replies(self) -> None:
+        await asyncio.sleep(self._drain)
+        self.cut_short = sum(map(_is_answering, self._connections()))
+        if self.cut_short:
+            await asyncio.to_thread(self._model.close)
+        await asyncio.sleep(_GRACE)
+        for connection in self._connections():  # clients that have stopped reading
+            connection.transport.abort()
+        self.force_exit = True
+
+    def _connections(self) -> list[H11Protocol]:
+        return [connection for connection in self.server_state.connections if isinstance(connection, H11Protocol)]
+
+
+def _is_uploading(connection: H11Protocol) -> bool:
+    return connection.cycle is not None and connection.cycle.more_body
+
+
+def _is_answering(connection: H11Protocol) -> bool:
+    return connection.cycle is not None and not (connection.cycle.more_body or connection.cycle.response_complete)
+
+
+def new_server(model: Model, settings: Settings) -> DrainingServer:
+    config = uvicorn.Config(
+        create_app(model, settings),
+        http="h11",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_IDLE,
+    )
+    return DrainingServer(config, model, settings.drain)
+
+
+class _Discreet(logging.Formatter):
+    """Says where an error arose, but not what it or another library has to say, which might quote a prompt."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        error = record.exc_info[1] if record.exc_info else None
+        if error is not None:
+            return "rabbet: unexpected " + "caused by ".join(_outlines(error, set())).rstrip()
+        if record.name == "rabbet.server":
+            return f"rabbet: {record.getMessage().rstrip()}"
+        return f"rabbet: {record.name} reported a problem at {record.pathname}:{record.lineno}"
+
+
+def _outlines(error: BaseException, seen: set[int]) -> list[str]:
+    """The type and frames of an error, and of those behind it."""
+    seen.add(id(error))
+    outlines = [f"{type(error).__qualname__}\n{''.join(traceback.format_tb(error.__traceback__))}"]
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for other in (*members, error.__cause__ or error.__context__):
+        if other is not None and id(other) not in seen:
+            outlines += _outlines(other, seen)
+    return outlines
+
+
+def serve(model: Model, settings: Settings, listener: socket.socket, announce: Callable[[], None]) -> None:
+    """Takes over the process: its signals and its log."""
+    log = logging.StreamHandler()
+    log.setFormatter(_Discreet())
+    logging.basicConfig(handlers=[log], level=logging.ERROR, force=True)
+    server = new_server(model, settings)
+    with server.capture_signals(), model:  # signals are caught first, since one may follow the announcement at once
+        announce()
+        server.run([listener])
+    if server.cut_short:
+        raise BackendError(f"the {settings.drain:g} s of --drain ran out; requests cut short: {server.cut_short}")
