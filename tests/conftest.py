@@ -1,14 +1,14 @@
 import os
 
+# llama.cpp's threads spin while they wait for one another, which crawls when two workers share the cores.
+# OpenMP reads this once, so it comes before the imports that load the library.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
 import pytest
 
 import rabbet
 from rabbet._models.resolve import resolve
 from rabbet._runtimes.vocabulary import open_tokenizer
-
-# llama.cpp's threads spin while they wait for one another, which crawls when two workers share the cores.
-# OpenMP reads this once, when the first model loads the library.
-os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 @pytest.fixture(scope="session")
