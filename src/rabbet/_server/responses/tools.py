@@ -1,0 +1,180 @@
+"""Function, custom and namespace tools, as the flat list of functions that a model is shown."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from itertools import chain, count
+
+from rabbet._chat.declarations import checked_name, checked_parameters
+from rabbet._errors import InvalidRequest, SchemaError
+from rabbet._options import check_choice
+from rabbet._schemas.validator import build_validator
+from rabbet._server.errors import Json
+from rabbet._server.limits import MAX_TOOLS
+from rabbet._server.responses.values import objects, optional, refusal, required
+
+CUSTOM_ARGUMENT = "input"  # to the model, a custom tool is a function of this one string
+_MODES = ("auto", "none", "required")
+_OWN_KINDS = ("function", "custom")
+_MAX_JOINED = 120  # leaves a number room within the limit on names
+
+
+@dataclass(frozen=True, kw_only=True)
+class Callee:
+    """A tool under the client's own name for it."""
+
+    name: str
+    namespace: str
+    custom: bool
+    description: str
+    parameters: Json
+    strict: bool = False
+    unenforced: bool = False  # whether it has a grammar that the model is only shown
+
+    @property
+    def label(self) -> str:
+        return f"{self.namespace}.{self.name}" if self.namespace else self.name
+
+
+class Tools:
+    def __init__(self, declarations: Iterable[tuple[Json, str]]) -> None:
+        self.served: list[Json] = []  # the declarations that are not skipped
+        self.skipped: list[str] = []
+        self._callees: dict[tuple[str, str], Callee] = {}
+        self._overviews: dict[str, str] = {}  # by namespace
+        for declaration, where in declarations:
+            self._declare(declaration, where)
+        self._aliases = _aliases(self._callees)
+        self.offered = {self._aliases[key]: callee for key, callee in self._callees.items()}  # by the model's name
+
+    def alias(self, namespace: str, name: str) -> str:
+        """The model's name for a tool, also for one in the history that is no longer declared."""
+        return self._aliases.get((namespace, name)) or _joined(namespace, name)
+
+    def choose(self, choice: object) -> str:
+        """The library's `tool_choice`. A list of allowed tools narrows what is offered."""
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            check_choice("tool_choice.mode", mode := choice.get("mode"), ("auto", "required"))
+            required(choice, "tools", list, "tool_choice")
+            allowed = {name for entry in objects(choice, "tools", "tool_choice") for name in self._allowed(*entry)}
+            self.offered = {alias: callee for alias, callee in self.offered.items() if alias in allowed}
+            choice = mode
+        elif isinstance(choice, dict):
+            if (kind := choice.get("type")) not in _OWN_KINDS:
+                raise refusal("tool_choice", f"can force a function or custom tool only, not {kind!r:.40}")
+            return self._named(choice, "tool_choice")
+        check_choice("tool_choice", choice, _MODES)
+        if choice == "required" and not self.offered:
+            raise refusal("tool_choice", "requires a call, but no function or custom tool can be called")
+        return str(choice)
+
+    def functions(self) -> list[Json]:
+        """A namespace is described once, ahead of its first tool."""
+        overviews, functions = dict(self._overviews), []
+        for alias, callee in self.offered.items():
+            description = _paragraphs(overviews.pop(callee.namespace, ""), callee.description)
+            function = {"name": alias, "description": description, "parameters": callee.parameters}
+            functions.append({"type": "function", "function": function | {"strict": callee.strict}})
+        return functions
+
+    def relaxed(self, reported: Iterable[str]) -> list[str]:
+        """What the library reports, in the client's names, and the grammars that were only shown."""
+        places = [(self.offered[alias], path) for alias, _, path in (entry.partition(": ") for entry in reported)]
+        places += [(callee, "") for callee in self.offered.values() if callee.unenforced]
+        return list(dict.fromkeys(f"{tool.label}: {'/format' if tool.custom else path}" for tool, path in places))
+
+    def _declare(self, declaration: Json, where: str) -> None:
+        if declaration.get("type") == "namespace":
+            namespace = checked_name(declaration.get("name"), f"{where}.name")
+            if description := optional(declaration, "description", str, where):
+                self._overviews[namespace] = f"About the tools of {namespace}: {description}"
+            required(declaration, "tools", list, where)
+            members = [tool for tool, at in objects(declaration, "tools", where) if self._add(tool, at, namespace)]
+            self.served.append(declaration | {"description": description, "tools": members})
+        elif self._add(declaration, where, ""):
+            self.served.append(declaration)
+
+    def _add(self, declaration: Json, where: str, namespace: str) -> bool:
+        if len(self._callees) + len(self.skipped) == MAX_TOOLS:
+            raise InvalidRequest(f"a request takes up to {MAX_TOOLS} tools, with those in namespaces", "tools")
+        if (kind := required(declaration, "type", str, where)) not in _OWN_KINDS:
+            self.skipped.append(f"{where}: {kind:.80}")
+            return False
+        callee = _callee(declaration, where, namespace)
+        if self._callees.setdefault((namespace, callee.name), callee) is not callee:
+            raise InvalidRequest(f"two tools are named {callee.label}", f"{where}.name")
+        return True
+
+    def _allowed(self, entry: Json, where: str) -> list[str]:
+        if (kind := required(entry, "type", str, where)) == "namespace":
+            namespace = required(entry, "name", str, where)
+            if not (members := [alias for alias, tool in self.offered.items() if tool.namespace == namespace]):
+                raise refusal(f"{where}.name", f"is {namespace!r:.140}, but there is no such namespace")
+            return members
+        return [self._named(entry, where)] if kind in _OWN_KINDS else []
+
+    def _named(self, entry: Json, where: str) -> str:
+        """The API's choices have no namespace, so a bare name will do where only one tool bears it."""
+        name, namespace = required(entry, "name", str, where), optional(entry, "namespace", str, where)
+        if alias := self._aliases.get((namespace, name)):
+            return alias
+        found = [alias for alias, tool in self.offered.items() if not namespace and name in (tool.name, tool.label)]
+        if len(found) != 1:
+            cause = "several namespaces have such a tool: add namespace" if found else "there is no such tool"
+            raise refusal(f"{where}.name", f"is {name!r:.140}, but {cause}")
+        return found[0]
+
+
+def _callee(declaration: Json, where: str, namespace: str) -> Callee:
+    name = checked_name(declaration.get("name"), f"{where}.name")
+    description = optional(declaration, "description", str, where)
+    callee = Callee(name=name, namespace=namespace, custom=False, description=description, parameters={})
+    if declaration["type"] == "custom":
+        return _custom(callee, optional(declaration, "format", dict, where), f"{where}.format")
+    parameters = checked_parameters(optional(declaration, "parameters", dict, where), name, f"{where}.parameters")
+    if strict := optional(declaration, "strict", bool, where):
+        try:
+            build_validator(parameters)
+        except SchemaError as error:
+            raise refusal(f"{where}.parameters", f"is refused: {error}") from error
+    return replace(callee, parameters=parameters, strict=strict)
+
+
+def _custom(callee: Callee, form: Json, where: str) -> Callee:
+    check_choice(f"{where}.type", kind := form.get("type", "text"), ("text", "grammar"))
+    text: Json = {"type": "string"}
+    syntax, told = None, f"The tool's whole text goes in the argument {CUSTOM_ARGUMENT}."
+    if kind == "grammar":
+        check_choice(f"{where}.syntax", syntax := form.get("syntax"), ("lark", "regex"))
+        definition = required(form, "definition", str, where)
+        told += f" It must match this {'regex' if syntax == 'regex' else 'Lark grammar'}:\n{definition}"
+        if syntax == "regex":
+            text["pattern"] = f"^(?:{definition.removeprefix('^')})$"
+    parameters = {
+        "type": "object",
+        "properties": {CUSTOM_ARGUMENT: text},
+        "required": [CUSTOM_ARGUMENT],
+        "additionalProperties": False,
+    }
+    description = _paragraphs(callee.description, told)
+    return replace(callee, custom=True, description=description, parameters=parameters, unenforced=syntax == "lark")
+
+
+def _aliases(keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], str]:
+    """Plain tools keep their names, unless `tool_choice` would take one for a mode. Others give way, with a number."""
+    aliases = {key: key[1] for key in keys if not key[0] and key[1] not in _MODES}
+    taken = {*aliases.values(), *_MODES}
+    for key in keys:
+        if key not in aliases:
+            joined = _joined(*key)
+            candidates = chain([joined], (f"{joined}_{number}" for number in count(2)))
+            aliases[key] = next(name for name in candidates if name not in taken)
+            taken.add(aliases[key])
+    return aliases
+
+
+def _joined(namespace: str, name: str) -> str:
+    return f"{namespace.rstrip('_')}__{name}"[-_MAX_JOINED:] if namespace else name
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
