@@ -39,7 +39,8 @@ class Harbour(pydantic.BaseModel):
 class Api:
     def __init__(self, model, url):
         self.model, self.prompts = model, recording_prompts(model)
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        http = openai.DefaultHttpxClient(verify=False)  # there is no TLS here, and loading certificates is slow
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=http)
         self.responses = self.client.responses
 
     def whole(self, **body):
