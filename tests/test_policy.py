@@ -6,13 +6,12 @@ from dataclasses import replace
 import pydantic
 import pytest
 from fakes import recording_prompts
-from fastapi.testclient import TestClient
+from requesting import client_of
 from typer.testing import CliRunner
 
 import rabbet
 from rabbet._cli.app import app
 from rabbet._cli.loading import Loading
-from rabbet._server.app import create_app
 from rabbet.testing import noise, scripted
 
 
@@ -254,7 +253,7 @@ def test_confidence_is_low_where_the_grammar_overruled_the_model():
 def post(replies, schema=COUNT, **fields):
     shape = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}} if schema else {}
     body = {"messages": [{"role": "user", "content": "?"}], **shape, **fields}
-    response = TestClient(create_app(scripted(replies), "fake")).post("/v1/chat/completions", json=body)
+    response = client_of(scripted(replies)).post("/v1/chat/completions", json=body)
     if "event-stream" not in response.headers["content-type"]:
         last = response.json()
         return [choice["message"]["content"] for choice in last.get("choices", ())], last
@@ -269,10 +268,12 @@ def test_the_policy_over_http(stream):
     pieces, last = post(["No.", "Never."], use_grammar=False, max_retries=1, stream=stream)
     assert (pieces, last["error"]["code"], last["error"]["text"]) == ([], "invalid_output", "Never.")
     pieces, last = post(["No."], use_grammar=False, fallback="raw", stream=stream)
-    assert ("".join(pieces), last["valid"]) == ("No.", False) and "not JSON" in last["problem"]
+    [choice] = last["choices"]
+    assert ("".join(pieces), choice["valid"]) == ("No.", False) and "not JSON" in choice["problem"]
     assert "".join(post(["42 socks"], None, regex=r"\d\d", grammar="", stream=stream)[0]) == "42"
     assert "".join(post(["no"], None, grammar='root ::= "yes"', stream=stream)[0]) == "yes"
-    assert post(['"' + "a" * 50], {"type": "string"}, close_on_length=True, max_tokens=9, stream=stream)[1]["closed"]
+    _, last = post(['"' + "a" * 50], {"type": "string"}, close_on_length=True, max_tokens=9, stream=stream)
+    assert last["choices"][0]["closed"]
     assert post([], fallback="never", stream=stream)[1]["error"]["param"] == "fallback"
 
 

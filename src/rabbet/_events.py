@@ -29,6 +29,18 @@ class Usage:
     drafted_tokens: int = 0  # the part of the completion that was guessed ahead and confirmed
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timings:
+    """In seconds. The first two count from when the reply was asked for."""
+
+    first_token: float = 0
+    whole: float = 0
+    compiling: float = 0  # the grammar
+    reading: float = 0  # the prompt
+    writing: float = 0
+    masking: float = 0  # the part of writing that went on the grammar
+
+
 @dataclass(frozen=True, slots=True)
 class Dropped:
     """What the model did not see, because of the chat's overflow policy. It stays in the history."""
@@ -122,6 +134,7 @@ class Finish:
     usage: Usage
     _: KW_ONLY
     dropped: Dropped = field(default_factory=Dropped)
+    _timings: Timings = field(default_factory=Timings, repr=False, compare=False)
     _stopped_short: bool = field(default=False, repr=False)  # a stop string cut a constrained answer
     closed: tuple[str, ...] = ()  # paths of the value that were cut short or filled in, to end it in time
     relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that were not enforced, each as "name: /path"

@@ -13,6 +13,7 @@ from rabbet._messages import Image
 CacheType = Literal["f32", "f16", "q8_0", "q4_0"]
 Overflow = Literal["error", "drop_turns", "slide"]
 Fallback = Literal["retry", "prompt_only", "raw"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 MAX_RETRIES = 100
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
@@ -57,6 +58,7 @@ class SamplingArguments(TypedDict, total=False):
     close_on_length: bool | None
     max_retries: int | None
     fallback: Fallback | None
+    cache_prompt: bool | None
 
 
 class CompleteArguments(SamplingArguments, total=False):
@@ -66,6 +68,7 @@ class CompleteArguments(SamplingArguments, total=False):
 class AnswerArguments(SamplingArguments, total=False):
     include_schema_in_prompt: bool | None
     thinking: bool | int | None
+    reasoning_effort: Effort | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     max_tool_rounds: int | None
@@ -118,8 +121,10 @@ class Options:
     close_on_length: bool = False
     max_retries: int = 3
     fallback: Fallback = "retry"
+    cache_prompt: bool = True  # whether state from earlier requests may be reused
     include_schema_in_prompt: bool = True
     thinking: bool | int | None = None  # a number is a budget of tokens
+    reasoning_effort: Effort | None = None
     tool_choice: str = "auto"  # or "none", "required", or a tool's name
     parallel_tool_calls: bool = True
     max_tool_rounds: int = 8
@@ -136,8 +141,10 @@ class Options:
         check_flag("close_on_length", self.close_on_length)
         check_count("max_retries", self.max_retries, 0, MAX_RETRIES)
         check_choice("fallback", self.fallback, get_args(Fallback))
+        check_flag("cache_prompt", self.cache_prompt)
         check_flag("include_schema_in_prompt", self.include_schema_in_prompt)
         check_count("thinking", None if isinstance(self.thinking, bool) else self.thinking, 0)
+        check_choice("reasoning_effort", self.reasoning_effort, (None, *get_args(Effort)))
         check_flag("parallel_tool_calls", self.parallel_tool_calls)
         check_count("max_tool_rounds", self.max_tool_rounds, 0)
         check_flag("keep_partial", self.keep_partial)

@@ -155,3 +155,24 @@ def test_closing_answers_what_is_under_way_and_refuses_the_rest():
     assert [str(reply.wait().error) for reply in replies] == ["the model is closed"] * 2
     with pytest.raises(BackendError, match="closed"):
         generate(engine, b"c")
+
+
+def test_beside_a_reply_under_way_a_prompt_is_read_in_small_pieces():
+    engine = engine_on(runtime=GatedRuntime, draft_cost=1)
+    reply = start(engine, b"q", max_tokens=5)
+    engine.runtime.arrived.acquire()
+    long = start(engine, b"x" * 200, max_tokens=1)
+    engine.runtime.gate.release(1000)
+    reply.wait(), long.wait()
+    assert max(engine.runtime.batches[:5]) < 16 and engine.runtime.batches[5] == 32
+
+
+def test_single_requests_do_not_pile_up_or_push_a_conversation_out():
+    engine = engine_on(runtime=HashingRuntime)
+    first = [*b"chat", END, 10]
+    second = [*first, *generate(engine, first, max_tokens=3).tokens, END, *b"more", END, 10]
+    generate(engine, second, max_tokens=3)
+    for number in range(300):
+        generate(engine, [*b"job %d" % number, END, 10], max_tokens=1)
+    assert len(engine._cache.idle) < 40
+    assert generate(engine, second, max_tokens=1).usage.cached_tokens == len(second) - 1

@@ -46,6 +46,7 @@ class Capabilities:
     grammar: bool
     images: bool
     logprobs: bool
+    context: int | None = None  # tokens, if that is known
 
 
 class Backend(Protocol):

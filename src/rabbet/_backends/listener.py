@@ -65,6 +65,7 @@ class ReplyListener:
                     finish,
                     reason=reason,
                     usage=usage,
+                    _timings=replace(finish._timings, compiling=self._speech.compiling),
                     _stopped_short=parser.stopped_short,
                     dropped=dropped,
                     relaxed=self._speech.relaxed,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import BinaryIO
 
 from rabbet._backends.backend import Capabilities, Report, Turn
+from rabbet._backends.effort import with_effort
 from rabbet._backends.labels import label_logprobs
 from rabbet._backends.listener import ReplyListener
 from rabbet._backends.mailbox import Mailbox
@@ -26,17 +27,19 @@ class LocalBackend:
     def __init__(
         self, engine: Engine, template: Template | None, see: Sight | None = None, dialect: Dialect | None = None
     ) -> None:
-        self.capabilities = Capabilities(grammar=True, images=see is not None, logprobs=True)
+        context = engine.runtime.capacity.context
+        self.capabilities = Capabilities(grammar=True, images=see is not None, logprobs=True, context=context)
         self._engine = engine
         self._vocabulary = vocabulary = engine.runtime.vocabulary
         self._speaker = Speaker(vocabulary, template, dialect)
-        self._prompter = Prompter(vocabulary, template, engine.runtime.capacity.context, see, self._speaker.briefing)
+        self._prompter = Prompter(vocabulary, template, context, see, self._speaker.briefing)
         memory = ReplyMemory()
         self.remember, self.recall = memory.remember, memory.recall
         # The engine's thread must also end when a model is merely dropped, and before the interpreter does.
         self.close = weakref.finalize(self, engine.close)
 
     def start(self, turn: Turn, mailbox: Mailbox) -> None:
+        turn = with_effort(turn, self._prompter.template)
         vocabulary, options = self._vocabulary, turn.options
         fitted = fit(self._prompter, turn)
         tokens = fitted.prompt.tokens
@@ -60,8 +63,9 @@ class LocalBackend:
             answer=speech.answer,
             boundaries=boundaries(self._prompter, fitted) if self._engine.runtime.capacity.needs_checkpoints else (),
             window_head=fitted.head,
+            reuse=options.cache_prompt,
         )
-        self._encode_pictures(fitted.prompt, mailbox)
+        self._encode_pictures(fitted.prompt, mailbox, reuse=options.cache_prompt)
         mailbox.on_cancel(self._engine.submit(request))
 
     def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
@@ -71,9 +75,10 @@ class LocalBackend:
         return label_logprobs(self._engine, prompt, replies)
 
     def count_tokens(self, turn: Turn) -> int:
-        return len(self._prompter.tokenize(turn).tokens)
+        return len(self._prompter.tokenize(with_effort(turn, self._prompter.template)).tokens)
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
+        turn = with_effort(turn, self._prompter.template)
         if snapshot := self._engine.snapshot(fit(self._prompter, turn).prompt.tokens):
             write_snapshot(file, snapshot, self._engine.runtime.fingerprint)
 
@@ -89,9 +94,9 @@ class LocalBackend:
         last = (self._vocabulary.pieces[token] for token in prompt[-1:] if token >= 0)
         return self._vocabulary.adds_space and any(isinstance(piece, Special) for piece in last)
 
-    def _encode_pictures(self, prompt: Tokenized, mailbox: Mailbox) -> None:
+    def _encode_pictures(self, prompt: Tokenized, mailbox: Mailbox, *, reuse: bool = True) -> None:
         """Here, so that other replies go on meanwhile, and only those that the cache has not read."""
         if prompt.pictures:
-            for token in dict.fromkeys(prompt.tokens[self._engine.cached_length(prompt.tokens) :]):
+            for token in dict.fromkeys(prompt.tokens[self._engine.cached_length(prompt.tokens) if reuse else 0 :]):
                 if token in prompt.pictures and not mailbox.cancelled:
                     prompt.pictures[token].encode()

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
@@ -35,6 +36,7 @@ class Speech:
     relaxed: tuple[str, ...]
     budget: float  # of reasoning tokens
     deadline: float  # the reply's length at which whatever is open must close, to leave room for the answer
+    compiling: float  # seconds
 
 
 class Speaker:
@@ -74,16 +76,19 @@ class Speaker:
         begun, deadline = prefill.encode(errors="replace"), math.inf
         if turn.schema and layout.answers_in_json and turn.options.close_on_length:
             layout, deadline = leave_room(turn.schema, layout, vocabulary, begun, limit)
-        matcher, relaxed = None, tuple[str, ...]()
+        matcher, relaxed, compiling = None, tuple[str, ...](), 0.0
         if layout.tools or layout.answer:
+            began = time.perf_counter()
             grammar = self._grammar(_Keyed.of(layout))
             matcher, relaxed = self._matchers.start(grammar.source), grammar.relaxed
+            compiling = time.perf_counter() - began + (turn.schema._seconds_to_compile if turn.schema else 0)
         if matcher and not matcher.consume(vocabulary.encode(begun)):
             raise InvalidRequest(BAD_PREFILL, "messages")
         stops = turn.options.stop + (() if turn.raw or layout.answer else self._stops)
         parser = Parser(vocabulary, layout, stops, partial(self._judge, layout))
         budget = math.inf if thinking is None or thinking is True else int(thinking)
-        return Speech(parser, matcher, steer(turn, layout, vocabulary, begun, limit), relaxed, budget, deadline)
+        answer = steer(turn, layout, vocabulary, begun, limit)
+        return Speech(parser, matcher, answer, relaxed, budget, deadline, compiling)
 
     def spell_labels(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
         """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""

@@ -37,7 +37,7 @@ class Exchange:
         self._backend = backend
         self._turn = turn
         self._toolbox = toolbox
-        self._rounds = Rounds()
+        self.rounds = Rounds()
         self._fold = Fold()
         self._mailbox = Mailbox()
 
@@ -75,13 +75,13 @@ class Exchange:
             if not attempt.verdict.failed or options.fallback == "raw" or self.ledger.abandoned:
                 break
             self.ledger.discard_answer()
-            self._rounds.discard(attempt.finish)
+            self.rounds.discard(attempt.finish)
             self._fold = earlier
             yield self._policy.retry(attempt.answer, attempt.verdict)
             if not self.irrevocable:  # the reader has discarded the text of earlier rounds too
                 yield from earlier.replay()
         self._policy.accept()
-        self._rounds.end(attempt.finish)
+        self.rounds.end(attempt.finish)
         self.ledger.close_answer()
         yield from self._withheld or ()
         return attempt.finish.reason
@@ -124,7 +124,7 @@ class Exchange:
     def _pass_on(self, written: Sequence[Written], *, last: bool = False) -> Steps[None]:
         events: list[Event] = []
         for each in written:
-            for event in self._rounds.join(each):
+            for event in self.rounds.join(each):
                 self._fold.add(event)
                 events.append(event)
             events += self._attempt.updates(each) if self.reads_values else ()
@@ -158,7 +158,7 @@ class Exchange:
         attempt = self._attempt
         if not self.ledger.complete():
             reason, attempt = "cancelled", Attempt(self._turn, Fold())
-        self._fold.add(finish := self._rounds.finish(reason))
+        self._fold.add(finish := self.rounds.finish(reason))
         whole = self._fold.message()
         self.reply = Reply(
             text=whole.text,
@@ -172,6 +172,7 @@ class Exchange:
             dropped=finish.dropped,
             logprobs=tuple(self._fold.logprobs),
             new_messages=self.ledger.new_messages,
+            _timings=finish._timings,
             _value=attempt.verdict.value,
             _problem=attempt.verdict.problem,
             _failed=attempt.verdict.failed,

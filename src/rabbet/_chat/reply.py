@@ -15,6 +15,7 @@ from rabbet._events import (
     FinishReason,
     Logprob,
     TextDelta,
+    Timings,
     ToolCallEnd,
     ToolResult,
     Usage,
@@ -38,6 +39,7 @@ class Reply(Generic[T]):
     dropped: Dropped = field(repr=False)
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
     new_messages: tuple[Message, ...] = field(default=(), repr=False)  # what this reply added to the chat
+    _timings: Timings = field(default_factory=Timings, repr=False, compare=False)
     _value: T | None = field(default=None, repr=False)
     _problem: str = field(default="", repr=False)
     _failed: bool = field(default=False, repr=False)  # invalid output, which the raw fallback let through

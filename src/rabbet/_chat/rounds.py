@@ -1,12 +1,15 @@
 """Joins the events of several generations into those of one reply."""
 
+import time
 from dataclasses import fields, replace
+from typing import TypeVar
 
 from rabbet._events import (
     ChannelDelta,
     Finish,
     FinishReason,
     TextDelta,
+    Timings,
     ToolCallDelta,
     ToolCallEnd,
     ToolCallStart,
@@ -14,11 +17,15 @@ from rabbet._events import (
     Written,
 )
 
+Figures = TypeVar("Figures", Usage, Timings)
+
 _BREAK = "\n\n"
 
 
 class Rounds:
     def __init__(self) -> None:
+        self.asked_at = time.perf_counter()
+        self._first_token = 0.0
         self._total = Finish("stop", Usage())  # its logprobs are those that no event has carried yet
         self._calls = self._earlier_calls = 0
         self._written: set[str | None] = set()  # channels, and None for the text
@@ -39,21 +46,30 @@ class Rounds:
         return [TextDelta(_BREAK) if channel is None else ChannelDelta(channel, _BREAK), event]
 
     def end(self, finish: Finish) -> None:
-        total = self._total
-        usage = _sum(total.usage, finish.usage)
+        total = self._charged(finish)
         relaxed = tuple(dict.fromkeys(total.relaxed + finish.relaxed))
-        self._total = replace(finish, usage=usage, relaxed=relaxed, logprobs=total.logprobs + finish.logprobs)
+        logprobs = total.logprobs + finish.logprobs
+        self._total = replace(finish, usage=total.usage, _timings=total._timings, relaxed=relaxed, logprobs=logprobs)
         self._earlier_calls, self._break_due, self._kept = self._calls, set(self._written), set(self._written)
 
     def discard(self, finish: Finish) -> None:
         """Takes back a generation that failed, all but what it cost."""
-        self._total = replace(self._total, usage=_sum(self._total.usage, finish.usage), logprobs=())
+        self._total = replace(self._charged(finish), logprobs=())
         self._calls = self._earlier_calls
         self._written, self._break_due = set(self._kept), set(self._kept)
 
     def finish(self, reason: FinishReason) -> Finish:
-        return replace(self._total, reason=reason)
+        timings = replace(self._total._timings, first_token=self._first_token, whole=self._elapsed())
+        return replace(self._total, reason=reason, _timings=timings)
+
+    def _charged(self, finish: Finish) -> Finish:
+        total = self._total
+        self._first_token = self._first_token or max(0, self._elapsed() - finish._timings.writing)
+        return replace(total, usage=add_up(total.usage, finish.usage), _timings=add_up(total._timings, finish._timings))
+
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self.asked_at
 
 
-def _sum(first: Usage, second: Usage) -> Usage:
-    return Usage(**{f.name: getattr(first, f.name) + getattr(second, f.name) for f in fields(Usage)})
+def add_up(first: Figures, second: Figures) -> Figures:
+    return type(first)(**{f.name: getattr(first, f.name) + getattr(second, f.name) for f in fields(first)})

@@ -34,6 +34,10 @@ class Stream(Generic[T]):
         self._exchange.irrevocable = True
         return self._without_values()
 
+    def _time_from(self, moment: float) -> None:
+        """For a caller whose own wait began earlier, by `time.perf_counter`."""
+        self._exchange.rounds.asked_at = moment
+
     def _without_values(self) -> Self:
         self._exchange.reads_values = False
         return self

@@ -8,6 +8,7 @@ that runs out too, it goes back one further.
 
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from rabbet._constraints.guard import Closer, Guard, Objection
 from rabbet._constraints.matcher import Matcher
+from rabbet._constraints.stopwatch import Stopwatch
 from rabbet._errors import InvalidOutput
 from rabbet._events import Usage
 from rabbet._prompt import Piece
@@ -65,6 +67,7 @@ class Course:
         self.lowest = 0  # the fewest that there have been, since the owner last set this
         self.closed: tuple[str, ...] | None = None  # the paths that a close has touched
         self.matcher = matcher
+        self.stopwatch = Stopwatch()  # of the time that the grammar and the guard take
         self._vocabulary = vocabulary
         self._origin = matcher.copy() if matcher and answer else None
         self._answer = answer
@@ -91,32 +94,22 @@ class Course:
             return None
         position = len(self.tokens)
         if not self._mask or self._mask[0] != position:
-            self._mask = position, self.matcher.mask()
+            with self.stopwatch:
+                self._mask = position, self.matcher.mask()
         bans = self._bans.get(position, [])
         self._mask[1][bans if len(bans) < MAX_BANS else slice(None)] = False
         return self._mask[1]
 
     def add(self, token: int, *, chosen: bool) -> bool:
         """False if the token, and perhaps some before it, had to be taken back."""
-        piece, matcher, ends = self._vocabulary.pieces[token], self.matcher, token in self._vocabulary.ends
-        free = chosen and not (
-            self._answer and matcher and isinstance(piece, bytes) and matcher.forced_text().startswith(piece)
-        )
-        if matcher and not ends and not matcher.consume([token]):
-            raise self._dead_end(matcher.error)
-        self.tokens.append(token)
-        verdict = self._judge(piece, last=ends or self.finished)
-        self._steps.append(_Step(None if isinstance(verdict, Objection) else verdict, len(self._text), free))
-        if isinstance(verdict, Objection):
-            self._cause = verdict.message
-            self._object(verdict)
-            return False
-        # Growing earns nothing during a search, or a string whose end is always refused would grow for ever.
-        searching = any(position >= self.settled for position in self._thorough)
-        self._patience += _REWARD * (len(self.tokens) > self._longest and not searching)
-        self._longest = max(self._longest, len(self.tokens))
-        self._settle()
-        return True
+        with self.stopwatch if self.matcher else nullcontext():
+            return self._add(token, chosen=chosen)
+
+    def forced(self) -> list[int]:
+        if not self.matcher:
+            return []
+        with self.stopwatch:
+            return self.matcher.forced()
 
     def back_up(self) -> None:
         """For when no token is left here."""
@@ -137,6 +130,27 @@ class Course:
         self.lowest = min(self.lowest, close.kept)
         self.tokens[close.kept :] = close.tokens
         self.closed, self.settled = close.paths or ("",), len(self.tokens)
+        return True
+
+    def _add(self, token: int, *, chosen: bool) -> bool:
+        piece, matcher, ends = self._vocabulary.pieces[token], self.matcher, token in self._vocabulary.ends
+        free = chosen and not (
+            self._answer and matcher and isinstance(piece, bytes) and matcher.forced_text().startswith(piece)
+        )
+        if matcher and not ends and not matcher.consume([token]):
+            raise self._dead_end(matcher.error)
+        self.tokens.append(token)
+        verdict = self._judge(piece, last=ends or self.finished)
+        self._steps.append(_Step(None if isinstance(verdict, Objection) else verdict, len(self._text), free))
+        if isinstance(verdict, Objection):
+            self._cause = verdict.message
+            self._object(verdict)
+            return False
+        # Growing earns nothing during a search, or a string whose end is always refused would grow for ever.
+        searching = any(position >= self.settled for position in self._thorough)
+        self._patience += _REWARD * (len(self.tokens) > self._longest and not searching)
+        self._longest = max(self._longest, len(self.tokens))
+        self._settle()
         return True
 
     def _judge(self, piece: Piece, *, last: bool) -> Guard | Objection | None:

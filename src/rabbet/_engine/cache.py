@@ -10,6 +10,8 @@ from rabbet._engine.snapshot import Snapshot
 from rabbet._engine.transcript import Transcript, spell_all
 
 MAX_IDLE = 256
+MAX_FLEETING = 32  # of those, short ones that nobody has gone on from. A busy server makes them without end
+_LONG = 512  # tokens of its own
 MAX_CHECKPOINTS = 8  # for each sequence
 
 
@@ -31,7 +33,13 @@ class Entry:
     checkpoints: dict[int, State] = field(default_factory=dict)  # by the number of tokens read
     loans: list[Loan] = field(default_factory=list)
     reply_from: int = 0  # the last turn boundary of the prompt
+    inherited: int = 0  # tokens that it found in the cache
+    continued: bool = False  # whether it is a later turn of a conversation
     mark: object = field(default_factory=object)  # stands for this entry in loans, without keeping its state alive
+
+    @property
+    def fleeting(self) -> bool:
+        return not self.continued and self.read - self.inherited < _LONG
 
     def cells(self) -> list[Loan]:
         return [*self.loans, Loan(self.mark, self.loans[-1].end if self.loans else 0, self.read)]
@@ -86,15 +94,18 @@ class Cache:
         entry = Entry(prompt, slot=next(slot for slot in range(self._capacity.slots) if slot not in taken))
         if source and self._resume(entry, source, match.kept):
             entry.transcript = self.transcribe(source.transcript.tokens[: match.kept] + prompt.tokens[match.covered :])
-            entry.read = match.kept
+            entry.read = entry.inherited = match.kept
+            later_turn = not self._runtime.vocabulary.ends.isdisjoint(prompt.tokens[match.covered :])
+            entry.continued = match.kept == source.read or (later_turn and match.kept >= source.reply_from)
         self.running.append(entry)
         self._trim()
         return entry
 
-    def close(self, entry: Entry) -> None:
+    def close(self, entry: Entry, *, resumes: bool = False) -> None:
         """The entry turns idle. It stays in its slot for now, since the next prompt most often continues it."""
         self.running.remove(entry)
         entry.transcript.truncate(entry.read)
+        entry.continued |= resumes
         self.idle.append(entry)
         if self.running or not entry.read:
             self.park_idle()
@@ -140,7 +151,7 @@ class Cache:
 
     def adopt(self, snapshot: Snapshot) -> None:
         entry = Entry(self.transcribe(snapshot.tokens), len(snapshot.tokens), reply_from=snapshot.reply_from)
-        entry.blocks, entry.checkpoints = snapshot.blocks, snapshot.checkpoints
+        entry.blocks, entry.checkpoints, entry.continued = snapshot.blocks, snapshot.checkpoints, True
         self.idle.append(entry)
         self._trim()
 
@@ -199,7 +210,8 @@ class Cache:
         return True
 
     def _trim(self) -> None:
-        self.idle = [entry for entry in self.idle if entry.read][-MAX_IDLE:]
+        stale = set([entry for entry in self.idle if entry.fleeting and entry.read][:-MAX_FLEETING])
+        self.idle = [entry for entry in self.idle if entry.read and entry not in stale][-MAX_IDLE:]
         for entry in [entry for entry in self.idle if entry.slot is None]:
             if self._saved_bytes() <= self._capacity.parking:
                 break

@@ -41,3 +41,4 @@ class Request:
     answer: Answer | None = None
     boundaries: Sequence[int] = ()  # lengths of the prompt at which a checkpoint would pay
     window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start
+    reuse: bool = True  # whether it may start from state that another request left

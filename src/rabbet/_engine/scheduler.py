@@ -119,8 +119,8 @@ class Engine:
             if len(self._running) == self.runtime.capacity.slots:
                 return
             prompt = sequence.entry.transcript
-            match = self._cache.find(prompt)
-            if self._is_being_read(sequence, match):
+            match = self._cache.find(prompt) if sequence.reuses else Match()
+            if sequence.reuses and self._is_being_read(sequence, match):
                 continue
             promised = sum(other.unread + _HEADROOM for other in self._running)
             if self._running and self._cache.cells_to_open(prompt, match) + promised > self._cache.free_cells():
@@ -170,6 +170,8 @@ class Engine:
         room, outputs = min(capacity.batch, self._cache.free_cells()), capacity.outputs
         batch: dict[Sequence, Feed] = {}
         queue = sorted((s for s in self._running if not s.picture), key=lambda sequence: sequence.unread)
+        if writing := [sequence for sequence in queue if sequence.writing]:  # their readers wait for each whole batch
+            room = min(room, len(queue) + sum(sequence.unread for sequence in writing) + capacity.batch // 4)
         for position, sequence in enumerate(queue, 1):
             behind = len(queue) - position  # each of them is owed one token and one row of logits
             # Guessing uses time that a small batch leaves idle. A full one has none.
@@ -183,7 +185,7 @@ class Engine:
         sequence.suspend(self._cache.transcribe)
         self._running.remove(sequence)
         self._waiting.appendleft(sequence)
-        self._cache.close(entry)
+        self._cache.close(entry, resumes=True)
 
     def _settle(self, sequence: Sequence) -> None:
         entry = sequence.entry

@@ -1,6 +1,7 @@
 """One request on its way through the engine: what it feeds the model next, and how much of that stands."""
 
 import threading
+import time
 from collections.abc import Callable
 from itertools import takewhile
 
@@ -12,7 +13,7 @@ from rabbet._engine.runtime import Feed, Logits, Runtime
 from rabbet._engine.transcript import Transcript
 from rabbet._engine.window import slide
 from rabbet._engine.writer import Writer
-from rabbet._events import Dropped, Finish, Usage
+from rabbet._events import Dropped, Finish, Timings, Usage
 
 
 class Sequence:
@@ -24,12 +25,22 @@ class Sequence:
         self.boundaries: list[int] = []  # where checkpoints are due
         self._runtime = runtime
         self._fed = Feed(0, 0, ())
-        self._started = False
+        self._started_at: float | None = None
+        self._read_at: float | None = None  # when the prompt had been read
         self._prompt_tokens, self._cached, self._slid = len(prompt), 0, 0
 
     @property
     def unread(self) -> int:
         return len(self.entry.transcript) - self.entry.read
+
+    @property
+    def reuses(self) -> bool:
+        """One that had to make room always goes on from where it was."""
+        return self.request.reuse or self._started_at is not None
+
+    @property
+    def writing(self) -> bool:
+        return self._read_at is not None
 
     @property
     def full(self) -> bool:
@@ -56,16 +67,18 @@ class Sequence:
             return
         assert writer.reason
         closed = writer.course.closed if writer.reason == "length" else None
+        dropped = Dropped(tokens=self._slid)
         self.request.listener.finish(
-            Finish(writer.reason, usage, dropped=Dropped(tokens=self._slid), closed=closed or ())
+            Finish(writer.reason, usage, dropped=dropped, closed=closed or (), _timings=self._timings())
         )
 
     def resume(self, entry: Entry) -> None:
         """Takes its place in the cache: at the start, or again after it had to make room."""
         entry.reply_from, self.entry, self.writer.transcript = self.entry.reply_from, entry, entry.transcript
-        if not self._started:
-            self._started = True
+        if self._started_at is None:
+            self._started_at = time.perf_counter()
             self._prompt_tokens, self._cached = len(entry.transcript), entry.read
+            entry.reply_from = self._last_turn() or len(entry.transcript) - 1
             if self._runtime.capacity.needs_checkpoints:
                 self._plan_checkpoints()
         self.writer.shortest = len(entry.transcript)
@@ -108,6 +121,8 @@ class Sequence:
         fed, start, tokens, writer = self._fed, self.entry.read, self.entry.transcript.tokens, self.writer
         logits_after = {start + index + 1: row for index, row in zip(fed.outputs, rows, strict=True)}
         fed_end = start + len(fed.tokens)
+        if rows and self._read_at is None:
+            self._read_at = time.perf_counter()
         right = min(len(tokens), fed_end)
         while right == len(tokens) and (logits := logits_after.pop(right, None)) is not None and not writer.reason:
             writer.shortest, index = right, len(writer.written)
@@ -121,6 +136,12 @@ class Sequence:
             if right > guessed and index < len(writer.written):
                 writer.written[index].drafted = not writer.written[index].forced
         self._keep(right, fed_end)
+
+    def _timings(self) -> Timings:
+        now = time.perf_counter()
+        read_at = self._read_at or now
+        reading = read_at - (self._started_at or now)
+        return Timings(reading=reading, writing=now - read_at, masking=self.writer.course.stopwatch.seconds)
 
     def _keep(self, right: int, held: int) -> None:
         """Of the `held` tokens that the runtime has, keeps the state of those that are right."""
@@ -141,11 +162,14 @@ class Sequence:
             entry.blocks = clip(entry.blocks, entry.read)
         entry.loans = [loan for loan in entry.loans if loan.end <= entry.read]
 
+    def _last_turn(self) -> int:
+        """Where the prompt's last end token leaves off; 0 if it has none."""
+        tokens, ends = self.entry.transcript.tokens, self._runtime.vocabulary.ends
+        return next((length for length in range(len(tokens) - 1, 0, -1) if tokens[length - 1] in ends), 0)
+
     def _plan_checkpoints(self) -> None:
         """Also after the last end token, since templates rewrite what follows it, and for a regenerated reply."""
-        tokens, ends = self.entry.transcript.tokens, self._runtime.vocabulary.ends
-        turns = [index + 1 for index, token in enumerate(tokens[:-1]) if token in ends]
-        self.entry.reply_from = turns[-1] if turns else len(tokens) - 1
+        length = len(self.entry.transcript)
         # The cached part may be split into another number of tokens than the request's.
-        asked = (length + len(tokens) - len(self.request.prompt) for length in self.request.boundaries)
-        self.boundaries = sorted(n for n in {*asked, *turns[-1:], len(tokens) - 1} if 0 < n < len(tokens))
+        asked = (boundary + length - len(self.request.prompt) for boundary in self.request.boundaries)
+        self.boundaries = sorted(n for n in {*asked, self.entry.reply_from, length - 1} if 0 < n < length)

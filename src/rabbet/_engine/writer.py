@@ -131,7 +131,7 @@ class Writer:
     def _dictated(self) -> list[int]:
         tokens, matcher = self._request.listener.dictate(), self.course.matcher
         if matcher and not (tokens and matcher.allows(tokens) == len(tokens)):
-            tokens = matcher.forced()
+            tokens = self.course.forced()
         return tokens[: self._room()]
 
     def _guess(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any, Generic, overload
@@ -56,6 +57,7 @@ class Schema(Generic[T]):
     @overload
     def __init__(self: "Schema[Any]", source: object, /) -> None: ...
     def __init__(self, source: object, /) -> None:
+        began = time.perf_counter()
         self._adapter: pydantic.TypeAdapter[Any] | None = None
         if isinstance(source, str | os.PathLike):
             schema = read_file(source)
@@ -65,6 +67,7 @@ class Schema(Generic[T]):
             schema, self._adapter = _described_class(source) if isinstance(source, type) else describe_type(source)
         self._parts = parts = _cached_parts(json_text(schema))
         self._json, self._root, self._rule, self._inexact = parts.json, parts.root, parts.rule, parts.inexact
+        self._seconds_to_compile = time.perf_counter() - began
 
     @property
     def unenforced(self) -> list[str]:

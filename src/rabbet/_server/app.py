@@ -1,61 +1,76 @@
 """The routes."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from rabbet._chat.model import Model
-from rabbet._chat.stream import Stream
-from rabbet._errors import RabbetError
-from rabbet._events import Retry
-from rabbet._server import responses
-from rabbet._server.requests import read_request
+from rabbet._server import chat, completions, playground, responses, utilities
+from rabbet._server.admission import Admission
+from rabbet._server.endpoint import Endpoint
+from rabbet._server.errors import Json, Refusal, error_response, json_response
+from rabbet._server.gate import Gate
+from rabbet._server.job import Job
+from rabbet._server.metrics import CONTENT_TYPE, Metrics
+from rabbet._server.settings import Settings
 
 
-def create_app(model: Model, name: str) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_app(model: Model, settings: Settings) -> FastAPI:
+    app = FastAPI(openapi_url=None, lifespan=partial(_with_threads, settings.queue))
+    admission = Admission(settings.queue)
+    metrics = Metrics(lambda: admission.held)
+    description = utilities.describe(model, settings.name, int(time.time()))
+
+    for route, read in _readers(model, settings.name).items():
+        endpoint = Endpoint(route, read, admission, metrics, settings.keep_alive)
+        app.routes.append(Route(route, endpoint, methods=["POST"]))
 
     @app.get("/health")
     async def health() -> Response:
-        return _json(200, {"status": "ok"})
+        return json_response({"status": "ok"})
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        try:
-            completion = await asyncio.to_thread(read_request, model, await request.body())
-            async with _cancelled_on_hang_up(request, completion.stream):
-                if completion.streamed:
-                    # Awaited first, so that a bad request gets a status of its own and not an error event.
-                    while isinstance(first := await anext(completion.stream), Retry):
-                        pass
-                    return StreamingResponse(responses.chunks(completion, first, name), media_type="text/event-stream")
-                async for _ in completion.stream:
-                    pass
-            return _json(200, responses.whole(completion, name))
-        except RabbetError as error:
-            return _json(*responses.failure(error))
+    @app.get("/metrics")
+    async def figures() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE)
 
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [description]})
+
+    @app.get("/v1/models/{_:path}")
+    async def any_model() -> Response:
+        return json_response(description)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.url.path:.200}"
+        return error_response(Refusal(error.status_code, message, headers=error.headers))
+
+    app.include_router(playground.router)
+    app.add_middleware(Gate, settings)
     return app
 
 
+def _readers(model: Model, name: str) -> dict[str, Callable[[Json], Json | Job]]:
+    return {
+        "/v1/chat/completions": partial(chat.read, model, name),
+        "/v1/completions": partial(completions.read, model, name),
+        "/v1/responses": partial(responses.read, model, name),
+        "/v1/chat/completions/input_tokens": partial(utilities.counting(chat.count), model),
+        "/v1/responses/input_tokens": partial(utilities.counting(responses.count), model),
+        "/v1/gbnf": partial(utilities.gbnf, model),
+    }
+
+
 @asynccontextmanager
-async def _cancelled_on_hang_up(request: Request, stream: Stream) -> AsyncIterator[None]:
-    async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        stream.cancel()
-
-    watcher = asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        watcher.cancel()
-
-
-def _json(status: int, payload: responses.Json) -> Response:
-    """Escaped to ASCII, since an error may quote a request that is not valid Unicode."""
-    return Response(json.dumps(payload), status, media_type="application/json")
+async def _with_threads(count: int, _: FastAPI) -> AsyncIterator[None]:
+    """A thread for each request that needs one, or a few slow schemas would keep all others waiting."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(count, "rabbet-request"))
+    yield

@@ -37,3 +37,4 @@ class Habits:
     keeps_old_reasoning: bool = False  # after the next user message
     thinking_on: Mapping[str, Any] = field(default_factory=dict)  # the variables that switch it, beside its default
     thinking_off: Mapping[str, Any] = field(default_factory=dict)
+    efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that it knows, the lowest first

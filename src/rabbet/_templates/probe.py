@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from rabbet._errors import TemplateError
 from rabbet._messages import REASONING, Message, Role, ToolCall
+from rabbet._options import Effort
 from rabbet._templates.habits import Habits, ReasoningForm
 from rabbet._templates.sandbox import Sandbox
 from rabbet._templates.shapes import Json, inputs
@@ -64,6 +65,7 @@ def learn(sandbox: Sandbox, variables: Mapping[str, Any]) -> Habits | None:
         return None
     # Each step renders with what those before it learned.
     _learn_switch(probe)
+    _learn_efforts(probe)
     _learn_replies(probe)
     _learn_calls(probe)
     _learn_results(probe)
@@ -218,3 +220,16 @@ def _learn_switch(probe: _Probe) -> None:
             stays = name == "reasoning_effort" and usual != with_off
             probe.note(thinking_on={} if stays else {name: on}, thinking_off={name: off})
             return
+
+
+def _learn_efforts(probe: _Probe) -> None:
+    def render(effort: str) -> str:
+        return probe.render([_ASK], {**probe.habits.thinking_on, "reasoning_effort": effort})
+
+    if "reasoning_effort" not in probe.source:
+        return
+    unknown = render(nonsense := _word(99))
+    if nonsense in unknown:  # it prints any word, and its model was taught the usual three
+        probe.note(efforts=("low", "medium", "high"))
+    else:
+        probe.note(efforts=tuple(effort for effort in get_args(Effort)[1:] if render(effort) not in ("", unknown)))

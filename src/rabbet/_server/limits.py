@@ -1,0 +1,16 @@
+"""What one request may hold. docs/server.md states them."""
+
+from rabbet._errors import InvalidRequest
+
+MAX_BODY = 32 << 20  # bytes
+MAX_NESTING = 128
+MAX_MESSAGES = 10_000
+MAX_IMAGES = 64
+MAX_TOOLS = 512
+MAX_CHOICES = 16
+MAX_STALL = 120  # seconds for which a client may neither send what it owes nor take what it is sent
+
+
+def check_limit(field: str, count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"{field} holds {count} {things}, and the limit is {limit}", field)

@@ -1,0 +1,27 @@
+"""The routes that generate no text."""
+
+from collections.abc import Callable
+
+from rabbet._chat.model import Model
+from rabbet._errors import InvalidRequest, SchemaError
+from rabbet._schemas.schema import Schema
+from rabbet._server.errors import Json, naming
+
+
+def describe(model: Model, name: str, created: int) -> Json:
+    able = model._backend.capabilities
+    meta = {"context": able.context, "images": able.images}
+    return {"id": name, "object": "model", "created": created, "owned_by": "rabbet", "meta": meta}
+
+
+def counting(count: Callable[[Model, Json], int]) -> Callable[[Model, Json], Json]:
+    return lambda model, body: {"object": "response.input_tokens", "input_tokens": count(model, body)}
+
+
+def gbnf(_: Model, body: Json) -> Json:
+    if not isinstance(source := body.get("schema"), dict | bool):
+        raise InvalidRequest("schema must be a JSON Schema", "schema")
+    try:
+        return {"object": "grammar", "grammar": Schema(source).gbnf()}
+    except SchemaError as error:
+        raise naming(error, "schema") from None

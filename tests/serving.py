@@ -1,0 +1,21 @@
+"""The real server, on a thread of the test's own process."""
+
+import threading
+from contextlib import contextmanager
+
+from rabbet._server.serve import listen, new_server
+from rabbet._server.settings import Settings
+
+
+@contextmanager
+def serving(model, **settings):
+    """Gives the server's URL, without /v1."""
+    server = new_server(model, Settings(**{"name": "fake", "drain": 1, **settings}))
+    with listen("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(30)
