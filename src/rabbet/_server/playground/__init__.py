@@ -13,9 +13,7 @@ _MEDIA_TYPES = {
     ".svg": "image/svg+xml",
 }
 _FILES = {
-    file.name: file
-    for file in (files(__name__) / "static").iterdir()
-    if PurePath(file.name).suffix in _MEDIA_TYPES
+    file.name: file for file in (files(__name__) / "static").iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES
 }
 _HEADERS = {
     # Trusted Types with no policy make the browser refuse to parse any string as markup.

@@ -40,7 +40,7 @@ async function request(path, options = {}) {
   });
   const { ok, status } = response;
   if (ok) return response;
-  if (status === 401) throw new ApiError(key ? "That API key was refused." : "This server needs an API key.", { status });
+  if (status === 401) throw new ApiError(key ? "That API key is wrong." : "This server needs an API key.", { status });
   const { error } = await response.json().catch(() => ({})); // a proxy's error need not be JSON
   throw new ApiError(error?.message ?? `The server answered with status ${status}.`, { status, field: error?.param });
 }

@@ -2,7 +2,7 @@
 
 import { byId, element, notify } from "./dom.js";
 
-const MAX_MIB = 32;
+const MAX_MIB = 20; // in base64, not much more fits in a request
 let images = []; // each with a name and a data URL
 let obstacle = "The model is not known yet."; // why no image can be attached
 

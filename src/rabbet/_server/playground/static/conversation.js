@@ -35,7 +35,8 @@ export class Conversation {
     if (text) bubble.append(element("p", { className: "text", dir: "auto" }, text));
     this.#log.append(bubble);
     const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-    const kept = await this.#turn([{ role: "user", content: parts.length ? [...parts, { type: "text", text }] : text }]);
+    const content = parts.length ? [...parts, { type: "text", text }] : text;
+    const kept = await this.#turn([{ role: "user", content }]);
     if (!kept) bubble.remove();
     return kept;
   }

@@ -4,7 +4,7 @@ export const EXAMPLES = [
   {
     editor: "schema",
     title: "Extract a record",
-    message: "Ada Moreau, 36, is a cabinetmaker in Lyon. Write to her at ada@example.com. She speaks French and Italian.",
+    message: "Ada Moreau, 36, is a cabinetmaker in Lyon. Her email is ada@example.com. She speaks French and Italian.",
     text: `{
   "type": "object",
   "properties": {

@@ -4,13 +4,12 @@ import { describeModel, useKey } from "./api.js";
 import { allowImages, attached, setAttached, watchAttachments } from "./attachments.js";
 import { Conversation } from "./conversation.js";
 import { byId, element, notify } from "./dom.js";
-import { EXAMPLES } from "./examples.js";
-import { blameSetting, checkSettings, fillEditor, showSettings, watchSettings } from "./settings.js";
+import { offerExamples } from "./offers.js";
+import { follow, watchScrolling } from "./scrolling.js";
+import { blameSetting, checkSettings, showSettings, watchSettings } from "./settings.js";
 
 const message = byId("message");
-const scroller = byId("scroller");
 let conversation = new Conversation({ onBusy, onError });
-let following = true; // whether the log keeps to its end
 
 async function send() {
   const [text, images] = [message.value, attached()];
@@ -37,7 +36,7 @@ function onBusy(busy) {
   if (busy) {
     notify();
     showSettings(false);
-    following = true;
+    follow();
     if (adrift) byId("stop").focus();
   } else if (adrift || (document.activeElement === message && !message.value)) {
     (conversation.pendingCalls ?? message).focus();
@@ -73,30 +72,6 @@ function startNewChat() {
   message.focus();
 }
 
-function offer(example) {
-  byId(`${example.editor}-examples`).append(new Option(example.title, example.text));
-  const starter = element("button", { type: "button" }, example.title);
-  starter.onclick = () => {
-    // Only another example's text is cleared away, never the user's own.
-    for (const { editor, text } of EXAMPLES) if (byId(editor).value === text) fillEditor(editor, "");
-    fillEditor(example.editor, example.text);
-    if (!message.value || EXAMPLES.some((other) => other.message === message.value)) message.value = example.message;
-    message.focus();
-  };
-  byId("starters").append(starter);
-}
-
-function followLog() {
-  let last = 0;
-  scroller.onscroll = () => {
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
-    following = atEnd || (following && scroller.scrollTop >= last);
-    last = scroller.scrollTop;
-  };
-  scroller.addEventListener("click", ({ target }) => (following &&= !target.closest("summary")));
-  new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight)).observe(byId("log"));
-}
-
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
@@ -117,12 +92,8 @@ document.onkeydown = (event) => {
 };
 byId("stop").onclick = () => conversation.stop();
 byId("new-chat").onclick = startNewChat;
-for (const editor of ["schema", "tools"]) {
-  byId(`${editor}-examples`).onchange = ({ target }) => fillEditor(editor, target.value);
-  byId(editor).addEventListener("input", () => (byId(`${editor}-examples`).value = ""));
-}
-EXAMPLES.forEach(offer);
+offerExamples();
 watchSettings();
 watchAttachments();
-followLog();
+watchScrolling();
 connect();

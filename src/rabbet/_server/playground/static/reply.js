@@ -62,11 +62,11 @@ export class Reply {
     this.#value?.finish();
     this.calls.finish();
     if (!reason) this.#remark("Stopped.");
-    else if (reason === "length") this.#remark("Cut off at the token limit.");
+    else if (reason === "length") this.#remark("Cut off: out of tokens.", this.#value ? "problem" : "hint");
     else if (this.isEmpty) this.#remark("The model wrote nothing.");
     if (valid === false) this.#remark(`Not valid: ${problem}`, "problem");
-    else if (reason && reason !== "tool_calls") this.#verdict.textContent = "Fits the schema";
-    if (relaxed?.length) this.#remark(`Checked afterwards, not while writing: ${relaxed.join(", ")}`);
+    else if (reason === "stop") this.#verdict.textContent = "Fits the schema";
+    if (relaxed?.length) this.#remark(`Not enforced: ${relaxed.join(", ")}`);
     if (closed?.length) this.#remark(`Filled in, not the model's own answer: ${closed.join(", ")}`);
     if (usage) this.node.append(figures(usage));
     this.node.ariaBusy = "false";

@@ -15,7 +15,7 @@ export const hasSchema = () => byId("schema").value.trim() !== "";
 
 /** Marks each setting that is wrong, and goes to the first. */
 export function checkSettings() {
-  const [wrong] = Object.keys(FIELDS).filter((id) => !check(id));
+  const [wrong] = Object.keys(FIELDS).filter((id) => !checkSetting(id));
   if (wrong) goTo(wrong);
   return !wrong;
 }
@@ -47,16 +47,11 @@ export function showSettings(shown) {
   document.body.classList.toggle("setting", shown);
 }
 
-export function fillEditor(id, text) {
-  byId(id).value = byId(`${id}-examples`).value = text;
-  check(id);
-}
-
 export function watchSettings() {
   byId("toggle-settings").onclick = () => showSettings(!document.body.classList.contains("setting"));
   for (const id of Object.keys(FIELDS)) {
-    byId(id).onchange = () => check(id);
-    byId(id).oninput = () => byId(id).ariaInvalid === "true" && check(id);
+    byId(id).onchange = () => checkSetting(id);
+    byId(id).oninput = () => byId(id).ariaInvalid === "true" && checkSetting(id);
   }
 }
 
@@ -65,7 +60,7 @@ function member(id) {
   return text ? [`"${FIELDS[id].field}": ${FIELDS[id].spell(text)}`] : [];
 }
 
-function check(id) {
+export function checkSetting(id) {
   try {
     member(id);
   } catch (error) {
