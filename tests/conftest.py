@@ -1,14 +1,18 @@
 import os
+import signal
 
 # llama.cpp's threads spin while they wait for one another, which crawls when two workers share the cores.
 # OpenMP reads this once, so it comes before the imports that load the library.
-os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 import pytest
 
 import rabbet
 from rabbet._models.resolve import resolve
 from rabbet._runtimes.vocabulary import open_tokenizer
+
+# A run in the background starts with Ctrl-C ignored, and would pass that on to the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

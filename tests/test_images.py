@@ -227,6 +227,7 @@ def test_a_cut_image_leaves_the_chat_as_it_was(smolvlm):
     assert chat.messages == []
 
 
+@pytest.mark.usefixtures("smolvlm")  # A first download would write to standard error.
 def test_the_command_line_names_a_colour_under_a_schema(tmp_path):
     (tmp_path / "shape.png").write_bytes(square("yellow"))
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
