@@ -44,7 +44,7 @@ function onBusy(busy) {
 }
 
 function onError(error) {
-  notify(blameSetting(error) ? "The server refused a setting, so nothing was sent to the model." : error.message);
+  notify(blameSetting(error) ? "The server refused a setting. Correct it and try again." : error.message);
   if (error.status === 401) {
     byId("key-form").hidden = false;
     byId("key").focus();
