@@ -25,13 +25,13 @@ CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 SOAK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "soak"))
 
-# The real command, on a model that takes minutes over a reply until a line on standard input hurries it.
+# The real command, on a model that dawdles over a reply until a line on standard input hurries it.
 PROGRAM = """
 import itertools, os, threading
 import rabbet, rabbet.testing
 from rabbet._cli.main import main
 
-model, hurry = rabbet.testing.scripted(itertools.repeat("la" * 500)), threading.Event()
+model, hurry = rabbet.testing.scripted(itertools.repeat("la" * 150)), threading.Event()
 runtime = model._backend._engine.runtime
 runtime.decode = lambda feeds, decode=runtime.decode: (hurry.wait(0.2), decode(feeds))[1]
 threading.Thread(target=lambda: (os.read(0, 1), hurry.set()), daemon=True).start()
@@ -93,8 +93,8 @@ def test_a_signal_lets_replies_finish_and_admits_no_more(sent):
         server.send_signal(sent)
         wait_for(lambda: refuses(client))
         server.stdin.close()
-        assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events(lines)) == "la" * 500
-        assert whole.result().json()["choices"][0]["message"]["content"] == "la" * 500
+        assert "".join(event["choices"][0]["delta"].get("content") or "" for event in events(lines)) == "la" * 150
+        assert whole.result().json()["choices"][0]["message"]["content"] == "la" * 150
         assert (server.wait(60), server.stderr.read()) == (0, "")
 
 
