@@ -196,3 +196,12 @@ def test_whatever_a_type_s_grammar_allows_the_type_takes(kind):
 )
 def test_a_type_s_own_spellings_can_be_written(kind, text):
     assert rabbet.Schema(kind).accepts(text)
+
+
+def test_titles_that_only_repeat_their_key_are_not_shown():
+    properties = {
+        "full_name": {"title": "Full Name", "type": "string"},
+        "title": {"title": "Job", "const": {"a": {"title": "A"}}},
+    }
+    shown = rabbet.Schema({"properties": properties})._instruction()
+    assert "Full Name" not in shown and '"title": {"title": "Job", "const": {"a": {"title": "A"}}}' in shown

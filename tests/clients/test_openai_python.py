@@ -110,4 +110,4 @@ def test_a_real_model_on_both_routes(connect, model):
     completion = client.chat.completions.parse(model=name, messages=ASK, response_format=Contact, temperature=0)
     with client.responses.stream(model=name, input=ASK, text_format=Contact, temperature=0) as stream:
         contacts = [completion.choices[0].message.parsed, stream.get_final_response().output_parsed]
-    assert [(contact.age, contact.city) for contact in contacts] == [(36, "Lyon")] * 2
+    assert [(contact.name, contact.age, contact.city) for contact in contacts] == [("Ada Moreau", 36, "Lyon")] * 2

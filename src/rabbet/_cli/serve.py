@@ -40,6 +40,7 @@ def serve(
     """Serve a model through OpenAI's API."""
     from rabbet._server import gate
     from rabbet._server import serve as server
+    from rabbet._server.heap import keep_heap_small
 
     if not 0 <= drain < math.inf:
         raise InvalidRequest(f"--drain must be 0 or more seconds, not {drain:g}")
@@ -51,6 +52,7 @@ def serve(
         queue=queue,
         drain=drain,
     )
+    keep_heap_small()
     with server.listen(host, port) as listener:
         settings = replace(settings, loopback=server.is_loopback(listener))
         if host and ":" not in host and (settings.loopback or settings.hosts):  # the announced URL must work

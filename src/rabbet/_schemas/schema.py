@@ -23,6 +23,8 @@ from rabbet._schemas.validator import checked_schema, graph_validator, json_text
 
 T = TypeVar("T", default=Any)
 
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+
 
 class _Parts:
     """All that follows from a schema's JSON. What only some replies need is made when it is first used."""
@@ -102,7 +104,8 @@ class Schema(Generic[T]):
         return self._parts.closers.start()
 
     def _instruction(self) -> str:
-        return f"Answer with JSON that follows this schema:\n{json.dumps(self._json, ensure_ascii=False)}\n\n"
+        shown = json.dumps(_without_echoes(self._json), ensure_ascii=False)
+        return f"Answer with JSON that follows this schema:\n{shown}\n\n"
 
     def _parse(self, text: str) -> T:
         """The value that `text` holds, of the schema's own type if it has one."""
@@ -121,6 +124,20 @@ class Schema(Generic[T]):
 
 def as_schema(source: object) -> Schema[Any] | None:
     return source if source is None or isinstance(source, Schema) else Schema(source)
+
+
+def _without_echoes(part: Any, key: str = "") -> Any:
+    """Pydantic titles the property `full_name` "Full Name", and small models take that for its value."""
+    if isinstance(part, list):
+        return [_without_echoes(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    echo = ("title", key.title().replace("_", " ")) if key else None
+    return {
+        name: value if name in _DATA_KEYWORDS and key != "properties" else _without_echoes(value, name)
+        for name, value in part.items()
+        if (name, value) != echo
+    }
 
 
 def _misfit(path: str, cause: str, text: str) -> InvalidOutput:
