@@ -81,6 +81,11 @@ def chain(length):
     return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": TEXT}}
 
 
+def doubling(length):
+    links = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": TEXT}}
+
+
 @pytest.mark.parametrize(
     ("schema", "cause", "path"),
     [
@@ -88,6 +93,7 @@ def chain(length):
         ({"not": {"$ref": "other.json#/a"}}, "never fetched", "/not/$ref"),
         ({"anyOf": [{"$ref": "#"}]}, "without end", ""),
         (chain(5000), "chain", f"/$defs/d{MAX_CHAIN - 1}"),
+        (doubling(30), "100,000 subschemas to one value", "/$defs/d15"),
         ({"properties": {"a": 3}}, "not a schema", "/properties/a"),
         ({"items": [{"minLength": -1}]}, "not a count", "/items/0/minLength"),
         ({"patternProperties": {"(": {}}}, "not a regex", "/patternProperties/("),

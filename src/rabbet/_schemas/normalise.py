@@ -108,6 +108,7 @@ class _Reader:
         lengths: dict[Node, int] = {}
         for node in self._nodes.values():
             _chain_length(node, (), lengths)
+        _check_fan_out(lengths)
         return root
 
     def _node(self, place: Place, scope: _Scope) -> Node:
@@ -249,6 +250,16 @@ def _chain_length(node: Node, above: tuple[Node, ...], lengths: dict[Node, int])
     if len(above) + lengths.get(node, 1) > MAX_CHAIN:
         raise SchemaError(f"more than {MAX_CHAIN} references and subschemas form a chain at {node.path}", node.path)
     return lengths[node]
+
+
+def _check_fan_out(nodes: Iterable[Node]) -> None:
+    """The validator follows a reference each time that it is met, and nothing interrupts it. Parts come first."""
+    applied: dict[Node, int] = {}
+    for node in nodes:
+        applied[node] = 1 + sum(applied[part] for part in in_place(node))
+        if applied[node] > MAX_NODES:
+            cause = f"references apply more than {MAX_NODES:,} subschemas to one value"
+            raise SchemaError(f"{cause} at {node.path or '/'}", node.path)
 
 
 def _malformed(path: str, value: Any, expected: str) -> SchemaError:
