@@ -88,6 +88,12 @@ class Message:
     def reasoning(self) -> str:
         return self.channels.get(REASONING, "")
 
+    @cached_property
+    def _gist(self) -> bytes:
+        """A digest that is blind to what clients change in a history that they send back."""
+        names, images = [call.name for call in self.tool_calls], [image._digest for image in self.images]
+        return hashlib.sha256(ascii((self.role, self.text.strip(), names, images)).encode()).digest()
+
     @property
     def _parts(self) -> tuple[Part, ...]:
         return (self.content,) if isinstance(self.content, str) else self.content

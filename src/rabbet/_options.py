@@ -198,6 +198,16 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise InvalidRequest(f"{name} must be one of {listed}, not {value!r:.40}", name)
 
 
+def nests_deeper(value: object, limit: int) -> bool:
+    """For JSON data, whose outermost object or list is the first level."""
+    level: list[Any] = [[value]]
+    for _ in range(limit + 1):
+        members = (holder.values() if isinstance(holder, dict) else holder for holder in level)
+        if not (level := [member for each in members for member in each if isinstance(member, dict | list)]):
+            return False
+    return True
+
+
 def _stop_strings(stop: object) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, Sequence) or not all(isinstance(text, str) and text for text in stops):

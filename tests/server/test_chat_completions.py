@@ -15,6 +15,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from PIL import Image
 from requesting import CALL, HELLO, THINKER, TIDE, chunks, client_of, deltas, post, post_to
 
+from rabbet._chat.openai import MAX_ARGUMENT_DEPTH
 from rabbet._server import limits
 from rabbet.testing import noise, scripted
 
@@ -254,6 +255,49 @@ def data_url():
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+def calling(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": arguments}}
+    return [
+        *HELLO,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Low"},
+    ]
+
+
+def nested(depth):
+    return '{"a":' * depth + "1" + "}" * depth
+
+
+def test_the_deepest_arguments_allowed_reach_the_prompt():
+    model = scripted(["Low."], context=8192)
+    prompts = recording_prompts(model)
+    assert post_to(model, messages=calling(nested(MAX_ARGUMENT_DEPTH)), tools=[TIDE]).is_success
+    assert prompts[0].count('"a"') == MAX_ARGUMENT_DEPTH
+
+
+def test_the_model_is_shown_a_format_s_description():
+    model = scripted(["true"])
+    prompts = recording_prompts(model)
+    form = {"name": "open", "description": "Whether the lock is open.", "schema": {"type": "boolean"}}
+    assert post_to(model, response_format={"type": "json_schema", "json_schema": form}).is_success
+    assert form["description"] in prompts[0]
+
+
+def test_tools_that_are_far_too_long_are_refused_by_an_estimate():
+    tool = {"type": "function", "function": {"name": "tide", "description": "x" * (2 << 20)}}
+    assert "the prompt has about" in post([], tools=[tool]).json()["error"]["message"]
+
+
+def test_a_body_may_begin_with_a_byte_order_mark():
+    content = json.dumps({"messages": HELLO}).encode("utf-8-sig")
+    response = client_of(scripted(["Hi."])).post("/v1/chat/completions", content=content)
+    assert response.json()["choices"][0]["message"]["content"] == "Hi."
+
+
+def test_health_answers_probes_that_send_head():
+    assert client_of(noise()).head("/health").status_code == 200
+
+
 BAD_TOOL = {"type": "function", "function": {"name": "ship", "strict": True, "parameters": {"pattern": "(["}}}
 
 
@@ -287,7 +331,11 @@ BAD_TOOL = {"type": "function", "function": {"name": "ship", "strict": True, "pa
         ({"n": limits.MAX_CHOICES + 1}, "n"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"channels": [{"name": "plan"}]}, "channels"),
-        ({"stream_options": {"include_usage": "yes"}}, "include_usage"),
+        ({"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
+        ({"messages": calling("{}")[:-1]}, "messages"),
+        ({"messages": calling(nested(MAX_ARGUMENT_DEPTH + 1))}, "messages[1].tool_calls[0].function.arguments"),
+        ({"regex": "a\ud800"}, "regex"),
+        ({"response_format": {"type": "json_object", "schema": {}, "description": 5}}, "response_format"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"regex": "(["}, "regex"),
         ({"grammar": "root ::= ("}, "grammar"),
@@ -296,7 +344,8 @@ BAD_TOOL = {"type": "function", "function": {"name": "ship", "strict": True, "pa
     ],
 )
 def test_a_bad_request_is_a_400_that_names_the_field(body, field, stream):
-    response = post([], stream=stream, **body)
+    content = json.dumps({"messages": HELLO, "stream": stream, **body})
+    response = client_of(scripted([], context=2048)).post("/v1/chat/completions", content=content)
     assert (response.status_code, response.json()["error"]["param"]) == (400, field)
 
 
@@ -310,8 +359,9 @@ def test_a_bad_request_is_a_400_that_names_the_field(body, field, stream):
         (b"[" * 100_000, 400, "nested"),
         (b" " * (limits.MAX_BODY + 1), 413, "32 MiB"),
         (iter([b" " * limits.MAX_BODY, b" "]), 413, "32 MiB"),
+        (b'{"a": [' + b"[]," * (limits.MAX_MARKS // 2) + b"[]]}", 413, "commas"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_body_is_refused(content, status, cause):
     response = client_of(noise()).post("/v1/chat/completions", content=content)

@@ -15,7 +15,7 @@ from requesting import CALL, HELLO, TIDE
 from serving import serving
 
 from rabbet._schemas import compiler
-from rabbet._server import endpoint
+from rabbet._server import chat, endpoint
 from rabbet.testing import noise, scripted
 
 ROUTE = "/v1/chat/completions"
@@ -175,6 +175,17 @@ def test_slow_schemas_stall_nobody_else(monkeypatch):
         assert ask(url, max_tokens=3).is_success and not any(each.done() for each in slow)
         done.set()
         assert all(each.result().is_success for each in slow)
+
+
+def test_a_response_that_is_slow_to_spell_stalls_nobody_else(monkeypatch):
+    spelling, done = threading.Event(), threading.Event()
+    monkeypatch.setattr(chat, "logprob_entries", lambda _: (spelling.set(), done.wait(30), [])[-1])
+    with serving(noise()) as url, ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(ask, url, logprobs=True, max_tokens=3)
+        assert spelling.wait(30)
+        assert ask(url, max_tokens=3).is_success and not slow.done()
+        done.set()
+        assert slow.result().is_success
 
 
 def test_a_reader_who_stalls_holds_up_nobody_and_loses_the_place(monkeypatch):

@@ -70,11 +70,10 @@ class ReplyMemory:
 
 
 def _keys(messages: Sequence[Message]) -> Iterator[bytes]:
-    """A digest of the conversation up to each message, blind to what clients change."""
+    """A digest of the conversation up to each message."""
     digest = hashlib.sha256()
     for message in messages:
-        names, images = [call.name for call in message.tool_calls], [image._digest for image in message.images]
-        digest.update(ascii((message.role, message.text.strip(), names, images)).encode())
+        digest.update(message._gist)
         yield digest.digest()
 
 

@@ -46,8 +46,7 @@ class Prompter:
         self._cells: dict[bytes, int] = {}  # by image, so that one which has been dropped is not prepared again
 
     def tokenize(self, turn: Turn) -> Tokenized:
-        size = len(turn.raw.text) if turn.raw else sum(len(_all_text(message)) for message in turn.messages)
-        if size > self.max_characters:
+        if (size := _characters(turn)) > self.max_characters:
             raise ContextOverflow(size // _CHARACTERS_PER_TOKEN, self.context, estimated=True)
         images = [image for message in turn.messages for image in message.images]
         for count, cells in enumerate(accumulate(map(self._cells_of, images)), 1):
@@ -116,6 +115,14 @@ def _briefed(messages: tuple[Message, ...], briefing: str) -> tuple[Message, ...
     if first.role in ("system", "developer") and isinstance(first.content, str):
         return (replace(first, content=f"{first.content}\n\n{briefing}"), *messages[1:])
     return (Message("system", briefing), *messages)
+
+
+def _characters(turn: Turn) -> int:
+    """About how much the prompt is made from."""
+    if turn.raw:
+        return len(turn.raw.text)
+    said = sum(len(_all_text(each)) + len(each.name or "") + len(each.tool_call_id or "") for each in turn.messages)
+    return said + sum(len(tool.description) + len(str(tool.parameters)) for tool in turn.tools)
 
 
 def _all_text(message: Message) -> str:

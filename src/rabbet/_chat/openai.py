@@ -8,7 +8,9 @@ from typing import Any, get_args
 from rabbet._errors import InvalidRequest
 from rabbet._images import from_data_url, to_data_url
 from rabbet._messages import REASONING, Image, Message, Part, Role, ToolCall
-from rabbet._options import check_choice
+from rabbet._options import check_choice, nests_deeper
+
+MAX_ARGUMENT_DEPTH = 256  # templates recurse through arguments
 
 
 def from_openai(messages: Iterable[Mapping[str, Any] | Message]) -> list[Message]:
@@ -93,17 +95,19 @@ def _image(url: str, detail: Any, where: str) -> Image:
 def _call(call: object, where: str) -> ToolCall:
     match call:
         case {"id": str(call_id), "function": {"name": str(name), **rest}}:
-            return ToolCall(call_id, name, _arguments(rest.get("arguments"), f"{where}.function.arguments"))
+            return ToolCall(call_id, name, read_arguments(rest.get("arguments"), f"{where}.function.arguments"))
     raise InvalidRequest(f"{where} must have an id and a function with a name", where)
 
 
-def _arguments(arguments: object, where: str) -> dict[str, Any]:
+def read_arguments(arguments: object, where: str) -> dict[str, Any]:
     try:
         parsed = json.loads(arguments or "{}") if isinstance(arguments, str | None) else deepcopy(arguments)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{where} is not JSON: {error}", where) from error
     if not isinstance(parsed, dict):
         raise InvalidRequest(f"{where} must hold a JSON object", where)
+    if nests_deeper(parsed, MAX_ARGUMENT_DEPTH):
+        raise InvalidRequest(f"{where} is nested more than {MAX_ARGUMENT_DEPTH} deep", where)
     return parsed
 
 

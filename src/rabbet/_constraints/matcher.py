@@ -93,7 +93,10 @@ BYTES = Matchers(Vocabulary([*(bytes([byte]) for byte in range(256)), _END], lis
 
 def lark_regex(regex: str) -> str | None:
     """An ECMA regex as a literal for a grammar; None if llguidance cannot match it."""
-    literal = f"/{regex_to_lark(regex, 'dw')}/"
+    try:
+        literal = f"/{regex_to_lark(regex, 'dw')}/"
+    except UnicodeEncodeError:  # half of a surrogate pair
+        return None
     return None if LLMatcher.validate_grammar(f"start: {literal}") else literal
 
 

@@ -32,7 +32,7 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
         endpoint = Endpoint(route, read, admission, metrics, settings.keep_alive)
         app.routes.append(Route(route, endpoint, methods=["POST"]))
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return json_response({"status": "ok"})
 

@@ -1,13 +1,13 @@
 """Reads a request's JSON, within the limits."""
 
 import json
-from typing import Any
 
 from fastapi import Request
 
 from rabbet._errors import InvalidRequest
+from rabbet._options import nests_deeper
 from rabbet._server.errors import Json, Refusal
-from rabbet._server.limits import MAX_BODY, MAX_NESTING
+from rabbet._server.limits import MAX_BODY, MAX_MARKS, MAX_NESTING
 
 
 async def receive_body(request: Request) -> bytes:
@@ -24,6 +24,10 @@ async def receive_body(request: Request) -> bytes:
 
 def parse_body(raw: bytes) -> Json:
     """Without its nulls, which clients send for whatever is not set."""
+    # Counted first, since the parser keeps every other thread waiting while it builds the values.
+    if sum(map(raw.count, b",[{")) > MAX_MARKS:
+        message = f"the body holds more than {MAX_MARKS:,} commas and opening brackets"
+        raise Refusal(413, message, code="request_too_large")
     too_deep = InvalidRequest(f"the body is nested more than {MAX_NESTING} deep")
     try:
         body = json.loads(raw, parse_constant=_refuse_constant)
@@ -33,7 +37,7 @@ def parse_body(raw: bytes) -> Json:
         raise InvalidRequest(f"the body is not JSON: {error}") from error
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a JSON object")
-    if _is_too_deep(body):
+    if nests_deeper(body, MAX_NESTING):
         raise too_deep
     return without_nulls(body)
 
@@ -44,11 +48,3 @@ def without_nulls(fields: Json) -> Json:
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
-
-
-def _is_too_deep(body: Json) -> bool:
-    level: list[Any] = [body]
-    for _ in range(MAX_NESTING):
-        members = (holder.values() if isinstance(holder, dict) else holder for holder in level)
-        level = [member for each in members for member in each if isinstance(member, dict | list)]
-    return bool(level)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
-from rabbet._errors import InvalidRequest, RabbetError
+from rabbet._errors import InvalidRequest
 from rabbet._events import ChannelDelta, Event, Finish, Logprob, TextDelta, ToolCallDelta, ToolCallStart, Written
 from rabbet._messages import REASONING
 from rabbet._options import MAX_TOP_LOGPROBS, check_count
@@ -14,7 +14,7 @@ from rabbet._server.choices import Choices
 from rabbet._server.errors import Json
 from rabbet._server.fields import (
     answer_options,
-    blame,
+    blaming,
     choices_of,
     flag,
     open_chat,
@@ -39,16 +39,15 @@ _UNSUPPORTED: dict[str, Sequence[object]] = {
 
 def read(model: Model, name: str, body: Json) -> Job:
     chat, options = _prepare(model, body)
-    streams = [chat.fork().stream(**choice) for choice in choices_of(body, options)]
+    with blaming(body, "messages"):
+        streams = [chat.fork().stream(**choice) for choice in choices_of(body, options)]
     return Choices(streams, _Messages(reports_logprobs=flag(body, "logprobs")), name, body)
 
 
 def count(model: Model, body: Json) -> int:
     chat, options = _prepare(model, body)
-    try:
+    with blaming(body, "messages"):
         return int(chat.count_tokens(**options))
-    except RabbetError as error:
-        raise blame(error, body, "messages") from None
 
 
 def _prepare(model: Model, body: Json) -> tuple[Chat, Json]:

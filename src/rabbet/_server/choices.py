@@ -10,6 +10,7 @@ from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
 from rabbet._errors import InvalidRequest, RabbetError
 from rabbet._events import Event, Finish
+from rabbet._options import check_flag
 from rabbet._server.body import without_nulls
 from rabbet._server.errors import Json, failure
 from rabbet._server.fields import blame, flag
@@ -47,7 +48,8 @@ class Choices:
         self.streamed = flag(self.body, "stream")
         if not isinstance(options := self.body.get("stream_options", {}), dict):
             raise InvalidRequest("stream_options must be an object", "stream_options")
-        self._reports_usage = flag(without_nulls(options), "include_usage")
+        self._reports_usage = without_nulls(options).get("include_usage", False)
+        check_flag("stream_options.include_usage", self._reports_usage)
 
     def whole(self) -> Json:
         replies = [stream.reply for stream in self.streams]

@@ -42,7 +42,7 @@ class Delivery:
         if job.streamed:
             await self._write(job.closing(), last=True)
         else:
-            response = json_response(job.whole())
+            response = await asyncio.to_thread(lambda: json_response(job.whole()))  # logprobs can run to many MB
             await self._start(response.raw_headers)
             await self._send({"type": "http.response.body", "body": response.body})
 
@@ -89,6 +89,7 @@ class Delivery:
         if (body := "".join(frames).encode()) or last:
             await self._send({"type": "http.response.body", "body": body, "more_body": not last})
             self._last_sent = time.monotonic()
+            await asyncio.sleep(0)  # a reply that was held back comes all at once, and others must get their turns
 
 
 async def _read(job: Job, index: int, arrivals: Arrivals) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
@@ -53,7 +54,8 @@ class Endpoint:
             if not isinstance(error, RabbetError):
                 _logger.exception("a request failed")
             status = (response := error_response(error)).status_code
-            await (delivery.fail(error) if delivery.status else response(scope, receive, send))
+            with suppress(ClientDisconnect):
+                await (delivery.fail(error) if delivery.status else response(scope, receive, send))
         self.metrics.count(self.route, status)
 
     async def _deliver(self, job: Job, delivery: Delivery, received: float) -> None:

@@ -1,10 +1,12 @@
 """The request fields that the generating routes share, as the library's arguments."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
+from rabbet._chat.setup import MAX_CHANNELS
 from rabbet._errors import BackendError, InvalidOutput, InvalidRequest, RabbetError, SchemaError
 from rabbet._messages import Channel
 from rabbet._options import SamplingArguments, check_count, check_flag
@@ -65,10 +67,10 @@ def schema_of(form: object, field: str) -> Schema | None:
     match form:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as source}}:
-            return _compiled(source, field)
-        case {"type": "json_schema" | "json_object", "schema": dict() | bool() as source}:
-            return _compiled(source, field)
+        case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as source, **rest}}:
+            return _compiled(_described(source, rest.get("description"), field), field)
+        case {"type": "json_schema" | "json_object", "schema": dict() | bool() as source, **rest}:
+            return _compiled(_described(source, rest.get("description"), field), field)
         case {"type": "json_object", **rest} if rest.get("schema") is None:
             return Schema({"type": "object"})
     raise InvalidRequest(f"{field} must be text, json_object, or json_schema with a schema", field)
@@ -99,11 +101,26 @@ def open_chat(model: Model, body: Json, messages: object, tools: Any) -> Chat:
 def blame(error: RabbetError, body: Json, prompt_field: str) -> RabbetError:
     """Names the field of an error that was raised while the prompt and the grammar were made."""
     if field := getattr(error, "field", None):
-        return naming(error, "chat_template_kwargs" if field == "variables" else field)
+        return naming(error, {"variables": "chat_template_kwargs", "tool_results": prompt_field}.get(field, field))
     if isinstance(error, SchemaError):
         shaping = ("grammar", "regex", "tools", "json_schema", "response_format")
         return naming(error, next((name for name in shaping if body.get(name)), "response_format"))
     return error if isinstance(error, BackendError | InvalidOutput) else naming(error, prompt_field)
+
+
+@contextmanager
+def blaming(body: Json, prompt_field: str) -> Iterator[None]:
+    try:
+        yield
+    except RabbetError as error:
+        raise blame(error, body, prompt_field) from None
+
+
+def _described(source: Json | bool, description: object, field: str) -> Json | bool:
+    """A format's description is meant for the model, which is shown the schema."""
+    if not isinstance(description, str | None):
+        raise InvalidRequest(f"the description in {field} must be a string", field)
+    return {"description": description} | source if description and isinstance(source, dict) else source
 
 
 def _compiled(source: object, field: str) -> Schema:
@@ -129,6 +146,7 @@ def _count_images(message: object) -> int:
 def _channels(described: object) -> list[Channel]:
     if not isinstance(described, list) or not all(isinstance(each, dict) for each in described):
         raise InvalidRequest("channels must be a list of objects, each with a name, opener and closer", "channels")
+    check_limit("channels", len(described), MAX_CHANNELS, "channels")
     for each in described:
         check_flag("channels.in_prompt", each.get("in_prompt", False))
     return [

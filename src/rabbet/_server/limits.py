@@ -3,6 +3,7 @@
 from rabbet._errors import InvalidRequest
 
 MAX_BODY = 32 << 20  # bytes
+MAX_MARKS = 1_000_000  # commas and opening brackets, which bound the number of values
 MAX_NESTING = 128
 MAX_MESSAGES = 10_000
 MAX_IMAGES = 64

@@ -1,12 +1,11 @@
 """A request's `instructions` and input items, as messages."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from rabbet._chat.openai import content_of
+from rabbet._chat.openai import content_of, read_arguments
 from rabbet._chat.pending import pending_calls
 from rabbet._errors import InvalidRequest
 from rabbet._images import from_data_url
@@ -145,7 +144,8 @@ class History:
         name = self._tools.alias(optional(item, "namespace", str, where), required(item, "name", str, where))
         if item["type"] == "custom_tool_call":
             return [ToolCall(call_id, name, {CUSTOM_ARGUMENT: required(item, "input", str, where)})]
-        return [ToolCall(call_id, name, {} if cut else _arguments(item, where))]
+        arguments = "" if cut else optional(item, "arguments", str, where)
+        return [ToolCall(call_id, name, read_arguments(arguments, f"{where}.arguments"))]
 
 
 def _kind(item: Json) -> object:
@@ -155,13 +155,3 @@ def _kind(item: Json) -> object:
 
 def _is_assistant_s(item: Json) -> bool:
     return item.get("role") == "assistant" if _kind(item) == "message" else _kind(item) in ("reasoning", *_CALLS)
-
-
-def _arguments(item: Json, where: str) -> Json:
-    try:
-        arguments = json.loads(optional(item, "arguments", str, where) or "{}")
-    except (ValueError, RecursionError) as error:
-        raise refusal(f"{where}.arguments", f"is not JSON: {error}") from error
-    if not isinstance(arguments, dict):
-        raise refusal(f"{where}.arguments", "must hold a JSON object")
-    return arguments

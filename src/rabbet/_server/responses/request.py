@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from rabbet._chat.model import Model
 from rabbet._errors import InvalidRequest, RabbetError, SchemaError
 from rabbet._options import MAX_TOP_LOGPROBS, check_choice, check_count
-from rabbet._schemas.schema import Schema
 from rabbet._server.errors import Json, naming
 from rabbet._server.fields import answer_options, blame, flag, open_chat, refuse_unsupported, schema_of
 from rabbet._server.limits import MAX_IMAGES
@@ -70,7 +69,7 @@ class Request:
         check_count("top_logprobs", alternatives := body.get("top_logprobs", 0), 0, MAX_TOP_LOGPROBS)
         logprobs = alternatives if alternatives or "message.output_text.logprobs" in self.included else None
         options = answer_options(body | {name: value for name, value in renamed.items() if value is not None})
-        return options | {"logprobs": logprobs, "schema": _schema(_format(body))}
+        return options | {"logprobs": logprobs, "schema": schema_of(_format(body), "text.format.schema")}
 
 
 def restated(error: RabbetError, body: Json) -> RabbetError:
@@ -106,12 +105,6 @@ def _format(body: Json) -> Json:
         "schema": required(form, "schema", dict, where),
         "strict": optional(form, "strict", bool, where),
     }
-
-
-def _schema(form: Json) -> Schema | None:
-    if form["type"] == "json_schema" and form["description"]:  # it is meant for the model, which is shown the schema
-        form = form | {"schema": {"description": form["description"]} | form["schema"]}
-    return schema_of(form, "text.format.schema")
 
 
 def _overflow(body: Json) -> Json:
