@@ -37,6 +37,12 @@ def test_the_counters_add_up_what_clients_were_told():
     assert seen["rabbet_request_duration_seconds_sum"] > seen["rabbet_time_to_first_token_seconds_sum"] > 0
 
 
+def test_each_prompt_of_a_list_counts_once():
+    client = new_client()
+    usage = client.post("/v1/completions", json={"prompt": ["The tide", "At Brest it is"], "n": 2}).json()["usage"]
+    assert samples(client.get("/metrics").text)["rabbet_prompt_tokens_total"] == usage["prompt_tokens"]
+
+
 def test_requests_are_counted_by_known_routes_alone():
     client = new_client()
     for route, body in [(CHAT, HELLO), (CHAT, HELLO | {"stream": True}), (CHAT, {}), ("/v1/made-up", {})]:

@@ -46,6 +46,7 @@ class Choices:
 
     def __post_init__(self) -> None:
         self.streamed = flag(self.body, "stream")
+        self.choices: int = self.body.get("n", 1)
         if not isinstance(options := self.body.get("stream_options", {}), dict):
             raise InvalidRequest("stream_options must be an object", "stream_options")
         self._reports_usage = without_nulls(options).get("include_usage", False)
@@ -88,4 +89,4 @@ class Choices:
         return {"id": self.spelling.id_prefix + self._id, "object": kind, "created": self._created, "model": self.name}
 
     def _usage(self) -> Json:
-        return completion_usage([stream.reply for stream in self.streams], self.body.get("n", 1))
+        return completion_usage([stream.reply for stream in self.streams], self.choices)

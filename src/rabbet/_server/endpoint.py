@@ -62,7 +62,7 @@ class Endpoint:
         for stream in job.streams:
             stream._time_from(received)
         await delivery.run(job)
-        self.metrics.observe([stream.reply for stream in job.streams])
+        self.metrics.observe([stream.reply for stream in job.streams], job.choices)
 
 
 async def _unless_hung_up(work: Awaitable[None], receive: Receive) -> None:

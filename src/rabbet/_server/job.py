@@ -1,10 +1,9 @@
 """What a generating route makes of a request: the library's streams, and how their events are spelled."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from rabbet._chat.model import Model
 from rabbet._chat.stream import Stream
 from rabbet._errors import RabbetError
 from rabbet._events import Event
@@ -15,6 +14,10 @@ class Job(Protocol):
     @property
     def streams(self) -> Sequence[Stream]:
         """One for each choice, not yet started."""
+
+    @property
+    def choices(self) -> int:
+        """How many streams in a row answer one prompt."""
 
     @property
     def streamed(self) -> bool: ...
@@ -34,10 +37,6 @@ class Job(Protocol):
 
     def restate(self, error: RabbetError) -> RabbetError:
         """An error that a stream raised, naming the field as this route's clients spell it."""
-
-
-Reader = Callable[[Model, str, Json], Job]
-"""Takes the model, its name and the body. Runs on a worker thread."""
 
 
 def frame(payload: Json, event: str | None = None) -> str:

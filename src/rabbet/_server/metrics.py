@@ -47,11 +47,11 @@ class Metrics:
         """`route` must come from a fixed set: each new one is kept for ever."""
         self._requests.labels(route, str(status)).inc()
 
-    def observe(self, replies: Sequence[Reply]) -> None:
-        """Takes the choices of one request."""
+    def observe(self, replies: Sequence[Reply], choices: int | None = None) -> None:
+        """Takes the replies to one request, which are `choices` for each of its prompts."""
         if not replies:
             return
-        total, timings = usage.total(replies), usage.extra(replies)
+        total, timings = usage.total(replies, choices), usage.extra(replies)
         for name, counter in self._tokens.items():
             counter.inc(getattr(total, name))
         for key, histogram in self._timings.items():

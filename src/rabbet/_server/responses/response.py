@@ -34,6 +34,8 @@ class _Recording(Stream):
 
 
 class Response:
+    choices = 1
+
     def __init__(self, request: Request, name: str) -> None:
         self.streamed = flag(request.body, "stream")
         self._request = request
