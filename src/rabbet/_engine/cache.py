@@ -10,7 +10,7 @@ from rabbet._engine.snapshot import Snapshot
 from rabbet._engine.transcript import Transcript, spell_all
 
 MAX_IDLE = 256
-MAX_FLEETING = 32  # of those, short ones that nobody has gone on from. A busy server makes them without end
+_FLEETING_KEPT = 16  # however large they are
 _LONG = 512  # tokens of its own
 MAX_CHECKPOINTS = 8  # for each sequence
 
@@ -35,11 +35,13 @@ class Entry:
     reply_from: int = 0  # the last turn boundary of the prompt
     inherited: int = 0  # tokens that it found in the cache
     continued: bool = False  # whether it is a later turn of a conversation
+    awaited: bool = False  # whether its reply is to go on
     mark: object = field(default_factory=object)  # stands for this entry in loans, without keeping its state alive
 
     @property
     def fleeting(self) -> bool:
-        return not self.continued and self.read - self.inherited < _LONG
+        """Short, and nobody has gone on from it. A busy server makes these without end."""
+        return not (self.continued or self.awaited) and self.read - self.inherited < _LONG
 
     def cells(self) -> list[Loan]:
         return [*self.loans, Loan(self.mark, self.loans[-1].end if self.loans else 0, self.read)]
@@ -96,7 +98,7 @@ class Cache:
             entry.transcript = self.transcribe(source.transcript.tokens[: match.kept] + prompt.tokens[match.covered :])
             entry.read = entry.inherited = match.kept
             later_turn = not self._runtime.vocabulary.ends.isdisjoint(prompt.tokens[match.covered :])
-            entry.continued = match.kept == source.read or (later_turn and match.kept >= source.reply_from)
+            entry.continued = match.kept >= source.reply_from and (later_turn or source.continued)
         self.running.append(entry)
         self._trim()
         return entry
@@ -105,7 +107,7 @@ class Cache:
         """The entry turns idle. It stays in its slot for now, since the next prompt most often continues it."""
         self.running.remove(entry)
         entry.transcript.truncate(entry.read)
-        entry.continued |= resumes
+        entry.awaited = resumes
         self.idle.append(entry)
         if self.running or not entry.read:
             self.park_idle()
@@ -210,8 +212,10 @@ class Cache:
         return True
 
     def _trim(self) -> None:
-        stale = set([entry for entry in self.idle if entry.fleeting and entry.read][:-MAX_FLEETING])
-        self.idle = [entry for entry in self.idle if entry.read and entry not in stale][-MAX_IDLE:]
+        self.idle = [entry for entry in self.idle if entry.read][-MAX_IDLE:]
+        fleeting = [entry for entry in self.idle if entry.fleeting]
+        while len(fleeting) > _FLEETING_KEPT and _bytes_of(fleeting) > self._capacity.fleeting:
+            self.idle.remove(fleeting.pop(0))
         for entry in [entry for entry in self.idle if entry.slot is None]:
             if self._saved_bytes() <= self._capacity.parking:
                 break
@@ -223,6 +227,9 @@ class Cache:
                 del entry.checkpoints[min(entry.checkpoints)]
 
     def _saved_bytes(self) -> int:
-        entries = [*self.running, *self.idle]
-        blocks = [block.state for entry in entries for block in entry.blocks]
-        return size_of(blocks + [state for entry in entries for state in entry.checkpoints.values()])
+        return _bytes_of([*self.running, *self.idle])
+
+
+def _bytes_of(entries: list[Entry]) -> int:
+    blocks = [block.state for entry in entries for block in entry.blocks]
+    return size_of(blocks + [state for entry in entries for state in entry.checkpoints.values()])

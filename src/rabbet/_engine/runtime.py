@@ -22,6 +22,7 @@ class Capacity:
     batch: int  # tokens in one forward pass
     outputs: int  # rows of logits from one forward pass
     parking: int  # bytes for the state of idle sequences
+    fleeting: int = 0  # of those, for short sequences that nobody has gone on from
     draft_cost: float  # what one more token in a pass costs, as a share of a pass with one
     window: int = 0  # how far back a sliding-window model sees; 0 for all the way
     recurrent: bool = False

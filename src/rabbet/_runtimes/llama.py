@@ -162,6 +162,7 @@ def _capacity(
         context=plan.context,
         cells=plan.cells,
         parking=plan.parking,
+        fleeting=plan.fleeting,
         slots=slots,
         # A CPU gains little from a larger batch, and a small one keeps cancelling quick.
         batch=512 if on_gpu else 128,

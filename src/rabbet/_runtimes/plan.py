@@ -14,6 +14,7 @@ _BYTES_PER_VALUE: dict[CacheType, float] = {"f32": 4, "f16": 2, "q8_0": 34 / 32,
 _DEFAULT_CACHE_MEMORY = 8 << 30
 _SMALLEST_CONTEXT = 2048
 _SMALLEST_POOL = 4096  # cells, so that short chats can run side by side
+_FLEETING_TOKENS = 2048
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -31,6 +32,7 @@ class Plan:
     context: int
     cells: int
     parking: int
+    fleeting: int
 
 
 def plan_memory(
@@ -47,7 +49,8 @@ def plan_memory(
         needs = f"a context of {context} tokens needs {math.ceil(context * token_bytes / (1 << 20))} MiB"
         raise InvalidRequest(f"{needs}, more than the {limit >> 20} MiB that {source}", "context")
     cells = max(context, min(fitting, slots * context if options.cache_memory else _SMALLEST_POOL))
-    return Plan(context=context, cells=cells, parking=max(0, budget - cells * token_bytes))
+    parking = max(0, budget - cells * token_bytes)
+    return Plan(context=context, cells=cells, parking=parking, fleeting=_FLEETING_TOKENS * token_bytes)
 
 
 def layers_that_fit(layers: int, model_bytes: int, free_gpu_bytes: int) -> int:
