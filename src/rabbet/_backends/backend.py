@@ -72,6 +72,9 @@ class Backend(Protocol):
     def read_cache(self, file: BinaryIO) -> None:
         """Takes what `write_cache` wrote, if that is whole and suits this model."""
 
+    def warm_up(self) -> None:
+        """Does now what would otherwise delay the first turns."""
+
     def inspect(self) -> Report: ...
 
     def close(self) -> None: ...

@@ -86,6 +86,10 @@ class LocalBackend:
         if snapshot := read_snapshot(file, self._engine.runtime.fingerprint):
             self._engine.adopt(snapshot)
 
+    def warm_up(self) -> None:
+        self._speaker.warm_up()
+        self._engine.warm_up()
+
     def inspect(self) -> Report:
         return report(self._prompter, self._speaker.finding())
 

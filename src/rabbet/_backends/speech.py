@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Literal
@@ -19,7 +20,7 @@ from rabbet._dialects.grammar import turn_grammar
 from rabbet._dialects.layout import Layout, start_of
 from rabbet._dialects.parser import Parser
 from rabbet._dialects.source import Finding, describe, verified
-from rabbet._errors import InvalidRequest, SchemaError, Unsupported
+from rabbet._errors import InvalidRequest, RabbetError, SchemaError, Unsupported
 from rabbet._messages import Tool
 from rabbet._prompt import Piece, Special
 from rabbet._templates.template import Template
@@ -49,6 +50,11 @@ class Speaker:
         self._found = found
         self.finding = cache(lambda: verified(found(), template, matchers))
         self._grammar = lru_cache(maxsize=32)(lambda key: turn_grammar(vocabulary, key.layout))
+
+    def warm_up(self) -> None:
+        self._matchers.start("start: /./")
+        with suppress(RabbetError):  # a turn that needs the template will report its fault
+            self.finding()
 
     def briefing(self, turn: Turn) -> str:
         """What the model must be told of the turn's tools, beyond what the template tells it."""

@@ -70,4 +70,7 @@ class Runtime(Protocol):
     def restore(self, slot: int, state: State, *, checkpoint: bool = False) -> bool:
         """Replaces the slot's state with a saved one."""
 
+    def warm_up(self) -> None:
+        """Takes the memory that passes will need, and reads the weights in."""
+
     def close(self) -> None: ...

@@ -50,6 +50,9 @@ class Engine:
     def adopt(self, snapshot: Snapshot) -> None:
         self._between_steps(lambda: self._cache.adopt(snapshot))
 
+    def warm_up(self) -> None:
+        self._between_steps(self.runtime.warm_up)
+
     def close(self) -> None:
         self._closed = True
         self._inbox.put(lambda: None)

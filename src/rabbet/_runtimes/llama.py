@@ -100,6 +100,11 @@ class LlamaRuntime:
         flags = _state_flags(checkpoint)
         return bool(llama.llama_state_seq_set_data_ext(self._context, _address(state), len(state), slot, flags))
 
+    def warm_up(self) -> None:
+        size, scratch = min(self.capacity.outputs, self.capacity.context), self.capacity.slots
+        self.decode([Feed(scratch, 0, [0] * size, range(size))])
+        self.rewind(scratch, 0)
+
     def close(self) -> None:
         self._resources.close()
 

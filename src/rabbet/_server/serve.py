@@ -15,7 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from rabbet._chat.model import Model
 from rabbet._errors import BackendError, InvalidRequest
 from rabbet._server.app import create_app
-from rabbet._server.heap import collect_promptly
+from rabbet._server.heap import keep_sweeping
 from rabbet._server.settings import Settings
 
 _GRACE = 1.0  # seconds for bytes that are on their way: the rest of a request, or a last error
@@ -132,7 +132,8 @@ def serve(model: Model, settings: Settings, listener: socket.socket, announce: C
     logging.basicConfig(handlers=[log], level=logging.ERROR, force=True)
     server = new_server(model, settings)
     with server.capture_signals(), model:  # signals are caught first, since one may follow the announcement at once
-        collect_promptly()
+        model._backend.warm_up()
+        keep_sweeping()
         announce()
         server.run([listener])
     if server.cut_short:

@@ -58,6 +58,9 @@ class FakeRuntime:
         self._slots[slot] = [cells.get(position, -1) for position in range(max(cells, default=-1) + 1)]
         return True
 
+    def warm_up(self) -> None:
+        """There are no weights to read."""
+
     def close(self) -> None:
         self._slots.clear()
 
