@@ -1,0 +1,1 @@
+"""Times OpenAI-compatible servers on the same requests."""
