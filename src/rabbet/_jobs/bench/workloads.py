@@ -67,9 +67,10 @@ def _calls() -> list[Case]:
         {"type": "function", "function": {"name": name, **tool, "parameters": schemas[name]}}
         for name, tool in tasks["tools"].items()
     ]
+    choice = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
     return [
         Case(
-            _body([_user(call["text"])], 160, tools=tools, tool_choice="required", parallel_tool_calls=False),
+            _body([*tasks["example"], _user(call["text"])], 160, **choice),
             partial(checks.call, schemas, call["gold"]),
         )
         for call in tasks["calls"]
