@@ -102,9 +102,11 @@ def test_rabbet_takes_every_workload(name, requests):
 
 def test_servers_read_the_same_requests_and_take_turns_to_go_first():
     seen = []
-    with rival(lambda body, _: seen.append(body) or SOME_TEXT) as url:
-        with connected([Server("rabbet", url, "a"), Server("other", url, "b")]) as clients:
-            row = race(clients, "prose", 3)
+    with (
+        rival(lambda body, _: seen.append(body) or SOME_TEXT) as url,
+        connected([Server("rabbet", url, "a"), Server("other", url, "b")]) as clients,
+    ):
+        row = race(clients, "prose", 3)
     assert "".join(body.pop("model") for body in seen) == "ab" + "abbaab"
     assert seen[::2] == seen[1::2] and seen[-1]["include_schema_in_prompt"] is False
     assert row["other"].tally["tokens"] == 15
@@ -128,9 +130,11 @@ def test_a_strict_server_gets_standard_fields_and_its_key(monkeypatch):
 @pytest.mark.parametrize("name", ["clients", "chats"])
 @pytest.mark.parametrize("reply", [[], {"choices": []}, {"choices": [{"message": None}]}])
 def test_a_malformed_reply_is_a_refusal(name, reply):
-    with rival(lambda body, _: SOME_TEXT if len(body["messages"]) == 1 else (200, reply)) as url:
-        with connected([Server("other", url)]) as clients:
-            assert race(clients, name, 1)["other"].refusal == "the reply is not a chat completion"
+    with (
+        rival(lambda body, _: SOME_TEXT if len(body["messages"]) == 1 else (200, reply)) as url,
+        connected([Server("other", url)]) as clients,
+    ):
+        assert race(clients, name, 1)["other"].refusal == "the reply is not a chat completion"
 
 
 @pytest.mark.parametrize(
@@ -164,13 +168,15 @@ def test_bad_flags_get_one_line(smollm, flag, cause):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_server_too(smollm, ending):
     asked = threading.Semaphore(0)
-    with rival(lambda *_: asked.release() or SOME_TEXT) as url:
-        with subprocess.Popen([*BENCH, smollm, "--threads=1", f"--against={url}"]) as bench:
-            assert asked.acquire(timeout=60)
-            while bench.poll() is None and not (children := psutil.Process(bench.pid).children()):
-                time.sleep(0.05)
-            time.sleep(0.3)
-            bench.send_signal(ending)
+    with (
+        rival(lambda *_: asked.release() or SOME_TEXT) as url,
+        subprocess.Popen([*BENCH, smollm, "--threads=1", f"--against={url}"]) as bench,
+    ):
+        assert asked.acquire(timeout=60)
+        while bench.poll() is None and not (children := psutil.Process(bench.pid).children()):
+            time.sleep(0.05)
+        time.sleep(0.3)
+        bench.send_signal(ending)
     assert bench.returncode == 130 and not children[0].is_running()
 
 
