@@ -4,6 +4,8 @@ import signal
 # llama.cpp's threads spin while they wait for one another, which crawls when two workers share the cores.
 # OpenMP reads this once, so it comes before the imports that load the library.
 os.environ.setdefault("GOMP_SPINCOUNT", "300")
+# What is measured varies from run to run, and with it how a real model's sums are rounded.
+os.environ["RABBET_TUNE"] = "0"
 
 import pytest
 

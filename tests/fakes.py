@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rabbet._engine.costs import Costs
 from rabbet._engine.request import Request
 from rabbet._engine.runtime import Capacity
 from rabbet._options import Sampling
@@ -13,7 +14,7 @@ from rabbet.testing._models import CHATML, FakeEngine, byte_vocabulary
 from rabbet.testing._runtime import FakeRuntime
 
 VOCABULARY = byte_vocabulary(CHATML)
-CAPACITY = Capacity(context=2000, cells=2000, slots=4, batch=32, outputs=16, parking=1 << 20, draft_cost=0.3)
+CAPACITY = Capacity(context=2000, cells=2000, slots=4, batch=32, outputs=16, parking=1 << 20, costs=Costs.linear(0.3))
 
 
 class Collector:

@@ -51,7 +51,7 @@ def test_load_s_options_override_the_defaults(model, smollm):
     assert runtime_of(model).threads == usable_cores()
     with rabbet.load(smollm, context=64, threads=1, gpu_layers=0, cache_type="q8_0", cache_memory=8 << 20) as small:
         runtime = runtime_of(small)
-        assert (runtime.threads, runtime.cache_type, runtime.capacity.context) == (1, "q8_0", 64)
+        assert (runtime.threads, runtime.kernel.cache_type, runtime.capacity.context) == (1, "q8_0", 64)
         assert "Paris" in small.chat().send("The capital of France?", temperature=0, max_tokens=12).text
     with pytest.raises(rabbet.BackendError, match="closed"):
         small.chat().send("Hello")

@@ -7,8 +7,8 @@ that runs out too, it goes back one further.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from rabbet._constraints.guard import Closer, Guard, Objection
 from rabbet._constraints.matcher import Matcher
+from rabbet._constraints.scout import Scout
 from rabbet._constraints.stopwatch import Stopwatch
 from rabbet._errors import InvalidOutput
 from rabbet._events import Usage
@@ -69,7 +70,7 @@ class Course:
         self.matcher = matcher
         self.stopwatch = Stopwatch()  # of the time that the grammar and the guard take
         self._vocabulary = vocabulary
-        self._origin = matcher.copy() if matcher and answer else None
+        self._origin = matcher.copy() if matcher else None
         self._answer = answer
         self._finder = answer.new_finder() if answer else None
         self._start: int | None = None  # the token in which the answer begins
@@ -110,6 +111,17 @@ class Course:
             return []
         with self.stopwatch:
             return self.matcher.forced()
+
+    def due(self) -> bytes:
+        """Text that must come next, however the model splits it."""
+        return self.matcher.forced_text() if self.matcher else b""
+
+    @contextmanager
+    def scouting(self) -> Iterator[Scout]:
+        """Looks ahead in the grammar, and comes back."""
+        yield (scout := Scout(self.matcher))
+        if scout.moved:
+            self._take_back(scout.taken)
 
     def back_up(self) -> None:
         """For when no token is left here."""
@@ -220,7 +232,7 @@ class Course:
         """Goes back to just before a token, and bans it there."""
         # Banning the token that has just been picked is free: it costs no pass.
         self._patience -= 0 if index is None or index >= self.lowest else len(self.tokens) - index
-        if index is None or self._patience < 0 or not (self.matcher and self._origin and self._answer):
+        if index is None or self._patience < 0 or not (self.matcher and self._answer):
             if self.close(self._cause):
                 return
             raise self._dead_end(self._cause)
@@ -231,13 +243,17 @@ class Course:
         del self.tokens[index:], self._steps[index + 1 :], self._text[self._steps[index].size :]
         self.lowest = min(self.lowest, index)
         self._mask = self._mask if self._mask and self._mask[0] == index else None
-        if not self.matcher.take_back(consumed):
-            self.matcher = self._origin.copy()
-            self.matcher.consume(self.tokens)
+        self._take_back(consumed)
         if self._start is not None and index <= self._start and not self._answer.begun:
             self._start, self._finder = None, self._answer.new_finder()
             for token in self.tokens:
                 self._finder(self._vocabulary.pieces[token])
+
+    def _take_back(self, count: int) -> None:
+        assert self.matcher and self._origin
+        if not self.matcher.take_back(count):
+            self.matcher = self._origin.copy()
+            self.matcher.consume(self.tokens)
 
     def _dead_end(self, cause: str) -> DeadEnd:
         return DeadEnd(

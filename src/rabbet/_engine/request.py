@@ -42,3 +42,8 @@ class Request:
     boundaries: Sequence[int] = ()  # lengths of the prompt at which a checkpoint would pay
     window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start
     reuse: bool = True  # whether it may start from state that another request left
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether its batches must not depend on other replies, since their shapes change how sums are rounded."""
+        return not self.reuse or (self.sampling.seed is not None and self.sampling.temperature > 0)

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet._engine.costs import Costs
 from rabbet._engine.pictures import Picture
 from rabbet._vocabulary import Vocabulary
 
@@ -23,7 +24,7 @@ class Capacity:
     outputs: int  # rows of logits from one forward pass
     parking: int  # bytes for the state of idle sequences
     fleeting: int = 0  # of those, for short sequences that nobody has gone on from
-    draft_cost: float  # what one more token in a pass costs, as a share of a pass with one
+    costs: Costs
     window: int = 0  # how far back a sliding-window model sees; 0 for all the way
     recurrent: bool = False
 

@@ -9,6 +9,8 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from rabbet._engine.cache import Cache, Match
+from rabbet._engine.drafts.drafter import Offer
+from rabbet._engine.drafts.lessons import Lessons
 from rabbet._engine.request import Request
 from rabbet._engine.runtime import Feed, Runtime
 from rabbet._engine.sequence import Sequence
@@ -25,6 +27,7 @@ class Engine:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._cache = Cache(runtime)
+        self._lessons = Lessons()
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
@@ -134,7 +137,7 @@ class Engine:
 
     def _start(self, sequence: Sequence, match: Match) -> None:
         entry = self._cache.open(sequence.entry.transcript, match)
-        self._attempt(sequence, partial(sequence.resume, entry))
+        self._attempt(sequence, partial(sequence.resume, entry, self._lessons))
 
     def _is_being_read(self, sequence: Sequence, match: Match) -> bool:
         """Whether a running sequence is about to read much of this prompt, which can then be shared."""
@@ -175,10 +178,11 @@ class Engine:
         queue = sorted((s for s in self._running if not s.picture), key=lambda sequence: sequence.unread)
         if writing := [sequence for sequence in queue if sequence.writing]:  # their readers wait for each whole batch
             room = min(room, len(queue) + sum(sequence.unread for sequence in writing) + capacity.batch // 4)
+        size = min(room, sum(sequence.unread for sequence in queue))
         for position, sequence in enumerate(queue, 1):
             behind = len(queue) - position  # each of them is owed one token and one row of logits
-            # Guessing uses time that a small batch leaves idle. A full one has none.
-            batch[sequence] = feed = sequence.feed(room - behind, outputs - behind, guess=len(queue) <= 4)
+            batch[sequence] = feed = sequence.feed(Offer(room - behind, outputs - behind, size, len(queue)))
+            size += max(0, len(feed.tokens) - sequence.unread)
             room, outputs = room - len(feed.tokens), outputs - len(feed.outputs)
         return batch
 

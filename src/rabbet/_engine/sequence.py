@@ -3,9 +3,12 @@
 import threading
 import time
 from collections.abc import Callable
-from itertools import takewhile
+from dataclasses import replace
+from itertools import accumulate, chain, takewhile
 
 from rabbet._engine.cache import Entry
+from rabbet._engine.drafts.drafter import Offer
+from rabbet._engine.drafts.lessons import Lessons
 from rabbet._engine.parking import clip
 from rabbet._engine.pictures import Picture
 from rabbet._engine.request import Request
@@ -53,7 +56,7 @@ class Sequence:
 
     def finish(self) -> None:
         writer = self.writer
-        writer.release(0 if writer.dead_end else len(writer.written))
+        writer.end()
         usage = Usage(
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached,
@@ -72,17 +75,16 @@ class Sequence:
             Finish(writer.reason, usage, dropped=dropped, closed=closed or (), _timings=self._timings())
         )
 
-    def resume(self, entry: Entry) -> None:
+    def resume(self, entry: Entry, lessons: Lessons) -> None:
         """Takes its place in the cache: at the start, or again after it had to make room."""
-        entry.reply_from, self.entry, self.writer.transcript = self.entry.reply_from, entry, entry.transcript
+        entry.reply_from, self.entry = self.entry.reply_from, entry
         if self._started_at is None:
             self._started_at = time.perf_counter()
             self._prompt_tokens, self._cached = len(entry.transcript), entry.read
             entry.reply_from = self._last_turn() or len(entry.transcript) - 1
             if self._runtime.capacity.needs_checkpoints:
                 self._plan_checkpoints()
-        self.writer.shortest = len(entry.transcript)
-        self.writer.follow()
+        self.writer.resume(entry.transcript, entry.read, Lessons() if self.request.repeatable else lessons)
         self._keep(min(entry.read, self.writer.shortest), entry.read)
 
     def suspend(self, transcribe: Callable[[list[int]], Transcript]) -> None:
@@ -100,19 +102,17 @@ class Sequence:
         self._runtime.read_picture(entry.slot, entry.transcript.position(entry.read), picture)
         entry.read += picture.cells
 
-    def feed(self, room: int, outputs: int, *, guess: bool) -> Feed:
-        """Up to `room` tokens to read next, with logits for up to `outputs` of them."""
+    def feed(self, offer: Offer) -> Feed:
+        """The tokens to read next, and a draft if the offer leaves room."""
         entry = self.entry
         assert entry.slot is not None
-        room = min([room, *(boundary - entry.read for boundary in self.boundaries if boundary > entry.read)])
+        room = min([offer.tokens, *(boundary - entry.read for boundary in self.boundaries if boundary > entry.read)])
         tokens = list(takewhile(lambda token: token >= 0, entry.transcript.tokens[entry.read : entry.read + room]))
-        wanted = range(0)
+        wanted = []
         if len(tokens) == self.unread:
-            # Recurrent state cannot take a wrong guess back.
-            ahead = self.writer.ahead(guess=guess and not self._runtime.capacity.recurrent)
-            ahead = ahead[: min(room - len(tokens), outputs - 1)]
-            wanted = range(len(tokens) - 1, len(tokens) + len(ahead))
-            tokens += ahead
+            runs = self.writer.ahead(replace(offer, tokens=room - len(tokens), rows=offer.rows - 1))
+            wanted = list(accumulate(map(len, runs), initial=len(tokens) - 1))
+            tokens += chain.from_iterable(runs)
         self._fed = Feed(entry.slot, entry.transcript.position(entry.read), tokens, wanted)
         return self._fed
 

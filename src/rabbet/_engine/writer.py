@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rabbet._constraints.course import Course, DeadEnd
-from rabbet._engine.drafts import Drafter
+from rabbet._engine.drafts.drafter import Drafter, Offer
+from rabbet._engine.drafts.lessons import Lessons
+from rabbet._engine.drafts.sources import Sources
 from rabbet._engine.request import Request
 from rabbet._engine.runtime import Logits, Runtime
 from rabbet._engine.sampler import Sampler, Scores, score
@@ -38,15 +40,40 @@ class Writer:
         # A sliding window never fills up, so something else has to end a reply that goes on and on.
         self._max_tokens = request.max_tokens or self._context
         self._sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed)
-        self._drafter = Drafter(
-            runtime.vocabulary.encode, runtime.capacity.draft_cost, structured=bool(request.matcher)
-        )
-        self._chosen = 0  # tokens that the model has chosen since the last dictated one
+        self._runtime = runtime
+        self._drafter: Drafter | None = None
+        self._due = b""  # what the grammar dictated when the last token was chosen
         self._heard = 0
 
-    def ahead(self, *, guess: bool) -> list[int]:
-        """Tokens to feed after the transcript, each of which saves a pass if it proves right."""
-        return (self.course.tokens[len(self.written) :] or (self._guess() if guess else []))[: self._room() - 1]
+    def resume(self, transcript: Transcript, cached: int, lessons: Lessons) -> None:
+        """Goes on in a transcript that has its place in the cache."""
+        self.transcript, self.shortest = transcript, len(transcript)
+        runtime, prompt_end = self._runtime, transcript.offsets[max(0, len(transcript) - len(self.written))]
+        sources = Sources(transcript, runtime.vocabulary.encode, prompt_end)
+        if self._drafter:
+            self._drafter.restart(sources)
+        elif not runtime.capacity.recurrent:  # such state cannot take a wrong guess back
+            # What the cache lacked is this request's own text, where its values are likeliest to be.
+            self._drafter = Drafter(
+                runtime.vocabulary, runtime.capacity.costs, sources, lessons, transcript.offsets[cached]
+            )
+        self.follow()
+
+    def end(self) -> None:
+        self.release(0 if self.dead_end else len(self.written))
+        if self._drafter and self.course.finished:
+            self._drafter.close_value()
+
+    def ahead(self, offer: Offer) -> list[list[int]]:
+        """Runs of tokens to feed after the transcript, each of which saves a pass if it proves right."""
+        tokens = min(offer.tokens, self._room() - 1)
+        if owed := self.course.tokens[len(self.written) :]:
+            return [[token] for token in owed[: min(tokens, offer.rows)]]
+        if not self._drafter or tokens < 1:
+            return []
+        hint = self._request.listener.guess() if self.course.matcher else []
+        runs = self._drafter.propose(self.course, hint, replace(offer, tokens=tokens))
+        return runs if self._request.logprobs is None else [[token] for run in runs for token in run][: offer.rows]
 
     def write_next(self, logits: Logits) -> None:
         owed = len(self.course.tokens) > len(self.written)
@@ -75,7 +102,6 @@ class Writer:
                 with self._until_dead_end():
                     self.reason = None if course.close() else "length"
             elif forced := self._dictated():
-                self._chosen = 0
                 with self._until_dead_end():
                     all(course.add(token, chosen=False) for token in forced)
             else:
@@ -101,17 +127,19 @@ class Writer:
     def _choose(self, logits: Logits) -> None:
         course, position = self.course, len(self.written)
         while len(course.tokens) == position and not course.finished and course.lowest >= position:
+            self._due = course.due()
             if (token := self._sampler.pick(logits, course.mask())) is None:
                 course.back_up()
-            elif course.add(token, chosen=True):
-                self._drafter.observe(token)
-                self._chosen += 1
+            else:
+                course.add(token, chosen=True)
 
     def _write(self, scores: Scores | None, *, forced: bool) -> None:
         token = self.course.tokens[len(self.written)]
         self.written.append(Written(token, scores, forced))
         self._sampler.note(token)
         self.transcript.extend([token])
+        if self._drafter:
+            self._drafter.observe(token, self._due, chosen=not forced)
         self.release(min(self.course.settled, len(self.written)))
         if token in self._ends:
             self.reason = "stop"
@@ -124,7 +152,9 @@ class Writer:
         if gone := self.written[lowest:]:
             self._sampler.forget([written.token for written in gone])
             self.transcript.truncate(len(self.transcript) - len(gone))
-            self.shortest, self._chosen = min(self.shortest, len(self.transcript)), 0
+            self.shortest = min(self.shortest, len(self.transcript))
+            if self._drafter:
+                self._drafter.restart()
             del self.written[lowest:]
         return bool(gone)
 
@@ -133,16 +163,6 @@ class Writer:
         if matcher and not (tokens and matcher.allows(tokens) == len(tokens)):
             tokens = self.course.forced()
         return tokens[: self._room()]
-
-    def _guess(self) -> list[int]:
-        if not (matcher := self.course.matcher):
-            return self._drafter.propose(self.transcript, self._chosen)
-        guess = self._request.listener.guess()
-        if expected := guess[: matcher.allows(guess) if guess else 0] or matcher.expected():
-            self._chosen = -len(expected)
-            return expected
-        draft = self._drafter.propose(self.transcript, self._chosen)
-        return draft[: matcher.allows(draft) if draft else 0]
 
     def _room(self) -> int:
         return min(self._context - len(self.transcript), self._max_tokens - len(self.written))

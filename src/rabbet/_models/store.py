@@ -18,9 +18,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-import platformdirs
-
 from rabbet._errors import ModelError
+from rabbet._home import home
 from rabbet._models.files import ModelFiles
 
 # Raise this when an older release would misread an entry, and go on reading every earlier format.
@@ -109,8 +108,7 @@ def sweep() -> None:
 
 
 def _root() -> Path:
-    home = os.environ.get("RABBET_HOME") or platformdirs.user_cache_dir("rabbet")
-    return Path(home).expanduser().absolute() / "models"
+    return home() / "models"
 
 
 def _folder(name: str) -> Path:

@@ -12,6 +12,7 @@ from rabbet._backends.prompts import Sight
 from rabbet._chat.model import Model
 from rabbet._dialects.description import Dialect
 from rabbet._engine.cache import Match
+from rabbet._engine.costs import Costs
 from rabbet._engine.request import Listener, Request
 from rabbet._engine.runtime import Capacity
 from rabbet._engine.scheduler import Engine
@@ -78,7 +79,7 @@ def fake_model(
     loaded = load_template(template, vocabulary)
     vocabulary = replace(vocabulary, ends=vocabulary.ends | loaded.ends)
     capacity = Capacity(
-        context=context, cells=context, slots=16, batch=512, outputs=64, parking=1 << 26, draft_cost=0.3
+        context=context, cells=context, slots=16, batch=512, outputs=64, parking=1 << 26, costs=Costs.linear(0.3)
     )
     engine = FakeEngine(FakeRuntime(vocabulary, capacity), writers)
     return Model(LocalBackend(engine, loaded, see, dialect))

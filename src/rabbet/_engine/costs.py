@@ -1,0 +1,21 @@
+"""What forward passes cost on this machine, as multiples of a pass with one token."""
+
+import math
+from dataclasses import dataclass
+
+TILE = 4  # kernels work on up to this many tokens at once, so beyond a few the costs repeat with that period
+
+
+@dataclass(frozen=True)
+class Costs:
+    passes: tuple[float, ...]  # of 1, 2, ... tokens, with one row of logits; at least a tile's worth
+    token: float  # each token beyond those
+    row: float  # each further row of logits
+
+    @classmethod
+    def linear(cls, token: float, row: float = 0) -> "Costs":
+        return cls(tuple(1 + token * extra for extra in range(TILE)), token, row)
+
+    def of(self, tokens: int) -> float:
+        beyond = TILE * max(0, math.ceil((tokens - len(self.passes)) / TILE))
+        return self.passes[tokens - beyond - 1] + beyond * self.token

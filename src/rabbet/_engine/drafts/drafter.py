@@ -1,0 +1,159 @@
+"""Follows one reply, learns from what the model chooses, and drafts as far ahead as is likely to pay."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from rabbet._constraints.course import Course
+from rabbet._constraints.scout import Scout
+from rabbet._engine.costs import Costs
+from rabbet._engine.drafts.guesses import HABIT_TOKENS, Guess, Place, guesses, habit_key, locate
+from rabbet._engine.drafts.lessons import Lessons
+from rabbet._engine.drafts.sources import Sources
+from rabbet._vocabulary import Vocabulary
+
+_FIELD = 16  # bytes of dictated text that tell fields apart
+_VALUE = 96  # bytes of a value that are kept
+_HINT_CHANCE = 0.9
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The room for a draft in a batch."""
+
+    tokens: int
+    rows: int  # of logits
+    batch: int  # tokens that are in it anyway
+    sequences: int  # that share its cost
+
+
+class Drafter:
+    def __init__(self, vocabulary: Vocabulary, costs: Costs, sources: Sources, lessons: Lessons, cursor: int) -> None:
+        self._vocabulary = vocabulary
+        self._costs = costs
+        self._sources = sources
+        self._shared = lessons
+        self._own = Lessons()  # for free text, which may be a copy in one reply and not in the next
+        self._place = Place(cursor)
+        self._due_token: tuple[bytes, int | None] = b"", None
+
+    def propose(self, course: Course, hint: list[int], offer: Offer) -> list[list[int]]:
+        """Runs of one guessed token and those that it would force. Logits are needed after each run."""
+        costs, runs = self._costs, []
+        saved = max(0, 1 - costs.token - costs.row) / offer.sequences
+        size, gain, best, length = 0, 0.0, 0.0, 0
+        with course.scouting() as scout:
+            for run, chance in islice(self._runs(scout, hint), offer.rows):
+                if (size := size + len(run)) > offer.tokens:
+                    break
+                runs.append(run)
+                gain += chance * (saved + costs.row + costs.token * len(run)) - costs.row
+                net = gain - costs.of(offer.batch + size) + costs.of(offer.batch)
+                if net > best:
+                    best, length = net, len(runs)
+                # The next token may fill a tile for nothing. Those after it cannot make up for this one.
+                elif chance * (saved + costs.token) < costs.token and (len(runs) > length + 1 or chance < costs.row):
+                    break
+        return runs[:length]
+
+    def observe(self, token: int, due: bytes, *, chosen: bool) -> None:
+        """Takes a token that has just joined the transcript. `due` is what the grammar dictated at that point."""
+        place, piece = self._place, self._spelling(token)
+        if not chosen:
+            due = place.due or piece
+        if due and place.tokens:
+            place = self.close_value()
+        place = _expecting(place, due)
+        lessons = self._lessons(place)
+        if chosen:
+            for guess in self._guesses(place):
+                lessons.rates.record(guess.situations, guess.token == token)
+            if place.field and place.tokens < HABIT_TOKENS and token not in self._vocabulary.ends:
+                lessons.habits.add(habit_key(place), token)
+        place = self._after(place, token)
+        if (
+            place.tokens
+            and place.source is None
+            and (found := self._sources.follow(place.tokens, place.size, place.cursor))
+        ):
+            place = replace(place, source=found[0], matched=found[1])
+        self._place = place
+
+    def close_value(self) -> Place:
+        """Learns how the value ended, and where it came from."""
+        place, lessons = self._place, self._shared
+        if not (place.field and place.tokens):
+            return place
+        lessons.endings.add(place.field, place.last)
+        lessons.endings.add(place.field[-1:], place.last)
+        copied = place.value[: max(0, place.size - len(self._spelling(place.last).lstrip(b".")))]
+        if copied and (found := self._sources.anchor_of(copied, place.cursor)):
+            lessons.anchors.put(place.field, found[0])
+            return replace(place, reached=found[1])
+        return place
+
+    def restart(self, sources: Sources | None = None) -> None:
+        """For when the transcript has been cut or replaced."""
+        self._sources = sources or self._sources
+        self._place = Place(min(self._place.cursor, self._sources.prompt_end), self._place.field)
+
+    def _runs(self, scout: Scout, hint: list[int]) -> Iterator[tuple[list[int], float]]:
+        """Each with the chance that it is right, and all before it."""
+        place, chance = self._place, 1.0
+        while True:
+            place = _expecting(place, scout.due())
+            rates = self._lessons(place).rates
+            rated = [(rates.chance(guess.prior, guess.situations), guess.token) for guess in self._guesses(place)]
+            ranked = sorted([*rated, *((_HINT_CHANCE, token) for token in hint[:1])], reverse=True)
+            if not (best := next((each for each in ranked if scout.take(each[1])), None)) or scout.finished:
+                return
+            run = [best[1], *scout.take_forced()]
+            if scout.finished:  # what ends a reply is never read
+                return
+            yield run, (chance := chance * best[0])
+            place = self._after(place, run[0])
+            for token in run[1:]:
+                place = self._after(_expecting(place, place.due or self._spelling(token)), token)
+            hint = hint[len(run) :] if hint[: len(run)] == run else []
+
+    def _guesses(self, place: Place) -> list[Guess]:
+        if place.due != self._due_token[0]:
+            text = place.due.partition(b"\xff")[0].decode(errors="ignore").encode()
+            self._due_token = place.due, next(iter(self._vocabulary.encode(text) if text else ()), None)
+        return guesses(place, self._sources, self._lessons(place), self._due_token[1])
+
+    def _after(self, place: Place, token: int) -> Place:
+        piece = self._spelling(token)
+        chosen, source = piece[len(place.due) :], place.source
+        if not chosen:
+            return replace(place, due=place.due[len(piece) :])
+        if not place.tokens and (start := locate(place, self._sources, self._shared)):
+            source = start[0]
+        copies = source is not None and self._sources.text.startswith(chosen, source)
+        onward = source + len(chosen) if source is not None and copies else None
+        return Place(
+            cursor=place.cursor if place.field or source is None else source,
+            field=place.field,
+            value=(place.value + chosen)[:_VALUE],
+            size=place.size + len(chosen),
+            tokens=place.tokens + 1,
+            last=token,
+            source=onward,
+            matched=(place.matched + 1 if place.tokens else 2) if copies else 0,  # an anchor is as good as a token
+            reached=onward if onward and onward <= self._sources.prompt_end else place.reached,
+        )
+
+    def _lessons(self, place: Place) -> Lessons:
+        return self._shared if place.field else self._own
+
+    def _spelling(self, token: int) -> bytes:
+        piece = self._vocabulary.pieces[token]
+        return piece if isinstance(piece, bytes) else b"\xff"
+
+
+def _expecting(place: Place, due: bytes) -> Place:
+    """The place once the grammar is known to dictate `due`, which begins with what was due before."""
+    if len(due) <= len(place.due):
+        return place
+    cursor = place.reached or place.cursor
+    return Place(cursor, (place.field + due[len(place.due) :])[-_FIELD:], due)

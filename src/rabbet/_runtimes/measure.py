@@ -1,0 +1,109 @@
+"""Times forward passes, to learn which attention kernel, batch size and draft length suit this machine."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+from rabbet._engine.costs import TILE, Costs
+from rabbet._engine.runtime import Capacity, Feed
+from rabbet._runtimes.context import Context, Kernel
+from rabbet._runtimes.weights import Weights
+
+K = TypeVar("K")
+
+SMALLEST_BATCH, _LARGEST_BATCH = 128, 1024
+_LONGEST_PASS = 0.5  # seconds: what others must wait for, and cancelling too
+_SEED = 16  # tokens whose state is repeated to make a history
+_KERNEL_DEPTH, _COST_DEPTH = 896, 192  # tokens of history
+_TURN = {1: 8, TILE: 4, 64: 1}  # how often a pass of each size comes up, in proportion
+_ROUNDS, _PATIENCE = 4, 2.0  # of each series, as long as they fit in these seconds
+_CLEAR_WIN = 0.97
+
+
+@dataclass(frozen=True)
+class Tuning:
+    kernel: Kernel
+    batch: int
+    costs: Costs
+
+
+class _Bench:
+    """A context with a history, which is copied and not computed."""
+
+    def __init__(self, weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, depth: int) -> None:
+        self.close = (context := Context(weights, capacity, kernel, threads)).close
+        self._context = context
+        context.decode([Feed(0, 0, range(_SEED))])
+        self._state = context.save(0)
+        for _ in range(0 if capacity.needs_checkpoints else depth // _SEED - 1):
+            context.restore(capacity.slots, self._state)
+            context.share(capacity.slots, 0, 0, _SEED)
+            context.rewind(capacity.slots, 0)
+
+    def seconds(self, tokens: int, rows: int = 1) -> float:
+        began = time.perf_counter()
+        self._context.decode([Feed(0, _SEED, [index % _SEED for index in range(tokens)], range(tokens - rows, tokens))])
+        took = time.perf_counter() - began
+        if not self._context.rewind(0, _SEED):
+            self._context.restore(0, self._state)
+        return took
+
+
+def measure(weights: Weights, capacity: Capacity, kernels: Sequence[Kernel], threads: int) -> Tuning:
+    """The first kernel stays unless another is clearly faster."""
+    small = replace(capacity, cells=_KERNEL_DEPTH + SMALLEST_BATCH, slots=1, batch=SMALLEST_BATCH, outputs=4 * TILE)
+    kernel = kernels[0]
+    if len(kernels) > 1:
+        with ExitStack() as stack:
+            opened = (closing(_Bench(weights, small, each, threads, _KERNEL_DEPTH)) for each in kernels)
+            kernel = _fastest(dict(zip(kernels, map(stack.enter_context, opened), strict=True)))
+    large = replace(small, cells=_COST_DEPTH + _LARGEST_BATCH, batch=_LARGEST_BATCH)
+    with closing(_Bench(weights, large, kernel, threads, _COST_DEPTH)) as bench:
+        costs, one = _costs(bench)
+        return Tuning(kernel, _batch(bench, one * costs.of(SMALLEST_BATCH)), costs)
+
+
+def _fastest(benches: dict[Kernel, _Bench]) -> Kernel:
+    totals, longest = dict.fromkeys(benches, 0.0), 0.0
+    for size, share in _TURN.items():
+        if longest < _LONGEST_PASS:
+            times = _least((kernel, partial(bench.seconds, size)) for kernel, bench in benches.items())
+            totals, longest = {kernel: totals[kernel] + share * times[kernel] for kernel in times}, min(times.values())
+    usual, best = next(iter(totals)), min(totals, key=totals.__getitem__)
+    return best if totals[best] < _CLEAR_WIN * totals[usual] else usual
+
+
+def _costs(bench: _Bench) -> tuple[Costs, float]:
+    """With the seconds that a pass of one token takes."""
+    listed, many = 2 * TILE, 4 * TILE
+    shapes = [*((size, 1) for size in range(1, listed + 1)), (many, 1), (many, many)]
+    times = _least((shape, partial(bench.seconds, *shape)) for shape in shapes)
+    one = times[1, 1]
+    token = max(0, times[many, 1] - times[listed, 1]) / (many - listed)
+    row = max(0, times[many, many] - times[many, 1]) / (many - 1)
+    return Costs(tuple(times[size, 1] / one for size in range(1, listed + 1)), token / one, row / one), one
+
+
+def _batch(bench: _Bench, expected: float) -> int:
+    """Doubles for as long as a token gets cheaper and a pass stays short."""
+    size = SMALLEST_BATCH
+    while size < _LARGEST_BATCH and 2 * expected < _LONGEST_PASS:
+        times = _least((each, partial(bench.seconds, each)) for each in (size, 2 * size))
+        if times[2 * size] > _CLEAR_WIN * 2 * times[size]:
+            break
+        size, expected = 2 * size, times[2 * size]
+    return size
+
+
+def _least(series: Iterable[tuple[K, Callable[[], float]]]) -> dict[K, float]:
+    """Taking turns, so that a disturbance hits all alike. It can only make a pass slower, so the least time counts."""
+    timers, deadline = dict(series), time.perf_counter() + _PATIENCE
+    least = dict.fromkeys(timers, float("inf"))
+    for _ in range(_ROUNDS):
+        least = {key: min(least[key], timer()) for key, timer in timers.items()}
+        if time.perf_counter() > deadline:
+            break
+    return least

@@ -1,0 +1,83 @@
+"""Keeps what was measured of a model on this machine, in $RABBET_HOME/tuning. Any of those files can be deleted."""
+
+import hashlib
+import json
+import os
+import platform
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+
+import psutil
+from rich.console import Console
+
+from rabbet._engine.costs import Costs
+from rabbet._errors import BackendError, ModelError
+from rabbet._home import home
+from rabbet._runtimes.context import Kernel
+from rabbet._runtimes.library import llama
+from rabbet._runtimes.measure import SMALLEST_BATCH, Tuning
+
+_FORMAT = 1
+_GLANCE, _GLANCES = 0.1, 5  # seconds for each look at how busy the machine is
+_SHORTFALL = 0.3  # of a core, that others may take from the measurement's threads
+
+
+def untuned(kernel: Kernel, *, on_gpu: bool) -> Tuning:
+    """A guess, for when nothing can be measured."""
+    if on_gpu:
+        return Tuning(kernel, 4 * SMALLEST_BATCH, Costs.linear(0.03, 0.005))
+    return Tuning(kernel, SMALLEST_BATCH, Costs.linear(0.3, 0.04))
+
+
+def tuned(setting: str, kernels: Sequence[Kernel], threads: int, measure: Callable[[], Tuning]) -> Tuning | None:
+    """`setting` names the model and how it is run. None if tuning is off, or the machine is too busy for it."""
+    if os.environ.get("RABBET_TUNE") == "0":
+        return None
+    machine = platform.machine(), platform.processor(), psutil.cpu_count(), llama.llama_print_system_info()
+    key = hashlib.sha256(repr((_FORMAT, machine, setting, threads, kernels)).encode()).hexdigest()
+    path = home() / "tuning" / f"{key[:24]}.json"
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        costs = stored["costs"] | {"passes": tuple(stored["costs"]["passes"])}
+        return Tuning(Kernel(**stored["kernel"]), stored["batch"], Costs(**costs))
+    if tuning := _undisturbed(measure, threads):
+        with suppress(OSError):  # a home that cannot be written costs only time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps({"format": _FORMAT, **asdict(tuning)}))
+    return tuning
+
+
+def _undisturbed(measure: Callable[[], Tuning], threads: int) -> Tuning | None:
+    if not any(_is_quiet_after(_GLANCE, threads) for _ in range(_GLANCES)):
+        return None
+    load = _Load()
+    try:
+        with Console(stderr=True).status("Measuring the model on this machine, once"):
+            tuning = measure()
+    except (ModelError, BackendError):  # the real context may still work, and otherwise says what is wrong
+        return None
+    return tuning if load.leaves(threads) else None
+
+
+def _is_quiet_after(seconds: float, threads: int) -> bool:
+    load = _Load()
+    time.sleep(seconds)
+    return load.leaves(threads)
+
+
+class _Load:
+    """Of other processes, from now on."""
+
+    def __init__(self) -> None:
+        self._began, self._spare = time.perf_counter(), _spare_seconds()
+
+    def leaves(self, threads: int) -> bool:
+        cores = (_spare_seconds() - self._spare) / (time.perf_counter() - self._began)
+        return cores >= min(threads, psutil.cpu_count() or 1) - _SHORTFALL
+
+
+def _spare_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.idle + float(getattr(times, "iowait", 0) + getattr(times, "steal", 0)) + time.process_time()
