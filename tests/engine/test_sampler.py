@@ -57,6 +57,40 @@ def test_penalties(options, prompt, written, expected):
     assert sampler.pick(LOGITS) == expected
 
 
+def plain_chances(logits, allowed, options):
+    """The definition: sort, and cut."""
+    weights = np.exp((logits.astype(float) - logits[allowed].max()) / options.temperature) * allowed
+    ranked = np.sort(weights)[::-1][: options.top_k or None]
+    nucleus = ranked[ranked.cumsum() - ranked < options.top_p * ranked.sum()]
+    weights[weights < max(nucleus[-1], options.min_p)] = 0
+    return weights / weights.sum()
+
+
+@pytest.mark.parametrize("share", [0.3, 0.9])
+@pytest.mark.parametrize(
+    ("spread", "top_k", "top_p", "min_p"),
+    [(1, 0, 1, 0), (1, 0, 0.9, 0), (3, 0, 0.9, 0), (2, 0, 0.5, 0.05), (1, 50, 0.7, 0), (3, 200, 0.8, 0.02)],
+)
+def test_a_broad_distribution_is_that_of_sorting_and_cutting(share, spread, top_k, top_p, min_p):
+    random, draws = np.random.default_rng(0), 1500
+    logits, allowed = spread * random.standard_normal(3000, np.float32), random.random(3000) < share
+    options = Sampling(top_k=top_k, top_p=top_p, min_p=min_p, seed=1)
+    sampler, chances = Sampler(options, []), plain_chances(logits, allowed, options)
+    seen = np.bincount([sampler.pick(logits, allowed) for _ in range(draws)], minlength=3000) / draws
+    assert not seen[chances == 0].any()
+    assert seen[chances > 10 / draws].all()
+    for order in (np.arange(3000), np.argsort(chances)):
+        assert abs((seen - chances)[order].cumsum()).max() < 2 / draws**0.5  # Kolmogorov's test
+
+
+def test_a_pick_takes_one_random_number_however_often_top_p_refuses():
+    options, flat = Sampling(top_p=0.3, min_p=0, seed=1), np.linspace(0, 1, 50, dtype=np.float32)
+    one, other = Sampler(options, []), Sampler(options, [])
+    for _ in range(20):
+        one.pick(flat), other.pick(flat[:1])
+    assert [one.pick(flat) for _ in range(20)] == [other.pick(flat) for _ in range(20)]
+
+
 def test_a_seed_repeats_and_zero_is_a_seed():
     assert shares(seed=0) == shares(seed=0) != shares(seed=-1)
 

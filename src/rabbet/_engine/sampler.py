@@ -1,6 +1,7 @@
 """Picks a token from logits."""
 
 import math
+import random
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from rabbet._options import Sampling
 
 REPETITION_WINDOW = 64  # tokens, the prompt's included, as in llama.cpp
 _LOWEST_LOGPROB = -9999.0  # stands for an impossible token, since JSON has no infinity
+_NEGLIGIBLE = -50  # the log of a weight that is not worth the arithmetic, where the best token's weight is 1
+_BLOCK = 512  # weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,7 @@ class Sampler:
 
     def pick(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int | None:
         """`None` if no token is possible."""
-        scores = logits.copy() if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
+        scores = logits.copy() if allowed is None else _masked(logits, allowed)
         self._penalise(scores)
         scores[self._biased] += self._bias
         best = int(scores.argmax())
@@ -64,17 +67,43 @@ class Sampler:
             scores[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
 
     def _draw(self, scores: Logits, best: float) -> int:
-        """Temperature comes first, then top-k, top-p and min-p."""
+        """Temperature comes first, then top-k, top-p and min-p.
+
+        Top-p needs no sorting: a token is drawn as if there were no top-p, and if the likelier ones already fill the
+        nucleus, another is drawn from among those. The nucleus is always within what is drawn from, so this is exact.
+        """
         options = self._options
-        # Below e^-50 of the best a token has no chance worth the arithmetic.
-        tokens = np.flatnonzero(scores >= best - 50 * options.temperature)
-        weights = np.exp((scores[tokens] - np.float32(best)) / np.float32(options.temperature))
+        tokens, weights = self._candidates(scores, best)
+        chance = self._random.random()
+        index = _locate(weights, chance)
+        if options.top_p < 1:
+            total, whole, further = float(weights.sum()), len(weights) in (len(scores), options.top_k), None
+            while mass := float((likelier := weights * (weights > weights[index])).sum()):
+                if mass >= options.top_p * total and not whole:  # only now does the rest of the vocabulary matter
+                    total, whole = float(self._weights(_highest(scores, options.top_k), best).sum()), True
+                if mass < options.top_p * total:
+                    break
+                further = further or random.Random(chance)
+                index = _locate(likelier, further.random())
+        return int(tokens[index])
+
+    def _candidates(self, scores: Logits, best: float) -> tuple[NDArray[np.intp], Logits]:
+        """The tokens that pass top-k and min-p and might pass top-p, with their weights."""
+        options = self._options
+        # Tokens below this add up to less than what top-p cuts.
+        floor = max(options.min_p, (1 - options.top_p) / len(scores), math.exp(_NEGLIGIBLE))
+        tokens = np.flatnonzero(scores >= best + options.temperature * math.log(floor))
+        scores = scores.take(tokens)
         if 0 < options.top_k < len(tokens):
-            kept = np.sort(np.argpartition(weights, -options.top_k)[-options.top_k :])
-            tokens, weights = tokens[kept], weights[kept]
-        kept = np.flatnonzero(weights >= max(options.min_p, _nucleus_floor(weights, options.top_p, options.min_p)))
-        totals = np.cumsum(weights[kept], dtype=np.float64)
-        return int(tokens[kept[np.searchsorted(totals, self._random.random() * totals[-1])]])
+            kept = np.sort(np.argpartition(scores, -options.top_k)[-options.top_k :])
+            tokens, scores = tokens[kept], scores[kept]
+        return tokens, self._weights(scores, best)
+
+    def _weights(self, scores: Logits, best: float) -> Logits:
+        """Overwrites the scores."""
+        scores -= best
+        scores /= self._options.temperature
+        return np.exp(scores, out=scores)
 
 
 def score(logits: Logits, tokens: Collection[int], alternatives: int) -> Scores:
@@ -86,13 +115,34 @@ def score(logits: Logits, tokens: Collection[int], alternatives: int) -> Scores:
     return Scores(logprob, sorted(((t, float(logprobs[t])) for t in top), key=lambda pair: -pair[1]))
 
 
-def _nucleus_floor(weights: Logits, top_p: float, min_p: float) -> float:
-    """The smallest weight among the likeliest tokens that make up `top_p` of the whole."""
-    if top_p >= 1:
-        return 0
-    total = float(weights.sum(dtype=np.float64))
-    # Tokens below this bound add up to less than what is cut, so only the others need sorting.
-    bound = min(max((1 - top_p) * total / len(weights), min_p), 1)
-    ranked = np.sort(weights[weights >= bound])[::-1]
-    last = int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * total))
-    return float(ranked[min(last, len(ranked) - 1)])
+def _masked(logits: Logits, allowed: NDArray[np.bool_]) -> Logits:
+    """A mask allows few tokens or nearly all, and handling just the exceptions is several times faster than `where`."""
+    if np.count_nonzero(allowed) < len(allowed) // 2:
+        scores, tokens = np.full_like(logits, -np.inf), np.flatnonzero(allowed)
+        scores[tokens] = logits[tokens]
+    else:
+        scores = logits.copy()
+        scores[np.flatnonzero(~allowed)] = -np.inf
+    return scores
+
+
+def _highest(scores: Logits, count: int) -> Logits:
+    return np.partition(scores, -count)[-count:] if 0 < count < len(scores) else scores
+
+
+def _locate(weights: Logits, chance: float) -> int:
+    """Where the running total passes `chance` of the whole. That is slow to add up, so a block is found first."""
+    start = 0
+    if len(weights) > _BLOCK:
+        block, chance = _passing(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), chance)
+        start = block * _BLOCK
+    return start + _passing(weights[start : start + _BLOCK], chance)[0]
+
+
+def _passing(weights: Logits, chance: float) -> tuple[int, float]:
+    """An index, never of a zero, and how far into its weight `chance` falls. Both chances are below 1."""
+    totals = weights.cumsum(dtype=np.float64)
+    target = chance * totals[-1]
+    index = int(totals.searchsorted(target, "right"))
+    before = totals[index - 1] if index else 0
+    return index, min(float((target - before) / (totals[index] - before)), math.nextafter(1, 0))
