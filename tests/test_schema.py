@@ -205,3 +205,8 @@ def test_titles_that_only_repeat_their_key_are_not_shown():
     }
     shown = rabbet.Schema({"properties": properties})._instruction()
     assert "Full Name" not in shown and '"title": {"title": "Job", "const": {"a": {"title": "A"}}}' in shown
+
+
+def test_an_object_can_have_a_thousand_optional_properties():
+    schema = {"type": "object", "properties": {f"field{n}": {"type": "integer"} for n in range(1000)}}
+    assert scripted(['{"field7": 1}'], context=65536).chat().send("Go.", schema=schema).value == {"field7": 1}

@@ -13,7 +13,8 @@ from rabbet._prompt import Special
 from rabbet._vocabulary import Vocabulary
 
 _SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens; no UTF-8 text holds this byte
-_LIMITS = LLParserLimits(verbose_errors=False)
+# An optional property takes four items in a row of the parser, so the default of 2,000 allows only 500 of them.
+_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
 
 
 class Matcher:
