@@ -47,10 +47,14 @@ class Capabilities:
     images: bool
     logprobs: bool
     context: int | None = None  # tokens, if that is known
+    slots: int = 1  # how many turns are worth having under way at once
 
 
 class Backend(Protocol):
     capabilities: Capabilities
+
+    def identity(self) -> str:
+        """Equal only for the same model, wherever and however it runs."""
 
     def start(self, turn: Turn, mailbox: Mailbox) -> None:
         """Checks and prepares the turn. Its events then arrive in the mailbox, ending in `Finish` or an error."""

@@ -25,10 +25,18 @@ from rabbet._templates.template import Template
 
 class LocalBackend:
     def __init__(
-        self, engine: Engine, template: Template | None, see: Sight | None = None, dialect: Dialect | None = None
+        self,
+        engine: Engine,
+        template: Template | None,
+        see: Sight | None = None,
+        dialect: Dialect | None = None,
+        identity: str | None = None,
     ) -> None:
-        context = engine.runtime.capacity.context
-        self.capabilities = Capabilities(grammar=True, images=see is not None, logprobs=True, context=context)
+        context, slots = engine.runtime.capacity.context, engine.runtime.capacity.slots
+        self.capabilities = Capabilities(
+            grammar=True, images=see is not None, logprobs=True, context=context, slots=slots
+        )
+        self._identity = identity or engine.runtime.fingerprint
         self._engine = engine
         self._vocabulary = vocabulary = engine.runtime.vocabulary
         self._speaker = Speaker(vocabulary, template, dialect)
@@ -37,6 +45,9 @@ class LocalBackend:
         self.remember, self.recall = memory.remember, memory.recall
         # The engine's thread must also end when a model is merely dropped, and before the interpreter does.
         self.close = weakref.finalize(self, engine.close)
+
+    def identity(self) -> str:
+        return self._identity
 
     def start(self, turn: Turn, mailbox: Mailbox) -> None:
         turn = with_effort(turn, self._prompter.template)

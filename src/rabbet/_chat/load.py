@@ -1,5 +1,6 @@
 """Puts a model together from its name."""
 
+import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -48,6 +49,6 @@ def load(
         raise
     if template and not template.ends <= runtime.vocabulary.ends:
         runtime.vocabulary = replace(runtime.vocabulary, ends=runtime.vocabulary.ends | template.ends)
-    return Model(
-        LocalBackend(Engine(runtime), template, runtime.projector.see if runtime.projector else None, described)
-    )
+    see = runtime.projector.see if runtime.projector else None
+    identity = hashlib.sha256(ascii((runtime.files_digest, source)).encode()).hexdigest()
+    return Model(LocalBackend(Engine(runtime), template, see, described, identity))

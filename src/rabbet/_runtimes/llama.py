@@ -41,7 +41,7 @@ class LlamaRuntime(Context):
                 self.projector = Projector(projector, self.weights, threads=self.threads, on_gpu=self._gpu_layers != 0)
                 resources.callback(self.projector.close)
             # Now, since the files may be replaced or deleted while the model is loaded.
-            files = sample_digest([*paths, *filter(None, [projector])])
+            self.files_digest = files = sample_digest([*paths, *filter(None, [projector])])
             identity = f"llama-cpp-python {version('llama-cpp-python')} {files}"
             tuning = self._tuning(options, identity)
             self.kernel, self.fingerprint = tuning.kernel, f"{identity} {tuning.kernel}"
