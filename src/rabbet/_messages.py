@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -87,6 +87,13 @@ class Message:
     @property
     def reasoning(self) -> str:
         return self.channels.get(REASONING, "")
+
+    def _with_preamble(self) -> "Message":
+        if not self._preamble:
+            return self
+        if isinstance(self.content, str):
+            return replace(self, content=self._preamble + self.content)
+        return replace(self, content=(self._preamble, *self.content))
 
     @cached_property
     def _gist(self) -> bytes:

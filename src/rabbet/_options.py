@@ -16,6 +16,7 @@ Fallback = Literal["retry", "prompt_only", "raw"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 MAX_RETRIES = 100
 MAX_TOP_LOGPROBS = 20
+MAX_ARGUMENT_DEPTH = 256  # of a call's: templates recurse through them
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
 
 

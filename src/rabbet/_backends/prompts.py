@@ -97,7 +97,7 @@ class Prompter:
                 f"messages[{places[0]}] holds an image, but the model reads text only: it has no projector"
             )
         conversation = Conversation(
-            messages=_briefed(tuple(map(_with_preamble, turn.messages)), self._briefing(turn)),
+            messages=_briefed(tuple(message._with_preamble() for message in turn.messages), self._briefing(turn)),
             now=turn.now,
             channels=turn.channels,
             tools=tuple(tool._as_openai() for tool in turn.tools if self.template.habits.shows_tools),
@@ -128,11 +128,3 @@ def _characters(turn: Turn) -> int:
 def _all_text(message: Message) -> str:
     calls = (f"{call.name}{call.arguments}" for call in message.tool_calls)
     return "".join([message._preamble, message.text, *message.channels.values(), *calls])
-
-
-def _with_preamble(message: Message) -> Message:
-    if not message._preamble:
-        return message
-    if isinstance(message.content, str):
-        return replace(message, content=message._preamble + message.content)
-    return replace(message, content=(message._preamble, *message.content))

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import Any, BinaryIO, Unpack, overload
 
 from rabbet._backends.backend import Backend, Turn
+from rabbet._backends.spelling import to_openai
 from rabbet._chat.exchange import Exchange
-from rabbet._chat.openai import content_of, to_openai
+from rabbet._chat.mapping import map_rows
 from rabbet._chat.pending import answers, pending_calls
 from rabbet._chat.policy import can_enforce, showing
 from rabbet._chat.reply import Reply, T
+from rabbet._chat.rows import Row, user_message
 from rabbet._chat.scoring import score_labels
 from rabbet._chat.setup import Setup
 from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
 from rabbet._chat.toolbox import result_of
 from rabbet._errors import InvalidRequest, RabbetError
-from rabbet._images import read_image
 from rabbet._messages import Message
 from rabbet._options import AnswerArguments, Options, SendArguments
 from rabbet._schemas.schema import Schema, as_schema
@@ -77,7 +78,7 @@ class Chat:
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream: ...
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream:
         """`send`, as events."""
-        added, results = _user_message(text, options.pop("images", None)), options.pop("tool_results", None)
+        added, results = user_message(text, options.pop("images", None)), options.pop("tool_results", None)
         return self._start(added, as_schema(schema), Options.of(options), results=results)
 
     @overload
@@ -88,9 +89,35 @@ class Chat:
         """Answers the last user message again, with these options. The old reply stays if the new one fails."""
         return self._restream(schema=schema, **options).reply
 
+    @overload
+    def map(
+        self, rows: Iterable[Row], *, schema: type[T] | Schema[T], **options: Unpack[AnswerArguments]
+    ) -> Generator[tuple[Any, Reply[T] | RabbetError], None, None]: ...
+    @overload
+    def map(
+        self, rows: Iterable[Row], *, schema: object = None, **options: Unpack[AnswerArguments]
+    ) -> Generator[tuple[Any, Reply | RabbetError], None, None]: ...
+    def map(
+        self, rows: Iterable[Row], *, schema: object = None, **options: Unpack[AnswerArguments]
+    ) -> Generator[tuple[Any, Reply | RabbetError], None, None]:
+        """Answers each row as the next message of this chat, which stays as it is. Yields ids with replies or errors.
+
+        Results come as they are ready. A failure that is no row's fault is raised.
+        """
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+            raise InvalidRequest(f"rows must be a list or an iterator of rows, not {type(rows).__name__}", "rows")
+        compiled, settings = as_schema(schema), Options.of(options)
+        settings.check_constraint(has_schema=compiled is not None)
+        with self._changing:
+            self._check_idle()
+            shared = Chat(
+                self._backend, self._messages, replace(self._setup, shown=self._setup.shown or datetime.now())
+            )
+        return map_rows(rows, partial(shared._aside, compiled, settings), self._backend.capabilities.slots)
+
     def count_tokens(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> int:
         """The length of the prompt that `send` would make of the same arguments, before anything is dropped."""
-        added, results = _user_message(text, options.pop("images", None)), options.pop("tool_results", None)
+        added, results = user_message(text, options.pop("images", None)), options.pop("tool_results", None)
         messages = self._messages
         if added or results is not None:
             messages = self._extended(messages, results, added)
@@ -107,7 +134,7 @@ class Chat:
         images: Sequence[str | os.PathLike[str] | bytes] | None = None,
     ) -> dict[str, float]:
         """The probability of each label as the whole reply, given that it is one of them. The history is unchanged."""
-        turn = self._turn([*self._messages, *_user_message(text, images)], None, Options(thinking=False))
+        turn = self._turn([*self._messages, *user_message(text, images)], None, Options(thinking=False))
         return score_labels(self._backend, turn, choices)
 
     def to_openai(self) -> list[dict[str, Any]]:
@@ -167,6 +194,11 @@ class Chat:
             self._exchange = weakref.ref(exchange)
         return Stream(exchange)
 
+    def _aside(self, schema: Schema | None, options: Options, added: list[Message]) -> Stream:
+        """A reply that no history keeps."""
+        turn = self._turn(self._extended(self._messages, None, added), schema, options)
+        return Stream(Exchange(self._backend, turn, self._setup.toolbox, len(self._messages), lambda *_: None))
+
     def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
         return [*known, *answers(known, results, self._setup.toolbox, moves_on=bool(added)), *added]
 
@@ -205,16 +237,6 @@ class Chat:
             if exchange.ledger.running:
                 raise InvalidRequest("a tool of this chat is still running: wait for its result")
             raise InvalidRequest("this chat is still writing a reply: read its stream to the end, or cancel it")
-
-
-def _user_message(text: object, images: object) -> list[Message]:
-    if not isinstance(text, str | None):
-        raise InvalidRequest(f"the message must be a string, not {type(text).__name__}", "text")
-    if not isinstance(images, list | tuple | None):
-        raise InvalidRequest("images must be a list of paths, bytes or data URLs", "images")
-    if text is None and not images:
-        return []
-    return [Message("user", content_of([*map(read_image, images or ()), *filter(None, [text])]))]
 
 
 def _with_blank_results(messages: list[Message]) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Messages as OpenAI's API spells them."""
+"""Reads messages as OpenAI's API spells them."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,29 +6,15 @@ from copy import deepcopy
 from typing import Any, get_args
 
 from rabbet._errors import InvalidRequest
-from rabbet._images import from_data_url, to_data_url
+from rabbet._images import from_data_url
 from rabbet._messages import REASONING, Image, Message, Part, Role, ToolCall
-from rabbet._options import check_choice, nests_deeper
-
-MAX_ARGUMENT_DEPTH = 256  # templates recurse through arguments
+from rabbet._options import MAX_ARGUMENT_DEPTH, check_choice, nests_deeper
 
 
 def from_openai(messages: Iterable[Mapping[str, Any] | Message]) -> list[Message]:
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
         raise InvalidRequest("messages must be a list", "messages")
     return [m if isinstance(m, Message) else _message(m, f"messages[{index}]") for index, m in enumerate(messages)]
-
-
-def to_openai(message: Message) -> dict[str, Any]:
-    content = message.content if isinstance(message.content, str) else [_spell_part(part) for part in message.content]
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning,
-        "channels": {name: text for name, text in message.channels.items() if name != REASONING},
-        "tool_calls": [_spell_call(call) for call in message.tool_calls],
-        "tool_call_id": message.tool_call_id,
-    }
-    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
 def content_of(parts: Sequence[Part]) -> str | tuple[Part, ...]:
@@ -109,14 +95,3 @@ def read_arguments(arguments: object, where: str) -> dict[str, Any]:
     if nests_deeper(parsed, MAX_ARGUMENT_DEPTH):
         raise InvalidRequest(f"{where} is nested more than {MAX_ARGUMENT_DEPTH} deep", where)
     return parsed
-
-
-def _spell_part(part: Part) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    return {"type": "image_url", "image_url": {"url": to_data_url(part), "detail": part.detail}}
-
-
-def _spell_call(call: ToolCall) -> dict[str, Any]:
-    arguments = json.dumps(call.arguments, ensure_ascii=False)
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

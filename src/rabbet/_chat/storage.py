@@ -9,7 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rabbet._chat.openai import from_openai, to_openai
+from rabbet._backends.spelling import to_openai
+from rabbet._chat.openai import from_openai
 from rabbet._chat.setup import Setup
 from rabbet._errors import InvalidRequest
 from rabbet._messages import Channel, Message
