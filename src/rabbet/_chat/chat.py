@@ -110,10 +110,13 @@ class Chat:
         settings.check_constraint(has_schema=compiled is not None)
         with self._changing:
             self._check_idle()
-            shared = Chat(
-                self._backend, self._messages, replace(self._setup, shown=self._setup.shown or datetime.now())
-            )
-        return map_rows(rows, partial(shared._aside, compiled, settings), self._backend.capabilities.slots)
+            setup = replace(self._setup, shown=self._setup.shown or datetime.now())
+            shared = Chat(self._backend, known := self._messages, setup)
+
+        def turn_of(added: list[Message]) -> Turn:
+            return shared._turn(shared._extended(known, None, added), compiled, settings)
+
+        return map_rows(rows, turn_of, self._backend, setup.toolbox, len(known))
 
     def count_tokens(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> int:
         """The length of the prompt that `send` would make of the same arguments, before anything is dropped."""
@@ -193,11 +196,6 @@ class Chat:
             self._setup, self._options = replace(self._setup, shown=turn.now), options
             self._exchange = weakref.ref(exchange)
         return Stream(exchange)
-
-    def _aside(self, schema: Schema | None, options: Options, added: list[Message]) -> Stream:
-        """A reply that no history keeps."""
-        turn = self._turn(self._extended(self._messages, None, added), schema, options)
-        return Stream(Exchange(self._backend, turn, self._setup.toolbox, len(self._messages), lambda *_: None))
 
     def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
         return [*known, *answers(known, results, self._setup.toolbox, moves_on=bool(added)), *added]

@@ -67,13 +67,17 @@ def _in_event_loop() -> bool:
 def next_event(steps: Steps[None]) -> Event | None:
     step = next(steps, None)
     while isinstance(step, Wait):
-        try:
-            result = step.blocking()
-        except BaseException as error:  # Ctrl-C too: the steps must get to clean up
-            step = _resume(steps.throw, error)
-        else:
-            step = _resume(steps.send, result)
+        step = wait_out(steps, step)
     return step
+
+
+def wait_out(steps: Steps[None], wait: Wait) -> Event | Wait | None:
+    """Blocks, and gives the step that follows."""
+    try:
+        result = wait.blocking()
+    except BaseException as error:  # Ctrl-C too: the steps must get to clean up
+        return _resume(steps.throw, error)
+    return _resume(steps.send, result)
 
 
 async def anext_event(steps: Steps[None]) -> Event | None:

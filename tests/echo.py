@@ -1,0 +1,49 @@
+"""A backend without a model, which answers at once with the last message."""
+
+import json
+
+from rabbet._backends.backend import Capabilities
+from rabbet._chat.model import Model
+from rabbet._events import Finish, TextDelta, Usage
+
+SCHEMA = {"type": "object", "properties": {"echo": {"type": "string"}}, "required": ["echo"]}
+
+
+class Echo:
+    """`before` is called with the text and the mailbox. It may raise, or return True to leave the turn unanswered."""
+
+    def __init__(self, before=lambda text, mailbox: None, *, name="echo", slots=16):
+        self.capabilities = Capabilities(grammar=True, images=True, logprobs=False, slots=slots)
+        self.identity = lambda: name
+        self._before = before
+
+    def start(self, turn, mailbox):
+        text = turn.messages[-1].text
+        if not self._before(text, mailbox):
+            answer(mailbox, json.dumps({"echo": text}) if turn.schema else text)
+
+    def recall(self, messages):
+        return list(messages), None
+
+
+def answer(mailbox, text, reason="stop"):
+    mailbox.put(TextDelta(text))
+    mailbox.put(Finish(reason, Usage()))
+
+
+def echo_model(*arguments, **options):
+    return Model(Echo(*arguments, **options))
+
+
+class Quiet:
+    """Watches a job."""
+
+    def __init__(self):
+        self.notes = []
+        self.note = self.notes.append
+
+    def advanced(self, progress):
+        pass
+
+    def failed(self, row_id, error):
+        pass
