@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rabbet._cli import bench, inspect, models, run, schema, serve, terminal
+from rabbet._cli import batch, bench, inspect, models, run, schema, serve, terminal
 from rabbet._cli.chat.command import chat
 from rabbet._errors import RabbetError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(chat)
 app.command()(serve.serve)
+app.command()(batch.batch)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(schema.schema)

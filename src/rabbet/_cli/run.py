@@ -10,60 +10,28 @@ import typer
 
 import rabbet
 from rabbet._cli import terminal
+from rabbet._cli.answering import Answering, answers_prompts
 from rabbet._cli.loading import Loading, loads_a_model
 from rabbet._images import read_image
-from rabbet._options import AnswerArguments, Fallback, Options
 
 
 @loads_a_model
+@answers_prompts
 def run(
     loading: Loading,
+    answering: Answering,
     prompt: Annotated[str | None, typer.Argument(help="Piped text follows it, or takes its place.")] = None,
-    schema: Annotated[Path | None, typer.Option(help="A JSON Schema file that the reply must fit.")] = None,
-    schema_in_prompt: Annotated[bool, typer.Option(help="Show the model the schema.")] = True,
-    regex: Annotated[str | None, typer.Option(help="A regular expression that the whole reply must match.")] = None,
-    grammar: Annotated[Path | None, typer.Option(help="A GBNF file that the reply must fit.")] = None,
-    close_on_length: Annotated[bool, typer.Option(help="End the value validly within --max-tokens.")] = False,
-    max_retries: Annotated[
-        int | None, typer.Option(metavar="N", help="How often an invalid reply is asked for again. Default: 3.")
-    ] = None,
-    fallback: Annotated[Fallback, typer.Option(help="What follows an invalid reply.")] = "retry",
-    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image to show the model. Can be repeated.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    thinking: Annotated[
-        bool | None, typer.Option(help="Let the model reason. Default: as its template has it.")
-    ] = None,
-    thinking_budget: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="The most tokens of reasoning.")
-    ] = None,
 ) -> None:
     """Answer one prompt."""
-    if thinking is False and thinking_budget is not None:
-        raise rabbet.InvalidRequest("--no-thinking leaves nothing for --thinking-budget to limit: give one of them")
     text = _prompt_text(prompt)
-    compiled = None if schema is None else rabbet.Schema(schema)
-    options: AnswerArguments = {
-        "include_schema_in_prompt": schema_in_prompt,
-        "regex": regex,
-        "grammar": None if grammar is None else _read_grammar(grammar),
-        "close_on_length": close_on_length,
-        "max_retries": max_retries,
-        "fallback": fallback,
-        "temperature": temperature,
-        "max_tokens": max_tokens,
-        "seed": seed,
-        "thinking": thinking if thinking_budget is None else thinking_budget,
-    }
-    Options.of(options).check_constraint(has_schema=compiled is not None)  # before a long download
+    schema, options = answering.read()
     images = [read_image(path) for path in image or ()]
-    chat = loading.load().chat(system=system)
+    chat = loading.load().chat(system=answering.system)
     began = time.perf_counter()
-    stream = chat.stream(text, images=images, schema=compiled, **options)
+    stream = chat.stream(text, images=images, schema=schema, **options)
     _show(stream._irrevocable())
-    if compiled or grammar or regex is not None:
+    if schema or answering.grammar or answering.regex is not None:
         _ = stream.reply.value  # raises if there is none
     if closed := stream.reply.closed:
         terminal.note(f"Cut short or filled in: {', '.join(path or '/' for path in closed)}")
@@ -90,15 +58,6 @@ def _write_dim(text: str) -> None:
         typer.secho(terminal.harmless(text), dim=True, nl=False, err=True)
     else:
         terminal.write(text, sys.stderr)
-
-
-def _read_grammar(path: Path) -> str:
-    try:
-        return path.expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise rabbet.InvalidRequest(f"cannot read the grammar {path}: {error.strerror}", "grammar") from error
-    except UnicodeDecodeError as error:
-        raise rabbet.InvalidRequest(f"the grammar {path} is not UTF-8 text: save it as UTF-8", "grammar") from error
 
 
 def _prompt_text(argument: str | None) -> str:

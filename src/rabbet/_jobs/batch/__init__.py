@@ -1,0 +1,1 @@
+"""Batch jobs: a file of rows in, a file of answers out, however often the job is killed."""

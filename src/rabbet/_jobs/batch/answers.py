@@ -1,0 +1,59 @@
+"""A line of the output. It holds its row's digest, so the one write that delivers an answer also records progress."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from rabbet._chat.reply import Reply
+from rabbet._errors import InvalidOutput, RabbetError
+from rabbet._jobs.batch.source import Id
+
+OPENING = b'{"id": '
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+_LINE_BREAKS = ("\x85", "\u2028", "\u2029")  # to some readers, although not to JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    id: Id
+    digest: str
+    fields: dict[str, Any]  # `value` or `error`, and what there is to say of it
+
+    @property
+    def error(self) -> str | None:
+        return self.fields.get("error")
+
+    def line(self) -> bytes:
+        text = _ENCODER.encode({"id": self.id, **self.fields, "digest": self.digest})
+        for character in _LINE_BREAKS:
+            text = text.replace(character, f"\\u{ord(character):04x}")
+        return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate becomes its JSON escape
+
+
+def read_answer(line: bytes) -> Answer | None:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    match fields:
+        case {"id": str() | int(), "digest": str()} if ("value" in fields) != ("error" in fields):
+            return Answer(fields.pop("id"), fields.pop("digest"), fields)
+    return None
+
+
+def fields_of(outcome: Reply | RabbetError, *, structured: bool) -> dict[str, Any]:
+    if isinstance(outcome, RabbetError):
+        return _failure(outcome)
+    if not structured:
+        return {"value": outcome.text} | ({"finish_reason": "length"} if outcome.finish_reason == "length" else {})
+    try:
+        _ENCODER.encode(outcome.value)
+    except InvalidOutput as error:
+        return _failure(error)
+    except ValueError:
+        return _failure(InvalidOutput("the reply holds a number that is too large", outcome.text))
+    return {"value": outcome.value} | ({"closed": outcome.closed} if outcome.closed else {})
+
+
+def _failure(error: RabbetError) -> dict[str, Any]:
+    return {"error": str(error)} | ({"text": error.text} if isinstance(error, InvalidOutput) and error.text else {})

@@ -1,0 +1,138 @@
+"""A job's files. The output is only ever appended to, cut back to a whole line, or replaced in one step."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from rabbet._errors import InvalidRequest
+from rabbet._jobs.batch.answers import OPENING, Answer, read_answer
+from rabbet._jobs.batch.settings import Saved, read_saved
+from rabbet._jobs.batch.source import Id
+
+_SYNC_PERIOD = 5  # seconds of answers that a power cut can cost
+_ELSEWHERE = "name another output"
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        self.name = path
+        self.path = path.resolve()
+        self.folder = self.path.with_name(f"{self.path.name}.job")
+        self.replaced = self.folder / "replaced.jsonl"
+        self._settings = self.folder / "settings.json"
+        if path.exists() and not path.is_file():
+            raise InvalidRequest(f"the output {path} must be a regular file, which a job can read back")
+        if not self.path.parent.is_dir():
+            raise InvalidRequest(f"cannot write {path}: there is no folder {path.parent}")
+        self.saved()
+
+    def saved(self) -> Saved | None:
+        """The job that the output's rows are of, if it has any."""
+        if not self.path.exists() or not self.path.stat().st_size:
+            return None
+        if not self._settings.exists():
+            cause = f"there is no {self.name}.job/{self._settings.name} to show that a job wrote it"
+            raise InvalidRequest(f"{self.name} exists, and {cause}: delete it, or {_ELSEWHERE}")
+        return read_saved(self._settings)
+
+    def save(self, saved: Saved) -> None:
+        with self._replacing(self._settings) as file:
+            file.write(saved.encode())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.folder.mkdir(exist_ok=True)
+        try:
+            held = FileLock(self.folder / "lock").acquire(blocking=False)
+        except Timeout as error:
+            raise InvalidRequest(f"another job is writing {self.name}: wait for it, or {_ELSEWHERE}") from error
+        with held:
+            yield
+
+    def read(self) -> Iterator[tuple[int, Answer]]:
+        """Each answer with its offset. A last line that was being written when the job died is mended."""
+        if not self.path.exists():
+            return
+        with self.path.open("r+b") as file:
+            offset = 0
+            for number, line in enumerate(file, 1):
+                if answer := read_answer(line):
+                    yield offset, answer
+                    if not line.endswith(b"\n"):
+                        file.write(b"\n")
+                elif not line.endswith(b"\n") and _is_torn(line):
+                    file.truncate(offset)
+                elif line.strip():
+                    cause = f"line {number} of {self.name} is not a row that this job wrote"
+                    raise InvalidRequest(f"{cause}: delete that line, or {_ELSEWHERE}")
+                offset += len(line)
+
+    @contextmanager
+    def appending(self) -> Iterator[Callable[[Answer], None]]:
+        synced = time.monotonic()
+
+        def append(answer: Answer) -> None:
+            nonlocal synced
+            file.write(answer.line())
+            file.flush()
+            if time.monotonic() > synced + _SYNC_PERIOD:
+                _sync(file)
+                synced = time.monotonic()
+
+        with self.path.open("ab") as file:
+            yield append
+            _sync(file)
+
+    def set_aside(self, offsets: Iterable[int]) -> None:
+        with self.path.open("rb") as old, self._replacing(self.replaced) as new:
+            if self.replaced.exists():
+                with self.replaced.open("rb") as earlier:
+                    shutil.copyfileobj(earlier, new)
+            new.writelines(_line_at(old, offset) for offset in offsets)
+
+    def rewrite(self, kept: Iterable[tuple[int, Id | None]]) -> None:
+        """Keeps the lines at these offsets, in this order, each under a new id if it has one."""
+        with self._replacing(self.path) as new, self.path.open("rb") as old:
+            for offset, new_id in kept:
+                line = _line_at(old, offset)
+                answer = None if new_id is None else read_answer(line)
+                new.write(replace(answer, id=new_id).line() if answer and new_id is not None else line)
+
+    @contextmanager
+    def _replacing(self, target: Path) -> Iterator[BinaryIO]:
+        draft = self.folder / "draft"
+        try:
+            with draft.open("wb") as file:
+                if self.path.exists():
+                    shutil.copymode(self.path, draft)
+                yield file
+                _sync(file)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _is_torn(line: bytes) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return OPENING.startswith(line.rstrip(b"\0")[: len(OPENING)])  # a power cut can leave zeros
+    return False
+
+
+def _line_at(file: BinaryIO, offset: int) -> bytes:
+    file.seek(offset)
+    return file.readline()
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+from echo import Quiet, echo_model
+
+from rabbet._jobs.batch.job import run_job
+from rabbet._jobs.batch.settings import Settings
+
+
+class Job:
+    """Runs jobs on one output, and notes what the model is asked."""
+
+    def __init__(self, folder):
+        self.source, self.output = folder / "in.jsonl", folder / "out.jsonl"
+        self.before = lambda text, mailbox: None
+
+    def write(self, *rows):
+        self.source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def run(self, *, model="echo", retry_failed=False, **settings):
+        self.asked, self.watcher = [], Quiet()
+        loaded = echo_model(lambda text, mailbox: self.asked.append(text) or self.before(text, mailbox), name=model)
+        self.progress = run_job(
+            lambda: loaded, self.source, self.output, Settings(**settings), self.watcher, retry_failed=retry_failed
+        )
+        return [(row["id"], row["value"] if "value" in row else row["error"]) for row in self.rows()]
+
+    def rows(self):
+        return [json.loads(line) for line in self.output.read_text().splitlines()]
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path)

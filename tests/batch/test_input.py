@@ -1,0 +1,133 @@
+import json
+import os
+import re
+
+import PIL.Image
+import pytest
+
+from rabbet import InvalidRequest
+from rabbet._jobs.batch import records
+from rabbet._jobs.batch.template import PromptTemplate
+
+LINES = '{"id": "a", "prompt": "Zoë"}\n{"id": 2, "prompt": "x,\\ny"}\n'
+TABLE = 'id,text\na,Zoë\n2,"x,\ny"\n'
+
+
+def given(job, name, content):
+    job.source = job.source.with_name(name)
+    job.source.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return job
+
+
+@pytest.mark.parametrize(
+    "content",
+    [LINES, "\ufeff" + LINES.replace("\n", "\n\ufeff", 1), LINES.replace("\n", "\r\n\r\n"), f" \n{LINES.strip()}"],
+)
+def test_json_lines_as_people_save_them(job, content):
+    assert given(job, "in.jsonl", content).run() == [("a", "Zoë"), (2, "x,\ny")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TABLE,
+        "\ufeff" + TABLE.replace("\n", "\r\n"),
+        TABLE.replace("\n", "\r"),
+        'id;text\na;Zoë\n2;"x,\ny"',
+        'id\ttext\na\tZoë\n2\t"x,\ny"',
+        ',,\n"id", text ,\n\na,Zoë,,\n,,\n2,"x,\ny"\n,,\n',
+        'id;text;size, in m, or not, as it is\na;Zoë;1,5\n2;"x,\ny"\n',
+    ],
+)
+def test_tables_as_people_save_them(job, content):
+    assert given(job, "in.CSV", content).run(prompt="Say {text}") == [("a", "Say Zoë"), ("2", "Say x,\ny")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "cause"),
+    [
+        ("in.jsonl", "\n", {}, "has no rows"),
+        ("in.jsonl", LINES.encode("utf-16"), {}, "save it as UTF-8"),
+        ("in.jsonl", LINES.encode("utf-16-le"), {}, "save it as UTF-8"),
+        ("in.json", json.dumps([{"prompt": "a"}]), {}, "JSON array"),
+        ("in.json", json.dumps(["a", "b"]), {}, "JSON array"),
+        ("in.json", json.dumps(["a", "b"], indent=2), {}, "JSON array"),
+        ("in.json", json.dumps({"prompt": "a"}, indent=2), {}, "spread over lines"),
+        ("in.jsonl", '{"text": "a"}', {}, "its fields are ['text']"),
+        ("in.jsonl", LINES, {"prompt": "{text}"}, "no field 'text'"),
+        ("in.jsonl", LINES, {"id_field": "key"}, "no 'key'"),
+        ("in.csv", "", {}, "has no rows"),
+        ("in.csv", TABLE.encode("utf-16"), {}, "save it as CSV UTF-8"),
+        ("in.csv", TABLE, {}, "--prompt"),
+        ("in.csv", TABLE, {"prompt": "{Text}"}, "no column 'Text'"),
+        ("in.csv", TABLE, {"prompt": "Summarise."}, "names no {field}"),
+        ("in.csv", f"Reviews\n{TABLE}", {"prompt": "{text}"}, "is ['Reviews']"),
+        ("in.csv", "text,text\na,b\n", {"prompt": "{text}"}, "more than one column 'text'"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_refused_with_the_cause(job, name, content, settings, cause):
+    with pytest.raises(InvalidRequest, match=re.escape(cause)):
+        given(job, name, content).run(**settings)
+    assert list(job.source.parent.iterdir()) == [job.source]
+
+
+def test_a_missing_input_or_a_pipe_is_refused(job):
+    with pytest.raises(InvalidRequest, match="no such file"):
+        job.run()
+    os.mkfifo(job.source)
+    with pytest.raises(InvalidRequest, match="must be a file or a folder"):
+        job.run()
+
+
+def test_an_endless_line_is_refused(job, monkeypatch):
+    monkeypatch.setattr(records, "MAX_ROW", 100)
+    job.write("a", "b" * 100)
+    with pytest.raises(InvalidRequest, match="a line of more than"):
+        job.run()
+
+
+def test_bad_lines_fail_alone_under_ids_that_no_row_has(job):
+    lines = [b'{"id": 1, "prompt": "a"}', b'{"id": 5, "pro', b'{"id": 1, "prompt": "b"}', b'"caf\xe9"', b"[" * 9999]
+    lines += [b'{"id": 1.5, "prompt": "c"}', b'{"id": "1", "prompt": ""}', b'"d"']
+    ids, results = zip(*given(job, "in.jsonl", b"\n".join(lines)).run(), strict=True)
+    assert ids == (1, "line 2", "line 3", "line 4", "line 5", "line 6", "1", "line 8")
+    causes = ["a", "not JSON", "the id 1 is already that of line 1", "UTF-8", "nested", "whole number", "empty", "d"]
+    assert [cause for cause, result in zip(causes, results, strict=True) if cause not in result] == []
+    assert (job.progress.done, job.progress.failed, sorted(job.asked)) == (8, 6, ["a", "d"])
+
+
+def test_bad_rows_of_a_table_fail_alone(job):
+    content = b'key,text\n1,a,b\n2,caf\xe9\n3,\n4\n5,"a"b\n6,good\n7,"open\n8,lost\n'
+    ids, results = zip(*given(job, "in.csv", content).run(prompt="{text}", id_field="key"), strict=True)
+    assert ids == ("1", "2", "3", "4", "line 6", "6", "lines 8 to 9")
+    causes = ["has 3 cells", "UTF-8", "no text in 'text'", "no field 'text'", "quotation", "good", "quotation"]
+    assert [cause for cause, result in zip(causes, results, strict=True) if cause not in result] == []
+
+
+def test_a_folder_gives_its_texts_but_not_the_jobs_own_files(job):
+    job.source = job.source.parent
+    (job.source / "sub").mkdir()
+    files = {"b.txt": "\ufeffone\r\ntwo\r\n".encode(), "sub/a.md": b"three", ".DS_Store": b"\0", "c.pdf": b"%PDF\xff"}
+    for name, content in files.items():
+        (job.source / name).write_bytes(content)
+    expected = [
+        ("b.txt", "b.txt: one\ntwo"),
+        ("c.pdf", "c.pdf: it is not UTF-8 text: save it as UTF-8"),
+        ("sub/a.md", "sub/a.md: three"),
+    ]
+    assert job.run(prompt="{name}: {text}") == job.run(prompt="{name}: {text}") == expected and not job.asked
+
+
+def test_a_cell_stays_text():
+    template = PromptTemplate('{a.b: c} {n} as {"n": {"m": {n}}}, not {{n}}')
+    assert template.fill({"a.b: c": r"{n} {{n}} \1", "n": [1]}) == r'{n} {{n}} \1 [1] as {"n": {"m": [1]}}, not {n}'
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("in.jsonl", '{"prompt": "a", "images": ["a.png"]}'), ("in.csv", "prompt,images\na,a.png")]
+)
+def test_images_lie_beside_the_input_and_are_part_of_a_rows_content(job, name, content):
+    given(job, name, content)
+    for colour, asked in [("red", ["a"]), ("red", []), ("blue", ["a"])]:
+        PIL.Image.new("RGB", (2, 2), colour).save(job.source.with_name("a.png"))
+        assert (job.run(), job.asked) == ([(0, "a")], asked)
