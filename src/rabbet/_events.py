@@ -1,12 +1,13 @@
 """What a reply streams as. A whole reply is these, folded up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from rabbet._messages import Message, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+STOPPED_SHORT = "a stop string cut the reply, so it has no value"
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +137,8 @@ class Finish:
     dropped: Dropped = field(default_factory=Dropped)
     _timings: Timings = field(default_factory=Timings, repr=False, compare=False)
     _stopped_short: bool = field(default=False, repr=False)  # a stop string cut a constrained answer
+    # What a server did wrong about tools: by the call's id, and under "" where there is no call.
+    _faults: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     closed: tuple[str, ...] = ()  # paths of the value that were cut short or filled in, to end it in time
     relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that were not enforced, each as "name: /path"
     logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event

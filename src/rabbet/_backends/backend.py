@@ -14,7 +14,7 @@ from rabbet._schemas.schema import Schema
 @dataclass(frozen=True)
 class RawText:
     text: str
-    parse_special: bool
+    parse_special: bool | None  # None leaves it to the backend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,17 +37,24 @@ class Turn:
 @dataclass(frozen=True)
 class Report:
     facts: dict[str, str]
-    dialect: dict[str, Any]
-    prompt: str  # of a sample turn
+    dialect: dict[str, Any] | None = None  # a server keeps that and the prompt to itself
+    prompt: str = ""  # of a sample turn
 
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
+    server: str | None = None  # its kind; None for a model in this process
     grammar: bool
     images: bool
     logprobs: bool
+    tools: bool = True
     context: int | None = None  # tokens, if that is known
     slots: int = 1  # how many turns are worth having under way at once
+
+    @property
+    def exact(self) -> bool:
+        """Whether the grammars are rabbet's own, so that it is known what they let through."""
+        return self.server in (None, "rabbet")
 
 
 class Backend(Protocol):
@@ -57,7 +64,10 @@ class Backend(Protocol):
         """Equal only for the same model, wherever and however it runs."""
 
     def start(self, turn: Turn, mailbox: Mailbox) -> None:
-        """Checks and prepares the turn. Its events then arrive in the mailbox, ending in `Finish` or an error."""
+        """Checks and prepares the turn. Its events then arrive in the mailbox, ending in `Finish` or an error.
+
+        A `SchemaError` or a `ContextOverflow` is raised here, or else arrives before any event.
+        """
 
     def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
         """The log probability that the reply is each label and no more."""

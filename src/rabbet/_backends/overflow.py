@@ -1,11 +1,12 @@
 """Fits a conversation into the context, by the policy that its caller picked."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from rabbet._backends.backend import Turn
-from rabbet._backends.prompts import Prompter, Tokenized
+from rabbet._backends.prompts import CHARACTERS_PER_TOKEN, Prompter, Tokenized
 from rabbet._engine.window import slide
 from rabbet._errors import ContextOverflow, InvalidRequest
 from rabbet._events import Dropped
@@ -26,12 +27,21 @@ class Fitted:
 
 def fit(prompter: Prompter, turn: Turn) -> Fitted:
     """A policy leaves a quarter of the context to the reply. Going by `max_tokens` would move the cut between turns."""
-    limit = prompter.context - max(1, prompter.context // 4)
+    limit = _limit(prompter.context)
     if turn.overflow == "drop_turns":
         return _drop_turns(prompter, turn, limit, step=prompter.context // 4)
     if turn.overflow == "slide":
         return _slide(prompter, turn, limit)
     return Fitted(turn, prompter.tokenize(turn))
+
+
+def drop_turns(turn: Turn, context: int, count: Callable[[Turn], int]) -> tuple[Turn, Dropped]:
+    """The same policy, where only whole prompts can be counted, and each count takes a request."""
+    if (whole := count(turn)) <= _limit(context):
+        return turn, Dropped()
+    sizes = [len(message.text) // CHARACTERS_PER_TOKEN for message in turn.messages]
+    kept, dropped = _cut(turn, sizes, count, _limit(context), context // 4)
+    return kept, replace(dropped, tokens=whole - count(kept))
 
 
 def boundaries(prompter: Prompter, fitted: Fitted) -> list[int]:
@@ -42,24 +52,32 @@ def boundaries(prompter: Prompter, fitted: Fitted) -> list[int]:
     return [prompter.shared_length(fitted.turn, fitted.prompt.tokens, index) for index in {*users[:1], *users[-1:]}]
 
 
+def _limit(context: int) -> int:
+    return context - max(1, context // 4)
+
+
 def _drop_turns(prompter: Prompter, turn: Turn, limit: int, *, step: int) -> Fitted:
+    sizes = [prompter.size_of(message) for message in turn.messages]
+    kept, dropped = _cut(turn, sizes, lambda each: len(prompter.tokenize(each).tokens), limit, step)
+    return Fitted(kept, prompter.tokenize(kept), dropped)
+
+
+def _cut(turn: Turn, sizes: list[int], count: Callable[[Turn], int], limit: int, step: int) -> tuple[Turn, Dropped]:
     messages = turn.messages
-    sizes = [prompter.size_of(message) for message in messages]
 
     def kept_from(cut: int) -> Turn:
         return replace(turn, messages=(*filter(_instructs, messages[:cut]), *messages[cut:]))
 
     def fits(cut: int) -> bool:
         try:
-            return len(prompter.tokenize(kept_from(cut)).tokens) <= limit
+            return count(kept_from(cut)) <= limit
         except ContextOverflow:
             return False
 
     cuts = _cuts(messages, sizes, max(1, step))
     cut = cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]
     lost = [index for index in range(cut) if not _instructs(messages[index])]
-    dropped = Dropped(tuple(messages[index] for index in lost), sum(sizes[index] for index in lost))
-    return Fitted(kept_from(cut), prompter.tokenize(kept_from(cut)), dropped)
+    return kept_from(cut), Dropped(tuple(messages[index] for index in lost), sum(sizes[index] for index in lost))
 
 
 def _cuts(messages: tuple[Message, ...], sizes: list[int], step: int) -> list[int]:

@@ -18,7 +18,7 @@ Sight = Callable[[Image], Sequence[int | Picture]]
 # Far more than text needs, so a prompt past this is refused without the time that tokenising it would take.
 MAX_CHARACTERS_PER_TOKEN = 64
 MIN_PROMPT_LIMIT = 1 << 20
-_CHARACTERS_PER_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4
 _COUNTED_IMAGES = 1 << 16
 
 
@@ -47,7 +47,7 @@ class Prompter:
 
     def tokenize(self, turn: Turn) -> Tokenized:
         if (size := _characters(turn)) > self.max_characters:
-            raise ContextOverflow(size // _CHARACTERS_PER_TOKEN, self.context, estimated=True)
+            raise ContextOverflow(size // CHARACTERS_PER_TOKEN, self.context, estimated=True)
         images = [image for message in turn.messages for image in message.images]
         for count, cells in enumerate(accumulate(map(self._cells_of, images)), 1):
             if cells > 2 * self.context:  # before all their pixels are held at once

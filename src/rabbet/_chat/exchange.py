@@ -87,6 +87,18 @@ class Exchange:
         return attempt.finish.reason
 
     def _generate(self, options: Options) -> Steps[None]:
+        try:
+            yield from self._write(options)
+        except SchemaError:
+            if not self._policy.give_up_grammar():
+                raise
+            yield from self._generate(options)
+        except ContextOverflow as error:
+            if failure := self._policy.last_error:
+                raise InvalidOutput(f"{failure}, and the context has no room for a retry", failure.text) from error
+            raise
+
+    def _write(self, options: Options) -> Steps[None]:
         self._mailbox = mailbox = Mailbox()  # first, so that a cancel is either seen below or reaches this mailbox
         self._attempt, self._withheld = Attempt(self._turn, Fold()), None
         if self.ledger.abandoned:
@@ -105,16 +117,7 @@ class Exchange:
 
     def _start(self, options: Options, mailbox: Mailbox) -> Turn:
         policy = self._policy
-        try:
-            self._backend.start(turn := policy.turn(self.ledger.messages, options), mailbox)
-        except SchemaError:
-            if not policy.give_up_grammar():
-                raise
-            return self._start(options, mailbox)
-        except ContextOverflow as error:
-            if failure := policy.last_error:
-                raise InvalidOutput(f"{failure}, and the context has no room for a retry", failure.text) from error
-            raise
+        self._backend.start(turn := policy.turn(self.ledger.messages, options), mailbox)
         if self.irrevocable and (policy.last_error or policy.expects_retries):
             self._withheld = []
         elif self.irrevocable:

@@ -2,16 +2,22 @@
 
 import hashlib
 import os
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from rabbet._backends.local import LocalBackend
 from rabbet._chat.model import Model
 from rabbet._dialects.source import DialectSource, read_dialect
 from rabbet._engine.scheduler import Engine
+from rabbet._errors import InvalidRequest
+from rabbet._models.names import is_url
 from rabbet._models.resolve import resolve
-from rabbet._options import CacheType, LoadOptions
+from rabbet._options import CacheType, LoadOptions, check_number
 from rabbet._templates.source import load_template, read_template
+
+_TIMEOUT = 600  # seconds
 
 
 def load(
@@ -26,15 +32,58 @@ def load(
     gpu_layers: int | None = None,
     cache_type: CacheType | None = None,
     cache_memory: int | None = None,
+    name: str | None = None,
+    api_key: str | None = None,
+    timeout: float | None = None,
+    capabilities: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Loads a GGUF file, a hub repository or a safetensors folder, fetching and importing it first if need be."""
+    """Loads a GGUF file, a hub repository or a safetensors folder, fetching and importing it first if need be.
+
+    With a URL it connects to an OpenAI-compatible server, and takes only the last four options.
+    """
+    options = LoadOptions(
+        context=context, threads=threads, gpu_layers=gpu_layers, cache_type=cache_type, cache_memory=cache_memory
+    )
+    if is_url(model):
+        local = {"chat_template": chat_template, "dialect": dialect, "projector": projector, **asdict(options)}
+        _refuse(local, "is for a model on this machine: a server has its own setting")
+        return _connect(str(model), name, api_key, timeout, capabilities)
+    remote = {"name": name, "api_key": api_key, "timeout": timeout, "capabilities": capabilities}
+    _refuse(remote, "is for a server, whose URL begins with http:// or https://")
+    return _open(model, options, chat_template, dialect, projector)
+
+
+def _refuse(options: Mapping[str, object], cause: str) -> None:
+    for option, value in options.items():
+        if value is not None:
+            raise InvalidRequest(f"{option} {cause}", option)
+
+
+def _connect(
+    url: str, name: str | None, api_key: str | None, timeout: float | None, capabilities: Mapping[str, Any] | None
+) -> Model:
+    from rabbet._backends.remote.address import read_address
+    from rabbet._backends.remote.backend import RemoteBackend
+    from rabbet._backends.remote.discovery import check_overrides
+
+    if name is not None and not (isinstance(name, str) and name):
+        raise InvalidRequest("name must be that of a model on the server", "name")
+    check_number("timeout", timeout := _TIMEOUT if timeout is None else timeout, 0.001, 1_000_000)
+    check_overrides(overrides := {} if capabilities is None else capabilities)
+    return Model(RemoteBackend(read_address(url, api_key), name, timeout, overrides))
+
+
+def _open(
+    model: str | os.PathLike[str],
+    options: LoadOptions,
+    chat_template: str | os.PathLike[str] | None,
+    dialect: DialectSource | None,
+    projector: str | os.PathLike[str] | None,
+) -> Model:
     # Imported here, so that `rabbet.testing` works where the llama.cpp library does not load.
     from rabbet._runtimes.llama import LlamaRuntime
     from rabbet._runtimes.vocabulary import open_tokenizer
 
-    options = LoadOptions(
-        context=context, threads=threads, gpu_layers=gpu_layers, cache_type=cache_type, cache_memory=cache_memory
-    )
     source = None if chat_template is None else read_template(chat_template)
     described = None if dialect is None else read_dialect(dialect)
     files = resolve(model, open_tokenizer)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
@@ -27,6 +27,11 @@ class Model:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+
+    @property
+    def capabilities(self) -> dict[str, Any]:
+        """What the model, or the server that has it, is taken to be able to do."""
+        return asdict(self._backend.capabilities)
 
     def chat(
         self,
@@ -65,7 +70,7 @@ class Model:
         return self._stream_completion(text, schema=schema, **options).reply
 
     def close(self) -> None:
-        """Ends the replies under way and frees the model's memory."""
+        """Ends the replies under way and frees the model's memory, or its connections."""
         self._backend.close()
 
     def __enter__(self) -> Self:
@@ -77,7 +82,8 @@ class Model:
     def _stream_completion(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Stream:
         if not isinstance(text, str):
             raise InvalidRequest(f"the text must be a string, not {type(text).__name__}", "text")
-        check_flag("parse_special", parse_special := options.pop("parse_special", None) or False)
+        if (parse_special := options.pop("parse_special", None)) is not None:
+            check_flag("parse_special", parse_special)
         settings = Options.of(options, SamplingArguments)
         turn = Turn(raw=RawText(text, parse_special), now=datetime.now(), options=settings, schema=as_schema(schema))
         return Stream(Exchange(self._backend, turn, Toolbox(), 0, lambda *_: None))

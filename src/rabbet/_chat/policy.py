@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from rabbet._backends.backend import Capabilities, RawText, Turn
 from rabbet._chat.toolbox import result_of
-from rabbet._chat.verdict import Verdict
+from rabbet._chat.verdict import Verdict, is_structured
 from rabbet._errors import InvalidOutput, SchemaError, Unsupported
 from rabbet._events import Retry
 from rabbet._messages import Message
 from rabbet._options import Options
+from rabbet._schemas.extract import is_json
 from rabbet._schemas.schema import Schema
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that a retry is not the first attempt of the next seed either
@@ -46,7 +47,7 @@ class Policy:
         if options.logprobs is not None and not able.logprobs:
             raise Unsupported("this backend gives no logprobs")
         if not able.images and (places := [index for index, message in enumerate(turn.messages) if message.images]):
-            cause = "the model reads text only: it has no projector"
+            cause = "the model reads text only" + ("" if able.server else ": it has no projector")
             raise Unsupported(f"messages[{places[0]}] holds an image, but {cause}")
         if not able.grammar and (options.close_on_length or options.grammar is not None or options.regex is not None):
             raise Unsupported("this backend takes no grammar, which regex, grammar and close_on_length need")
@@ -54,7 +55,7 @@ class Policy:
             raise SchemaError("close_on_length needs a grammar, and this schema does not compile to one")
 
     def give_up_grammar(self) -> bool:
-        """Whether a grammar that did not compile may be the schema's, and the turn can do without it."""
+        """Whether a grammar that was refused may be the schema's, and the turn can do without it."""
         if not (self._turn.schema and self._constrained) or self._turn.options.close_on_length:
             return False
         self._constrained = False
@@ -65,6 +66,8 @@ class Policy:
         """Whether an attempt could fail by the model's fault, and would be followed by another."""
         if not self._has_attempts_left:
             return False
+        if not self._capabilities.exact and (is_structured(self._turn) or self._turn.tools):
+            return True
         strict = (Schema(tool.parameters) for tool in self._turn.tools if tool.strict)
         schema = self._turn.schema
         return not self._constrained or bool(schema and _fallible(schema)) or any(map(_fallible, strict))
@@ -80,10 +83,16 @@ class Policy:
             self._constrained = False
         else:
             self._corrections += _correction(answer, verdict)
+            if self._turn.schema and self._was_ignored(answer):
+                self._constrained = False
         return Retry(self._failures, verdict.problem)
 
     def accept(self) -> None:
         self._corrections, self.last_error = [], None
+
+    def _was_ignored(self, answer: Message) -> bool:
+        """Some servers take a schema and do nothing with it. Then it must be shown, and the JSON looked for."""
+        return not (self._capabilities.exact or self._turn.tools or self._turn.options.stop or is_json(answer.text))
 
     @property
     def _has_attempts_left(self) -> bool:

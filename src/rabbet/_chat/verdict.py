@@ -9,7 +9,7 @@ from rabbet._backends.backend import Turn
 from rabbet._constraints.matcher import BYTES
 from rabbet._constraints.notations import gbnf_rule, regex_rule
 from rabbet._errors import InvalidOutput
-from rabbet._events import Finish
+from rabbet._events import STOPPED_SHORT, Finish
 from rabbet._messages import Message
 from rabbet._schemas.extract import Place, candidates, is_json
 from rabbet._schemas.schema import Schema
@@ -32,12 +32,15 @@ class Verdict:
 
 def judge(turn: Turn, answer: Message, finish: Finish) -> Verdict:
     reason = finish.reason
+    if finish._faults and reason != "cancelled":
+        refused = {call.id: finish._faults[call.id] for call in answer.tool_calls if call.id in finish._faults}
+        return Verdict(problem=next(iter(finish._faults.values())), failed=True, refused_calls=refused)
     if reason == "tool_calls" and (refused := dict(_refused_calls(turn, answer))):
         return Verdict(problem=next(iter(refused.values())), failed=True, refused_calls=refused)
     if not is_structured(turn):
         return Verdict(problem="no schema was given, so the reply has no value")
     if finish._stopped_short:
-        return Verdict(problem="a stop string cut the reply, so it has no value", failed=True)
+        return Verdict(problem=STOPPED_SHORT, failed=True)
     if reason in _UNFINISHED and not (reason == "length" and finish.closed):
         return Verdict(problem=f"{_UNFINISHED[reason]}, so it has no value")
     if not turn.schema:

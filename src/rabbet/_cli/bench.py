@@ -8,11 +8,12 @@ from typing import Annotated, get_args
 import typer
 
 from rabbet._cli import terminal
-from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._cli.loading import Loading, loads_a_local_model
 from rabbet._errors import InvalidRequest
+from rabbet._models.names import is_url
 
 
-@loads_a_model
+@loads_a_local_model
 def bench(
     loading: Loading,
     against: Annotated[
@@ -38,6 +39,8 @@ def bench(
     from rabbet._models.resolve import resolve
     from rabbet._runtimes.vocabulary import open_tokenizer
 
+    if is_url(loading.model):
+        raise InvalidRequest("bench measures a model on this machine: give a server's URL with --against")
     if unknown := set(only or ()) - set(get_args(Name)):
         raise InvalidRequest(f"--only takes {', '.join(get_args(Name))}, not {min(unknown)!r:.40}")
     names = [name for name in get_args(Name) if not only or name in only]

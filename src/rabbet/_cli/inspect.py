@@ -8,6 +8,7 @@ import typer
 
 from rabbet._cli import terminal
 from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._errors import Unsupported
 
 
 @loads_a_model
@@ -17,9 +18,14 @@ def inspect(
         bool, typer.Option("--dialect-only", help="Print only the JSON that --dialect takes.")
     ] = False,
 ) -> None:
-    """Show how a model spells reasoning and tool calls, and the prompt for a sample turn."""
+    """Show how a model spells reasoning and tool calls, or what a server can do."""
     report = loading.load()._backend.inspect()
-    dialect = json.dumps(report.dialect, indent=2, ensure_ascii=False)
     facts = "".join(f"{name}: {fact}\n" for name, fact in report.facts.items())
+    if report.dialect is None:
+        if dialect_only:
+            raise Unsupported("a server reads its model's dialect itself, so there is none to print")
+        terminal.write(facts, sys.stdout)
+        return
+    dialect = json.dumps(report.dialect, indent=2, ensure_ascii=False)
     whole = f"{facts}\nDialect:\n{dialect}\n\nPrompt for a sample turn:\n{report.prompt}"
     terminal.write(f"{dialect if dialect_only else whole}\n", sys.stdout)

@@ -9,15 +9,15 @@ from typing import Annotated
 import typer
 
 from rabbet._cli import terminal
-from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._cli.loading import Loading, loads_a_local_model
 from rabbet._errors import InvalidRequest
-from rabbet._models.names import HubName, parse_name
+from rabbet._models.names import HubName, is_url, parse_name
 from rabbet._server.settings import Settings
 
 _KEY_VARIABLE = "RABBET_API_KEY"
 
 
-@loads_a_model
+@loads_a_local_model
 def serve(
     loading: Loading,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -42,6 +42,8 @@ def serve(
     from rabbet._server import serve as server
     from rabbet._server.heap import keep_heap_small
 
+    if is_url(loading.model):
+        raise InvalidRequest("serve runs a model on this machine and takes no URL: point clients at that server itself")
     if not 0 <= drain < math.inf:
         raise InvalidRequest(f"--drain must be 0 or more seconds, not {drain:g}")
     settings = Settings(

@@ -10,6 +10,7 @@ from rabbet._errors import ModelError
 _HUB_NAME = re.compile(
     r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>\S+))?", re.ASCII
 )
+_URL = re.compile(r"\s*https?://(?!(?:www\.)?(?:hf|huggingface)\.co/)", re.IGNORECASE)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
@@ -22,11 +23,18 @@ class HubName:
         return f"{self.repo}:{self.tag}" if self.tag else self.repo
 
 
+def is_url(name: object) -> bool:
+    """Of a server. A page on the hub names a repository."""
+    return isinstance(name, str) and bool(_URL.match(name))
+
+
 def parse_name(name: str | os.PathLike[str]) -> Path | HubName:
     """An absolute path, which need not exist, or a name to look up. What exists on disk wins."""
     text = os.fspath(name)
     if not text.strip():
         raise ModelError("the model's name is empty")
+    if is_url(name):  # it is not quoted, since it may hold a password
+        raise ModelError("a URL names a server, but this takes a GGUF file, a hub repository or a safetensors folder")
     # Path.expanduser raises for an unknown user, where this leaves a path that is reported as missing.
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
     match = _HUB_NAME.fullmatch(text)

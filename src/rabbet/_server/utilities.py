@@ -10,7 +10,7 @@ from rabbet._server.errors import Json, naming
 
 def describe(model: Model, name: str, created: int) -> Json:
     able = model._backend.capabilities
-    meta = {"context": able.context, "images": able.images}
+    meta = {"context": able.context, "images": able.images, "slots": able.slots}
     return {"id": name, "object": "model", "created": created, "owned_by": "rabbet", "meta": meta}
 
 

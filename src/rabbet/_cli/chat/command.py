@@ -8,6 +8,7 @@ import typer
 
 import rabbet
 from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._models.names import is_url
 from rabbet._options import AnswerArguments, Options, Overflow
 
 
@@ -33,8 +34,9 @@ def chat(
     options["include_schema_in_prompt"] = schema_in_prompt
     Options.of(options)  # a flag cannot be mended from inside the chat, so it is checked first
     compiled = None if schema is None else rabbet.Schema(schema)
-    conversation = Conversation(loading.load(), Screen(), options, system=system, schema=compiled, overflow=overflow)
+    model = loading.load()
+    conversation = Conversation(model, Screen(), options, system=system, schema=compiled, overflow=overflow)
     if sys.stdin and sys.stdin.isatty():
-        talk(conversation, Path(loading.model).name)
+        talk(conversation, Path(model._backend.identity() if is_url(loading.model) else loading.model).name)
     elif not follow_script(conversation):
         raise typer.Exit(1)

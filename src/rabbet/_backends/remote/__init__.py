@@ -1,0 +1,1 @@
+"""Answers turns through an OpenAI-compatible server."""

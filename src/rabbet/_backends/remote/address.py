@@ -1,0 +1,59 @@
+"""Where a server is, and the secret that opens it. No error here quotes either, since the URL may hold a password."""
+
+import base64
+import os
+import re
+from dataclasses import dataclass, field
+
+import httpx2
+
+from rabbet._errors import InvalidRequest
+
+# Neither OPENAI_API_KEY nor the key of `rabbet serve`: those were not set to be sent to whatever host is named.
+KEY_VARIABLE = "RABBET_REMOTE_API_KEY"
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str  # of the API's root, fit to be shown
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+
+    def quote(self, text: str) -> str:
+        """What a server or the HTTP library said, as one short line. Servers repeat the keys that they refuse."""
+        for secret in self.secrets:
+            text = text.replace(secret, "***")
+        return " ".join(text.split())[:400]
+
+
+def read_address(text: str, api_key: object) -> Address:
+    url = _parsed(text)
+    if url is None or not url.host or "@" in url.path or not 0 < (url.port or 80) < 1 << 16:
+        raise InvalidRequest("a server's URL must be like http://host:8000/v1, with any password percent-encoded")
+    if url.query or url.fragment:
+        raise InvalidRequest("a server's URL takes no ? or # part")
+    path = url.raw_path.decode().rstrip("/?").removesuffix("/chat/completions") or "/v1"
+    shown = f"{url.scheme}://{url.netloc.decode()}{path}"
+    if url.userinfo:
+        if api_key is not None:
+            raise InvalidRequest("give either a user and password in the URL, or an API key", "api_key")
+        token = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
+        return Address(shown, {"Authorization": f"Basic {token}"}, (token, url.password or url.username or token))
+    key = _key(api_key)
+    return Address(shown, {"Authorization": f"Bearer {key}"}, (key,)) if key else Address(shown)
+
+
+def _parsed(text: str) -> httpx2.URL | None:
+    try:
+        url = httpx2.URL(text.strip())
+        return url if url.host else None  # reading the host decodes it, which can fail too
+    except (httpx2.InvalidURL, ValueError):
+        return None
+
+
+def _key(given: object) -> str:
+    """An empty argument keeps the environment's key from being sent."""
+    source, key = (KEY_VARIABLE, os.environ.get(KEY_VARIABLE, "")) if given is None else ("api_key", given)
+    if not isinstance(key, str) or not re.fullmatch(r"[!-~]*", key := key.strip()):
+        raise InvalidRequest(f"{source} must be ASCII text with no space or line ending inside it", "api_key")
+    return key

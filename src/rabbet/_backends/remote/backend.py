@@ -1,0 +1,122 @@
+"""The `Backend` on a server."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from dataclasses import asdict
+from functools import partial
+from typing import Any, BinaryIO, TypeVar
+
+from rabbet._backends.backend import Report, Turn
+from rabbet._backends.mailbox import Mailbox
+from rabbet._backends.memory import ReplyMemory
+from rabbet._backends.overflow import drop_turns
+from rabbet._backends.remote.address import Address
+from rabbet._backends.remote.complaints import Complaint
+from rabbet._backends.remote.connection import Connection
+from rabbet._backends.remote.discovery import discover
+from rabbet._backends.remote.generation import generate
+from rabbet._backends.remote.loop import CLOSED, Loop, Work, stopper
+from rabbet._backends.remote.reader import Reader
+from rabbet._backends.remote.request import Request
+from rabbet._backends.remote.tokens import count_tokens, label_logprobs
+from rabbet._errors import BackendError, ModelError, RabbetError, SchemaError
+from rabbet._events import Dropped, Finish, Usage
+
+T = TypeVar("T")
+
+_CANCELLED = Finish("cancelled", Usage())
+
+
+class RemoteBackend:
+    def __init__(self, address: Address, name: str | None, timeout: float, overrides: Mapping[str, Any]) -> None:
+        self._connection = connection = Connection(address, timeout)
+        self._loop = Loop(connection.close)
+        # The thread must also end when a model is merely dropped, so nothing that runs on it refers to this object.
+        self.close = weakref.finalize(self, self._loop.close)
+        try:
+            self._server = self._wait(partial(discover, connection, name, overrides))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, RabbetError):
+                raise ModelError(str(error)) from None
+            raise
+        self.capabilities = self._server.capabilities
+        self._refused: weakref.WeakSet[object] = weakref.WeakSet()  # schemas, so that a batch asks only once
+        memory = ReplyMemory()
+        self.remember, self.recall = memory.remember, memory.recall
+
+    def identity(self) -> str:
+        return self._server.model
+
+    def start(self, turn: Turn, mailbox: Mailbox) -> None:
+        """Does not wait for the server, so what that refuses arrives in the mailbox."""
+        try:
+            turn, dropped = self._fit(turn, mailbox)
+        except CancelledError:
+            mailbox.put(_CANCELLED)
+            return
+        request = Request(turn, self._server).for_reply()
+        schema = turn.schema._parts if turn.schema and request.has_schema else None
+        if schema in self._refused and not turn.options.close_on_length:
+            raise SchemaError("the server has refused this schema")
+        on_refusal = partial(self._refused.add, schema)
+        new_reader = partial(Reader, turn, self._server, mailbox, dropped)
+        work = partial(generate, self._connection, request, new_reader, on_refusal)
+        job = self._loop.submit(partial(_translated, work, self._connection.address))
+        job.add_done_callback(partial(_conclude, mailbox, self._loop))
+        mailbox.on_cancel(stopper(job))
+
+    def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
+        turn, _ = self._fit(turn, Mailbox())
+        return self._wait(partial(label_logprobs, self._connection, self._server, turn, labels))
+
+    def count_tokens(self, turn: Turn, mailbox: Mailbox | None = None) -> int:
+        return self._wait(partial(count_tokens, self._connection, self._server, turn), mailbox)
+
+    def write_cache(self, turn: Turn, file: BinaryIO) -> None:
+        """The cache is the server's."""
+
+    def read_cache(self, file: BinaryIO) -> None:
+        """The cache is the server's."""
+
+    def warm_up(self) -> None:
+        """Loading has made the connection."""
+
+    def inspect(self) -> Report:
+        facts = {"URL": self._connection.address.url, "Model": self._server.model}
+        for name, value in asdict(self.capabilities).items():
+            facts[name.capitalize()] = ("no", "yes")[value] if isinstance(value, bool) else str(value or "unknown")
+        return Report(facts)
+
+    def _fit(self, turn: Turn, mailbox: Mailbox) -> tuple[Turn, Dropped]:
+        if turn.overflow != "drop_turns" or "overflow" in self._server.profile.fields:
+            return turn, Dropped()
+        if not (context := self.capabilities.context):
+            raise self._server.refusal('overflow="drop_turns", since the size of its context is unknown')
+        return drop_turns(turn, context, partial(self.count_tokens, mailbox=mailbox))
+
+    def _wait(self, work: Work[T], mailbox: Mailbox | None = None) -> T:
+        return self._loop.wait(partial(_translated, work, self._connection.address), mailbox)
+
+
+async def _translated(work: Work[T], address: Address) -> T:
+    """The error is raised anew, so that it holds no link to one that may quote the key."""
+    try:
+        return await work()
+    except Complaint as complaint:
+        failure = complaint.error(address)
+    except RabbetError as error:
+        failure, error.__context__ = error, None
+    except (LookupError, TypeError, ValueError):
+        failure = BackendError(f"{address.url} gave an answer of an unexpected shape")
+    raise failure
+
+
+def _conclude(mailbox: Mailbox, loop: Loop, job: Future[Finish]) -> None:
+    try:
+        mailbox.put(job.result())
+    except CancelledError:
+        mailbox.put(BackendError(CLOSED) if loop.closed and not mailbox.cancelled else _CANCELLED)
+    except Exception as error:
+        mailbox.put(error)

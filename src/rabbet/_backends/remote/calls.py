@@ -1,0 +1,125 @@
+"""Gathers the tool calls of a stream, and checks what a grammar would have seen to on this machine."""
+
+import json
+import secrets
+from dataclasses import dataclass, field
+
+from rabbet._backends.backend import Turn
+from rabbet._backends.remote.complaints import Json
+from rabbet._errors import InvalidOutput, SchemaError
+from rabbet._events import ToolCallDelta, ToolCallEnd, ToolCallStart, Written
+from rabbet._messages import ToolCall
+from rabbet._options import MAX_ARGUMENT_DEPTH, nests_deeper
+from rabbet._schemas.extract import is_json
+from rabbet._schemas.schema import Schema
+
+
+@dataclass
+class _Draft:
+    index: int
+    sent_id: str | None
+    id: str
+    name: str = ""
+    parts: list[str] = field(default_factory=list)  # of the arguments
+    started: bool = False
+    ended: bool = False
+
+
+class Calls:
+    def __init__(self, turn: Turn) -> None:
+        self.faults: dict[str, str] = {}  # by the call's id; under "" that of the reply as a whole
+        self.relaxed: list[str] = []
+        self.cut = False
+        self.complete = 0
+        self._options = turn.options
+        self._tools = {tool.name: tool for tool in turn.tools}
+        self._taken_ids = {call.id for message in turn.messages for call in message.tool_calls}
+        self._drafts: list[_Draft] = []
+        self._open: dict[object, _Draft] = {}  # by the server's index
+
+    def __bool__(self) -> bool:
+        return bool(self._drafts)
+
+    def take(self, delta: Json) -> list[Written]:
+        """Some servers give every call the index 0, or none, and tell them apart by their ids."""
+        events: list[Written] = []
+        index, sent_id, function = delta.get("index"), delta.get("id") or None, delta.get("function") or {}
+        draft, name = self._open.get(index), function.get("name") or ""
+        if draft is None or (name and sent_id and draft.sent_id not in (None, sent_id)):
+            # Calls may be interleaved, so one ends early only if its arguments are whole.
+            if self._drafts and is_json("".join((last := self._drafts[-1]).parts)):
+                events += self._end(last)
+            draft = self._open[index] = self._begin(sent_id)
+        if not draft.started and name != draft.name:
+            draft.name += name
+        if arguments := function.get("arguments"):
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            if draft.ended and text.strip():
+                self.faults[draft.id] = f"the arguments of {draft.name:.130} are not one JSON object"
+            elif not draft.ended:
+                draft.parts.append(text)
+                events += [*self._start(draft), ToolCallDelta(draft.index, text)]
+        return events
+
+    def finish(self, *, whole: bool) -> list[Written]:
+        """`whole` if the model ended its turn itself."""
+        if whole and not self._drafts and self._options.tool_choice not in ("auto", "none"):
+            self.faults[""] = "a tool had to be called, and none was"
+        return [event for draft in self._drafts for event in self._end(draft, whole=whole)]
+
+    def _begin(self, sent_id: str | None) -> _Draft:
+        usable = isinstance(sent_id, str) and sent_id not in self._taken_ids
+        call_id = sent_id if sent_id and usable else f"call_{secrets.token_hex(8)}"
+        self._taken_ids.add(call_id)
+        self._drafts.append(draft := _Draft(len(self._drafts), sent_id, call_id))
+        return draft
+
+    def _start(self, draft: _Draft) -> list[Written]:
+        """Not before the arguments, since a name too can come in pieces."""
+        started, draft.started = draft.started, True
+        return [] if started else [ToolCallStart(draft.index, draft.id, draft.name)]
+
+    def _end(self, draft: _Draft, *, whole: bool = True) -> list[Written]:
+        if draft.ended:
+            return []
+        draft.ended, events, text = True, self._start(draft), "".join(draft.parts)
+        if whole and not text.strip():
+            events.append(ToolCallDelta(draft.index, "{}"))
+            text += "{}"
+        arguments = _arguments(text)
+        if arguments is None and not whole:
+            self.cut = True
+        elif problem := self._forbidden(draft):
+            self.faults[draft.id], arguments = problem, None
+        elif arguments is None:
+            self.faults[draft.id] = f"the arguments of {draft.name} are not a JSON object: {text!r:.200}"
+        else:
+            self._check(draft, text)
+        call = ToolCall(draft.id, draft.name, arguments or {}, complete=arguments is not None, text=text)
+        self.complete += call.complete
+        return [*events, ToolCallEnd(draft.index, call)]
+
+    def _forbidden(self, draft: _Draft) -> str:
+        choice = self._options.tool_choice
+        if draft.name not in self._tools:
+            return f"there is no tool named {draft.name!r:.140}"
+        if choice not in ("auto", "required", draft.name):
+            return f"{draft.name} may not be called here"
+        if draft.index and not (self._options.parallel_tool_calls and choice in ("auto", "required")):
+            return "only one call may be made at a time"
+        return ""
+
+    def _check(self, draft: _Draft, text: str) -> None:
+        try:
+            Schema(self._tools[draft.name].parameters)._parse(text)
+        except SchemaError as error:  # a tool that is not strict may have a malformed schema
+            self.relaxed.append(f"{draft.name}: {error.path or '/'}")
+        except InvalidOutput as error:
+            self.faults[draft.id] = (
+                f"the call of {draft.name} {' '.join(str(error).split()).removeprefix('the reply ')}"
+            )
+
+
+def _arguments(text: str) -> Json | None:
+    value = json.loads(text) if is_json(text) else None
+    return value if isinstance(value, dict) and not nests_deeper(value, MAX_ARGUMENT_DEPTH) else None

@@ -1,0 +1,122 @@
+"""HTTP: JSON goes out, and JSON, a stream of it or a `Complaint` comes back."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from urllib.parse import urljoin
+
+import httpx2
+
+from rabbet._backends.remote.address import Address
+from rabbet._backends.remote.complaints import NO_ANSWER, Complaint, Json, read_retry_after
+from rabbet._backends.remote.patience import Patience
+from rabbet._errors import BackendError, InvalidRequest
+
+MAX_JSON = 32 << 20  # bytes in a body, or in one event of a stream
+_CONNECT_TIMEOUT = 10
+_LINGER = 1  # seconds for a stream to close after its last event, which lets the connection be used again
+
+
+class Connection:
+    def __init__(self, address: Address, timeout: float) -> None:
+        self.address = address
+        self.timeout = timeout
+        # With a transport of its own the client takes no proxy from the environment. It follows no redirect either.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=4)
+        self._http = httpx2.AsyncClient(
+            transport=httpx2.AsyncHTTPTransport(limits=limits),
+            headers={**address.headers, "Content-Type": "application/json"},
+            timeout=httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT)),
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def ask(self, route: str, body: Json | None = None) -> Json:
+        """A GET, if there is no body. Those are for meeting a server, where no answer means a wrong address."""
+        patience = Patience(self.timeout)
+        while True:
+            try:
+                async with self._response(route, None if body is None else encoded(body)) as response:
+                    return self._object(await _whole(response))
+            except Complaint as complaint:
+                if (body is None and not complaint.busy) or not await patience.outlasts(complaint):
+                    raise
+
+    async def stream(self, route: str, content: bytes, take: Callable[[Json], None]) -> None:
+        async with self._response(route, content) as response:
+            if "text/event-stream" not in response.headers.get("Content-Type", "").lower():
+                take(self._object(await _whole(response)))  # some gateways never stream
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as lingering:
+                    async for event in httpx2.EventSource(response, MAX_JSON):
+                        if event.data.strip() == "[DONE]":
+                            lingering.reschedule(asyncio.get_running_loop().time() + _LINGER)
+                        elif event.data:
+                            take(self._object(event.data))
+
+    @asynccontextmanager
+    async def _response(self, route: str, content: bytes | None) -> AsyncIterator[httpx2.Response]:
+        """The library's errors are not chained to ours, since they can quote what the server sent."""
+        url = urljoin(f"{self.address.url}/", route)
+        try:
+            async with self._http.stream("GET" if content is None else "POST", url, content=content) as response:
+                if not response.is_success:
+                    raise await _complaint(response)
+                yield response
+        except (httpx2.ReadTimeout, httpx2.WriteTimeout):
+            raise BackendError(f"{self.address.url} timed out: it was silent for {self.timeout:g} s") from None
+        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+            raise Complaint(NO_ANSWER, f"cannot connect: {str(error) or 'timed out'}") from None
+        except (httpx2.HTTPError, OSError) as error:
+            raise Complaint(NO_ANSWER, f"the connection broke: {str(error) or type(error).__name__}") from None
+
+    def _object(self, text: str | bytes) -> Json:
+        if not isinstance(payload := _decoded(text), dict):
+            raise BackendError(f"{self.address.url} does not answer in JSON as OpenAI's API does: is that its root?")
+        if payload.get("error") or payload.get("object") == "error":
+            raise Complaint.of(payload)
+        return payload
+
+
+def encoded(body: Json) -> bytes:
+    try:
+        return json.dumps(body, ensure_ascii=False, allow_nan=False, default=_plain).encode(errors="replace")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from error
+
+
+def _plain(value: object) -> object:
+    """Options may be NumPy's numbers."""
+    if item := getattr(value, "item", None):
+        return item()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _decoded(text: str | bytes) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+async def _whole(response: httpx2.Response) -> bytes:
+    body = bytearray()
+    async for part in response.aiter_bytes():
+        body += part
+        if len(body) > MAX_JSON:
+            raise BackendError(f"the server's answer is larger than {MAX_JSON >> 20} MiB")
+    return bytes(body)
+
+
+async def _complaint(response: httpx2.Response) -> Complaint:
+    if 300 <= (status := response.status_code) < 400:
+        return Complaint(status, f"a redirect to {response.headers.get('Location')}, which is not followed")
+    body = await _whole(response)
+    is_page = body.lstrip().startswith(b"<")
+    said = _decoded(body) or (response.reason_phrase if is_page or not body else body.decode(errors="replace"))
+    complaint = Complaint.of(said, status)
+    complaint.retry_after = read_retry_after(response.headers.get("Retry-After", ""))
+    return complaint

@@ -1,0 +1,111 @@
+"""Finds out which model a server has, what kind of server it is, and what it can do. Nothing is generated for that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+from urllib.parse import urlencode
+
+from rabbet._backends.backend import Capabilities
+from rabbet._backends.remote.complaints import Complaint, Json
+from rabbet._backends.remote.connection import Connection
+from rabbet._backends.remote.profiles import LLAMA, OTHER, PROFILES, Profile
+from rabbet._errors import InvalidRequest, ModelError, Unsupported
+from rabbet._options import check_choice, check_count, check_flag
+
+_OWNERS = {"rabbet": "rabbet", "llamacpp": "llama-server", "vllm": "vllm", "sglang": "sglang", "library": "ollama"}
+_MAX_SLOTS = 4096
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Server:
+    model: str
+    profile: Profile
+    capabilities: Capabilities
+    has_efforts: bool = True  # False if the template is known to have no scale of reasoning effort
+
+    def refusal(self, what: str) -> Unsupported:
+        advice = ' (if you know its kind, set the capability "server")' if self.profile is OTHER else ""
+        return Unsupported(f"{self.profile.title} cannot honour {what}{advice}")
+
+
+def check_overrides(overrides: object) -> None:
+    if not isinstance(overrides, Mapping):
+        raise InvalidRequest("capabilities must map names to values", "capabilities")
+    for name, value in overrides.items():
+        check_choice("a capability", name, tuple(known.name for known in fields(Capabilities)))
+        if name == "server":
+            check_choice(name, value, tuple(PROFILES))
+        elif name in ("context", "slots"):
+            check_count(name, value or 0, 1, _MAX_SLOTS if name == "slots" else 1 << 30)
+        else:
+            check_flag(name, value)
+
+
+async def discover(connection: Connection, name: str | None, overrides: Mapping[str, Any]) -> Server:
+    cards = await _cards(connection, name)
+    owners = (_OWNERS.get(str(card.get("owned_by"))) for card in cards.values())
+    kind = overrides.get("server") or next(filter(None, owners), "other")
+    profile = PROFILES[kind]
+    model = _chosen(connection, list(cards), name, profile)
+    card = cards.get(model, {})
+    facts = {"context": card.get("max_model_len")} | (card["meta"] if isinstance(card.get("meta"), dict) else {})
+    if profile is LLAMA:
+        facts = await _properties(connection, model)
+    found = Capabilities(
+        server=kind,
+        grammar=True,
+        logprobs=True,
+        images=facts.get("images") is not False,
+        tools=facts.get("tools") is not False,
+        context=_count(facts.get("context")),
+        slots=min(_count(facts.get("slots")) or profile.slots, _MAX_SLOTS),
+    )
+    return Server(model, profile, replace(found, **overrides), facts.get("efforts") is not False)
+
+
+async def _cards(connection: Connection, name: str | None) -> dict[str, Json]:
+    """By name. Some servers, and some keys, cannot list models."""
+    try:
+        listed = (await connection.ask("models")).get("data")
+    except Complaint as complaint:
+        if name is None or complaint.status not in (403, 404, 405, 501):
+            raise
+        return {}
+    cards = listed if isinstance(listed, list) else []
+    return {card["id"]: card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)}
+
+
+def _chosen(connection: Connection, names: list[str], name: str | None, profile: Profile) -> str:
+    if len(names) == 1 and (name is None or profile.any_name):
+        return names[0]
+    if name is not None and f"{name}:latest" in names and name not in names:  # Ollama's default tag
+        return f"{name}:latest"
+    if name is not None and (name in names or not names or profile is OTHER):
+        return name
+    url, listed = connection.address.url, ", ".join(names[:_LISTED]) + (", ..." if len(names) > _LISTED else "")
+    wanted = "say which model you want with name= or --name" if name is None else f"it has no model {name!r:.100}"
+    raise ModelError(f"{url} lists {connection.address.quote(listed) or 'no models'}: {wanted}")
+
+
+async def _properties(connection: Connection, model: str) -> Json:
+    """llama-server tells more than its list of models does, where a proxy lets that through."""
+    try:
+        told = await connection.ask(f"../props?{urlencode({'model': model})}")
+    except Complaint:
+        return {}
+
+    def inside(part: str, key: str) -> object:
+        return told[part].get(key) if isinstance(told.get(part), dict) else None
+
+    return {
+        "context": inside("default_generation_settings", "n_ctx"),
+        "slots": told.get("total_slots"),
+        "images": inside("modalities", "vision"),
+        "tools": inside("chat_template_caps", "supports_tools"),
+        "efforts": "reasoning_effort" in str(told.get("chat_template")),
+    }
+
+
+def _count(value: object) -> int | None:
+    return value if isinstance(value, int) and value > 0 else None

@@ -1,0 +1,45 @@
+"""One generation on the server, in as many tries as it takes to get one that begins."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from rabbet._backends.remote.complaints import Complaint
+from rabbet._backends.remote.connection import Connection, encoded
+from rabbet._backends.remote.patience import Patience
+from rabbet._backends.remote.reader import Reader, Stopped
+from rabbet._backends.remote.request import Request
+from rabbet._errors import BackendError, SchemaError
+from rabbet._events import Finish
+
+
+async def generate(
+    connection: Connection, request: Request, new_reader: Callable[[], Reader], on_refusal: Callable[[], None]
+) -> Finish:
+    """Once events have gone out a failure is final: whoever has shown them cannot take them back."""
+    patience, address = Patience(connection.timeout), connection.address
+    while True:
+        reader = new_reader()
+        try:
+            return await _read(connection, request, reader)
+        except Complaint as complaint:
+            if reader.posted:
+                cause = address.quote(complaint.message)
+                raise BackendError(f"{address.url} failed part of the way through the reply: {cause}") from None
+            if request.mend(complaint):
+                continue
+            if request.blames_schema(complaint):
+                if complaint.names_schema:
+                    on_refusal()
+                raise SchemaError(f"{address.url} refuses the schema: {address.quote(complaint.message)}") from None
+            if not await patience.outlasts(complaint):
+                raise
+
+
+async def _read(connection: Connection, request: Request, reader: Reader) -> Finish:
+    try:
+        with suppress(Stopped):
+            await connection.stream(request.route, encoded(request.body), reader.take)
+    except (Complaint, BackendError):
+        if reader.ending is None:  # or else only the count of tokens is lost
+            raise
+    return reader.finish()

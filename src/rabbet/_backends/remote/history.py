@@ -1,0 +1,33 @@
+"""A turn's messages, as one server takes them."""
+
+from dataclasses import replace
+
+from rabbet._backends.backend import Turn
+from rabbet._backends.remote.complaints import Json
+from rabbet._backends.remote.profiles import Profile
+from rabbet._backends.spelling import to_openai
+from rabbet._messages import Channel, Message
+
+
+def spell_messages(turn: Turn, profile: Profile) -> list[Json]:
+    messages = [message._with_preamble() for message in turn.messages]
+    if "channels" in profile.fields:
+        return [to_openai(message) for message in messages]
+    return [_spell(_with_channels(message, turn.channels), profile) for message in messages]
+
+
+def _with_channels(message: Message, channels: tuple[Channel, ...]) -> Message:
+    """Those that later prompts show go back into the text."""
+    shown = [channel for channel in channels if channel.in_prompt and message.channels.get(channel.name)]
+    written = "".join(channel.opener + message.channels[channel.name] + channel.closer for channel in shown)
+    rest = {name: text for name, text in message.channels.items() if all(name != channel.name for channel in shown)}
+    return replace(message, _preamble=written, channels=rest)._with_preamble() if shown else message
+
+
+def _spell(message: Message, profile: Profile) -> Json:
+    spelled = to_openai(replace(message, channels={}))
+    if message.role == "developer":  # few templates know the role
+        spelled["role"] = "system"
+    if message.reasoning and profile.reasoning_key:
+        spelled[profile.reasoning_key] = message.reasoning
+    return spelled

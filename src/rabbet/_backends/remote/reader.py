@@ -1,0 +1,153 @@
+"""A server's chunks become the events that a local model would have given."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from rabbet._backends.backend import Turn
+from rabbet._backends.mailbox import Mailbox
+from rabbet._backends.remote.calls import Calls
+from rabbet._backends.remote.complaints import NO_ANSWER, Complaint, Json
+from rabbet._backends.remote.discovery import Server
+from rabbet._backends.remote.figures import read_logprobs, read_usage
+from rabbet._backends.remote.profiles import RABBET
+from rabbet._dialects.held import Trimmer
+from rabbet._dialects.layout import Layout
+from rabbet._dialects.parser import Parser
+from rabbet._events import (
+    STOPPED_SHORT,
+    ChannelDelta,
+    Dropped,
+    Finish,
+    FinishReason,
+    Logprob,
+    TextDelta,
+    Timings,
+    Usage,
+    Written,
+)
+from rabbet._messages import REASONING
+from rabbet._vocabulary import Vocabulary
+
+_PLAIN_TEXT = Vocabulary([], list, frozenset())
+_ENDINGS = {"length": False, "model_length": False, "stop": True, "eos": True, "eos_token": True, "tool_calls": True}
+
+
+class Stopped(Exception):
+    """A stop string has ended the reply, although the server is still writing."""
+
+
+class Reader:
+    """For one try. While it has `posted` nothing, another can take its place."""
+
+    def __init__(self, turn: Turn, server: Server, mailbox: Mailbox, dropped: Dropped) -> None:
+        self.posted = False
+        self.ending: str | None = None  # the server's finish reason
+        self._turn, self._server, self._mailbox = turn, server, mailbox
+        self._layout = layout = _layout(turn, server)
+        self._parser = Parser(_PLAIN_TEXT, layout, () if server.profile is RABBET else turn.options.stop)
+        self._calls = Calls(turn)
+        # Whitespace before a call, or after a value, is framing.
+        self._text = Trimmer(self._post_text, " \t\r\n" if turn.tools or layout.answers_in_json else "")
+        self._finish = Finish("stop", Usage(), dropped=dropped)
+        self._logprobs: list[Logprob] = []  # of tokens that have given no event yet
+        self._has_logprobs = False
+        self._asked_at = self._begun_at = time.perf_counter()
+
+    def take(self, chunk: Json) -> None:
+        try:
+            self._take(chunk)
+        except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+            raise Complaint(NO_ANSWER, "its reply does not have the shape of OpenAI's") from None
+        if self._parser.stopped and not self.ending:
+            raise Stopped
+
+    def finish(self) -> Finish:
+        parser, calls = self._parser, self._calls
+        if self.ending is None and not parser.stopped:
+            raise Complaint(NO_ANSWER, "the stream ended before the reply did")
+        if self.ending not in _ENDINGS and not parser.stopped:
+            raise Complaint(NO_ANSWER, f"the server broke off the reply, giving the reason {self.ending!r}")
+        self._pass_on(parser.finish())
+        whole = parser.stopped or _ENDINGS[self.ending or ""]
+        if not (calls or (whole and self._layout.answers_in_json)):
+            self._text.flush()
+        self._post(calls.finish(whole=whole and not parser.stopped))
+        if self._turn.options.logprobs is not None and self.posted and not (self._has_logprobs or calls):
+            raise self._server.refusal("logprobs: it sent none")
+        reason: FinishReason = "length" if calls.cut or not whole else "tool_calls" if calls.complete else "stop"
+        timings = Timings(reading=self._begun_at - self._asked_at, writing=time.perf_counter() - self._begun_at)
+        return replace(
+            self._finish,
+            reason=reason,
+            relaxed=tuple(dict.fromkeys((*self._finish.relaxed, *calls.relaxed))),
+            logprobs=tuple(self._logprobs),
+            _timings=timings,
+            _stopped_short=parser.stopped_short or self._finish._stopped_short,
+            _faults=calls.faults,
+        )
+
+    def _take(self, chunk: Json) -> None:
+        if usage := read_usage(chunk):
+            self._finish = replace(self._finish, usage=usage)
+        for choice in (chunk.get("choices") or [])[:1]:
+            if choice.get("logprobs") and (alternatives := self._turn.options.logprobs) is not None:
+                self._logprobs += read_logprobs(choice["logprobs"], alternatives)
+                self._has_logprobs |= bool(self._logprobs)
+            self._take_delta(choice.get("delta") or choice.get("message") or {"content": choice.get("text")})
+            if reason := choice.get("finish_reason"):
+                self.ending = str(reason)
+                if self._server.profile is RABBET:
+                    self._take_caveats(choice)
+
+    def _take_delta(self, delta: Json) -> None:
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+        channels = {REASONING: reasoning, **(delta.get("channels") or {})}
+        self._post(ChannelDelta(name, _checked(text)) for name, text in channels.items() if text)
+        if text := delta.get("content") or delta.get("refusal"):
+            self._pass_on(self._parser.feed([text.encode(errors="replace")]))
+        for call in () if self._parser.stopped else delta.get("tool_calls") or ():
+            self._text.drop()
+            self._post(self._calls.take(call))
+
+    def _take_caveats(self, choice: Json) -> None:
+        lost = choice.get("dropped") or {}
+        said = [message for message in self._turn.messages if message.role not in ("system", "developer")]
+        dropped = Dropped(tuple(said[: lost.get("messages", 0)]), lost.get("tokens", 0))
+        closed, relaxed = tuple(choice.get("closed", ())), tuple(choice.get("relaxed", ()))
+        cut = choice.get("problem") == STOPPED_SHORT
+        self._finish = replace(self._finish, dropped=dropped, closed=closed, relaxed=relaxed, _stopped_short=cut)
+
+    def _pass_on(self, events: Iterable[Written]) -> None:
+        for event in events:
+            if isinstance(event, TextDelta):
+                self._text.add(event.text)
+            else:
+                self._post([event])
+
+    def _post_text(self, text: str) -> None:
+        self._post([TextDelta(text)] if text else [])
+
+    def _post(self, events: Iterable[Written]) -> None:
+        for event in events:
+            if not self.posted:
+                self.posted, self._begun_at = True, time.perf_counter()
+            if self._logprobs:
+                event, self._logprobs = replace(event, logprobs=tuple(self._logprobs)), []
+            self._mailbox.put(event)
+
+
+def _layout(turn: Turn, server: Server) -> Layout:
+    """What is left to find in the text, once the server has taken out reasoning and calls."""
+    if server.profile is RABBET:
+        return Layout()
+    options = turn.options
+    if options.regex is not None or options.grammar is not None:
+        return Layout(answer="/.*/")
+    answer = "%json {}" if turn.schema and options.use_grammar else ""
+    return Layout(channels=turn.channels, answer=answer)
+
+
+def _checked(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which nothing can print."""
+    return text.encode(errors="replace").decode()

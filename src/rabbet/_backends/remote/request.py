@@ -1,0 +1,228 @@
+"""A turn becomes a request. Whatever it asks for is either sent in a form that the server honours, or refused."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+from rabbet._backends.backend import RawText, Turn
+from rabbet._backends.effort import with_effort
+from rabbet._backends.remote.complaints import Complaint, Json
+from rabbet._backends.remote.discovery import Server
+from rabbet._backends.remote.history import spell_messages
+from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OTHER, RABBET, SGLANG, VLLM
+from rabbet._constraints.notations import gbnf_rule, regex_rule
+from rabbet._errors import InvalidRequest, SchemaError, Unsupported
+from rabbet._messages import Tool
+from rabbet._options import Sampling
+from rabbet._templates.turns import is_prefill
+
+_DEFAULTS = Sampling()
+_NEUTRAL = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+_NO_LIMIT = {RABBET: -1, LLAMA: -1, VLLM: None}  # left out, a text completion ends after 16 tokens
+
+
+class Request:
+    """At first it holds what makes the prompt, which is enough to count tokens. `for_reply` adds the rest."""
+
+    def __init__(self, turn: Turn, server: Server) -> None:
+        self.route = "completions" if turn.raw else "chat/completions"
+        self.body: Json = {"model": server.model}
+        self._turn = turn if server.has_efforts else with_effort(turn, None)
+        self._server, self._profile = server, server.profile
+        self._spare: set[str] = set()  # fields that the caller did not ask for
+        if turn.raw:
+            self._add_text(turn.raw)
+        else:
+            self._add_messages()
+            self._add_tools()
+            self._add_thinking()
+
+    def for_reply(self) -> "Request":
+        self._put({"stream": True, "stream_options.include_usage": True})
+        self._spare.add("stream_options")
+        self._add_sampling()
+        self._add_ending()
+        self._add_logprobs()
+        self._add_constraint()
+        if not self._turn.options.cache_prompt:
+            salted = self._profile.fields.get("cache_prompt") == "cache_salt"
+            self._ask("cache_prompt", secrets.token_hex(16) if salted else False)
+        return self
+
+    @property
+    def has_schema(self) -> bool:
+        return "response_format" in self.body
+
+    def blames_schema(self, complaint: Complaint) -> bool:
+        """Servers word that in too many ways to know. If the cause lies elsewhere, the next request will show it."""
+        if not self.has_schema or complaint.overflow:
+            return False
+        if self._profile is RABBET:
+            return complaint.details.get("code") == "invalid_schema"
+        return complaint.names_schema or complaint.refuses
+
+    def mend(self, complaint: Complaint) -> bool:
+        """Changes what the server objects to, if the request then still means the same."""
+        body, limit = self.body, self.body.get("max_tokens") or 0
+        if overflow := complaint.overflow:  # here a reply ends with the context; some servers want to be promised that
+            room = overflow.context - overflow.prompt_tokens - 1
+            if 0 < room < limit:
+                body["max_tokens"] = room
+            return 0 < room < limit
+        if not complaint.refuses:
+            return False
+        if limit and "max_completion_tokens" in complaint.message:
+            body["max_completion_tokens"] = body.pop("max_tokens")
+            return True
+        named = [name for name in self._spare if name in body and name in complaint.message]
+        for name in named:
+            del body[name]
+        return bool(named)
+
+    def _put(self, values: Mapping[str, Any]) -> None:
+        for path, value in values.items():
+            outer, _, name = path.rpartition(".")
+            (self.body.setdefault(outer, {}) if outer else self.body)[name] = value
+
+    def _ask(self, option: str, value: object) -> None:
+        if option not in self._profile.fields:
+            raise self._server.refusal(option.replace("thinking_budget", "a budget for thinking"))
+        self._put({self._profile.fields[option]: value})
+
+    def _add_text(self, raw: RawText) -> None:
+        if not self._profile.completes:
+            raise self._server.refusal("complete: it applies the chat template even to raw text")
+        self.body["prompt"] = raw.text
+        if raw.parse_special is False or self._profile is RABBET:  # the others always parse them
+            self._ask("parse_special", bool(raw.parse_special))
+
+    def _add_messages(self) -> None:
+        turn, profile = self._turn, self._profile
+        self.body["messages"] = spell_messages(turn, profile)
+        if is_prefill(turn.messages):
+            if profile.continuation is None:
+                raise self._server.refusal("a last message of the assistant's, to be continued")
+            self._put(profile.continuation)
+        if profile is RABBET:
+            self._put({"channels": [asdict(channel) for channel in turn.channels], "overflow": turn.overflow})
+        elif turn.overflow == "slide":
+            raise self._server.refusal('overflow="slide"')
+
+    def _add_tools(self) -> None:
+        tools, options = self._turn.tools, self._turn.options
+        choice = options.tool_choice
+        if choice not in ("auto", "none") and not any(choice in ("required", tool.name) for tool in tools):
+            raise InvalidRequest(f"tool_choice is {choice!r:.100}, but there is no such tool", "tool_choice")
+        if not tools or (choice == "none" and "tool_choice" not in self._profile.fields):
+            return
+        if not self._server.capabilities.tools:
+            raise Unsupported("the server's chat template has no place for tools")
+        named = choice not in ("auto", "none", "required")
+        if named and self._profile is LLAMA:  # it takes a name for "auto"
+            tools, choice = tuple(tool for tool in tools if tool.name == choice), "required"
+        self.body["tools"] = [self._spell_tool(tool) for tool in tools]
+        if choice != "auto":
+            spelled = choice if choice in ("none", "required") else {"type": "function", "function": {"name": choice}}
+            self._ask("tool_choice", spelled)
+        if named or not options.parallel_tool_calls:
+            self._ask("parallel_tool_calls", False)
+        elif self._profile is LLAMA:
+            self._ask("parallel_tool_calls", True)
+
+    def _spell_tool(self, tool: Tool) -> Json:
+        """Under `strict`, OpenAI refuses most schemas. Arguments are checked here in any case."""
+        spelled = tool._as_openai()
+        if tool.strict and self._profile is not OTHER:
+            spelled["function"]["strict"] = True
+        return spelled
+
+    def _add_thinking(self) -> None:
+        options = self._turn.options
+        thinking, effort = options.thinking, options.reasoning_effort if self._server.has_efforts else None
+        if options.template_variables:
+            self._ask("template_variables", dict(options.template_variables))
+        if self._profile is OLLAMA and thinking is False:
+            thinking, effort = None, "none"
+        elif self._profile is LLAMA and effort == "none" and thinking is None:
+            thinking = False
+        if thinking is not None:
+            self._ask("thinking", bool(thinking))
+        if thinking and thinking is not True:
+            self._ask("thinking_budget", thinking)
+        if effort and thinking is not False:
+            self._ask("reasoning_effort", effort)
+
+    def _add_sampling(self) -> None:
+        """rabbet's defaults are sent too, since a server's own would sample otherwise than a local model does."""
+        sampling, known = self._turn.options.sampling, self._profile.fields
+        presets = {"temperature", *(() if self._profile is OTHER else _NEUTRAL)}
+        for name in (option.name for option in fields(Sampling)):
+            value = getattr(sampling, name)
+            asked = value != getattr(_DEFAULTS, name)
+            if (name in known and name in presets) or (asked and value != _NEUTRAL.get(name)):
+                self._ask(name, self._spell_sampling(name, value))
+                if not asked:
+                    self._spare.add(known[name])
+
+    def _spell_sampling(self, name: str, value: Any) -> object:
+        match name:
+            case "seed":
+                return int(value) % self._profile.seeds
+            case "logit_bias":
+                return {str(token): bias for token, bias in value.items()}
+            case "top_k" if self._profile is SGLANG:
+                return value or -1
+        return value
+
+    def _add_ending(self) -> None:
+        turn, profile, context = self._turn, self._profile, self._server.capabilities.context
+        if limit := turn.options.max_tokens:
+            self._ask("max_tokens", min(limit, context) if context and profile is VLLM else limit)
+        elif turn.raw and (profile in _NO_LIMIT or context):
+            self._ask("max_tokens", _NO_LIMIT.get(profile, context))
+        elif turn.raw:
+            raise self._server.refusal("complete without max_tokens")
+        if not turn.options.stop:
+            return
+        # Stop strings are looked for here, since servers also stop inside reasoning. But hanging up forfeits the
+        # count of tokens, so a server that cannot tell it along the way has to stop by itself.
+        if profile.running_usage:
+            self._put(profile.running_usage)
+        elif profile is RABBET or not (turn.channels or turn.schema):
+            self.body["stop"] = turn.options.stop
+
+    def _add_logprobs(self) -> None:
+        if (alternatives := self._turn.options.logprobs) is None:
+            return
+        if self._profile is LLAMA:
+            if self._turn.tools:
+                raise self._server.refusal("logprobs together with tools")
+            alternatives = max(alternatives, 1)  # or it gives none at all
+        self._put({"logprobs": alternatives} if self._turn.raw else {"logprobs": True, "top_logprobs": alternatives})
+
+    def _add_constraint(self) -> None:
+        turn, options = self._turn, self._turn.options
+        if self._profile is RABBET:  # the schema is in the prompt already, and retries are made from here
+            self._put({"include_schema_in_prompt": False, "fallback": "raw"})
+        if options.close_on_length:
+            self._ask("close_on_length", True)
+        for name, source, check in (("regex", options.regex, regex_rule), ("grammar", options.grammar, gbnf_rule)):
+            if source is not None:
+                check(source)
+                if obstacle := self._obstacle():
+                    raise self._server.refusal(f"{name} together with {obstacle}")
+                self._ask(name, source.removeprefix("\ufeff") if name == "grammar" else source)
+        if turn.schema and options.use_grammar:
+            if obstacle := self._obstacle():
+                raise SchemaError(f"{self._profile.title} cannot enforce a schema together with {obstacle}")
+            schema = {} if turn.schema._json is True else turn.schema._json
+            self.body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+    def _obstacle(self) -> str:
+        """Other servers constrain the whole reply from its start, which leaves no way to call or to continue."""
+        if self._profile is RABBET:
+            return ""
+        if self._turn.tools and self._turn.options.tool_choice != "none":
+            return "tools"
+        return "an answer that has begun" if self._turn.prefill and self._turn.prefill.text else ""
