@@ -4,7 +4,7 @@ import random
 import pytest
 
 from rabbet._schemas.partial import ValueReader
-from rabbet._schemas.validator import pointer
+from rabbet._schemas.pointers import pointer
 
 
 def updates(pieces):

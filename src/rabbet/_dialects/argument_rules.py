@@ -8,8 +8,9 @@ from typing import Any
 
 from rabbet._dialects.description import Arguments
 from rabbet._dialects.rules import ANY, Rules, quoted
-from rabbet._dialects.shapes import WRAPPED, Path, Shape, Shapes, compiled, steps_of
+from rabbet._dialects.shapes import WRAPPED, Path, Shape, Shapes, compiled
 from rabbet._schemas.patterns import string_terminal
+from rabbet._schemas.pointers import steps_of
 from rabbet._schemas.schema import Schema
 
 MAX_UNORDERED = 64  # llguidance keeps the keys that have been written as bits of one word

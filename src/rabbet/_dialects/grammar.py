@@ -11,7 +11,7 @@ from rabbet._dialects.rules import ANY, SPACE, Rules, quoted
 from rabbet._errors import InvalidRequest
 from rabbet._messages import Tool
 from rabbet._prompt import Special
-from rabbet._schemas.validator import pointer
+from rabbet._schemas.pointers import pointer
 from rabbet._vocabulary import Vocabulary
 
 _JSON_START = re.compile(r'\[*(\]|$|["\d-]|\{(["}]|$)|true|false|null)')

@@ -9,8 +9,8 @@ from urllib.parse import quote, unquote
 
 from rabbet._dialects.description import Kind
 from rabbet._errors import SchemaError
+from rabbet._schemas.pointers import pointer, steps_of
 from rabbet._schemas.schema import Schema
-from rabbet._schemas.validator import pointer
 
 Path = tuple[str | int, ...]
 WRAPPED = "/$defs/tool"  # where `Shapes.whole` puts the tool's schema
@@ -97,10 +97,6 @@ def compiled(schema: str) -> Schema | None:
     except SchemaError:
         return None
     return found if found._rule else None
-
-
-def steps_of(json_pointer: str) -> list[str]:
-    return [step.replace("~1", "/").replace("~0", "~") for step in json_pointer.split("/")[1:]]
 
 
 def kind_of(value: object) -> Kind:

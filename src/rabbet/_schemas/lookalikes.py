@@ -8,7 +8,8 @@ from typing import Any
 from rabbet._schemas.formats import FORMATS
 from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import LISTED, NAMED, ONE
-from rabbet._schemas.references import Document, step
+from rabbet._schemas.pointers import step
+from rabbet._schemas.references import Document
 
 # What a keyword may have become in the graph.
 _BECOMES = {

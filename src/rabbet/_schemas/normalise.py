@@ -7,7 +7,8 @@ from typing import Any
 from rabbet._errors import SchemaError
 from rabbet._schemas.formats import FORMATS, pattern_validator
 from rabbet._schemas.node import Node
-from rabbet._schemas.references import Document, Place, dynamic_anchor, step
+from rabbet._schemas.pointers import step
+from rabbet._schemas.references import Document, Place, dynamic_anchor
 
 MAX_NODES = 100_000
 MAX_CHAIN = 64  # subschemas that apply to one value, each within or referred to by the last

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from rabbet._events import ValueUpdate
-from rabbet._schemas.validator import pointer
+from rabbet._schemas.pointers import pointer
 
 MAX_DEPTH = 256  # Python's own parser recurses, so deeper values could not be built
 _BETWEEN = re.compile(rb"[\s,:]*")

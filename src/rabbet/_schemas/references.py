@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin
 
+from rabbet._schemas.pointers import step, steps_of
+
 LATEST = 2020
 _DRAFT = re.compile(r"json-schema\.org/draft(?:-0([3-7])|/(2019|2020))")
 _DATA = {"enum", "const", "default", "examples"}
@@ -90,13 +92,8 @@ def dynamic_anchor(place: Place) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def step(name: str | int) -> str:
-    return "/" + str(name).replace("~", "~0").replace("/", "~1")
-
-
 def _follow(place: Place, pointer: str) -> Place | None:
-    for escaped in pointer.split("/")[1:]:
-        name = escaped.replace("~1", "/").replace("~0", "~")
+    for name in steps_of(pointer):
         try:
             place = place.child(place.schema[int(name) if isinstance(place.schema, list) else name], step(name))
         except (LookupError, TypeError, ValueError):

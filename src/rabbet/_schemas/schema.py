@@ -18,8 +18,9 @@ from rabbet._schemas import compiler, guards
 from rabbet._schemas.closing import Closers
 from rabbet._schemas.gbnf.export import export
 from rabbet._schemas.normalise import normalise
+from rabbet._schemas.pointers import pointer
 from rabbet._schemas.sources import describe_type, read_file
-from rabbet._schemas.validator import checked_schema, graph_validator, json_text, pointer
+from rabbet._schemas.validator import checked_schema, graph_validator, json_text
 
 T = TypeVar("T", default=Any)
 

@@ -1,23 +1,20 @@
 """Checks that a schema is well formed, and that a value fits it."""
 
 import json
-from collections.abc import Container, Iterable
+from collections.abc import Container
 
 import jsonschema_rs
 
 from rabbet._errors import SchemaError
 from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import normalise
+from rabbet._schemas.pointers import pointer
 from rabbet._schemas.rendering import render
 from rabbet._schemas.sources import JsonSchema
 
 MAX_DEPTH = 100  # levels of JSON, of which a nested object takes two
 MAX_SIZE = 4 << 20  # characters of JSON
 _WRAPPER_KEYS = {"type", "name", "description", "strict", "schema", "json_schema"}
-
-
-def pointer(steps: Iterable[str | int]) -> str:
-    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
 
 
 def plain_copy(schema: JsonSchema) -> JsonSchema:

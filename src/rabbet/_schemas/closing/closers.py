@@ -13,7 +13,7 @@ from rabbet._schemas.closing.moves import Moves
 from rabbet._schemas.closing.probe import Probe
 from rabbet._schemas.closing.search import Search, State
 from rabbet._schemas.node import Node
-from rabbet._schemas.validator import pointer
+from rabbet._schemas.pointers import pointer
 
 # In probes of the grammar, which take a few microseconds each.
 _WORK = 5_000
