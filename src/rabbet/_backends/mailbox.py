@@ -5,20 +5,28 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from rabbet._events import Event
+from rabbet._events import Event, Finish
 
 
 class Mailbox:
     """Unbounded, so that a slow reader stalls nobody. A reply is never longer than the context."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, prompt: bool = True) -> None:
+        """Unless it is `prompt`, all is delivered at the end: each waking of the reader takes a core from the model."""
+        self._prompt = prompt
+        self._held: list[Event | Exception] = []
         self._items: SimpleQueue[Event | Exception] = SimpleQueue()
         self._waiter: asyncio.Future[None] | None = None
         self._stop: Callable[[], None] | None = None
         self.cancelled = False
 
     def put(self, item: Event | Exception) -> None:
-        self._items.put(item)
+        if not (self._prompt or isinstance(item, Finish | Exception)):
+            self._held.append(item)
+            return
+        held, self._held = self._held, []
+        for each in (*held, item):
+            self._items.put(each)
         if waiter := self._waiter:
             with suppress(RuntimeError):  # the reader's loop has closed
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)

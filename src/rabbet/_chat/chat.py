@@ -66,7 +66,7 @@ class Chat:
     async def asend(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Reply:
         """`send`, without blocking the event loop."""
         stream = self.stream(text, schema=schema, **options)
-        async for _ in stream._without_values():
+        async for _ in stream._for_the_reply():
             pass
         return stream.reply
 

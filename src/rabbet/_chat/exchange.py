@@ -30,6 +30,7 @@ class Exchange:
         self.reply: Reply | None = None
         self.ledger = Ledger(turn.messages, known, commit, keep_partial=turn.options.keep_partial)
         self.reads_values = True  # whether anybody would see a `ValueUpdate`
+        self.reads_early = True  # whether anybody needs an event before its generation has ended
         self.irrevocable = False  # whether the reader cannot take text back, and must get none that may be retried
         self._policy = Policy(turn, backend.capabilities)
         self._attempt = Attempt(turn, Fold())
@@ -99,7 +100,8 @@ class Exchange:
             raise
 
     def _write(self, options: Options) -> Steps[None]:
-        self._mailbox = mailbox = Mailbox()  # first, so that a cancel is either seen below or reaches this mailbox
+        # First, so that a cancel is either seen below or reaches this mailbox.
+        self._mailbox = mailbox = Mailbox(prompt=self.reads_early or options.keep_partial)
         self._attempt, self._withheld = Attempt(self._turn, Fold()), None
         if self.ledger.abandoned:
             return

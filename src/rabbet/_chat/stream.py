@@ -19,7 +19,7 @@ class Stream(Generic[T]):
     @property
     def reply(self) -> Reply[T]:
         """The whole reply. Waits for the events that have not been read."""
-        for _ in self._without_values():
+        for _ in self._for_the_reply():
             pass
         if self._exchange.reply is None:
             raise BackendError("the stream failed or was closed, so it has no reply")
@@ -31,15 +31,16 @@ class Stream(Generic[T]):
 
     def _irrevocable(self) -> Self:
         """For a reader who passes text on for good: what may yet be retried is held back."""
-        self._exchange.irrevocable = True
-        return self._without_values()
+        self._exchange.irrevocable, self._exchange.reads_values = True, False
+        return self
 
     def _time_from(self, moment: float) -> None:
         """For a caller whose own wait began earlier, by `time.perf_counter`."""
         self._exchange.rounds.asked_at = moment
 
-    def _without_values(self) -> Self:
-        self._exchange.reads_values = False
+    def _for_the_reply(self) -> Self:
+        """For a reader who has no use for the events as they come."""
+        self._exchange.reads_values = self._exchange.reads_early = False
         return self
 
     def __iter__(self) -> Self:

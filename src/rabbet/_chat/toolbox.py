@@ -15,7 +15,7 @@ from rabbet._chat.steps import Steps, called
 from rabbet._errors import InvalidRequest
 from rabbet._images import read_image
 from rabbet._messages import Image, Message, Part, Tool, ToolCall
-from rabbet._schemas.validator import pointer
+from rabbet._schemas.pointers import pointer
 
 MAX_TOOLS = 512
 _MAX_MISFITS = 5

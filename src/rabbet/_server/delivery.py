@@ -95,7 +95,7 @@ class Delivery:
 async def _read(job: Job, index: int, arrivals: Arrivals) -> None:
     stream: Stream = job.streams[index]
     try:
-        async for event in stream._irrevocable() if job.streamed else stream._without_values():
+        async for event in stream._irrevocable() if job.streamed else stream._for_the_reply():
             if not isinstance(event, Retry):
                 arrivals.put_nowait((index, event))
     except Exception as error:
