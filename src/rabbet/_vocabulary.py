@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 
 from rabbet._messages import Image
@@ -12,6 +12,7 @@ from rabbet._prompt import Piece, Prompt, Special
 # Some of llama.cpp's tokenizers recurse once for each character of a word, and overflow the stack on a very long one.
 _LONGEST_RUN = 2000
 _RUN = re.compile(rf"[\s/]{{{_LONGEST_RUN // 20},{_LONGEST_RUN}}}|\S{{{_LONGEST_RUN // 20},{_LONGEST_RUN}}}")
+_SHORT = 128  # bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,14 @@ class Vocabulary:
 
     def encode(self, text: bytes) -> list[int]:
         """Plain text as tokens, none of them special."""
+        return list(self._remembering(text)) if len(text) <= _SHORT else self._encode(text)
+
+    @cached_property
+    def _remembering(self) -> Callable[[bytes], list[int]]:
+        """A grammar dictates the same few texts over and over."""
+        return lru_cache(maxsize=4096)(self._encode)
+
+    def _encode(self, text: bytes) -> list[int]:
         decoded = text.decode(errors="replace")
         # Cutting each special token's spelling in two keeps the tokenizer from seeing it.
         cuts = [0, *(found + 1 for found in self.special_starts(decoded)), len(decoded)]

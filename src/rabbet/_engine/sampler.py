@@ -13,6 +13,8 @@ from rabbet._engine.runtime import Logits
 from rabbet._errors import BackendError
 from rabbet._options import Sampling
 
+Mask = NDArray[np.bool_]
+
 REPETITION_WINDOW = 64  # tokens, the prompt's included, as in llama.cpp
 _LOWEST_LOGPROB = -9999.0  # stands for an impossible token, since JSON has no infinity
 _NEGLIGIBLE = -50  # the log of a weight that is not worth the arithmetic, where the best token's weight is 1
@@ -45,54 +47,71 @@ class Sampler:
         self._counts -= Counter(tokens)
         del self._recent[-len(tokens) :]
 
-    def pick(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int | None:
-        """`None` if no token is possible."""
-        scores = logits.copy() if allowed is None else _masked(logits, allowed)
-        self._penalise(scores)
-        scores[self._biased] += self._bias
-        best = int(scores.argmax())
-        if scores[best] == -np.inf:
-            return None
-        if not np.isfinite(scores[best]):
-            raise BackendError("the model's output is not a number; its weights may be damaged")
-        return best if self._options.temperature < 1e-6 else self._draw(scores, float(scores[best]))
+    def pick(self, logits: Logits, allowed: Mask | None = None) -> int | None:
+        """`None` if no token is possible.
 
-    def _penalise(self, scores: Logits) -> None:
+        A mask allows few tokens, which are then taken out, or nearly all, and then only the candidates are held to it.
+        """
+        scores = self._adjusted(logits)
+        if allowed is None:
+            return self._choose(scores, int(scores.argmax()))
+        if np.count_nonzero(allowed) > len(allowed) // 2 and allowed[best := int(scores.argmax())]:
+            return self._choose(scores, best, allowed)
+        if not len(scores := scores[tokens := np.flatnonzero(allowed)]):
+            return None
+        return None if (index := self._choose(scores, int(scores.argmax()))) is None else int(tokens[index])
+
+    def _adjusted(self, logits: Logits) -> Logits:
         options = self._options
-        if options.repetition_penalty != 1:
+        repeats, counts = options.repetition_penalty != 1, options.presence_penalty or options.frequency_penalty
+        if not (repeats or counts or len(self._biased)):
+            return logits
+        scores = logits.copy()
+        if repeats:
             recent = np.array(list(set(self._recent[-REPETITION_WINDOW:])), np.intp)
             scores[recent] *= np.where(scores[recent] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
-        if options.presence_penalty or options.frequency_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            scores[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * counts
+        if counts:
+            times = np.fromiter(self._counts.values(), np.float32)
+            scores[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * times
+        scores[self._biased] += self._bias
+        return scores
 
-    def _draw(self, scores: Logits, best: float) -> int:
+    def _choose(self, scores: Logits, best: int, allowed: Mask | None = None) -> int | None:
+        if (highest := float(scores[best])) == -math.inf:
+            return None
+        if not math.isfinite(highest):
+            raise BackendError("the model's output is not a number; its weights may be damaged")
+        return best if self._options.temperature < 1e-6 else self._draw(scores, highest, allowed)
+
+    def _draw(self, scores: Logits, best: float, allowed: Mask | None) -> int:
         """Temperature comes first, then top-k, top-p and min-p.
 
         Top-p needs no sorting: a token is drawn as if there were no top-p, and if the likelier ones already fill the
         nucleus, another is drawn from among those. The nucleus is always within what is drawn from, so this is exact.
         """
         options = self._options
-        tokens, weights = self._candidates(scores, best)
+        tokens, weights = self._candidates(scores, best, allowed)
         chance = self._random.random()
         index = _locate(weights, chance)
         if options.top_p < 1:
             total, whole, further = float(weights.sum()), len(weights) in (len(scores), options.top_k), None
             while mass := float((likelier := weights * (weights > weights[index])).sum()):
                 if mass >= options.top_p * total and not whole:  # only now does the rest of the vocabulary matter
-                    total, whole = float(self._weights(_highest(scores, options.top_k), best).sum()), True
+                    rest = scores.copy() if allowed is None else scores[allowed]
+                    total, whole = float(self._weights(_highest(rest, options.top_k), best).sum()), True
                 if mass < options.top_p * total:
                     break
                 further = further or random.Random(chance)
                 index = _locate(likelier, further.random())
         return int(tokens[index])
 
-    def _candidates(self, scores: Logits, best: float) -> tuple[NDArray[np.intp], Logits]:
-        """The tokens that pass top-k and min-p and might pass top-p, with their weights."""
+    def _candidates(self, scores: Logits, best: float, allowed: Mask | None) -> tuple[NDArray[np.intp], Logits]:
+        """The tokens that pass the mask, top-k and min-p and might pass top-p, with their weights."""
         options = self._options
         # Tokens below this add up to less than what top-p cuts.
         floor = max(options.min_p, (1 - options.top_p) / len(scores), math.exp(_NEGLIGIBLE))
-        tokens = np.flatnonzero(scores >= best + options.temperature * math.log(floor))
+        likely = scores >= best + options.temperature * math.log(floor)
+        tokens = np.flatnonzero(likely if allowed is None else likely & allowed)
         scores = scores.take(tokens)
         if 0 < options.top_k < len(tokens):
             kept = np.sort(np.argpartition(scores, -options.top_k)[-options.top_k :])
@@ -113,17 +132,6 @@ def score(logits: Logits, tokens: Collection[int], alternatives: int) -> Scores:
     top = np.argpartition(logprobs, -alternatives)[-alternatives:].tolist() if alternatives else []
     logprob = float(np.logaddexp.reduce(logprobs[list(tokens)]))
     return Scores(logprob, sorted(((t, float(logprobs[t])) for t in top), key=lambda pair: -pair[1]))
-
-
-def _masked(logits: Logits, allowed: NDArray[np.bool_]) -> Logits:
-    """A mask allows few tokens or nearly all, and handling just the exceptions is several times faster than `where`."""
-    if np.count_nonzero(allowed) < len(allowed) // 2:
-        scores, tokens = np.full_like(logits, -np.inf), np.flatnonzero(allowed)
-        scores[tokens] = logits[tokens]
-    else:
-        scores = logits.copy()
-        scores[np.flatnonzero(~allowed)] = -np.inf
-    return scores
 
 
 def _highest(scores: Logits, count: int) -> Logits:
