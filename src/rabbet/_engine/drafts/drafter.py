@@ -15,6 +15,8 @@ from rabbet._vocabulary import Vocabulary
 _FIELD = 16  # bytes of dictated text that tell fields apart
 _VALUE = 96  # bytes of a value that are kept
 _HINT_CHANCE = 0.9
+_LONG_COPY = 8  # tokens
+_EDIT = 32  # bytes
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,7 @@ class Drafter:
             if place.field and place.tokens < HABIT_TOKENS and token not in self._vocabulary.ends:
                 lessons.habits.add(habit_key(place), token)
         place = self._after(place, token)
-        if (
-            place.tokens
-            and place.source is None
-            and (found := self._sources.follow(place.tokens, place.size, place.cursor))
-        ):
-            place = replace(place, source=found[0], matched=found[1])
-        self._place = place
+        self._place = self._with_source(place) if place.tokens and place.source is None else place
 
     def close_value(self) -> Place:
         """Learns how the value ended, and where it came from."""
@@ -96,6 +92,14 @@ class Drafter:
         """For when the transcript has been cut or replaced."""
         self._sources = sources or self._sources
         self._place = Place(min(self._place.cursor, self._sources.prompt_end), self._place.field)
+
+    def _with_source(self, place: Place) -> Place:
+        """An edit is mostly small, so a match just beyond it is as good as a long one."""
+        left = place.broke_off
+        if not (found := self._sources.follow(place.tokens, place.size, place.cursor if left is None else left)):
+            return place
+        resumes = left is not None and left < found[0] <= left + _EDIT
+        return replace(place, source=found[0], matched=_LONG_COPY if resumes else found[1])
 
     def _runs(self, scout: Scout, hint: list[int]) -> Iterator[tuple[list[int], float]]:
         """Each with the chance that it is right, and all before it."""
@@ -141,6 +145,7 @@ class Drafter:
             source=onward,
             matched=(place.matched + 1 if place.tokens else 2) if copies else 0,  # an anchor is as good as a token
             reached=onward if onward and onward <= self._sources.prompt_end else place.reached,
+            broke_off=source if not copies and place.matched >= _LONG_COPY else place.broke_off,
         )
 
     def _lessons(self, place: Place) -> Lessons:

@@ -34,6 +34,7 @@ class Place:
     source: int | None = None  # where a copy would go on
     matched: int = 0  # tokens of the copy so far
     reached: int | None = None  # the end of the value's last copied token in the source
+    broke_off: int | None = None  # where in the source the last long copy was left
 
 
 @dataclass(frozen=True, slots=True)
