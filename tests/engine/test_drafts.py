@@ -97,3 +97,19 @@ def test_drafts_are_as_long_as_their_cost_allows():
 def test_costs_repeat_by_the_tile_beyond_those_measured():
     costs = Costs(passes=(1, 1.2, 2, 2), token=0.25, row=0)
     assert [costs.of(tokens) for tokens in (1, 3, 4, 5, 7, 8, 9)] == [1, 2, 2, 2, 3, 3, 3]
+
+
+def test_a_pass_is_padded_only_where_a_whole_tile_is_cheaper():
+    costs = Costs(passes=(1, 2, 2.5, 2), token=0.25, row=0)
+    assert [costs.padded(tokens) for tokens in range(1, 9)] == [1, 2, 4, 4, 5, 6, 8, 8]
+    assert costs.of(3) == 2
+
+
+def test_a_copy_is_taken_up_again_at_once_after_an_edit():
+    text = "Jackdaws love my big sphinx of quartz. {} Pack every box with five dozen liquor jugs, then go."
+    passes = []
+    for edit in ("1", "23"):
+        engine = engine_on(script_writers([text.format(edit)]), batch=128, outputs=64, costs=Costs.linear(0.5))
+        generate(engine, text.format("1").encode() + b"\n")
+        passes.append(len(engine.runtime.batches))
+    assert passes[1] <= passes[0] + 5

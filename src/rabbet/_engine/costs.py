@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 TILE = 4  # kernels work on up to this many tokens at once, so beyond a few the costs repeat with that period
+_CLEAR_WIN = 0.97
 
 
 @dataclass(frozen=True)
@@ -17,5 +18,13 @@ class Costs:
         return cls(tuple(1 + token * extra for extra in range(TILE)), token, row)
 
     def of(self, tokens: int) -> float:
+        return self._unpadded(self.padded(tokens))
+
+    def padded(self, tokens: int) -> int:
+        """The size to make the pass: a kernel can be quicker with whole tiles, even if filler completes the last."""
+        whole = TILE * math.ceil(tokens / TILE)
+        return whole if self._unpadded(whole) < _CLEAR_WIN * self._unpadded(tokens) else tokens
+
+    def _unpadded(self, tokens: int) -> float:
         beyond = TILE * max(0, math.ceil((tokens - len(self.passes)) / TILE))
         return self.passes[tokens - beyond - 1] + beyond * self.token

@@ -39,20 +39,15 @@ class Context:
         self._batch = llama.llama_batch_init(capacity.batch, 0, 1)
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
-        batch, size = self._batch, 0
-        assert sum(len(feed.tokens) for feed in feeds) <= self.capacity.batch
-        assert sum(len(feed.outputs) for feed in feeds) <= self.capacity.outputs
-        wanted = []
-        for feed in feeds:
-            wanted.append([size + index for index in feed.outputs])
-            for index, token in enumerate(feed.tokens):
-                batch.token[size], batch.pos[size] = token, feed.position + index
-                batch.n_seq_id[size], batch.seq_id[size][0], batch.logits[size] = 1, feed.slot, index in feed.outputs
-                size += 1
-        batch.n_tokens = size
-        if code := llama.llama_decode(self._context, batch):
-            raise BackendError(f"llama.cpp could not decode: {'its cache is full' if code == 1 else take_errors()}")
-        return [[self._logits(index) for index in indexes] for indexes in wanted]
+        capacity, size = self.capacity, sum(len(feed.tokens) for feed in feeds)
+        assert size <= capacity.batch and sum(len(feed.outputs) for feed in feeds) <= capacity.outputs
+        scratch, filler = capacity.slots, [0] * (min(capacity.costs.padded(size), capacity.batch) - size)
+        if not filler or capacity.needs_checkpoints or feeds[0].slot == scratch:
+            return self._decode(feeds)
+        try:
+            return self._decode([*feeds, Feed(scratch, 0, filler)])[:-1]
+        finally:
+            llama.llama_memory_seq_rm(self._memory, scratch, 0, -1)
 
     def rewind(self, slot: int, position: int) -> bool:
         if not llama.llama_memory_seq_rm(self._memory, slot, position, -1):
@@ -90,6 +85,20 @@ class Context:
             llama.llama_batch_free(self._batch)
             llama.llama_free(self._context)
             self._context = None
+
+    def _decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
+        batch, size = self._batch, 0
+        wanted = []
+        for feed in feeds:
+            wanted.append([size + index for index in feed.outputs])
+            for index, token in enumerate(feed.tokens):
+                batch.token[size], batch.pos[size] = token, feed.position + index
+                batch.n_seq_id[size], batch.seq_id[size][0], batch.logits[size] = 1, feed.slot, index in feed.outputs
+                size += 1
+        batch.n_tokens = size
+        if code := llama.llama_decode(self._context, batch):
+            raise BackendError(f"llama.cpp could not decode: {'its cache is full' if code == 1 else take_errors()}")
+        return [[self._logits(index) for index in indexes] for indexes in wanted]
 
     def _logits(self, index: int) -> Logits:
         return np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, index), (self._vocabulary_size,))

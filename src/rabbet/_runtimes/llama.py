@@ -11,7 +11,8 @@ from rabbet._engine.pictures import Picture
 from rabbet._engine.runtime import Capacity
 from rabbet._errors import ModelError, Unsupported
 from rabbet._options import LoadOptions
-from rabbet._runtimes.context import Context, Kernel
+from rabbet._runtimes.context import Kernel
+from rabbet._runtimes.detour import DetouringContext
 from rabbet._runtimes.library import free_gpu_memory, llama
 from rabbet._runtimes.measure import Tuning, measure
 from rabbet._runtimes.plan import Shape, free_memory, layers_that_fit, plan_memory, usable_cores
@@ -24,7 +25,7 @@ _MAX_OUTPUTS = 64
 _SPARE_SHARE, _SPARE_BYTES = 0.15, 64 << 20  # of weights and cache together: what a faster kernel may add
 
 
-class LlamaRuntime(Context):
+class LlamaRuntime(DetouringContext):
     def __init__(self, paths: Sequence[Path], options: LoadOptions, projector: Path | None = None) -> None:
         self._model_bytes = sum(path.stat().st_size for path in paths)
         self._gpu_layers = _gpu_layers(paths, self._model_bytes, options.gpu_layers)
@@ -46,12 +47,16 @@ class LlamaRuntime(Context):
             tuning = self._tuning(options, identity)
             self.kernel, self.fingerprint = tuning.kernel, f"{identity} {tuning.kernel}"
             min_batch = self.projector.min_batch if self.projector else 0
-            super().__init__(self.weights, self._capacity(options, tuning), self.kernel, self.threads, min_batch)
+            capacity = self._capacity(options, tuning)
+            super().__init__(
+                self.weights, capacity, self.kernel, self.threads, until=tuning.detour, min_batch=min_batch
+            )
             resources.callback(super().close)
             self._resources = resources.pop_all()
 
     def read_picture(self, slot: int, position: int, picture: Picture) -> None:
         assert self.projector
+        self.come_back()
         self.projector.read(self._context, slot, position, picture, self._largest_batch)
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Times forward passes, to learn which attention kernel, batch size and draft length suit this machine."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
@@ -7,9 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from rabbet._engine.costs import TILE, Costs
 from rabbet._engine.runtime import Capacity, Feed
+from rabbet._errors import BackendError
 from rabbet._runtimes.context import Context, Kernel
+from rabbet._runtimes.detour import LONGEST
+from rabbet._runtimes.layout import transposed
 from rabbet._runtimes.weights import Weights
 
 K = TypeVar("K")
@@ -19,7 +25,7 @@ _LONGEST_PASS = 0.5  # seconds: what others must wait for, and cancelling too
 _SEED = 16  # tokens whose state is repeated to make a history
 _KERNEL_DEPTH, _COST_DEPTH = 896, 192  # tokens of history
 _TURN = {1: 8, TILE: 4, 64: 1}  # how often a pass of each size comes up, in proportion
-_ROUNDS, _PATIENCE = 4, 2.0  # of each series, as long as they fit in these seconds
+_ROUNDS, _PATIENCE = 4, 3.0  # of each series, as long as they fit in these seconds
 _CLEAR_WIN = 0.97
 
 
@@ -28,6 +34,7 @@ class Tuning:
     kernel: Kernel
     batch: int
     costs: Costs
+    detour: int = 0  # the length up to which flash attention is faster than `kernel`, for one token at a time
 
 
 class _Bench:
@@ -37,18 +44,23 @@ class _Bench:
         self.close = (context := Context(weights, capacity, kernel, threads)).close
         self._context = context
         context.decode([Feed(0, 0, range(_SEED))])
-        self._state = context.save(0)
-        for _ in range(0 if capacity.needs_checkpoints else depth // _SEED - 1):
-            context.restore(capacity.slots, self._state)
-            context.share(capacity.slots, 0, 0, _SEED)
-            context.rewind(capacity.slots, 0)
+        self.state, self._depth = context.save(0), _SEED
+        self.deepen(depth)
+
+    def deepen(self, depth: int) -> None:
+        context, scratch = self._context, self._context.capacity.slots
+        while self._depth < depth and not context.capacity.needs_checkpoints:
+            context.restore(scratch, self.state)
+            context.share(scratch, 0, 0, _SEED)
+            context.rewind(scratch, 0)
+            self._depth += _SEED
 
     def seconds(self, tokens: int, rows: int = 1) -> float:
         began = time.perf_counter()
         self._context.decode([Feed(0, _SEED, [index % _SEED for index in range(tokens)], range(tokens - rows, tokens))])
         took = time.perf_counter() - began
         if not self._context.rewind(0, _SEED):
-            self._context.restore(0, self._state)
+            self._context.restore(0, self.state)
         return took
 
 
@@ -63,7 +75,11 @@ def measure(weights: Weights, capacity: Capacity, kernels: Sequence[Kernel], thr
     large = replace(small, cells=_COST_DEPTH + _LARGEST_BATCH, batch=_LARGEST_BATCH)
     with closing(_Bench(weights, large, kernel, threads, _COST_DEPTH)) as bench:
         costs, one = _costs(bench)
-        return Tuning(kernel, _batch(bench, one * costs.of(SMALLEST_BATCH)), costs)
+        batch, detour = _batch(bench, one * costs.of(SMALLEST_BATCH)), 0
+        if not kernel.flash and kernel.cache_type == "f16":
+            with closing(_Bench(weights, small, replace(kernel, flash=True), threads, _SEED)) as flash:
+                detour = _crossing(bench, flash)
+    return Tuning(kernel, batch, costs, detour)
 
 
 def _fastest(benches: dict[Kernel, _Bench]) -> Kernel:
@@ -81,10 +97,26 @@ def _costs(bench: _Bench) -> tuple[Costs, float]:
     listed, many = 2 * TILE, 4 * TILE
     shapes = [*((size, 1) for size in range(1, listed + 1)), (many, 1), (many, many)]
     times = _least((shape, partial(bench.seconds, *shape)) for shape in shapes)
-    one = times[1, 1]
-    token = max(0, times[many, 1] - times[listed, 1]) / (many - listed)
+    # llama.cpp reuses its graph while the shape stays, as it does when nothing is drafted.
+    one = times[1, 1] = min(times[1, 1], *(bench.seconds(1) for _ in range(_ROUNDS)))
+    token = max(0, times[many, 1] - times[TILE, 1]) / (many - TILE)
     row = max(0, times[many, many] - times[many, 1]) / (many - 1)
     return Costs(tuple(times[size, 1] / one for size in range(1, listed + 1)), token / one, row / one), one
+
+
+def _crossing(plain: _Bench, flash: _Bench) -> int:
+    """Up to `LONGEST`, plain attention takes the same time at any length, and flash attention's grows in a line."""
+    try:
+        if not np.array_equal(transposed(transposed(plain.state)), plain.state):
+            return 0
+    except BackendError:
+        return 0
+    shares = []
+    for depth in (_SEED, LONGEST - _SEED):
+        flash.deepen(depth)
+        shares.append(statistics.median(flash.seconds(1) / plain.seconds(1) for _ in range(2 * _ROUNDS + 1)))
+    short, long = shares
+    return 0 if short >= 1 else LONGEST if long <= 1 else round(LONGEST * (1 - short) / (long - short))
 
 
 def _batch(bench: _Bench, expected: float) -> int:

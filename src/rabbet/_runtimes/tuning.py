@@ -41,7 +41,7 @@ def tuned(setting: str, kernels: Sequence[Kernel], threads: int, measure: Callab
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_bytes())
         costs = stored["costs"] | {"passes": tuple(stored["costs"]["passes"])}
-        return Tuning(Kernel(**stored["kernel"]), stored["batch"], Costs(**costs))
+        return Tuning(Kernel(**stored["kernel"]), stored["batch"], Costs(**costs), stored["detour"])
     if tuning := _undisturbed(measure, threads):
         with suppress(OSError):  # a home that cannot be written costs only time
             path.parent.mkdir(parents=True, exist_ok=True)

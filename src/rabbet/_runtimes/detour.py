@@ -1,0 +1,85 @@
+"""Plain attention works on 256 cells at the least, so the start of a chat is faster with flash attention."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rabbet._engine.costs import TILE
+from rabbet._engine.runtime import Capacity, Feed, Logits, State
+from rabbet._errors import BackendError
+from rabbet._runtimes.context import Context, Kernel
+from rabbet._runtimes.layout import transposed
+from rabbet._runtimes.weights import Weights
+
+LONGEST = 256  # tokens
+_STEADY = 4  # passes of one token, after which many more are likely
+
+
+class DetouringContext(Context):
+    """While one sequence of under `until` tokens is written a token at a time, a copy of it goes on in a side context.
+
+    Anything else first brings back the state of the tokens that were read there.
+    """
+
+    def __init__(
+        self, weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, *, until: int, min_batch: int = 0
+    ) -> None:
+        super().__init__(weights, capacity, kernel, threads, min_batch)
+        self._until = until
+        small = replace(capacity, cells=TILE, slots=1, batch=TILE, outputs=TILE)  # with `LONGEST` cells to spare
+        self._side = Context(weights, small, replace(kernel, flash=True), threads) if until else None
+        self._away: tuple[int, int] | None = None  # a slot, and the position from which only the side has its state
+        self._end = self._steady = 0
+
+    def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
+        feed, side = feeds[0], self._side
+        end = feed.position + len(feed.tokens)
+        suits = len(feeds) == 1 and len(feed.tokens) <= TILE and end <= self._until
+        if not (side and suits) or (self._away and self._away[0] != feed.slot):
+            self.come_back()
+            return super().decode(feeds)
+        if not self._away:
+            self._steady = self._steady + 1 if len(feed.tokens) == 1 else 0
+            if self._steady <= _STEADY or not side.restore(0, transposed(super().save(feed.slot))):
+                return super().decode(feeds)
+            self._away, self._end = (feed.slot, feed.position), feed.position
+        logits = side.decode([replace(feed, slot=0)])
+        self._end = end
+        return logits
+
+    def rewind(self, slot: int, position: int) -> bool:
+        if self._side and self._away and self._away[0] == slot:
+            if position > self._away[1]:
+                self._end = min(self._end, position)
+                return self._side.rewind(0, position)
+            self._away = None
+        return super().rewind(slot, position)
+
+    def share(self, source: int, target: int, start: int, end: int) -> None:
+        self.come_back()
+        super().share(source, target, start, end)
+
+    def save(self, slot: int, *, checkpoint: bool = False) -> State:
+        self.come_back()
+        return super().save(slot, checkpoint=checkpoint)
+
+    def restore(self, slot: int, state: State, *, checkpoint: bool = False) -> bool:
+        self.come_back()
+        return super().restore(slot, state, checkpoint=checkpoint)
+
+    def come_back(self) -> None:
+        away, side, self._away, self._steady = self._away, self._side, None, 0
+        if not (away and side and self._end > away[1]):
+            return
+        (slot, start), scratch = away, self.capacity.slots
+        side.share(0, 1, start, self._end)
+        state = transposed(side.save(1))
+        side.rewind(1, 0)
+        if not super().restore(scratch, state):
+            raise BackendError("llama.cpp could not take back a sequence's state")
+        super().share(scratch, slot, start, self._end)
+        super().rewind(scratch, 0)
+
+    def close(self) -> None:
+        if self._side:
+            self._side.close()
+        super().close()

@@ -1,0 +1,88 @@
+"""What is measured on the user's machine, and that no choice made from it changes a logit beyond rounding."""
+
+import random
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from fakes import runtime_of
+from tiny_models import KINDS, write_model
+
+import rabbet
+from rabbet._engine.costs import Costs
+from rabbet._engine.runtime import Capacity, Feed
+from rabbet._runtimes import llama, tuning
+from rabbet._runtimes.context import Context, Kernel
+from rabbet._runtimes.detour import DetouringContext
+from rabbet._runtimes.weights import Weights
+
+
+@pytest.fixture
+def measurements(monkeypatch, tmp_path):
+    """Turns tuning on, as if the machine were quiet. The list gains the result of each measurement."""
+    results, measure = [], llama.measure
+    monkeypatch.delenv("RABBET_TUNE")
+    monkeypatch.setenv("RABBET_HOME", str(tmp_path))
+    monkeypatch.setattr(tuning, "_GLANCE", 0)
+    monkeypatch.setattr(tuning._Load, "leaves", lambda *_: True)
+    monkeypatch.setattr(llama, "measure", lambda *arguments: results.append(measure(*arguments)) or results[-1])
+    return results
+
+
+def settings(path, **options):
+    with rabbet.load(path, **{"threads": 1, "context": 512, **options}) as model:
+        assert model.chat().send("Hello", max_tokens=1).usage.completion_tokens == 1
+        runtime = runtime_of(model)
+        return runtime.kernel, runtime.capacity.batch, runtime.capacity.costs
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_is_measured_once_and_runs_as_measured(kind, measurements, tmp_path):
+    path = write_model(kind, tmp_path)
+    first, second = settings(path), settings(path)
+    [measured] = measurements
+    assert first == second == (measured.kernel, measured.batch, measured.costs)
+
+
+def test_a_damaged_record_is_measured_again(measurements, tmp_path):
+    settings(path := write_model("plain", tmp_path))
+    [record] = (tmp_path / "tuning").iterdir()
+    record.write_text(record.read_text()[:20])
+    settings(path), settings(path)
+    assert len(measurements) == 2
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "f32"])
+def test_a_cache_type_that_is_asked_for_is_kept(cache_type, measurements, tmp_path):
+    kernel, *_ = settings(write_model("plain", tmp_path), cache_type=cache_type)
+    assert (kernel.cache_type, kernel.bf16_keys, len(measurements)) == (cache_type, False, 1)
+
+
+def test_a_busy_machine_is_not_measured(measurements, monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning._Load, "leaves", lambda *_: False)
+    settings(write_model("plain", tmp_path))
+    assert not measurements and not (tmp_path / "tuning").exists()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_padding_and_a_detour_through_flash_attention_lose_nothing(seed, tmp_path):
+    capacity = Capacity(context=512, cells=1024, slots=2, batch=16, outputs=4, parking=0, costs=Costs.linear(0.3))
+    padding = replace(capacity, costs=Costs(passes=(1, 3, 3, 2), token=0.3, row=0))
+    chance, lengths, detours = random.Random(seed), [0, 0], 0
+    with closing(Weights([write_model("plain", tmp_path)])) as weights:
+        plain = Context(weights, capacity, kernel := Kernel("f16", flash=False), 1)
+        detouring = DetouringContext(weights, padding, kernel, 1, until=200)
+        with closing(plain), closing(detouring):
+            for _ in range(40):
+                slot = chance.randrange(2)
+                for size in [chance.choice([1, 3, 9]), *[1] * chance.randrange(16), chance.choice([1, 3])]:
+                    feed = Feed(slot, lengths[slot], chance.choices(range(256), k=size), [size - 1])
+                    assert np.allclose(plain.decode([feed]), detouring.decode([feed]), atol=0.05)
+                    lengths[slot] += size
+                detours += detouring._away is not None
+                lengths[slot] = max(0, lengths[slot] - chance.choice([0, 0, 2, 12]))
+                for context in (plain, detouring):
+                    assert context.rewind(slot, lengths[slot])
+                    assert lengths[slot] % 5 or context.restore(slot, context.save(slot))
+    assert detours > 10
