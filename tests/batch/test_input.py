@@ -33,6 +33,8 @@ def test_json_lines_as_people_save_them(job, content):
         TABLE,
         "\ufeff" + TABLE.replace("\n", "\r\n"),
         TABLE.replace("\n", "\r"),
+        'ID, "Text"\na, Zoë\n2, "x,\ny"',
+        '"Id";"two\nlines";"text"\n"a";;"Zoë"\n2;;"x,\ny"',
         'id;text\na;Zoë\n2;"x,\ny"',
         'id\ttext\na\tZoë\n2\t"x,\ny"',
         ',,\n"id", text ,\n\na,Zoë,,\n,,\n2,"x,\ny"\n,,\n',
@@ -56,10 +58,11 @@ def test_tables_as_people_save_them(job, content):
         ("in.jsonl", '{"text": "a"}', {}, "its fields are ['text']"),
         ("in.jsonl", LINES, {"prompt": "{text}"}, "no field 'text'"),
         ("in.jsonl", LINES, {"id_field": "key"}, "no 'key'"),
+        ("in.txt", TABLE, {}, "as JSON Lines, since its name does not end in .csv"),
         ("in.csv", "", {}, "has no rows"),
         ("in.csv", TABLE.encode("utf-16"), {}, "save it as CSV UTF-8"),
         ("in.csv", TABLE, {}, "--prompt"),
-        ("in.csv", TABLE, {"prompt": "{Text}"}, "no column 'Text'"),
+        ("in.csv", TABLE, {"prompt": "{body}"}, "no column 'body'"),
         ("in.csv", TABLE, {"prompt": "Summarise."}, "names no {field}"),
         ("in.csv", f"Reviews\n{TABLE}", {"prompt": "{text}"}, "is ['Reviews']"),
         ("in.csv", "text,text\na,b\n", {"prompt": "{text}"}, "more than one column 'text'"),
@@ -112,7 +115,7 @@ def test_a_folder_gives_its_texts_but_not_the_jobs_own_files(job):
         (job.source / name).write_bytes(content)
     expected = [
         ("b.txt", "b.txt: one\ntwo"),
-        ("c.pdf", "c.pdf: it is not UTF-8 text: save it as UTF-8"),
+        ("c.pdf", "c.pdf: it is not plain UTF-8 text: save it as UTF-8"),
         ("sub/a.md", "sub/a.md: three"),
     ]
     assert job.run(prompt="{name}: {text}") == job.run(prompt="{name}: {text}") == expected and not job.asked

@@ -122,6 +122,13 @@ def test_a_file_of_somebody_elses_is_left_alone(job, content, after_a_job):
     assert job.output.read_text() == content
 
 
+def test_the_input_is_no_output(job):
+    job.write("a")
+    job.output.symlink_to(job.source)
+    with pytest.raises(InvalidRequest, match="is the input"):
+        job.run()
+
+
 def test_a_second_job_on_the_output_is_refused(job):
     refusals = []
 

@@ -38,7 +38,7 @@ def messages_of(row: object) -> list[Message]:
         raise InvalidRequest(f"the prompt must be a string, not {type(prompt).__name__}", "prompt")
     if messages := earlier or user_message(prompt if prompt and prompt.strip() else None, row.get("images")):
         return messages
-    if prompt is not None:
+    if "prompt" in row:
         raise InvalidRequest("the prompt is empty", "prompt")
     raise InvalidRequest(f"the row has no prompt and no messages: its fields are {list(row)!r:.200}", "prompt")
 

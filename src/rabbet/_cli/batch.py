@@ -24,7 +24,7 @@ def batch(
     loading: Loading,
     answering: Answering,
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="JSON Lines, a .csv or .tsv, or a folder of texts.")],
-    output: Annotated[Path, typer.Argument(help="JSON Lines. If this job has begun it, the job goes on.")],
+    output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="JSON Lines. If it is begun, the job goes on.")],
     prompt: Annotated[
         str | None, typer.Option(metavar="TEMPLATE", help="Makes each row's prompt, as in 'Summarise: {text}'.")
     ] = None,

@@ -29,6 +29,8 @@ def run_job(
     retry_failed: bool = False,
 ) -> Progress:
     """Whatever can be refused is, before the model is loaded and before any answer is touched."""
+    if input_path.exists() and output_path.exists() and input_path.samefile(output_path):
+        raise InvalidRequest(f"{output_path} is the input: name another output")
     output = Output(output_path)
     source = Source(input_path, settings.prompt, settings.id_field, skipped=(output.path, output.folder))
     with _naming_disk_errors(output), closing(Index()) as index:
@@ -66,7 +68,7 @@ def _read_input(source: Source, index: Index) -> None:
     if not index.size:
         raise InvalidRequest(f"{source.path} has no rows")
     if problem := index.first_problem():
-        raise InvalidRequest(f"no row of {source.path} can be used; {problem}")
+        raise InvalidRequest(f"no row of {source.path}{source.guessed} can be used; {problem}")
 
 
 def _open_chat(load: Callable[[], Model], output: Output, settings: Settings) -> Chat:

@@ -17,7 +17,7 @@ MAX_ROW = 64 << 20  # characters
 _SEPARATORS = ",;\t|"
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for bytes that did not decode
 _DOCUMENT = re.compile(r'\s*(\[\s*([{"]|$)|\{\s*$)')  # how one JSON value that fills the file begins
-_NOT_UTF8 = "it is not UTF-8 text: save it as UTF-8"
+_NOT_UTF8 = "it is not plain UTF-8 text: save it as UTF-8"
 _TOO_LONG = f"it is longer than {MAX_ROW >> 20} MiB"
 _LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
@@ -45,12 +45,10 @@ def json_lines(path: Path) -> Iterator[Record]:
 def table(path: Path, needed: Sequence[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW)
     with _opened(path) as file:
-        first = next((line for line in _lines(file) if line.strip(f"{_SEPARATORS}\n ")), "")
-        if not first:
+        if not (layout := _layout(file, needed)):
             return
-        separator, header = _header(path, first, needed)
-        file.seek(0)
-        rows = _cells(file, separator)
+        separator, header, spaced = layout
+        rows = _cells(file, separator, spaced=spaced)
         next(rows)
         for place, cells in rows:
             if isinstance(cells, csv.Error):
@@ -94,27 +92,41 @@ def _json_record(place: str, line: str) -> Record:
     return Record(place, problem=f"it must be a JSON object or a string, not {line.strip():.40}")
 
 
-def _header(path: Path, line: str, needed: Sequence[str]) -> tuple[str, list[str]]:
-    """The separator is the one by which the first row has the columns that the job needs."""
-    if _NOT_TEXT.search(line):
-        raise InvalidRequest(f"{path} is not UTF-8 text: save it as CSV UTF-8")
-    separators = "\t" if path.suffix.lower() == ".tsv" else _SEPARATORS
-    readings = {each: [name.strip() for name in next(csv.reader([line], delimiter=each))] for each in separators}
-    separator = max(readings, key=lambda each: (set(needed) <= set(readings[each]), len(readings[each])))
-    header = readings[separator]
-    for name in needed:
-        if name not in header:
-            cause = f"{path} has no column {name!r:.80}: its first row, which must name them, is {header!r:.300}"
-            raise InvalidRequest(
-                cause + ("; say which to use with --prompt '... {column}'" if name == "prompt" else "")
-            )
-    if repeated := [name for name in (*needed, "id", "images") if header.count(name) > 1]:
-        raise InvalidRequest(f"{path} has more than one column {repeated[0]!r:.80}: rename the others")
-    return separator, header
+def _layout(file: TextIO, needed: Sequence[str]) -> tuple[str, list[str], bool] | None:
+    """The separator by which the first row has the needed columns, their names, and whether a space follows it."""
+    wanted = [*needed, "id", "images"]
+    separators = "\t" if file.name.lower().endswith(".tsv") else _SEPARATORS
+    firsts = {separator: _first_row(file, separator) for separator in separators}
+    headers = {separator: _names(cells, wanted) for separator, cells in firsts.items()}
+    separator = max(headers, key=lambda each: (set(needed) <= set(headers[each]), len(headers[each])))
+    if not (header := headers[separator]):
+        return None
+    if any(map(_NOT_TEXT.search, header)):
+        raise InvalidRequest(f"{file.name} is not UTF-8 text: save it as CSV UTF-8")
+    if missing := [name for name in needed if name not in header]:
+        cause = f"{file.name} has no column {missing[0]!r:.80}: its first row, which must name them, is {header!r:.300}"
+        hint = "; say which to use, as in --prompt 'Summarise: {column}'" if missing == ["prompt"] else ""
+        raise InvalidRequest(cause + hint)
+    if repeated := [name for name in wanted if header.count(name) > 1]:
+        raise InvalidRequest(f"{file.name} has more than one column {repeated[0]!r:.80}: rename the others")
+    return separator, header, len(header) > 1 and all(cell.startswith(" ") for cell in firsts[separator][1:])
 
 
-def _cells(file: TextIO, separator: str) -> Iterator[tuple[str, list[str] | csv.Error]]:
-    reader = csv.reader(_lines(file), delimiter=separator, strict=True)
+def _first_row(file: TextIO, separator: str) -> list[str]:
+    _, cells = next(_cells(file, separator), ("", []))
+    return [f"({cells})"] if isinstance(cells, csv.Error) else cells
+
+
+def _names(cells: list[str], wanted: Sequence[str]) -> list[str]:
+    """The column "ID" is the one that is wanted as "id", unless another has that very name."""
+    names = [cell.strip().strip('"') for cell in cells]
+    spellings = {name.casefold(): name for name in reversed(wanted) if name not in names}
+    return [name if name in wanted else spellings.get(name.casefold(), name) for name in names]
+
+
+def _cells(file: TextIO, separator: str, *, spaced: bool = False) -> Iterator[tuple[str, list[str] | csv.Error]]:
+    file.seek(0)
+    reader = csv.reader(_lines(file), delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         start = reader.line_num + 1
         try:

@@ -38,6 +38,8 @@ class Source:
             raise InvalidRequest(f"cannot read {path}: {cause}")
         self.path = path
         self._is_table = path.is_file() and path.suffix.lower() in (".csv", ".tsv")
+        known = self._is_table or path.is_dir() or path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+        self.guessed = "" if known else " (read as JSON Lines, since its name does not end in .csv or .tsv)"
         if prompt is None:
             prompt = "{text}" if path.is_dir() else "{prompt}" if self._is_table else None
         self._template = None if prompt is None else PromptTemplate(prompt)
