@@ -1,10 +1,12 @@
 """What is measured on the user's machine, and that no choice made from it changes a logit beyond rounding."""
 
 import random
+import time
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 from fakes import runtime_of
 from tiny_models import KINDS, write_model
@@ -57,6 +59,17 @@ def test_a_damaged_record_is_measured_again(measurements, tmp_path):
 def test_a_cache_type_that_is_asked_for_is_kept(cache_type, measurements, tmp_path):
     kernel, *_ = settings(write_model("plain", tmp_path), cache_type=cache_type)
     assert (kernel.cache_type, kernel.bf16_keys, len(measurements)) == (cache_type, False, 1)
+
+
+@pytest.mark.timeout(60)
+def test_neither_measuring_nor_a_reply_leaves_workers_that_would_slow_another_thread_s(measurements, tmp_path):
+    before = {thread.id for thread in psutil.Process().threads()}
+    with rabbet.load(write_model("plain", tmp_path), threads=2, context=512) as model:
+        model.chat().send("Hello", max_tokens=3)
+        allowed = before | {model._backend._engine._thread.native_id}
+        while not {thread.id for thread in psutil.Process().threads()} <= allowed:  # or the test times out
+            time.sleep(0.01)
+    assert len(measurements) == 1
 
 
 def test_a_busy_machine_is_not_measured(measurements, monkeypatch, tmp_path):

@@ -74,4 +74,7 @@ class Runtime(Protocol):
     def warm_up(self) -> None:
         """Takes the memory that passes will need, and reads the weights in."""
 
+    def rest(self) -> None:
+        """No pass is due for now."""
+
     def close(self) -> None: ...

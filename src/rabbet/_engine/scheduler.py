@@ -103,6 +103,8 @@ class Engine:
 
     def _take_requests(self) -> bool:
         while not self._inbox.empty() or not (self._running or self._waiting or self._closed):
+            if self._inbox.empty():
+                self.runtime.rest()
             self._inbox.get()()
         return not self._closed or not self._inbox.empty()
 

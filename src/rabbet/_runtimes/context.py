@@ -11,7 +11,7 @@ from rabbet._engine.parking import BLOCK
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
 from rabbet._errors import BackendError, ModelError
 from rabbet._options import CacheType
-from rabbet._runtimes.library import create, llama, take_errors
+from rabbet._runtimes.library import create, llama, release_workers, take_errors
 from rabbet._runtimes.weights import Weights
 
 _GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
@@ -79,6 +79,9 @@ class Context:
         size, scratch = min(self.capacity.outputs, self.capacity.context), self.capacity.slots
         self.decode([Feed(scratch, 0, [0] * size, range(size))])
         self.rewind(scratch, 0)
+
+    def rest(self) -> None:
+        release_workers()
 
     def close(self) -> None:
         if self._context:

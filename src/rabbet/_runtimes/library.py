@@ -24,6 +24,7 @@ llama: Any = llama_cpp
 T = TypeVar("T")
 
 _LOG_ERROR = 4
+_SOFT_PAUSE = 1
 _DEVICE_GPU, _DEVICE_INTEGRATED_GPU = 1, 2
 _logger = logging.getLogger("rabbet.llama")
 _recent_errors: deque[str] = deque(maxlen=16)
@@ -71,6 +72,15 @@ def _aside(function: Callable[..., T], *arguments: object) -> "Future[T]":
     call = pool.submit(function, *arguments)
     pool.shutdown(wait=False)
     return call
+
+
+def release_workers() -> None:
+    """Ends the OpenMP workers that computed for this thread, in a build that has them.
+
+    While a process has more of them than cores, even idle ones, all sleep at each barrier: a pass takes 40% longer.
+    """
+    if pause := getattr(_ggml.libggml, "omp_pause_resource_all", None):
+        pause(_SOFT_PAUSE)
 
 
 def take_errors() -> str:

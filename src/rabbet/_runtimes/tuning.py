@@ -16,7 +16,7 @@ from rabbet._engine.costs import Costs
 from rabbet._errors import BackendError, ModelError
 from rabbet._home import home
 from rabbet._runtimes.context import Kernel
-from rabbet._runtimes.library import llama
+from rabbet._runtimes.library import llama, release_workers
 from rabbet._runtimes.measure import SMALLEST_BATCH, Tuning
 
 _FORMAT = 1
@@ -58,6 +58,8 @@ def _undisturbed(measure: Callable[[], Tuning], threads: int) -> Tuning | None:
             tuning = measure()
     except (ModelError, BackendError):  # the real context may still work, and otherwise says what is wrong
         return None
+    finally:
+        release_workers()
     return tuning if load.leaves(threads) else None
 
 

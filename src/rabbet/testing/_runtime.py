@@ -61,6 +61,9 @@ class FakeRuntime:
     def warm_up(self) -> None:
         """There are no weights to read."""
 
+    def rest(self) -> None:
+        """There are no threads to let go."""
+
     def close(self) -> None:
         self._slots.clear()
 
