@@ -2,6 +2,7 @@
 
 import io
 import math
+from datetime import datetime
 
 import numpy as np
 import PIL.Image
@@ -98,6 +99,7 @@ def test_other_things_that_take_a_model_of_one_s_own(connect):
         lambda: model.chat().count_tokens("Hello"),
         lambda: model.chat().score("Hello", choices=["a", "b"]),
         lambda: model.complete("Once"),
+        lambda: model.chat(now=datetime(2030, 1, 1)),
         lambda: model.chat().send("Hello", logprobs=True),  # asked for, and none came
         lambda: connect()[1].complete("Once"),
         lambda: connect(owner="vllm")[1].complete("Once", parse_special=False),

@@ -16,7 +16,7 @@ from rabbet._chat.setup import Setup
 from rabbet._chat.storage import read_chat
 from rabbet._chat.stream import Stream
 from rabbet._chat.toolbox import Approve, Toolbox, ToolSource
-from rabbet._errors import InvalidRequest
+from rabbet._errors import InvalidRequest, Unsupported
 from rabbet._messages import Channel, Message
 from rabbet._options import CompleteArguments, Options, Overflow, SamplingArguments, check_flag
 from rabbet._schemas.schema import Schema, as_schema
@@ -47,6 +47,8 @@ class Model:
         """Starts a conversation. `messages` is its history so far, as OpenAI dicts."""
         if not isinstance(system, str | None):
             raise InvalidRequest(f"system must be a string, not {type(system).__name__}", "system")
+        if now is not None and self._backend.capabilities.server:
+            raise Unsupported("now is for a model on this machine: a server fills in its template's date itself")
         opening = [] if system is None else [Message("system", system)]
         history, shown = self._backend.recall(opening + from_openai(messages))
         toolbox = Toolbox.of(tools, approve)

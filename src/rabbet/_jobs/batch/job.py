@@ -80,7 +80,7 @@ def _open_chat(load: Callable[[], Model], output: Output, settings: Settings) ->
         _refuse_changes(output, ["model"] if saved.model != identity else [])
     else:
         output.save(saved := Saved(settings.decisive(), identity, datetime.now()))
-    return model.chat(system=settings.system, now=saved.now)
+    return model.chat(system=settings.system, now=None if model.capabilities["server"] else saved.now)
 
 
 def _refuse_changes(output: Output, changes: list[str]) -> None:
