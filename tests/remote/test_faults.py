@@ -111,6 +111,21 @@ def test_a_whole_reply_counts_however_its_stream_ends(connect):
     assert [model.chat().send("Hello").text for _ in range(3)] == ["Hi"] * 3
 
 
+def test_finish_reasons_in_other_words(connect):
+    mock, model = connect(*(says("Hi", reason=word) for word in ("end_turn", "stop_sequence", "max_tokens")))
+    assert [model.chat().send("Hello").finish_reason for _ in range(3)] == ["stop", "stop", "length"]
+    mock, model = connect(lambda *_: says(reason="content_filter"))
+    with pytest.raises(rabbet.BackendError, match="content_filter"):
+        model.chat().send("Hello")
+    assert len(mock.bodies) == 1
+
+
+def test_loading_outlasts_a_gateway_s_fault(pauses):
+    with mock_server(pages={"/v1/models": error(502, "no")}) as mock, pytest.raises(rabbet.ModelError, match="502"):
+        rabbet.load(mock.url)
+    assert len(pauses) == 5
+
+
 @pytest.mark.parametrize("answer", [HANG, [delta(content="Hi"), HANG]])
 def test_silence_times_out(answer):
     with mock_server(answer) as mock, rabbet.load(mock.url) as model:

@@ -24,6 +24,16 @@ class _Draft:
     started: bool = False
     ended: bool = False
 
+    @property
+    def text(self) -> str:
+        return "".join(self.parts)
+
+    def is_followed_by(self, sent_id: str | None, text: str) -> bool:
+        """Whether a piece with a name begins another call. Some servers give all of them one index, or even no id."""
+        if sent_id and self.sent_id:
+            return sent_id != self.sent_id
+        return text.startswith("{") and text != self.text and is_json(self.text)  # a call sent twice must not run twice
+
 
 class Calls:
     def __init__(self, turn: Turn) -> None:
@@ -41,24 +51,22 @@ class Calls:
         return bool(self._drafts)
 
     def take(self, delta: Json) -> list[Written]:
-        """Some servers give every call the index 0, or none, and tell them apart by their ids."""
         events: list[Written] = []
         index, sent_id, function = delta.get("index"), delta.get("id") or None, delta.get("function") or {}
-        draft, name = self._open.get(index), function.get("name") or ""
-        if draft is None or (name and sent_id and draft.sent_id not in (None, sent_id)):
+        draft, name = self._open.get(index), printable(function.get("name") or "")
+        text = _text(function.get("arguments") or "")
+        if draft is None or (name and draft.is_followed_by(sent_id, text)):
             # Calls may be interleaved, so one ends early only if its arguments are whole.
-            if self._drafts and is_json("".join((last := self._drafts[-1]).parts)):
-                events += self._end(last)
+            if self._drafts and is_json(self._drafts[-1].text):
+                events += self._end(self._drafts[-1])
             draft = self._open[index] = self._begin(sent_id)
         if not draft.started and name != draft.name:
             draft.name += name
-        if arguments := function.get("arguments"):
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            if draft.ended and text.strip():
-                self.faults[draft.id] = f"the arguments of {draft.name:.130} are not one JSON object"
-            elif not draft.ended:
-                draft.parts.append(text)
-                events += [*self._start(draft), ToolCallDelta(draft.index, text)]
+        if draft.ended and text.strip():
+            self.faults[draft.id] = f"the arguments of {draft.name:.130} are not one JSON object"
+        elif text and not draft.ended:
+            draft.parts.append(text)
+            events += [*self._start(draft), ToolCallDelta(draft.index, text)]
         return events
 
     def finish(self, *, whole: bool) -> list[Written]:
@@ -82,7 +90,7 @@ class Calls:
     def _end(self, draft: _Draft, *, whole: bool = True) -> list[Written]:
         if draft.ended:
             return []
-        draft.ended, events, text = True, self._start(draft), "".join(draft.parts)
+        draft.ended, events, text = True, self._start(draft), draft.text
         if whole and not text.strip():
             events.append(ToolCallDelta(draft.index, "{}"))
             text += "{}"
@@ -118,6 +126,15 @@ class Calls:
             self.faults[draft.id] = (
                 f"the call of {draft.name} {' '.join(str(error).split()).removeprefix('the reply ')}"
             )
+
+
+def printable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, which nothing can print."""
+    return text.encode(errors="replace").decode()
+
+
+def _text(arguments: object) -> str:
+    return printable(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
 
 
 def _arguments(text: str) -> Json | None:

@@ -62,7 +62,7 @@ class Complaint(Exception):
     @property
     def passing(self) -> bool:
         """Whether the same request may succeed later."""
-        if self.details.get("code") == "insufficient_quota":
+        if self.details.get("code") in ("insufficient_quota", "content_filter"):
             return False
         return self.status in (NO_ANSWER, 408, 429) or (self.status >= 500 and self.status not in (501, 505))
 

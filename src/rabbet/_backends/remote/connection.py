@@ -41,7 +41,7 @@ class Connection:
                 async with self._response(route, None if body is None else encoded(body)) as response:
                     return self._object(await _whole(response))
             except Complaint as complaint:
-                if (body is None and not complaint.busy) or not await patience.outlasts(complaint):
+                if (body is None and complaint.status == NO_ANSWER) or not await patience.outlasts(complaint):
                     raise
 
     async def stream(self, route: str, content: bytes, take: Callable[[Json], None]) -> None:
@@ -74,7 +74,9 @@ class Connection:
             raise Complaint(NO_ANSWER, f"the connection broke: {str(error) or type(error).__name__}") from None
 
     def _object(self, text: str | bytes) -> Json:
-        if not isinstance(payload := _decoded(text), dict):
+        if isinstance(payload := _decoded(text), list):  # some servers list their models so
+            return {"data": payload}
+        if not isinstance(payload, dict):
             raise BackendError(f"{self.address.url} does not answer in JSON as OpenAI's API does: is that its root?")
         if payload.get("error") or payload.get("object") == "error":
             raise Complaint.of(payload)

@@ -9,7 +9,7 @@ from rabbet._backends.backend import Capabilities
 from rabbet._backends.remote.complaints import Complaint, Json
 from rabbet._backends.remote.connection import Connection
 from rabbet._backends.remote.profiles import LLAMA, OTHER, PROFILES, Profile
-from rabbet._errors import InvalidRequest, ModelError, Unsupported
+from rabbet._errors import BackendError, InvalidRequest, ModelError, Unsupported
 from rabbet._options import check_choice, check_count, check_flag
 
 _OWNERS = {"rabbet": "rabbet", "llamacpp": "llama-server", "vllm": "vllm", "sglang": "sglang", "library": "ollama"}
@@ -92,7 +92,7 @@ async def _properties(connection: Connection, model: str) -> Json:
     """llama-server tells more than its list of models does, where a proxy lets that through."""
     try:
         told = await connection.ask(f"../props?{urlencode({'model': model})}")
-    except Complaint:
+    except (Complaint, BackendError):
         return {}
 
     def inside(part: str, key: str) -> object:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rabbet._backends.backend import Turn
 from rabbet._backends.mailbox import Mailbox
-from rabbet._backends.remote.calls import Calls
+from rabbet._backends.remote.calls import Calls, printable
 from rabbet._backends.remote.complaints import NO_ANSWER, Complaint, Json
 from rabbet._backends.remote.discovery import Server
 from rabbet._backends.remote.figures import read_logprobs, read_usage
@@ -30,7 +30,8 @@ from rabbet._messages import REASONING
 from rabbet._vocabulary import Vocabulary
 
 _PLAIN_TEXT = Vocabulary([], list, frozenset())
-_ENDINGS = {"length": False, "model_length": False, "stop": True, "eos": True, "eos_token": True, "tool_calls": True}
+_WHOLE = {"stop", "stop_sequence", "eos", "eos_token", "end_turn", "tool_calls", "function_call"}  # finish reasons
+_CUT = {"length", "model_length", "max_tokens"}
 
 
 class Stopped(Exception):
@@ -64,12 +65,10 @@ class Reader:
 
     def finish(self) -> Finish:
         parser, calls = self._parser, self._calls
-        if self.ending is None and not parser.stopped:
-            raise Complaint(NO_ANSWER, "the stream ended before the reply did")
-        if self.ending not in _ENDINGS and not parser.stopped:
-            raise Complaint(NO_ANSWER, f"the server broke off the reply, giving the reason {self.ending!r}")
+        if not parser.stopped:
+            _check_ending(self.ending)
         self._pass_on(parser.finish())
-        whole = parser.stopped or _ENDINGS[self.ending or ""]
+        whole = parser.stopped or self.ending in _WHOLE
         if not (calls or (whole and self._layout.answers_in_json)):
             self._text.flush()
         self._post(calls.finish(whole=whole and not parser.stopped))
@@ -103,7 +102,7 @@ class Reader:
     def _take_delta(self, delta: Json) -> None:
         reasoning = delta.get("reasoning_content") or delta.get("reasoning")
         channels = {REASONING: reasoning, **(delta.get("channels") or {})}
-        self._post(ChannelDelta(name, _checked(text)) for name, text in channels.items() if text)
+        self._post(ChannelDelta(name, printable(text)) for name, text in channels.items() if text)
         if text := delta.get("content") or delta.get("refusal"):
             self._pass_on(self._parser.feed([text.encode(errors="replace")]))
         for call in () if self._parser.stopped else delta.get("tool_calls") or ():
@@ -137,6 +136,13 @@ class Reader:
             self._mailbox.put(event)
 
 
+def _check_ending(reason: str | None) -> None:
+    if reason is None:
+        raise Complaint(NO_ANSWER, "the stream ended before the reply did")
+    if reason not in _WHOLE | _CUT:
+        raise Complaint(NO_ANSWER, f"the server broke off the reply, giving the reason {reason!r}", {"code": reason})
+
+
 def _layout(turn: Turn, server: Server) -> Layout:
     """What is left to find in the text, once the server has taken out reasoning and calls."""
     if server.profile is RABBET:
@@ -146,8 +152,3 @@ def _layout(turn: Turn, server: Server) -> Layout:
         return Layout(answer="/.*/")
     answer = "%json {}" if turn.schema and options.use_grammar else ""
     return Layout(channels=turn.channels, answer=answer)
-
-
-def _checked(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which nothing can print."""
-    return text.encode(errors="replace").decode()
