@@ -25,6 +25,14 @@ def test_a_value_that_the_server_s_grammar_let_through_is_asked_for_again(connec
     assert "/age" in mock.bodies[1]["messages"][-1]["content"]
 
 
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1e999"])
+@pytest.mark.parametrize("grammar", [True, False])
+def test_a_number_that_json_lacks_slips_past_no_bound(connect, number, grammar):
+    _, model = connect(says(f'{{"age": {number}}}'), capabilities={"grammar": grammar})
+    with pytest.raises(rabbet.InvalidOutput, match="no NaN or Infinity"):
+        model.chat().send("Ada", schema={"properties": {"age": {"maximum": 150}}}, max_retries=0)
+
+
 def test_a_reader_who_cannot_take_text_back_gets_only_the_valid_attempt(connect):
     _, model = connect(says('{"age": -1}'), says('{"age": 36}'))
     events = model.chat().stream("Ada", schema=AGE)._irrevocable()
@@ -99,8 +107,10 @@ def test_a_schema_beside_tools_leaves_the_model_free_to_call(connect):
         [call({"port": "Brest"}, "tide", None, "a"), call({"port": "Dover"}, "wind", None, "b")],
         [call("", "ti"), call(BREST, "de"), call(DOVER, "wind", 1)],
         [call(BREST, "tide", 0, "same"), call(DOVER, "wind", 1, "same")],
+        [call(BREST, "tide", None, ""), call(DOVER, "wind", None, "")],
+        [call(BREST[:5], "tide"), call(BREST[5:], "tide"), call("", "tide"), call(DOVER, "wind")],
     ],
-    ids=["in turn", "interleaved", "one index", "objects", "no ids", "one id"],
+    ids=["in turn", "interleaved", "one index", "objects", "no ids", "one id", "neither", "names again"],
 )
 @pytest.mark.parametrize("reason", ["stop", "tool_calls"])
 def test_calls_in_every_shape(connect, chunks, reason):
@@ -157,3 +167,9 @@ def test_a_tool_s_malformed_schema_is_reported_as_relaxed(connect):
     odd = {"type": "function", "function": {"name": "odd", "parameters": {"properties": {"a": {"type": "str"}}}}}
     reply = connect(says(call('{"a": 1}', "odd")))[1].chat(tools=[odd]).send("Go")
     assert reply.tool_calls[0].arguments == {"a": 1} and reply.relaxed[0].startswith("odd: /properties/a")
+
+
+def test_half_a_surrogate_pair_reaches_no_event(connect):
+    _, model = connect(says("\ud800", call('{"port": "Brest", "note": "\ud800"}', "tide")))
+    reply = model.chat(tools=TOOLS).send("Tide?")
+    assert (reply.text, reply.tool_calls[0].arguments["note"]) == ("?", "?")

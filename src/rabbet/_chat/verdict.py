@@ -67,10 +67,8 @@ def _search(schema: Schema, text: str) -> Verdict:
     failures = {}
     for start, end in candidates(text):
         verdict = _read(schema, text, (start, end))
-        if not verdict.failed and is_json(text[start:end]) and json.loads(text[start:end]) == schema._json != {}:
+        if not verdict.failed and json.loads(text[start:end]) == schema._json != {}:
             verdict = Verdict(problem="the reply repeats the schema, and is not a value of it", failed=True)
-        if not verdict.failed and not is_json(text[start:end]):
-            verdict = Verdict(problem="the reply is not JSON, which has no NaN or Infinity", failed=True)
         if not verdict.failed:
             return verdict
         failures[end - start] = verdict
@@ -79,7 +77,10 @@ def _search(schema: Schema, text: str) -> Verdict:
 
 def _read(schema: Schema, text: str, place: Place) -> Verdict:
     try:
-        return Verdict(value=schema._parse(text[slice(*place)]), place=place)
+        value = schema._parse(written := text[slice(*place)])
+        if is_json(written):
+            return Verdict(value=value, place=place)
+        problem = "the reply is not JSON, which has no NaN or Infinity"
     except InvalidOutput as error:
         problem = str(error)
     except Exception as error:  # from a validator of the caller's
