@@ -7,7 +7,7 @@ from datetime import datetime
 import numpy as np
 import PIL.Image
 import pytest
-from mock_server import DONE, HANG, Whole, delta, error, mock_server, says
+from mock_server import DONE, HANG, Whole, call, delta, error, mock_server, says
 from serving import serving
 
 import rabbet
@@ -45,7 +45,7 @@ def test_a_plain_request(connect, owner, kind, sampling):
         ("vllm", {"seed": (1 << 64) - 1, "logit_bias": {5: -1}}, {"seed": (1 << 63) - 1, "logit_bias": {"5": -1}}),
         ("vllm", {"max_tokens": 10**6, "top_k": np.int64(4)}, {"max_tokens": 4096, "top_k": 4}),
         ("sglang", {"regex": "a", "reasoning_effort": "low"}, {"regex": "a", "reasoning_effort": "low"}),
-        ("sglang", {"grammar": GBNF}, {"ebnf": GBNF}),
+        ("sglang", {"grammar": GBNF, "max_tokens": 10**6}, {"ebnf": GBNF, "max_tokens": 4096}),
         (
             "sglang",
             {"thinking": False, "template_variables": {"x": 1}},
@@ -54,6 +54,7 @@ def test_a_plain_request(connect, owner, kind, sampling):
         ("llamacpp", {"repetition_penalty": 1.5, "thinking": 9}, {"repeat_penalty": 1.5, "thinking_budget_tokens": 9}),
         ("llamacpp", {"reasoning_effort": "low"}, {"chat_template_kwargs": {"reasoning_effort": "low"}}),
         ("library", {"thinking": False, "min_p": 0, "stop": "b"}, {"reasoning_effort": "none", "stop": ["b"]}),
+        ("library", {"thinking": 0}, {"reasoning_effort": "none"}),
     ],
 )
 def test_options_go_under_the_server_s_own_names(connect, owner, options, fields):
@@ -148,13 +149,37 @@ def test_which_model(owner, models, name, chosen):
 def test_urls_as_people_write_them():
     with mock_server(lambda *_: says("a"), pages={"/site/models": Whole(b"<html>")}) as mock:
         root = mock.url.removesuffix("/v1")
-        for url in (root, f"{root}/", f"{mock.url}/", f" {mock.url}/chat/completions\n"):
+        for url in (
+            root,
+            f"{root}/",
+            f"{root}/#/",
+            f"{mock.url}/",
+            f"{mock.url}/models",
+            f" {mock.url}/chat/completions\n",
+        ):
             rabbet.load(url).chat().send("Hello")
         assert set(mock.paths) == {"/v1/chat/completions"}
         assert rabbet.load(f"{root}/unlisted", name="x").chat().send("Hello").text == "a"
+        rabbet.load(f"{root}/chat/completions", name="x").chat().send("Hello")
+        assert mock.paths[-1] == "/chat/completions"
         for path, cause in (("unlisted", "404"), ("site", "JSON")):
             with pytest.raises(rabbet.ModelError, match=cause):
                 rabbet.load(f"{root}/{path}")
+
+
+@pytest.mark.parametrize(
+    "typed", ["localhost:8000", "ada:sesame@localhost:8000/v1", "[::1]:8000", "127.0.0.1/api/v1/", "http:/localhost"]
+)
+def test_a_url_without_its_scheme_is_told_so(typed):
+    with pytest.raises(rabbet.ModelError, match="must begin with http://") as caught:
+        rabbet.load(typed)
+    assert "sesame" not in str(caught.value)
+
+
+def test_a_bare_list_of_models_and_a_proxy_that_answers_everything_with_its_page(connect):
+    pages = {"/v1/models": Whole([{"id": "bare", "owned_by": "llamacpp"}]), "/props": Whole(b"<html>")}
+    _, model = connect(pages=pages)
+    assert (model._backend.identity(), model.capabilities["server"]) == ("bare", "llama-server")
 
 
 @pytest.mark.parametrize(
@@ -224,6 +249,25 @@ def test_a_request_is_mended_where_it_then_means_the_same(connect, complaint, go
     assert model.chat().send("Hello", max_tokens=60).text == "a"
     first, second = mock.bodies
     assert second == {name: value for name, value in first.items() if name != gone} | added
+
+
+def test_one_mend_follows_another(connect):
+    complaints = ("Use 'max_completion_tokens' instead.", "maximum context length is 64 tokens (20 in the messages)")
+    mock, model = connect(*(error(400, complaint) for complaint in complaints), says("a"))
+    assert model.chat().send("Hello", max_tokens=60).text == "a" and mock.bodies[2]["max_completion_tokens"] == 43
+
+
+def test_what_is_also_seen_to_here_is_left_out_if_the_server_refuses_it(connect):
+    _, model = connect(error(400, "Invalid 'stop': array too long"), says("ab", "3c"))
+    assert model.chat().send("Hello", stop=list("12345")).text == "ab"
+    _, model = connect(error(400, "Unsupported parameter: 'parallel_tool_calls'"), says(call("{}", "tide")))
+    assert model.chat(tools=[TIDE]).send("Hello", tool_choice="tide").finish_reason == "tool_calls"
+
+
+def test_raw_text_for_an_unknown_kind_shows_the_schema_since_openai_has_no_field_for_it(connect):
+    mock, model = connect([{"choices": [{"text": " 36", "finish_reason": "stop"}]}, DONE])
+    assert model.complete("Age:", schema=int, max_tokens=5).value == 36
+    assert "integer" in mock.bodies[0]["prompt"] and "response_format" not in mock.bodies[0]
 
 
 def test_an_option_that_was_asked_for_is_never_dropped(connect):

@@ -10,7 +10,10 @@ from rabbet._errors import ModelError
 _HUB_NAME = re.compile(
     r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>\S+))?", re.ASCII
 )
-_URL = re.compile(r"\s*https?://(?!(?:www\.)?(?:hf|huggingface)\.co/)", re.IGNORECASE)
+_HUB_PAGE = re.compile(r"\s*(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)
+_URL = re.compile(r"\s*https?://", re.IGNORECASE)
+# host:8000, host.org/v1, or http with a slip after it.
+_ALMOST_URL = re.compile(r"([^/]*:\d{2,5}(/.*)?|[^/.]+\.[^/]+(/.*)?/v1/?|https?(:/|:|//).*)", re.IGNORECASE)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
@@ -25,7 +28,7 @@ class HubName:
 
 def is_url(name: object) -> bool:
     """Of a server. A page on the hub names a repository."""
-    return isinstance(name, str) and bool(_URL.match(name))
+    return isinstance(name, str) and bool(_URL.match(name)) and not _HUB_PAGE.match(name)
 
 
 def parse_name(name: str | os.PathLike[str]) -> Path | HubName:
@@ -38,6 +41,8 @@ def parse_name(name: str | os.PathLike[str]) -> Path | HubName:
     # Path.expanduser raises for an unknown user, where this leaves a path that is reported as missing.
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
     match = _HUB_NAME.fullmatch(text)
+    if _ALMOST_URL.fullmatch(text) and not (_HUB_PAGE.match(text) or path.exists()):
+        raise ModelError("no file or folder has that name, and a server's URL must begin with http:// or https://")
     if match is None or not isinstance(name, str) or path.exists():
         return path
     if match["repo"].lower().endswith(_FILE_SUFFIXES) and not (match["host"] or match["tag"]):

@@ -11,6 +11,7 @@ from rabbet._errors import InvalidRequest
 
 # Neither OPENAI_API_KEY nor the key of `rabbet serve`: those were not set to be sent to whatever host is named.
 KEY_VARIABLE = "RABBET_REMOTE_API_KEY"
+_ROUTE = re.compile(r"/(chat/completions|completions|models)$")
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,9 @@ def read_address(text: str, api_key: object) -> Address:
     url = _parsed(text)
     if url is None or not url.host or "@" in url.path or not 0 < (url.port or 80) < 1 << 16:
         raise InvalidRequest("a server's URL must be like http://host:8000/v1, with any password percent-encoded")
-    if url.query or url.fragment:
+    if url.query or url.fragment.strip("/"):  # "#/" is how a browser shows llama-server's page
         raise InvalidRequest("a server's URL takes no ? or # part")
-    path = url.raw_path.decode().rstrip("/?").removesuffix("/chat/completions") or "/v1"
+    path = _ROUTE.sub("", url.raw_path.decode().rstrip("/?") or "/v1")
     shown = f"{url.scheme}://{url.netloc.decode()}{path}"
     if url.userinfo:
         if api_key is not None:

@@ -30,7 +30,7 @@ class Request:
         self.body: Json = {"model": server.model}
         self._turn = turn if server.has_efforts else with_effort(turn, None)
         self._server, self._profile = server, server.profile
-        self._spare: set[str] = set()  # fields that the caller did not ask for
+        self._spare: set[str] = set()  # fields without which the caller still gets what was asked for
         if turn.raw:
             self._add_text(turn.raw)
         else:
@@ -52,7 +52,7 @@ class Request:
 
     @property
     def has_schema(self) -> bool:
-        return "response_format" in self.body
+        return "response_format" in self.body or "json_schema" in self.body
 
     def blames_schema(self, complaint: Complaint) -> bool:
         """Servers word that in too many ways to know. If the cause lies elsewhere, the next request will show it."""
@@ -64,15 +64,17 @@ class Request:
 
     def mend(self, complaint: Complaint) -> bool:
         """Changes what the server objects to, if the request then still means the same."""
-        body, limit = self.body, self.body.get("max_tokens") or 0
+        body = self.body
+        field = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
+        limit = body.get(field) or 0
         if overflow := complaint.overflow:  # here a reply ends with the context; some servers want to be promised that
             room = overflow.context - overflow.prompt_tokens - 1
             if 0 < room < limit:
-                body["max_tokens"] = room
+                body[field] = room
             return 0 < room < limit
         if not complaint.refuses:
             return False
-        if limit and "max_completion_tokens" in complaint.message:
+        if limit and field == "max_tokens" and "max_completion_tokens" in complaint.message:
             body["max_completion_tokens"] = body.pop("max_tokens")
             return True
         named = [name for name in self._spare if name in body and name in complaint.message]
@@ -127,6 +129,8 @@ class Request:
             self._ask("tool_choice", spelled)
         if named or not options.parallel_tool_calls:
             self._ask("parallel_tool_calls", False)
+            if options.parallel_tool_calls:
+                self._spare.add("parallel_tool_calls")
         elif self._profile is LLAMA:
             self._ask("parallel_tool_calls", True)
 
@@ -139,7 +143,8 @@ class Request:
 
     def _add_thinking(self) -> None:
         options = self._turn.options
-        thinking, effort = options.thinking, options.reasoning_effort if self._server.has_efforts else None
+        thinking = False if options.thinking == 0 else options.thinking
+        effort = options.reasoning_effort if self._server.has_efforts else None
         if options.template_variables:
             self._ask("template_variables", dict(options.template_variables))
         if self._profile is OLLAMA and thinking is False:
@@ -178,7 +183,7 @@ class Request:
     def _add_ending(self) -> None:
         turn, profile, context = self._turn, self._profile, self._server.capabilities.context
         if limit := turn.options.max_tokens:
-            self._ask("max_tokens", min(limit, context) if context and profile is VLLM else limit)
+            self._ask("max_tokens", min(limit, context) if context and profile in (VLLM, SGLANG) else limit)
         elif turn.raw and (profile in _NO_LIMIT or context):
             self._ask("max_tokens", _NO_LIMIT.get(profile, context))
         elif turn.raw:
@@ -189,8 +194,11 @@ class Request:
         # count of tokens, so a server that cannot tell it along the way has to stop by itself.
         if profile.running_usage:
             self._put(profile.running_usage)
-        elif profile is RABBET or not (turn.channels or turn.schema):
+        elif profile is RABBET:
             self.body["stop"] = turn.options.stop
+        elif not (turn.channels or turn.schema):
+            self.body["stop"] = turn.options.stop
+            self._spare.add("stop")
 
     def _add_logprobs(self) -> None:
         if (alternatives := self._turn.options.logprobs) is None:
@@ -214,9 +222,15 @@ class Request:
                     raise self._server.refusal(f"{name} together with {obstacle}")
                 self._ask(name, source.removeprefix("\ufeff") if name == "grammar" else source)
         if turn.schema and options.use_grammar:
-            if obstacle := self._obstacle():
-                raise SchemaError(f"{self._profile.title} cannot enforce a schema together with {obstacle}")
-            schema = {} if turn.schema._json is True else turn.schema._json
+            self._add_schema({} if turn.schema._json is True else turn.schema._json)
+
+    def _add_schema(self, schema: object) -> None:
+        raw, profile = self._turn.raw, self._profile
+        if obstacle := "raw text" if raw and profile is OTHER else self._obstacle():
+            raise SchemaError(f"{profile.title} cannot enforce a schema together with {obstacle}")
+        if raw and profile is LLAMA:  # it reads `response_format` only in chats
+            self.body["json_schema"] = schema
+        else:
             self.body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
     def _obstacle(self) -> str:
