@@ -21,6 +21,16 @@ LLAMA_SERVER = Path(__file__).parents[2] / "build" / "llama-server" / "bin" / "l
 CONTEXT = 512
 CAPITAL = "The capital of France?"
 GREEDY = {"temperature": 0, "max_tokens": 10}
+TIDES = [
+    {"role": "user", "content": "Dover?"},
+    {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "tide", "arguments": '{"port": "Dover"}'}}]},
+    {"role": "tool", "tool_call_id": "1", "content": "5 m"},
+]
+
+
+def tide(port: Literal["Brest"]):
+    """The height of the tide."""
+    return f"6 m in {port}"
 
 
 @dataclass
@@ -67,6 +77,11 @@ def model(request, local, smollm):
     with server as url, rabbet.load(url, api_key="sesame") as remote:
         assert remote.capabilities["server"] == request.param
         yield remote
+
+
+def test_another_dialect_makes_another_local_model(local, smollm):
+    with rabbet.load(smollm, context=CONTEXT, chat_template=TEMPLATE, threads=1, dialect={"ends": ["END"]}) as other:
+        assert other._backend.identity() != local._backend.identity()
 
 
 def test_it_declares_what_it_can_do(model):
@@ -139,17 +154,7 @@ def test_a_grammar_and_logprobs(model):
 
 
 def test_a_call_runs_and_the_model_goes_on(model):
-    def tide(port: Literal["Brest"]):
-        """The height of the tide."""
-        return f"6 m in {port}"
-
-    example = {"id": "1", "function": {"name": "tide", "arguments": '{"port": "Dover"}'}}
-    history = [
-        {"role": "user", "content": "Dover?"},
-        {"role": "assistant", "tool_calls": [example]},
-        {"role": "tool", "tool_call_id": "1", "content": "5 m"},
-    ]
-    chat = model.chat(messages=history, tools=[tide])
+    chat = model.chat(messages=TIDES, tools=[tide])
     events = list(chat.stream("Brest?", tool_choice="tide", temperature=0, max_tokens=32, max_tool_rounds=1))
     result = next(event for event in events if isinstance(event, rabbet.ToolResult))
     start, *pieces, end = events[: events.index(result)]
@@ -157,6 +162,17 @@ def test_a_call_runs_and_the_model_goes_on(model):
     assert json.loads("".join(piece.text for piece in pieces)) == end.call.arguments == {"port": "Brest"}
     assert result.text == "6 m in Brest"
     assert [message.role for message in chat.messages[3:]] == ["user", "assistant", "tool", "assistant"]
+
+
+def test_openai_s_own_fields_are_enough_for_a_stream_a_value_and_a_call(model):
+    if model.capabilities["server"]:
+        model = rabbet.load(model._backend.inspect().facts["URL"], api_key="sesame", capabilities={"server": "other"})
+    options = {"temperature": 0, "max_tokens": 32, "max_retries": 0}
+    *deltas, _ = model.chat().stream(CAPITAL, schema=Literal["Paris"], include_schema_in_prompt=False, **options)
+    assert "".join(delta.text for delta in deltas if isinstance(delta, rabbet.TextDelta)) == '"Paris"'
+    chat = model.chat(messages=TIDES, tools=[tide])
+    reply = chat.send("Brest?", tool_choice="required", parallel_tool_calls=False, max_tool_rounds=0, **options)
+    assert [call.arguments for call in reply.tool_calls] == [{"port": "Brest"}]
 
 
 def test_stop_strings_channels_and_a_begun_answer(model):
@@ -180,6 +196,7 @@ def test_a_stop_string_that_cuts_a_value_leaves_none(model):
 def test_raw_completion(model):
     reply = model.complete("One, two, three,", temperature=0, max_tokens=2, logprobs=True)
     assert reply.text == " four," == "".join(token.token for token in reply.logprobs)
+    assert model.complete("One, two, three,", schema=Literal["x"], fallback="raw", **GREEDY).text.strip() == '"x"'
 
 
 def test_a_seed_repeats(model):

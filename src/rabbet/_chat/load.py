@@ -99,5 +99,6 @@ def _open(
     if template and not template.ends <= runtime.vocabulary.ends:
         runtime.vocabulary = replace(runtime.vocabulary, ends=runtime.vocabulary.ends | template.ends)
     see = runtime.projector.see if runtime.projector else None
-    identity = hashlib.sha256(ascii((runtime.files_digest, source)).encode()).hexdigest()
+    shapes_replies = (runtime.files_digest, source, described)  # the files include the projector
+    identity = hashlib.sha256(ascii(shapes_replies).encode()).hexdigest()
     return Model(LocalBackend(Engine(runtime), template, see, described, identity))
