@@ -10,6 +10,7 @@ from rabbet._backends.remote import patience
 @pytest.fixture(autouse=True)
 def _no_key_and_short_pauses(monkeypatch):
     monkeypatch.delenv("RABBET_REMOTE_API_KEY", raising=False)
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)  # every load would read it
     monkeypatch.setattr(patience, "FIRST_PAUSE", 0.0002)
 
 

@@ -57,6 +57,10 @@ def llama_server(gguf):
             server.kill()
 
 
+def url_of(model):
+    return model._backend.inspect().facts["URL"]
+
+
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -88,6 +92,9 @@ def test_it_declares_what_it_can_do(model):
     able = model.capabilities
     assert (able["context"], able["grammar"], able["tools"], able["images"]) == (CONTEXT, True, True, False)
     assert able["slots"] > 1
+    if able["server"]:  # and declares nothing to a wrong key
+        with pytest.raises(rabbet.ModelError, match="check the key"):
+            rabbet.load(url_of(model), api_key="barley")
     with pytest.raises(rabbet.Unsupported, match="text only"):
         model.chat(messages=[rabbet.Message("user", (rabbet.Image(b"", "image/png"),))]).send()
 
@@ -166,7 +173,7 @@ def test_a_call_runs_and_the_model_goes_on(model):
 
 def test_openai_s_own_fields_are_enough_for_a_stream_a_value_and_a_call(model):
     if model.capabilities["server"]:
-        model = rabbet.load(model._backend.inspect().facts["URL"], api_key="sesame", capabilities={"server": "other"})
+        model = rabbet.load(url_of(model), api_key="sesame", capabilities={"server": "other"})
     options = {"temperature": 0, "max_tokens": 32, "max_retries": 0}
     *deltas, _ = model.chat().stream(CAPITAL, schema=Literal["Paris"], include_schema_in_prompt=False, **options)
     assert "".join(delta.text for delta in deltas if isinstance(delta, rabbet.TextDelta)) == '"Paris"'

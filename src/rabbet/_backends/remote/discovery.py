@@ -92,7 +92,9 @@ async def _properties(connection: Connection, model: str) -> Json:
     """llama-server tells more than its list of models does, where a proxy lets that through."""
     try:
         told = await connection.ask(f"../props?{urlencode({'model': model})}")
-    except (Complaint, BackendError):
+    except (Complaint, BackendError) as error:
+        if isinstance(error, Complaint) and error.details.get("type") == "authentication_error":
+            raise  # it lists its models to anyone, so a wrong key first shows here
         return {}
 
     def inside(part: str, key: str) -> object:
