@@ -11,9 +11,10 @@ from rabbet._events import Event, Finish
 class Mailbox:
     """Unbounded, so that a slow reader stalls nobody. A reply is never longer than the context."""
 
-    def __init__(self, *, prompt: bool = True) -> None:
+    def __init__(self, *, prompt: bool = True, on_end: Callable[[], None] | None = None) -> None:
         """Unless it is `prompt`, all is delivered at the end: each waking of the reader takes a core from the model."""
         self._prompt = prompt
+        self._on_end = on_end  # called once, on the writer's thread, when the last item can be read
         self._held: list[Event | Exception] = []
         self._items: SimpleQueue[Event | Exception] = SimpleQueue()
         self._waiter: asyncio.Future[None] | None = None
@@ -21,7 +22,8 @@ class Mailbox:
         self.cancelled = False
 
     def put(self, item: Event | Exception) -> None:
-        if not (self._prompt or isinstance(item, Finish | Exception)):
+        last = isinstance(item, Finish | Exception)
+        if not (self._prompt or last):
             self._held.append(item)
             return
         held, self._held = self._held, []
@@ -30,6 +32,9 @@ class Mailbox:
         if waiter := self._waiter:
             with suppress(RuntimeError):  # the reader's loop has closed
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+        if last and (on_end := self._on_end):
+            self._on_end = None
+            on_end()
 
     def get(self) -> Event:
         item = self._items.get()

@@ -1,6 +1,6 @@
 """One `send`: the model writes, its calls run, and it writes again, until there is a reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -32,6 +32,8 @@ class Exchange:
         self.reads_values = True  # whether anybody would see a `ValueUpdate`
         self.reads_early = True  # whether anybody needs an event before its generation has ended
         self.irrevocable = False  # whether the reader cannot take text back, and must get none that may be retried
+        self.generations = 0  # that the backend has begun
+        self.on_written: Callable[[], None] | None = None  # hears of the end of each
         self._policy = Policy(turn, backend.capabilities)
         self._attempt = Attempt(turn, Fold())
         self._withheld: list[Event] | None = None
@@ -101,7 +103,7 @@ class Exchange:
 
     def _write(self, options: Options) -> Steps[None]:
         # First, so that a cancel is either seen below or reaches this mailbox.
-        self._mailbox = mailbox = Mailbox(prompt=self.reads_early or options.keep_partial)
+        self._mailbox = mailbox = Mailbox(prompt=self.reads_early or options.keep_partial, on_end=self.on_written)
         self._attempt, self._withheld = Attempt(self._turn, Fold()), None
         if self.ledger.abandoned:
             return
@@ -120,6 +122,7 @@ class Exchange:
     def _start(self, options: Options, mailbox: Mailbox) -> Turn:
         policy = self._policy
         self._backend.start(turn := policy.turn(self.ledger.messages, options), mailbox)
+        self.generations += 1
         if self.irrevocable and (policy.last_error or policy.expects_retries):
             self._withheld = []
         elif self.irrevocable:

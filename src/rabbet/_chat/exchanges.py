@@ -10,15 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
-from typing import cast
 
 from rabbet._backends.backend import Backend, Turn
-from rabbet._backends.mailbox import Mailbox
 from rabbet._chat.exchange import Exchange
 from rabbet._chat.reply import Reply
 from rabbet._chat.steps import Wait, wait_out
 from rabbet._chat.toolbox import Toolbox
-from rabbet._events import Event, Finish
+from rabbet._events import Event
 
 Outcome = Reply | BaseException
 
@@ -83,9 +81,9 @@ class _Run:
     ) -> None:
         # Functions run, images are encoded, and a server may be asked how much of the history fits.
         self.may_block = bool(toolbox.functions) or turn.overflow != "error" or any(m.images for m in turn.messages)
-        self._backend = _Watched(backend, on_written)
-        self.exchange = Exchange(cast(Backend, self._backend), turn, toolbox, known, lambda *_: None)
-        self.exchange.reads_values = False
+        self.exchange = Exchange(backend, turn, toolbox, known, lambda *_: None)
+        self.exchange.reads_values = self.exchange.reads_early = False
+        self.exchange.on_written = on_written
         self._steps = self.exchange.steps()
         self._step: Event | Wait | None = None
         self._advancing = threading.Lock()  # the model may finish before the thread that started it has let go
@@ -93,39 +91,9 @@ class _Run:
     def advance(self) -> Reply | None:
         """Goes on until there is a reply, or until the model begins to write."""
         with self._advancing:
-            steps, self._backend.started = self._steps, False
+            steps, begun = self._steps, self.exchange.generations
             step = self._step or next(steps, None)
-            while step is not None and not self._backend.started:
+            while step is not None and self.exchange.generations == begun:
                 step = wait_out(steps, step) if isinstance(step, Wait) else next(steps, None)
             self._step = step
             return self.exchange.reply
-
-
-class _Watched:
-    """As much of a backend as an exchange uses."""
-
-    def __init__(self, backend: Backend, on_written: Callable[[], None]) -> None:
-        self.capabilities = backend.capabilities
-        self.started = False
-        self._backend = backend
-        self._on_written = on_written
-
-    def start(self, turn: Turn, mailbox: Mailbox) -> None:
-        relay = _Relay(mailbox.put, self._on_written)
-        mailbox.on_cancel(relay.cancel)
-        self._backend.start(turn, relay)
-        self.started = True
-
-
-class _Relay(Mailbox):
-    def __init__(self, pass_on: Callable[[Event | Exception], None], on_end: Callable[[], None]) -> None:
-        super().__init__()
-        self._pass_on = pass_on
-        self._on_end = on_end
-        self._ended = False
-
-    def put(self, item: Event | Exception) -> None:
-        self._pass_on(item)
-        if isinstance(item, Finish | Exception) and not self._ended:
-            self._ended = True
-            self._on_end()
