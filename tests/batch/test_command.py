@@ -77,6 +77,17 @@ def test_a_job_goes_on_after_a_full_disk(job):
     assert [(row["id"], row["value"]) for row in job.rows()] == list(enumerate(["first", *prompts]))
 
 
+def test_a_rows_text_cannot_steer_the_terminal_that_shows_the_log(job):
+    job.source = job.source.with_name("texts")
+    job.source.mkdir()
+    (job.source / "a").write_text("sound")
+    (job.source / "\x1b[2J").write_text("")
+    with forker() as process:
+        assert run(process, job) == 3
+        errors = process.communicate()[1]
+    assert r"failed: \x1b[2J:" in errors and "\x1b" not in errors
+
+
 def test_a_table_on_a_real_model(smollm, tmp_path):
     people = "key;text\r\nada;Ada Moreau, 36, lives in Lyon.\r\nnobody;\r\nbo;Bo Lind, 52, lives in Oslo.\r\n"
     (tmp_path / "people.csv").write_bytes(people.encode("utf-8-sig"))

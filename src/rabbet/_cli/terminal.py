@@ -24,7 +24,8 @@ def write(text: str, file: TextIO) -> None:
 
 
 def note(line: str) -> None:
-    write(" ".join(line.split()) + "\n", sys.stderr)
+    """Harmless even in a log, which `tee` or `tail` brings to a terminal."""
+    write(harmless(" ".join(line.split())) + "\n", sys.stderr)
 
 
 def piped_text() -> str:
