@@ -32,6 +32,12 @@ def test_every_form_of_row_is_answered_and_the_chat_stays_as_it_was():
     assert [message.text for message in chat.messages] == ["Repeat."]
 
 
+def test_a_field_that_is_null_is_not_there():
+    blank = dict.fromkeys(["id", "prompt", "messages", "images", "image", "system", "tools"])
+    rows = [blank | {"prompt": "a"}, blank | {"prompt": "", "messages": [{"role": "user", "content": "b"}]}]
+    assert texts(echo_model().chat().map(rows)) == {0: "a", 1: "b"}
+
+
 def test_each_row_follows_the_chat_alone():
     model = rabbet.testing.scripted(["ok"] * 2)
     prompts = recording_prompts(model)
@@ -65,6 +71,7 @@ def test_images_lead_the_user_message(row):
         ({"prompt": 1}, "must be a string"),
         ({"prompt": "a", "messages": [{"role": "user", "content": "a"}]}, "not both"),
         ({"messages": [{"role": "me"}]}, "role"),
+        ({"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": None}]}, "is empty"),
         ({"prompt": "a", "max_tokens": 3}, "cannot set max_tokens"),
         ({"prompt": "a", "image": "a.png"}, "named images"),
         ({"prompt": "a", "images": ["missing.png"]}, "missing.png"),

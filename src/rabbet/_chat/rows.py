@@ -25,15 +25,18 @@ def messages_of(row: object) -> list[Message]:
         row = {"prompt": row}
     if not isinstance(row, Mapping):
         raise InvalidRequest(f"a row is a string, or an object with a prompt or messages, not {type(row).__name__}")
-    if misplaced := _JOB_WIDE & row.keys():
+    # A table that is saved as JSON gives each row every column, with null where it has nothing.
+    if misplaced := [name for name in _JOB_WIDE & row.keys() if row[name] is not None]:
         raise InvalidRequest(f"a row cannot set {min(misplaced)}, which is the same for all rows", min(misplaced))
-    if "image" in row:
+    if row.get("image") is not None:
         raise InvalidRequest("a row's images are a list named images, not image", "images")
     earlier = [] if row.get("messages") is None else from_openai(row["messages"])
-    if earlier and row.get("prompt") is not None:
+    if earlier and row.get("prompt") not in (None, ""):
         raise InvalidRequest("a row has a prompt or messages, not both", "prompt")
     if earlier and row.get("images"):
         return _with_images(earlier, user_message(None, row["images"])[0])
+    if earlier and earlier[-1].role == "user" and not (earlier[-1].text.strip() or earlier[-1].images):
+        raise InvalidRequest("the last message is empty", "messages")
     if not isinstance(prompt := row.get("prompt"), str | None):
         raise InvalidRequest(f"the prompt must be a string, not {type(prompt).__name__}", "prompt")
     if messages := earlier or user_message(prompt if prompt and prompt.strip() else None, row.get("images")):
