@@ -121,13 +121,37 @@ def test_a_folder_gives_its_texts_but_not_the_jobs_own_files(job):
     assert job.run(prompt="{name}: {text}") == job.run(prompt="{name}: {text}") == expected and not job.asked
 
 
+def test_a_subfolder_that_cannot_be_read_fails_alone(job, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if path.name == "locked":
+            raise PermissionError
+        return real(path)
+
+    job.source = job.source.parent
+    (job.source / "locked").mkdir()
+    (job.source / "note").write_text("a")
+    monkeypatch.setattr(os, "scandir", scandir)
+    results = dict(job.run())
+    assert results["note"] == "a" and "cannot be read" in results["locked"]
+
+
+def test_an_id_may_have_a_point_as_long_as_it_is_exact(job):
+    job.write({"id": 7.0, "prompt": "a"}, {"id": 1e17, "prompt": "b"})
+    assert [repr(row_id) for row_id, _ in job.run()] == ["7", "'line 2'"] and job.asked == ["a"]
+
+
+def test_a_column_named_id_need_not_be_the_id(job):
+    assert given(job, "in.csv", "id,prompt\n7,a\n7,b").run(id_field="") == [(0, "a"), (1, "b")]
+
+
 def test_a_cell_stays_text():
     template = PromptTemplate('{a.b: c} {n} as {"n": {"m": {n}}}, not {{n}}')
     assert template.fill({"a.b: c": r"{n} {{n}} \1", "n": [1]}) == r'{n} {{n}} \1 [1] as {"n": {"m": [1]}}, not {n}'
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("in.jsonl", '{"prompt": "a", "images": ["a.png"]}'), ("in.csv", "prompt,images\na,a.png")]
+    ("name", "content"),
+    [("in.jsonl", '{"prompt": "a", "images": ["a.png"]}'), ("in.csv", 'prompt,images\na," a.png \n\n"')],
 )
 def test_images_lie_beside_the_input_and_are_part_of_a_rows_content(job, name, content):
     given(job, name, content)

@@ -29,7 +29,7 @@ def batch(
         str | None, typer.Option(metavar="TEMPLATE", help="Makes each row's prompt, as in 'Summarise: {text}'.")
     ] = None,
     id_field: Annotated[
-        str | None, typer.Option("--id", metavar="NAME", help="The field or column that has the ids. Default: id.")
+        str | None, typer.Option("--id", metavar="NAME", help="The field that has the ids, '' for none. Default: id.")
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Ask again for the rows that failed.")] = False,
 ) -> None:

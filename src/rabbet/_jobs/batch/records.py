@@ -156,7 +156,10 @@ def _file_names(path: Path, prefix: str, skipped: set[str]) -> Iterator[str]:
             if entry.name.startswith(".") or entry.name in _LITTER or entry.path in skipped:
                 continue
             if entry.is_dir(follow_symlinks=False):
-                yield from _file_names(Path(entry.path), f"{prefix}{entry.name}/", skipped)
+                try:
+                    yield from _file_names(Path(entry.path), f"{prefix}{entry.name}/", skipped)
+                except PermissionError:  # such as lost+found, which then fails as one row
+                    yield prefix + entry.name
             else:
                 yield prefix + entry.name
 
@@ -165,7 +168,7 @@ def _file_record(root: Path, name: str) -> Record:
     named = {"id": name, "name": name}
     try:
         if not (root / name).is_file():
-            return Record(name, named, "it is no regular file, nor a link to one")
+            return Record(name, named, "it is a folder that cannot be read, a link to a folder, or no regular file")
         with _opened(root / name) as file:
             text = file.read(MAX_ROW + 1)
     except OSError as error:

@@ -65,7 +65,11 @@ class Source:
         return Row(record.place, row_id, _digest(row_id, [to_openai(message) for message in messages]), messages)
 
     def _id(self, record: Record) -> Id | None:
+        if self._id_field == "":
+            return None
         given = record.fields.get(self._id_field or "id")
+        if isinstance(given, float) and given.is_integer() and abs(given) < 2**53:  # as pandas writes ids with gaps
+            return int(given)
         if given is None or given == "":
             if self._id_field and not record.problem:
                 raise InvalidRequest(f"the row has no {self._id_field!r:.80}, which is its id")
@@ -81,7 +85,7 @@ class Source:
         if not (images := fields.get("images")):
             return {name: value for name, value in asked.items() if name != "images"}
         if isinstance(images, str):  # a cell has one on each line
-            images = images.splitlines()
+            images = [line.strip() for line in images.splitlines() if line.strip()]
         return {**asked, "images": [*map(self._located, images)] if isinstance(images, list) else images}
 
     def _located(self, image: object) -> object:
