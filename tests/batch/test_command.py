@@ -55,7 +55,7 @@ def test_a_job_that_is_killed_at_20_random_moments_ends_with_each_row_once(job):
             rows[chance.randrange(100)]["prompt"] = f"changed {turn}"
             rows.append({"id": len(rows), "prompt": "new"})
             job.write(*rows)
-            moment = chance.randint(1, 500 + 14 * len(done))
+            moment = chance.randint(1, 800 + 16 * len(done))
             assert run(process, job, *["--retry-failed"] * (turn % 2), killed_after=moment) == -signal.SIGKILL
             ids = [row["id"] for row in whole_rows(job)]
             assert len(ids) == len(set(ids)) and {each for each in done if each >= 100 and each % 50} <= set(ids)
@@ -68,9 +68,9 @@ def test_a_job_goes_on_after_a_full_disk(job):
     job.write(*(prompts := [f"text {number}" for number in range(300)]))
     with forker() as process:
         assert [run(process, job, file_size=size) for size in (10, 1000, 5001)] == [1, 1, 1]
-        assert job.output.stat().st_size == 5001
+        assert job.output.stat().st_size == 5001 and (answered := whole_rows(job))
         job.write("first", *prompts)  # so that it also fails while it numbers the rows anew
-        assert run(process, job, file_size=2000) == 1 and len(whole_rows(job)) > 60
+        assert run(process, job, file_size=2000) == 1 and whole_rows(job) == answered
         assert run(process, job) == 0
         errors = process.communicate()[1]
     assert errors.count("File too large. No row is lost") == 4 and "Traceback" not in errors

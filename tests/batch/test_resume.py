@@ -30,7 +30,7 @@ def test_only_new_and_changed_rows_are_asked_and_no_answer_is_thrown_away(job):
     job.run()
     job.write(row("d", "4"), {**row("c", "3"), "note": "new"}, row("a", "5"))
     assert job.run() == [("d", "4"), ("c", "3"), ("a", "5")] and sorted(job.asked) == ["4", "5"]
-    replaced = job.output.with_name("out.jsonl.job") / "replaced.jsonl"
+    replaced = job.output.with_name("out.jsonl.job") / f"replaced-{job.rows()[0]['job']}.jsonl"
     assert job.watcher.notes == [f"Answers to rows that have changed or gone: 2, moved to {replaced}"]
     job.output.write_text(job.output.read_text() + replaced.read_text())
     job.write(row("a", "1"), row("b", "2"))
@@ -122,6 +122,44 @@ def test_a_file_of_somebody_elses_is_left_alone(job, content, after_a_job):
     assert job.output.read_text() == content
 
 
+@pytest.mark.parametrize("other", [{"model": "other"}, {"schema": Schema(SCHEMA)}])
+def test_outputs_can_be_joined_only_if_their_jobs_are_alike(job, other):
+    def part(text, **settings):
+        job.output.unlink(missing_ok=True)
+        job.write(row(text, text))
+        job.run(**settings)
+        return job.output.read_text()
+
+    foreign, first, second = part("a", **other), part("a"), part("b")
+    job.write(row("a", "a"), row("b", "b"))
+    job.output.write_text(second + foreign)
+    with pytest.raises(InvalidRequest, match=r"line 2 of .* is of a job with another model or other settings"):
+        job.run()
+    job.output.write_text(second + first)
+    assert job.run() == [("a", "a"), ("b", "b")] and not job.asked
+
+
+@pytest.mark.parametrize("name", ["out.CSV", "out.jsonl.gz", "-"])
+def test_an_output_whose_name_promises_something_else_is_refused(job, name, monkeypatch):
+    monkeypatch.chdir(job.source.parent)
+    job.write("a")
+    job.output = Path(name)
+    with pytest.raises(InvalidRequest, match="plain file of JSON Lines"):
+        job.run()
+
+
+def test_a_file_that_is_edited_under_a_job_holds_up_no_other(job):
+    job.source = job.source.with_name("texts")
+    job.source.mkdir()
+    for number in range(100, 200):
+        (job.source / str(number)).write_text(str(number))
+    job.before = lambda text, mailbox: text == "100" and not (job.source / "150").write_text("new")
+    with pytest.raises(InvalidRequest, match="texts changed while"):
+        job.run()
+    assert len(job.rows()) == 99
+    assert job.run()[50] == ("150", "new") and job.asked == ["new"]
+
+
 def test_the_input_is_no_output(job):
     job.write("a")
     job.output.symlink_to(job.source)
@@ -167,7 +205,7 @@ def test_files_that_change_under_a_job_are_noticed(job):
 
 def test_a_job_of_the_first_format_goes_on(job):
     shutil.copytree(FORMATS / "batch-1", job.source.parent, dirs_exist_ok=True)
-    settings = {"schema": Schema(SCHEMA), "system": "Repeat.", "options": {"temperature": 0}}
+    settings = {"schema": Schema(SCHEMA), "system": "Repeat.", "options": {"temperature": 0.0}}
     results = job.run(**settings)
     assert job.asked == ["not yet"] and job.progress.failed == 1
     assert [row_id for row_id, _ in results] == ["a", 2, "line 3", "picture", "empty", "last"]

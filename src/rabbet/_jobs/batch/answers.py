@@ -16,6 +16,7 @@ _LINE_BREAKS = ("\x85", "\u2028", "\u2029")  # to some readers, although not to 
 @dataclass(frozen=True, slots=True)
 class Answer:
     id: Id
+    job: str
     digest: str
     fields: dict[str, Any]  # `value` or `error`, and what there is to say of it
 
@@ -24,7 +25,7 @@ class Answer:
         return self.fields.get("error")
 
     def line(self) -> bytes:
-        text = _ENCODER.encode({"id": self.id, **self.fields, "digest": self.digest})
+        text = _ENCODER.encode({"id": self.id, **self.fields, "job": self.job, "digest": self.digest})
         for character in _LINE_BREAKS:
             text = text.replace(character, f"\\u{ord(character):04x}")
         return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate becomes its JSON escape
@@ -36,8 +37,8 @@ def read_answer(line: bytes) -> Answer | None:
     except (ValueError, RecursionError):
         return None
     match fields:
-        case {"id": str() | int(), "digest": str()} if ("value" in fields) != ("error" in fields):
-            return Answer(fields.pop("id"), fields.pop("digest"), fields)
+        case {"id": str() | int(), "job": str(), "digest": str()} if ("value" in fields) != ("error" in fields):
+            return Answer(fields.pop("id"), fields.pop("job"), fields.pop("digest"), fields)
     return None
 
 

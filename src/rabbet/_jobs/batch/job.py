@@ -3,7 +3,6 @@
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
 from rabbet._errors import InvalidRequest, RabbetError
 from rabbet._jobs.batch.answers import Answer, fields_of
-from rabbet._jobs.batch.index import Index
+from rabbet._jobs.batch.index import Entry, Index
 from rabbet._jobs.batch.output import Output
 from rabbet._jobs.batch.progress import Progress, Watcher
 from rabbet._jobs.batch.settings import Saved, Settings
@@ -32,12 +31,14 @@ def run_job(
     if input_path.exists() and output_path.exists() and input_path.samefile(output_path):
         raise InvalidRequest(f"{output_path} is the input: name another output")
     output = Output(output_path)
+    _begun(output, settings)  # before the input is read, which may take minutes
     source = Source(input_path, settings.prompt, settings.id_field, skipped=(output.path, output.folder))
     with _naming_disk_errors(output), closing(Index()) as index:
         _read_input(source, index)
         with output.locked():
+            saved = _begun(output, settings)
             index.pair(output.read(), retry_failed=retry_failed)
-            chat = _open_chat(load, output, settings)
+            chat = _open_chat(load(), output, settings, saved)
             _tidy(index, output, watcher, sort=False)
             progress = Progress(index.size, *index.count_paired())
             if progress.done < progress.rows:
@@ -71,15 +72,18 @@ def _read_input(source: Source, index: Index) -> None:
         raise InvalidRequest(f"no row of {source.path}{source.guessed} can be used; {problem}")
 
 
-def _open_chat(load: Callable[[], Model], output: Output, settings: Settings) -> Chat:
+def _begun(output: Output, settings: Settings) -> Saved | None:
     if saved := output.saved():
         _refuse_changes(output, saved.changes(settings))
-    model = load()
+    return saved
+
+
+def _open_chat(model: Model, output: Output, settings: Settings, saved: Saved | None) -> Chat:
     identity = model._backend.identity()
     if saved:
         _refuse_changes(output, ["model"] if saved.model != identity else [])
     else:
-        output.save(saved := Saved(settings.decisive(), identity, datetime.now()))
+        output.save(saved := Saved.begun(settings, identity))
     return model.chat(system=settings.system, now=None if model.capabilities["server"] else saved.now)
 
 
@@ -107,8 +111,8 @@ def _tidy(index: Index, output: Output, watcher: Watcher, *, sort: bool) -> None
 def _answer(
     chat: Chat, source: Source, index: Index, output: Output, settings: Settings, progress: Progress, watcher: Watcher
 ) -> None:
-    def deliver(answer: Answer) -> None:
-        append(answer)
+    def deliver(entry: Entry, fields: dict[str, Any]) -> None:
+        append(answer := Answer(entry.id, output.job, entry.digest, fields))
         progress.done += 1
         if answer.error is not None:
             progress.failed += 1
@@ -120,17 +124,20 @@ def _answer(
     with output.appending() as append, closing(results):
         for entry, outcome in results:
             progress.fresh += 1
-            deliver(Answer(entry.id, entry.digest, fields_of(outcome, structured=structured)))
+            deliver(entry, fields_of(outcome, structured=structured))
+    if progress.done < progress.rows:
+        raise InvalidRequest(f"{source.path} changed while the job ran: the same command goes on with it as it is")
 
 
-def _pending_rows(source: Source, index: Index, deliver: Callable[[Answer], None]) -> Iterator[dict[str, Any]]:
-    """Reads the input again. Rows that are known to be bad go straight to `deliver`."""
+def _pending_rows(
+    source: Source, index: Index, deliver: Callable[[Entry, dict[str, Any]], None]
+) -> Iterator[dict[str, Any]]:
+    """Reads the input again. Bad rows go straight to `deliver`, and those that have changed wait for the next run."""
     records = enumerate(source.records())
     for entry in index.pending():
         if entry.problem:
-            deliver(Answer(entry.id, entry.digest, {"error": entry.problem}))
+            deliver(entry, {"error": entry.problem})
             continue
         row = next((source.row(record) for position, record in records if position == entry.position), None)
-        if row is None or row.digest != entry.digest:
-            raise InvalidRequest(f"{source.path} changed while the job ran: the same command goes on with it as it is")
-        yield {"id": entry, "messages": row.messages}
+        if row and row.digest == entry.digest:
+            yield {"id": entry, "messages": row.messages}

@@ -19,6 +19,7 @@ from rabbet._jobs.batch.source import Id
 
 _SYNC_PERIOD = 5  # seconds of answers that a power cut can cost
 _ELSEWHERE = "name another output"
+_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zip")
 
 
 class Output:
@@ -26,13 +27,18 @@ class Output:
         self.name = path
         self.path = path.resolve()
         self.folder = self.path.with_name(f"{self.path.name}.job")
-        self.replaced = self.folder / "replaced.jsonl"
         self._settings = self.folder / "settings.json"
         if path.exists() and not path.is_file():
             raise InvalidRequest(f"the output {path} must be a regular file, which a job can read back")
+        if str(path) == "-" or path.suffix.lower() in _OTHER_FORMATS:
+            raise InvalidRequest(f"the output is a plain file of JSON Lines, such as answers.jsonl, not {path}")
         if not self.path.parent.is_dir():
             raise InvalidRequest(f"cannot write {path}: there is no folder {path.parent}")
-        self.saved()
+        self.job = ""  # the mark of its lines, once the settings are read or saved
+
+    @property
+    def replaced(self) -> Path:
+        return self.folder / f"replaced-{self.job}.jsonl"
 
     def saved(self) -> Saved | None:
         """The job that the output's rows are of, if it has any."""
@@ -41,11 +47,14 @@ class Output:
         if not self._settings.exists():
             cause = f"there is no {self.name}.job/{self._settings.name} to show that a job wrote it"
             raise InvalidRequest(f"{self.name} exists, and {cause}: delete it, or {_ELSEWHERE}")
-        return read_saved(self._settings)
+        saved = read_saved(self._settings)
+        self.job = saved.job
+        return saved
 
     def save(self, saved: Saved) -> None:
         with self._replacing(self._settings) as file:
             file.write(saved.encode())
+        self.job = saved.job
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -65,6 +74,9 @@ class Output:
             offset = 0
             for number, line in enumerate(file, 1):
                 if answer := read_answer(line):
+                    if answer.job != self.job:
+                        cause = f"line {number} of {self.name} is of a job with another model or other settings"
+                        raise InvalidRequest(f"{cause}: delete the lines of job {answer.job!r:.20}, or {_ELSEWHERE}")
                     yield offset, answer
                     if not line.endswith(b"\n"):
                         file.write(b"\n")

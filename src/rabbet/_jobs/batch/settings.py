@@ -1,5 +1,6 @@
 """What a job's answers depend on, besides its rows. It is saved, so that one output never mixes two jobs."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -41,9 +42,17 @@ class Saved:
     settings: dict[str, Any]
     model: str
     now: datetime  # the date that templates show, on every run
+    job: str  # marks each line, since people move and join outputs
+
+    @classmethod
+    def begun(cls, settings: Settings, model: str) -> "Saved":
+        """Equal settings give the same mark, so that a job can be run in parts whose outputs are then joined."""
+        decisive = settings.decisive()
+        job = hashlib.blake2b(json.dumps([decisive, model]).encode(), digest_size=4).hexdigest()
+        return cls(decisive, model, datetime.now(), job)
 
     def encode(self) -> bytes:
-        record = {"rabbet_batch": FORMAT, "model": self.model, "now": self.now.isoformat(), "settings": self.settings}
+        record = {"rabbet_batch": FORMAT, **vars(self), "now": self.now.isoformat()}
         return json.dumps(record, indent=2).encode() + b"\n"
 
     def changes(self, settings: Settings) -> list[str]:
@@ -57,7 +66,8 @@ def read_saved(path: Path) -> Saved:
     try:
         record = json.loads(path.read_bytes())
         if (version := record["rabbet_batch"]) <= FORMAT:
-            return Saved(dict(record["settings"]), record["model"], datetime.fromisoformat(record["now"]))
+            now = datetime.fromisoformat(record["now"])
+            return Saved(dict(record["settings"]), record["model"], now, record["job"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InvalidRequest(f"{path} is damaged ({type(error).__name__}: {error}), so its job cannot go on") from error
     raise InvalidRequest(f"{path} has format {version}, which needs a newer rabbet than this one")
