@@ -94,6 +94,8 @@ class Engine:
         while self._take_requests():
             try:
                 self._step()
+                if not (self._running or self._waiting) and self._inbox.empty():
+                    self.runtime.rest()
             except Exception as error:  # whatever went wrong, the callers must hear of it and the thread must live
                 self._fail_running(error)
         for sequence in [*self._running, *self._waiting]:
@@ -103,8 +105,6 @@ class Engine:
 
     def _take_requests(self) -> bool:
         while not self._inbox.empty() or not (self._running or self._waiting or self._closed):
-            if self._inbox.empty():
-                self.runtime.rest()
             self._inbox.get()()
         return not self._closed or not self._inbox.empty()
 

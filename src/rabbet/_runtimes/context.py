@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -104,7 +105,9 @@ class Context:
         return [[self._logits(index) for index in indexes] for indexes in wanted]
 
     def _logits(self, index: int) -> Logits:
-        return np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, index), (self._vocabulary_size,))
+        return _floats_at(
+            ctypes.addressof(llama.llama_get_logits_ith(self._context, index).contents), self._vocabulary_size
+        )
 
     def _new_context(self, weights: Weights, kernel: Kernel, threads: int) -> Any:
         capacity = self.capacity
@@ -125,6 +128,12 @@ class Context:
         if context := create(llama.llama_init_from_model, weights.pointer, params, free=llama.llama_free):
             return context
         raise ModelError(f"cannot set up a {kernel.cache_type} cache of {capacity.cells} tokens: {take_errors()}")
+
+
+@lru_cache(maxsize=256)
+def _floats_at(address: int, count: int) -> Logits:
+    """A view, which is slow to make. Each pass puts its logits in the same places."""
+    return np.frombuffer((ctypes.c_float * count).from_address(address), np.float32)
 
 
 def _state_flags(checkpoint: bool) -> int:

@@ -66,6 +66,15 @@ class DetouringContext(Context):
         self.come_back()
         return super().restore(slot, state, checkpoint=checkpoint)
 
+    def warm_up(self) -> None:
+        super().warm_up()
+        if self._side and not self._away:
+            self._side.warm_up()
+
+    def rest(self) -> None:
+        self.come_back()  # so that the next reply need not wait for it
+        super().rest()
+
     def come_back(self) -> None:
         away, side, self._away, self._steady = self._away, self._side, None, 0
         if not (away and side and self._end > away[1]):
