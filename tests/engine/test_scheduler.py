@@ -6,6 +6,7 @@ from fakes import VOCABULARY, HashingRuntime, engine_on, generate, hashed_logits
 
 from rabbet import BackendError, ContextOverflow
 from rabbet._engine.costs import Costs
+from rabbet._engine.writer import Writer
 from rabbet._options import Sampling
 from rabbet.testing._writers import script_writers
 
@@ -147,6 +148,16 @@ def test_a_failure_reaches_the_caller_and_the_next_request_works():
         generate(engine, b"abc")
     del engine.runtime.decode
     assert generate(engine, b"abc", max_tokens=3).tokens == reference(b"abc", 3)
+
+
+def test_a_fault_in_one_reply_s_draft_spares_the_others(monkeypatch):
+    ahead = Writer.ahead
+    monkeypatch.setattr(Writer, "ahead", lambda self, offer: 1 / 0 if len(self.written) == 4 else ahead(self, offer))
+    engine = engine_on(runtime=GatedRuntime, costs=Costs.linear(1))
+    broken, sound = start(engine, b"p", max_tokens=9), start(engine, b"q" * 20, max_tokens=4)
+    engine.runtime.gate.release(1000)
+    assert "division" in str(broken.wait().error)
+    assert sound.wait().tokens == reference(b"q" * 20, 4)
 
 
 def test_closing_answers_what_is_under_way_and_refuses_the_rest():

@@ -163,10 +163,8 @@ class Engine:
     def _attempt(self, sequence: Sequence, work: Callable[[], None]) -> None:
         try:
             work()
-        except RabbetError as error:
+        except Exception as error:
             self._fail(sequence, error)
-        except Exception as error:  # one reply's fault is no reason to end the others
-            self._fail(sequence, _as_backend_error(error))
         else:
             self._settle(sequence)
 
@@ -183,7 +181,11 @@ class Engine:
         size = min(room, sum(sequence.unread for sequence in queue))
         for position, sequence in enumerate(queue, 1):
             behind = len(queue) - position  # each of them is owed one token and one row of logits
-            batch[sequence] = feed = sequence.feed(Offer(room - behind, outputs - behind, size, len(queue)))
+            try:
+                batch[sequence] = feed = sequence.feed(Offer(room - behind, outputs - behind, size, len(queue)))
+            except Exception as error:
+                self._fail(sequence, error)
+                continue
             size += max(0, len(feed.tokens) - sequence.unread)
             room, outputs = room - len(feed.tokens), outputs - len(feed.outputs)
         return batch
@@ -209,9 +211,10 @@ class Engine:
         elif entry.read in sequence.boundaries and entry.read not in entry.checkpoints:
             self._cache.checkpoint(entry)
 
-    def _fail(self, sequence: Sequence, error: RabbetError) -> None:
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        """One reply's fault is no reason to end the others."""
         self._running.remove(sequence)
-        sequence.request.listener.fail(error)
+        sequence.request.listener.fail(error if isinstance(error, RabbetError) else _as_backend_error(error))
         self._cache.discard(sequence.entry)
 
     def _fail_running(self, cause: Exception) -> None:
