@@ -1,6 +1,8 @@
 """What is measured on the user's machine, and that no choice made from it changes a logit beyond rounding."""
 
 import random
+import signal
+import threading
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -47,10 +49,11 @@ def test_a_model_is_measured_once_and_runs_as_measured(kind, measurements, tmp_p
     assert first == second == (measured.kernel, measured.batch, measured.costs)
 
 
-def test_a_damaged_record_is_measured_again(measurements, tmp_path):
+@pytest.mark.parametrize("damage", [("}", ""), ('"batch": ', '"batch": 9')])
+def test_a_damaged_record_is_measured_again(damage, measurements, tmp_path):
     settings(path := write_model("plain", tmp_path))
     [record] = (tmp_path / "tuning").iterdir()
-    record.write_text(record.read_text()[:20])
+    record.write_text(record.read_text().replace(*damage))
     settings(path), settings(path)
     assert len(measurements) == 2
 
@@ -72,20 +75,43 @@ def test_neither_measuring_nor_a_reply_leaves_workers_that_would_slow_another_th
     assert len(measurements) == 1
 
 
+def test_a_plain_kernel_s_batch_is_bounded_by_the_memory_of_its_scores(monkeypatch, tmp_path):
+    offered = []
+    monkeypatch.setattr(llama, "tuned", lambda setting, kernels, *_: offered.append(kernels))
+    monkeypatch.setattr(llama, "_SPARE_BYTES", 20 << 20)
+    settings(write_model("plain", tmp_path), context=8192, cache_type="f16", cache_memory=8192 * 384 * 2)
+    assert offered == [{Kernel("f16", flash=True): 1024, Kernel("f16", flash=False): 256}]
+
+
+def test_ctrl_c_ends_a_measurement(measurements, monkeypatch, tmp_path):
+    def interrupt(*arguments):
+        time.sleep(0.2)  # for the loading thread to begin waiting
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        arguments[-1].wait(30)
+        return measure(*arguments)
+
+    measure = llama.measure
+    monkeypatch.setattr(llama, "measure", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        settings(write_model("plain", tmp_path))
+    assert not measurements
+
+
 def test_a_busy_machine_is_not_measured(measurements, monkeypatch, tmp_path):
     monkeypatch.setattr(tuning._Load, "leaves", lambda *_: False)
     settings(write_model("plain", tmp_path))
     assert not measurements and not (tmp_path / "tuning").exists()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_padding_and_a_detour_through_flash_attention_lose_nothing(seed, tmp_path):
+@pytest.mark.parametrize(("kind", "seed"), [("plain", 0), ("plain", 1), ("plain", 2), ("sliding", 0)])
+def test_padding_and_a_detour_through_flash_attention_lose_nothing(kind, seed, tmp_path):
     capacity = Capacity(context=512, cells=1024, slots=2, batch=16, outputs=4, parking=0, costs=Costs.linear(0.3))
+    until = 200 if kind == "plain" else 0
     padding = replace(capacity, costs=Costs(passes=(1, 3, 3, 2), token=0.3, row=0))
     chance, lengths, detours = random.Random(seed), [0, 0], 0
-    with closing(Weights([write_model("plain", tmp_path)])) as weights:
+    with closing(Weights([write_model(kind, tmp_path)])) as weights:
         plain = Context(weights, capacity, kernel := Kernel("f16", flash=False), 1)
-        detouring = DetouringContext(weights, padding, kernel, 1, until=200)
+        detouring = DetouringContext(weights, padding, kernel, 1, until=until)
         with closing(plain), closing(detouring):
             for _ in range(40):
                 slot = chance.randrange(2)
@@ -94,8 +120,8 @@ def test_padding_and_a_detour_through_flash_attention_lose_nothing(seed, tmp_pat
                     assert np.allclose(plain.decode([feed]), detouring.decode([feed]), atol=0.05)
                     lengths[slot] += size
                 detours += detouring._away is not None
-                lengths[slot] = max(0, lengths[slot] - chance.choice([0, 0, 2, 12]))
+                lengths[slot] = max(0, lengths[slot] - chance.choice([0, 0, 0, 2, 12, 12, 500]))
                 for context in (plain, detouring):
                     assert context.rewind(slot, lengths[slot])
                     assert lengths[slot] % 5 or context.restore(slot, context.save(slot))
-    assert detours > 10
+    assert detours > 10 or not until

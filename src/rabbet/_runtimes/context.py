@@ -43,7 +43,7 @@ class Context:
         capacity, size = self.capacity, sum(len(feed.tokens) for feed in feeds)
         assert size <= capacity.batch and sum(len(feed.outputs) for feed in feeds) <= capacity.outputs
         scratch, filler = capacity.slots, [0] * (min(capacity.costs.padded(size), capacity.batch) - size)
-        if not filler or capacity.needs_checkpoints or feeds[0].slot == scratch:
+        if not filler or capacity.recurrent or feeds[0].slot == scratch:
             return self._decode(feeds)
         try:
             return self._decode([*feeds, Feed(scratch, 0, filler)])[:-1]
@@ -133,7 +133,7 @@ class Context:
 @lru_cache(maxsize=256)
 def _floats_at(address: int, count: int) -> Logits:
     """A view, which is slow to make. Each pass puts its logits in the same places."""
-    return np.frombuffer((ctypes.c_float * count).from_address(address), np.float32)
+    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
 
 
 def _state_flags(checkpoint: bool) -> int:

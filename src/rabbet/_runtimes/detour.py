@@ -1,7 +1,7 @@
 """Plain attention works on 256 cells at the least, so the start of a chat is faster with flash attention."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from rabbet._engine.costs import TILE
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
@@ -12,6 +12,15 @@ from rabbet._runtimes.weights import Weights
 
 LONGEST = 256  # tokens
 _STEADY = 4  # passes of one token, after which many more are likely
+
+
+@dataclass
+class _Away:
+    """The positions of a slot whose state only the side context has."""
+
+    slot: int
+    start: int
+    end: int
 
 
 class DetouringContext(Context):
@@ -25,31 +34,35 @@ class DetouringContext(Context):
     ) -> None:
         super().__init__(weights, capacity, kernel, threads, min_batch)
         self._until = until
+        self._away: _Away | None = None
+        self._steady = 0
         small = replace(capacity, cells=TILE, slots=1, batch=TILE, outputs=TILE)  # with `LONGEST` cells to spare
-        self._side = Context(weights, small, replace(kernel, flash=True), threads) if until else None
-        self._away: tuple[int, int] | None = None  # a slot, and the position from which only the side has its state
-        self._end = self._steady = 0
+        try:
+            self._side = Context(weights, small, replace(kernel, flash=True), threads) if until else None
+        except BaseException:
+            super().close()
+            raise
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         feed, side = feeds[0], self._side
         end = feed.position + len(feed.tokens)
-        suits = len(feeds) == 1 and len(feed.tokens) <= TILE and end <= self._until
-        if not (side and suits) or (self._away and self._away[0] != feed.slot):
+        suits = len(feeds) == 1 and len(feed.tokens) <= TILE and feed.position and end <= self._until
+        if not (side and suits) or (self._away and self._away.slot != feed.slot):
             self.come_back()
             return super().decode(feeds)
         if not self._away:
             self._steady = self._steady + 1 if len(feed.tokens) == 1 else 0
             if self._steady <= _STEADY or not side.restore(0, transposed(super().save(feed.slot))):
                 return super().decode(feeds)
-            self._away, self._end = (feed.slot, feed.position), feed.position
+            self._away, self._steady = _Away(feed.slot, feed.position, feed.position), 0
         logits = side.decode([replace(feed, slot=0)])
-        self._end = end
+        self._away.end = end
         return logits
 
     def rewind(self, slot: int, position: int) -> bool:
-        if self._side and self._away and self._away[0] == slot:
-            if position > self._away[1]:
-                self._end = min(self._end, position)
+        if self._side and self._away and self._away.slot == slot:
+            if position > self._away.start:
+                self._away.end = min(self._away.end, position)
                 return self._side.rewind(0, position)
             self._away = None
         return super().rewind(slot, position)
@@ -77,15 +90,14 @@ class DetouringContext(Context):
 
     def come_back(self) -> None:
         away, side, self._away, self._steady = self._away, self._side, None, 0
-        if not (away and side and self._end > away[1]):
+        if not (away and side and away.end > away.start):
             return
-        (slot, start), scratch = away, self.capacity.slots
-        side.share(0, 1, start, self._end)
-        state = transposed(side.save(1))
-        side.rewind(1, 0)
+        side.share(0, side.capacity.slots, away.start, away.end)
+        state, scratch = transposed(side.save(side.capacity.slots)), self.capacity.slots
+        side.rewind(side.capacity.slots, 0)
         if not super().restore(scratch, state):
             raise BackendError("llama.cpp could not take back a sequence's state")
-        super().share(scratch, slot, start, self._end)
+        super().share(scratch, away.slot, away.start, away.end)
         super().rewind(scratch, 0)
 
     def close(self) -> None:

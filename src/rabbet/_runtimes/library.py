@@ -61,8 +61,8 @@ def create(
         abort()
         while not call.done():
             with suppress(KeyboardInterrupt):
-                call.result()
-        if created := call.result():
+                call.exception()
+        if not call.exception() and (created := call.result()):
             free(created)
         raise
 

@@ -14,7 +14,7 @@ from rabbet._options import LoadOptions
 from rabbet._runtimes.context import Kernel
 from rabbet._runtimes.detour import DetouringContext
 from rabbet._runtimes.library import free_gpu_memory, llama
-from rabbet._runtimes.measure import Tuning, measure
+from rabbet._runtimes.measure import LARGEST_BATCH, SMALLEST_BATCH, Kernels, Tuning, measure
 from rabbet._runtimes.plan import Shape, free_memory, layers_that_fit, plan_memory, usable_cores
 from rabbet._runtimes.tuning import tuned, untuned
 from rabbet._runtimes.vision import Projector
@@ -66,23 +66,24 @@ class LlamaRuntime(DetouringContext):
         usual = Kernel(options.cache_type or "f16", flash=options.cache_type != "f32")
         guess = untuned(usual, on_gpu=self._gpu_layers != 0)
         capacity = self._capacity(options, guess)
-        kernels = [usual, *self._other_kernels(options, capacity)]
+        kernels = {usual: LARGEST_BATCH, **self._plain_kernels(options, capacity)}
         measuring = partial(measure, self.weights, capacity, kernels, self.threads)
         return tuned(f"{identity} {self._gpu_layers}", kernels, self.threads, measuring) or guess
 
-    def _other_kernels(self, options: LoadOptions, capacity: Capacity) -> list[Kernel]:
+    def _plain_kernels(self, options: LoadOptions, capacity: Capacity) -> Kernels:
         """Those that fit. Without flash attention, every head's scores for a whole batch are held at once."""
         if options.cache_type not in (None, "f16") or capacity.needs_checkpoints or self._gpu_layers:
-            return []
+            return {}
         cache = 2 * _shape(self.weights).values_per_token * capacity.cells
-        scores = 4 * llama.llama_model_n_head(self.weights.pointer) * capacity.cells * capacity.batch
-        spare = _SPARE_SHARE * (self._model_bytes + cache) + _SPARE_BYTES - scores
-        fits = {
-            Kernel("f16", flash=False): spare > 0,
-            Kernel("f16", flash=False, bf16_keys=True): spare > 0 and not options.cache_type,
-            Kernel("f32", flash=False): spare > cache and not (options.cache_type or options.cache_memory),
-        }
-        return [kernel for kernel in fits if fits[kernel]]
+        scores_per_token = 4 * llama.llama_model_n_head(self.weights.pointer) * capacity.cells
+        spare = _SPARE_SHARE * (self._model_bytes + cache) + _SPARE_BYTES
+        room = {Kernel("f16", flash=False): spare}
+        if not options.cache_type:
+            room[Kernel("f16", flash=False, bf16_keys=True)] = spare
+        if not (options.cache_type or options.cache_memory):
+            room[Kernel("f32", flash=False)] = spare - cache
+        batches = range(SMALLEST_BATCH, LARGEST_BATCH + 1, SMALLEST_BATCH)
+        return {kernel: batch for kernel in room for batch in batches if batch * scores_per_token <= room[kernel]}
 
     def _capacity(self, options: LoadOptions, tuning: Tuning) -> Capacity:
         model, gpu_layers = self.weights.pointer, self._gpu_layers

@@ -1,9 +1,10 @@
 """Times forward passes, to learn which attention kernel, batch size and draft length suit this machine."""
 
 import statistics
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -19,13 +20,15 @@ from rabbet._runtimes.layout import transposed
 from rabbet._runtimes.weights import Weights
 
 K = TypeVar("K")
+Kernels = Mapping[Kernel, int]  # each with the largest batch that memory allows it
 
-SMALLEST_BATCH, _LARGEST_BATCH = 128, 1024
+SMALLEST_BATCH, LARGEST_BATCH = 128, 1024
 _LONGEST_PASS = 0.5  # seconds: what others must wait for, and cancelling too
 _SEED = 16  # tokens whose state is repeated to make a history
 _KERNEL_DEPTH, _COST_DEPTH = 896, 192  # tokens of history
 _TURN = {1: 8, TILE: 4, 64: 1}  # how often a pass of each size comes up, in proportion
 _ROUNDS, _PATIENCE = 4, 3.0  # of each series, as long as they fit in these seconds
+_CROSSING_PASSES = 36
 _CLEAR_WIN = 0.97
 
 
@@ -40,9 +43,9 @@ class Tuning:
 class _Bench:
     """A context with a history, which is copied and not computed."""
 
-    def __init__(self, weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, depth: int) -> None:
-        self.close = (context := Context(weights, capacity, kernel, threads)).close
+    def __init__(self, context: Context, depth: int, stop: threading.Event) -> None:
         self._context = context
+        self._stop = stop
         context.decode([Feed(0, 0, range(_SEED))])
         self.state, self._depth = context.save(0), _SEED
         self.deepen(depth)
@@ -56,6 +59,8 @@ class _Bench:
             self._depth += _SEED
 
     def seconds(self, tokens: int, rows: int = 1) -> float:
+        if self._stop.is_set():
+            raise BackendError("measuring was interrupted")
         began = time.perf_counter()
         self._context.decode([Feed(0, _SEED, [index % _SEED for index in range(tokens)], range(tokens - rows, tokens))])
         took = time.perf_counter() - began
@@ -64,20 +69,24 @@ class _Bench:
         return took
 
 
-def measure(weights: Weights, capacity: Capacity, kernels: Sequence[Kernel], threads: int) -> Tuning:
+def measure(weights: Weights, capacity: Capacity, kernels: Kernels, threads: int, stop: threading.Event) -> Tuning:
     """The first kernel stays unless another is clearly faster."""
-    small = replace(capacity, cells=_KERNEL_DEPTH + SMALLEST_BATCH, slots=1, batch=SMALLEST_BATCH, outputs=4 * TILE)
-    kernel = kernels[0]
+
+    @contextmanager
+    def bench_of(kernel: Kernel, depth: int, batch: int = SMALLEST_BATCH) -> Iterator[_Bench]:
+        small = replace(capacity, cells=_KERNEL_DEPTH + batch, slots=1, batch=batch, outputs=4 * TILE)
+        with closing(Context(weights, small, kernel, threads)) as context:
+            yield _Bench(context, depth, stop)
+
+    kernel = next(iter(kernels))
     if len(kernels) > 1:
         with ExitStack() as stack:
-            opened = (closing(_Bench(weights, small, each, threads, _KERNEL_DEPTH)) for each in kernels)
-            kernel = _fastest(dict(zip(kernels, map(stack.enter_context, opened), strict=True)))
-    large = replace(small, cells=_COST_DEPTH + _LARGEST_BATCH, batch=_LARGEST_BATCH)
-    with closing(_Bench(weights, large, kernel, threads, _COST_DEPTH)) as bench:
+            kernel = _fastest({each: stack.enter_context(bench_of(each, _KERNEL_DEPTH)) for each in kernels})
+    with bench_of(kernel, _COST_DEPTH, kernels[kernel]) as bench:
         costs, one = _costs(bench)
-        batch, detour = _batch(bench, one * costs.of(SMALLEST_BATCH)), 0
-        if not kernel.flash and kernel.cache_type == "f16":
-            with closing(_Bench(weights, small, replace(kernel, flash=True), threads, _SEED)) as flash:
+        batch, detour = _batch(bench, one * costs.of(SMALLEST_BATCH), kernels[kernel]), 0
+        if not kernel.flash and kernel.cache_type == "f16" and _CROSSING_PASSES * one < _PATIENCE:
+            with bench_of(replace(kernel, flash=True), _SEED) as flash:
                 detour = _crossing(bench, flash)
     return Tuning(kernel, batch, costs, detour)
 
@@ -114,15 +123,15 @@ def _crossing(plain: _Bench, flash: _Bench) -> int:
     shares = []
     for depth in (_SEED, LONGEST - _SEED):
         flash.deepen(depth)
-        shares.append(statistics.median(flash.seconds(1) / plain.seconds(1) for _ in range(2 * _ROUNDS + 1)))
+        shares.append(statistics.median(flash.seconds(1) / plain.seconds(1) for _ in range(_CROSSING_PASSES // 4)))
     short, long = shares
     return 0 if short >= 1 else LONGEST if long <= 1 else round(LONGEST * (1 - short) / (long - short))
 
 
-def _batch(bench: _Bench, expected: float) -> int:
+def _batch(bench: _Bench, expected: float, largest: int) -> int:
     """Doubles for as long as a token gets cheaper and a pass stays short."""
     size = SMALLEST_BATCH
-    while size < _LARGEST_BATCH and 2 * expected < _LONGEST_PASS:
+    while 2 * size <= largest and 2 * expected < _LONGEST_PASS:
         times = _least((each, partial(bench.seconds, each)) for each in (size, 2 * size))
         if times[2 * size] > _CLEAR_WIN * 2 * times[size]:
             break

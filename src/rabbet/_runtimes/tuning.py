@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import platform
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -16,8 +17,10 @@ from rabbet._engine.costs import Costs
 from rabbet._errors import BackendError, ModelError
 from rabbet._home import home
 from rabbet._runtimes.context import Kernel
-from rabbet._runtimes.library import llama, release_workers
-from rabbet._runtimes.measure import SMALLEST_BATCH, Tuning
+from rabbet._runtimes.library import create, llama
+from rabbet._runtimes.measure import SMALLEST_BATCH, Kernels, Tuning
+
+Measure = Callable[[threading.Event], Tuning]  # which stops early once the event is set
 
 _FORMAT = 1
 _GLANCE, _GLANCES = 0.1, 5  # seconds for each look at how busy the machine is
@@ -31,55 +34,60 @@ def untuned(kernel: Kernel, *, on_gpu: bool) -> Tuning:
     return Tuning(kernel, SMALLEST_BATCH, Costs.linear(0.3, 0.04))
 
 
-def tuned(setting: str, kernels: Sequence[Kernel], threads: int, measure: Callable[[], Tuning]) -> Tuning | None:
+def tuned(setting: str, kernels: Kernels, threads: int, measure: Measure) -> Tuning | None:
     """`setting` names the model and how it is run. None if tuning is off, or the machine is too busy for it."""
     if os.environ.get("RABBET_TUNE") == "0":
         return None
     machine = platform.machine(), platform.processor(), psutil.cpu_count(), llama.llama_print_system_info()
-    key = hashlib.sha256(repr((_FORMAT, machine, setting, threads, kernels)).encode()).hexdigest()
-    path = home() / "tuning" / f"{key[:24]}.json"
+    path = home() / "tuning" / f"{_digest((_FORMAT, machine, setting, threads, kernels))}.json"
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_bytes())
-        costs = stored["costs"] | {"passes": tuple(stored["costs"]["passes"])}
-        return Tuning(Kernel(**stored["kernel"]), stored["batch"], Costs(**costs), stored["detour"])
+        costs = Costs(**stored["costs"] | {"passes": tuple(stored["costs"]["passes"])})
+        found = Tuning(Kernel(**stored["kernel"]), stored["batch"], costs, stored["detour"])
+        if _digest(found) == stored["digest"]:
+            return found
     if tuning := _undisturbed(measure, threads):
         with suppress(OSError):  # a home that cannot be written costs only time
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"format": _FORMAT, **asdict(tuning)}))
+            path.write_text(json.dumps({"format": _FORMAT, **asdict(tuning), "digest": _digest(tuning)}))
     return tuning
 
 
-def _undisturbed(measure: Callable[[], Tuning], threads: int) -> Tuning | None:
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
+
+
+def _undisturbed(measure: Measure, threads: int) -> Tuning | None:
     if not any(_is_quiet_after(_GLANCE, threads) for _ in range(_GLANCES)):
         return None
-    load = _Load()
+    load, stop = _Load(lambda: _idle_seconds() + time.process_time()), threading.Event()
     try:
         with Console(stderr=True).status("Measuring the model on this machine, once"):
-            tuning = measure()
+            # On a thread of its own, whose OpenMP workers end with it.
+            tuning = create(measure, stop, free=lambda _: None, abort=stop.set)
     except (ModelError, BackendError):  # the real context may still work, and otherwise says what is wrong
         return None
-    finally:
-        release_workers()
     return tuning if load.leaves(threads) else None
 
 
 def _is_quiet_after(seconds: float, threads: int) -> bool:
-    load = _Load()
+    load = _Load(_idle_seconds)
     time.sleep(seconds)
     return load.leaves(threads)
 
 
 class _Load:
-    """Of other processes, from now on."""
+    """From now on, by a clock of the CPU time that is to be had."""
 
-    def __init__(self) -> None:
-        self._began, self._spare = time.perf_counter(), _spare_seconds()
+    def __init__(self, spare_seconds: Callable[[], float]) -> None:
+        self._spare_seconds = spare_seconds
+        self._began, self._spare = time.perf_counter(), spare_seconds()
 
     def leaves(self, threads: int) -> bool:
-        cores = (_spare_seconds() - self._spare) / (time.perf_counter() - self._began)
+        cores = (self._spare_seconds() - self._spare) / (time.perf_counter() - self._began)
         return cores >= min(threads, psutil.cpu_count() or 1) - _SHORTFALL
 
 
-def _spare_seconds() -> float:
+def _idle_seconds() -> float:
     times = psutil.cpu_times()
-    return times.idle + float(getattr(times, "iowait", 0) + getattr(times, "steal", 0)) + time.process_time()
+    return times.idle + float(getattr(times, "iowait", 0) + getattr(times, "steal", 0))
