@@ -1,20 +1,20 @@
 """Formats as regexes of the whole string, after the grammars in their RFCs."""
 
-_HEX = "[0-9A-Fa-f]"
+HEX = "[0-9A-Fa-f]"
 _LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _YEAR = "(?:000[1-9]|00[1-9][0-9]|0[1-9][0-9]{2}|[1-9][0-9]{3})"  # RFC 3339 has a year 0, but Python does not
-_DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
-_DATE = f"(?:{_YEAR}-{_DAY}|{_LEAP_YEAR}-02-29)"
-_CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+DATE = f"(?:{_YEAR}-{DAY}|{_LEAP_YEAR}-02-29)"
+CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _FRACTION = r"(?:\.[0-9]+)?"
 # A leap second is written in UTC, as only a table could say which local times have one.
-_TIME = f"(?:{_CLOCK}:[0-5][0-9]{_FRACTION}(?:[Zz]|[+-]{_CLOCK})|23:59:60{_FRACTION}(?:[Zz]|[+-]00:00))"
+_TIME = f"(?:{CLOCK}:[0-5][0-9]{_FRACTION}(?:[Zz]|[+-]{CLOCK})|23:59:60{_FRACTION}(?:[Zz]|[+-]00:00))"
 _HOURS = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
 _DAYS = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
 
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
-_GROUP = f"{_HEX}{{1,4}}"
+_GROUP = f"{HEX}{{1,4}}"
 _LOW_BITS = f"(?:{_GROUP}:{_GROUP}|{_IPV4})"
 _AFTER_GAP = [*(f"(?:{_GROUP}:){{{count}}}{_LOW_BITS}" for count in range(5, -1, -1)), _GROUP, ""]
 _GAPPED = [
@@ -28,7 +28,7 @@ _HOSTNAME = rf"{_LABEL}(?:\.{_LABEL})*"
 _BEYOND_ASCII = "\u0080-\U0010ffff"
 _IDN_HOSTNAME = f"[A-Za-z0-9{_BEYOND_ASCII}][A-Za-z0-9.{_BEYOND_ASCII}-]*"
 _POINTER = "(?:/(?:[^/~]|~[01])*)*"
-_ESCAPED = f"%{_HEX}{{2}}"
+_ESCAPED = f"%{HEX}{{2}}"
 _EXPRESSION = r"\{[+#./;?&=,!@|]?[A-Za-z0-9_%][A-Za-z0-9_%.,:*]*\}"
 _PLANES = "".join(f"{chr(plane << 16)}-{chr(plane << 16 | 0xFFFD)}" for plane in range(1, 14))
 _INTERNATIONAL = f"\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef{_PLANES}\U000e1000-\U000efffd"
@@ -44,7 +44,7 @@ def _identifier(letters: str = "", private: str = "", *, relative: bool) -> str:
     def character(extra: str) -> str:
         return f"(?:[A-Za-z0-9._~!$&'()*+,;={letters}{extra}-]|{_ESCAPED})"
 
-    address = rf"\[(?:{_IPV6}|[Vv]{_HEX}+\.[A-Za-z0-9._~!$&'()*+,;=:-]+)\]"
+    address = rf"\[(?:{_IPV6}|[Vv]{HEX}+\.[A-Za-z0-9._~!$&'()*+,;=:-]+)\]"
     authority = f"//(?:{character(':')}*@)?(?:{address}|{character('')}*)(?::[0-9]*)?"
     segments = f"(?:/{character(':@/')}*)?"
     rootless = f"{character(':@')}+{segments}"
@@ -55,13 +55,13 @@ def _identifier(letters: str = "", private: str = "", *, relative: bool) -> str:
 
 
 FORMAT_REGEXES = {
-    "date": _DATE,
+    "date": DATE,
     "time": _TIME,
-    "date-time": f"{_DATE}[Tt]{_TIME}",
+    "date-time": f"{DATE}[Tt]{_TIME}",
     "duration": f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|[0-9]+W)",
     "ipv4": _IPV4,
     "ipv6": _IPV6,
-    "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uuid": f"{HEX}{{8}}(?:-{HEX}{{4}}){{3}}-{HEX}{{12}}",
     "uri": _identifier(relative=False),
     "uri-reference": _identifier(relative=True),
     "iri": _identifier(_INTERNATIONAL, _PRIVATE, relative=False),

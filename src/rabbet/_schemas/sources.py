@@ -14,12 +14,11 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from rabbet._errors import SchemaError
-from rabbet._schemas.format_regexes import FORMAT_REGEXES
+from rabbet._schemas.format_regexes import CLOCK, DATE, HEX
 
 JsonSchema = dict[str, Any] | bool
-_HEX = "[0-9a-fA-F]"
-_CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
-_ZONE = "(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])?"
+_TIME = rf"{CLOCK}:[0-5][0-9](\.[0-9]{{1,6}})?"
+_ZONE = f"(Z|[+-]{CLOCK})?"
 _SECONDS = r"[0-9]{1,5}(\.[0-9]{1,6})?S"
 _HOURS = f"T([0-9]{{1,4}}H([0-9]{{1,2}}M)?({_SECONDS})?|[0-9]{{1,5}}M({_SECONDS})?|{_SECONDS})"
 _DURATION = f"^-?P([0-9]{{1,4}}[YMW]([0-9]{{1,3}}D)?({_HOURS})?|[0-9]{{1,6}}D({_HOURS})?|{_HOURS})$"
@@ -53,10 +52,10 @@ class _AsValidated(GenerateJsonSchema):
     """Pydantic's own schemas say less than it checks, and name formats that differ from what it takes."""
 
     def datetime_schema(self, schema: Any) -> dict[str, Any]:
-        return _zoned(super().datetime_schema(schema), schema, f"{FORMAT_REGEXES['date']}T{_CLOCK}")
+        return _zoned(super().datetime_schema(schema), schema, f"{DATE}T{_TIME}")
 
     def time_schema(self, schema: Any) -> dict[str, Any]:
-        return _zoned(super().time_schema(schema), schema, _CLOCK)
+        return _zoned(super().time_schema(schema), schema, _TIME)
 
     def timedelta_schema(self, schema: Any) -> dict[str, Any]:
         generated = super().timedelta_schema(schema)
@@ -64,7 +63,7 @@ class _AsValidated(GenerateJsonSchema):
 
     def uuid_schema(self, schema: Any) -> dict[str, Any]:
         version = schema.get("version")
-        pattern = f"^{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
+        pattern = f"^{HEX}{{8}}-{HEX}{{4}}-{version}{HEX}{{3}}-[89abAB]{HEX}{{3}}-{HEX}{{12}}$"
         return super().uuid_schema(schema) | ({"pattern": pattern} if version else {})
 
     def url_schema(self, schema: Any) -> dict[str, Any]:
