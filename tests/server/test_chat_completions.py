@@ -308,6 +308,7 @@ BAD_TOOL = {"type": "function", "function": {"name": "ship", "strict": True, "pa
         ({"messages": "Hello"}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "text": "Hello"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": "x" * 2100}]}, "messages"),
         ({"messages": HELLO * (limits.MAX_MESSAGES + 1)}, "messages"),
         ({"messages": image("photo.png")}, "messages[0].content[0]"),

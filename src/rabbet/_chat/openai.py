@@ -28,6 +28,8 @@ def _message(message: Any, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise InvalidRequest(f"{where} must be an object with a role and content", where)
     check_choice(f"{where}.role", message.get("role"), get_args(Role))
+    if "content" not in message and message["role"] != "assistant":  # most likely it is there, under another name
+        raise InvalidRequest(f"{where} has no content", f"{where}.content")
     channels = _field(message, "channels", Mapping, where) or {}
     channels = {name: _field(channels, name, str, f"{where}.channels") or "" for name in channels}
     if reasoning := _field(message, "reasoning_content", str, where) or _field(message, "reasoning", str, where):
