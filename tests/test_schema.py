@@ -138,6 +138,28 @@ def test_a_type_s_own_validators_have_the_last_word():
         _ = reply.value
 
 
+@pytest.mark.parametrize("union", ["anyOf", "oneOf"])
+def test_a_deep_misfit_of_a_recursive_union_is_explained(union):
+    def operation(name):
+        return {"type": "object", "properties": {"of": {"$ref": "#"}, "op": {"const": name}}, "required": ["op"]}
+
+    schema = rabbet.Schema({union: [{"type": "integer"}, *map(operation, ["abs", "neg", "inc"])]})
+    valid, invalid = (reduce(lambda inner, _: {"of": inner, "op": "inc"}, range(40), leaf) for leaf in (1, "one"))
+    assert schema._parse(json.dumps(valid)) == valid
+    with pytest.raises(rabbet.InvalidOutput, match=f"at /: .*{union}"):
+        schema._parse(json.dumps(invalid))
+
+
+def test_a_deep_value_fits_a_schema_that_recurses_twice():
+    schema = rabbet.Schema({"allOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}}]})
+    assert schema._parse("[" * 60 + "]" * 60) == reduce(lambda inner, _: [inner], range(59), [])
+
+
+def test_a_value_that_fits_two_branches_is_told_to_fit_one():
+    with pytest.raises(rabbet.InvalidOutput, match="exactly one"):
+        rabbet.Schema({"oneOf": [{"type": "integer"}, {"minimum": 0}]})._parse("1")
+
+
 def test_a_plain_record_needs_no_guard_and_its_keys_are_dictated():
     class Visit(pydantic.BaseModel):
         pet: Pet | None

@@ -7,6 +7,7 @@ from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import LISTED, NAMED, ONE
 
 _MAX_INLINE_DEPTH = 16
+_UNIONS = ("anyOf", "oneOf")
 
 
 def render(root: Node, without: Container[str] = ()) -> dict[str, Any]:
@@ -39,10 +40,18 @@ def render(root: Node, without: Container[str] = ()) -> dict[str, Any]:
                 written[keyword] = {name: subschema(part, node, depth) for name, part in value.items()}
             else:
                 written[keyword] = value
-        return written
+        return _with_plain_unions(written)
 
     seen = {root}
     schema, definitions = body(root, 0), {}
     for node in pending:
         definitions[names[node]] = body(node, 0)
     return schema | {"$defs": definitions} if definitions else schema
+
+
+def _with_plain_unions(schema: dict[str, Any]) -> dict[str, Any]:
+    """The validator explains a failed union branch by branch, which multiplies its work at each level of a recursive
+    one. Of a condition it only asks whether it holds."""
+    unions = [{"if": {key: schema[key]}, "else": {key: [False]}} for key in _UNIONS if key in schema]
+    rest = {key: value for key, value in schema.items() if key not in _UNIONS}
+    return rest | {"allOf": [*schema.get("allOf", ()), *unions]} if unions else schema

@@ -20,7 +20,7 @@ from rabbet._schemas.gbnf.export import export
 from rabbet._schemas.normalise import normalise
 from rabbet._schemas.pointers import pointer
 from rabbet._schemas.sources import describe_type, read_file
-from rabbet._schemas.validator import checked_schema, graph_validator, json_text
+from rabbet._schemas.validator import cause_of, checked_schema, graph_validator, json_text, validate
 
 T = TypeVar("T", default=Any)
 
@@ -112,10 +112,10 @@ class Schema(Generic[T]):
         """The value that `text` holds, of the schema's own type if it has one."""
         try:
             value = json.loads(text)
-            self._validator.validate(value)
+            validate(self._validator, value)
             parsed: T = self._adapter.validate_json(text) if self._adapter else value
         except jsonschema_rs.ValidationError as error:
-            raise _misfit(pointer(error.instance_path), error.message, text) from error
+            raise _misfit(pointer(error.instance_path), cause_of(error), text) from error
         except pydantic.ValidationError as error:
             raise _misfit(pointer(error.errors()[0]["loc"]), error.errors()[0]["msg"], text) from error
         except (ValueError, RecursionError) as error:
@@ -142,4 +142,5 @@ def _without_echoes(part: Any, key: str = "") -> Any:
 
 
 def _misfit(path: str, cause: str, text: str) -> InvalidOutput:
-    return InvalidOutput(f"the reply does not fit the schema at {path or '/'}: {cause:.300}", text)
+    brief = cause if len(cause) <= 300 else f"{cause[:150]}…{cause[-150:]}"  # the reason follows the value
+    return InvalidOutput(f"the reply does not fit the schema at {path or '/'}: {brief}", text)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Container
+from typing import Any
 
 import jsonschema_rs
 
@@ -50,6 +51,17 @@ def graph_validator(root: Node, without: Container[str] = ()) -> jsonschema_rs.V
         return jsonschema_rs.Draft202012Validator(render(root, without), validate_formats=True, offline=True)
     except ValueError as error:
         raise SchemaError(f"the schema is malformed: {str(error).splitlines()[0]:.300}", root.path) from error
+
+
+def validate(validator: jsonschema_rs.Validator, value: Any) -> None:
+    """Only `is_valid` remembers what it has checked, so only it stays quick where a schema recurses twice."""
+    if not validator.is_valid(value):
+        validator.validate(value)
+
+
+def cause_of(error: jsonschema_rs.ValidationError) -> str:
+    """As it is rendered, a `oneOf` fails alike whether none of its branches fits or several do."""
+    return "it must fit exactly one schema of 'oneOf'" if error.kind.name == "oneOf" else error.message
 
 
 def _check_depth(node: object, path: tuple[str | int, ...]) -> None:

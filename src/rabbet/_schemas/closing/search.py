@@ -12,6 +12,7 @@ from rabbet._constraints.guard import Guard, Objection
 from rabbet._schemas.closing.cursor import Cursor, Path
 from rabbet._schemas.closing.moves import Moves
 from rabbet._schemas.closing.probe import Exhausted, Probe
+from rabbet._schemas.validator import validate
 
 _STEP_WORK = 12  # in probes of the grammar
 _WORK_AFTER_FAULT = 20_000  # most searches that need more are for a value that does not exist
@@ -109,7 +110,7 @@ class Search:
             return _Fault(whole, objection.start)
         text = self._probe.base + whole.text
         try:
-            self._validator.validate(json.loads(text))
+            validate(self._validator, json.loads(text))
         except jsonschema_rs.ValidationError as error:
             self._probe.spend(_STEP_WORK + len(text) // 20)
             return _Fault(whole, _start_of(tuple(error.instance_path), whole))
