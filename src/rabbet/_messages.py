@@ -78,7 +78,9 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "\n".join(part for part in self._parts if isinstance(part, str))
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part for part in self.content if isinstance(part, str))
 
     @property
     def images(self) -> tuple[Image, ...]:

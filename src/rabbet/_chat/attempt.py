@@ -1,6 +1,7 @@
 """One generation, from its first event to its verdict."""
 
 from dataclasses import replace
+from functools import cached_property
 
 from rabbet._backends.backend import Turn
 from rabbet._chat.reply import Fold
@@ -11,14 +12,15 @@ from rabbet._messages import Message
 from rabbet._schemas.confidence import confidence
 from rabbet._schemas.partial import ValueReader
 
+_CANCELLED, _SILENCE = Finish("cancelled", Usage()), Message("assistant")
+
 
 class Attempt:
     """`draft` gathers what the history would get. Without a grammar, text waits until the JSON in it is known."""
 
     def __init__(self, turn: Turn, draft: Fold) -> None:
-        self.finish = Finish("cancelled", Usage())
-        self.answer = Message("assistant")  # as it was written, with what the caller began
-        self.verdict = judge(turn, self.answer, self.finish)
+        self.finish = _CANCELLED
+        self.answer = _SILENCE  # as it was written, with what the caller began
         self.confidence: dict[str, float] = {}
         self._turn = turn
         self._draft = draft
@@ -28,6 +30,11 @@ class Attempt:
         self._reader: ValueReader | None = None
         if turn.schema and not self._searches:
             self._follow(self._begun)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        """Until `end` sets it, that of a cancelled reply."""
+        return judge(self._turn, self.answer, self.finish)
 
     def take(self, event: Written) -> list[Written]:
         """The events that can be passed on."""
@@ -45,7 +52,8 @@ class Attempt:
             if self._turn.options.fallback == "raw" and (rest := dead_end.text[len(self._draft.message().text) :]):
                 self._prose.append(TextDelta(rest))
                 self._draft.add(self._prose[-1])
-        self.finish, self.answer = finish, replace(written, content=self._begun + written.text)
+        self.finish = finish
+        self.answer = replace(written, content=self._begun + written.text) if self._begun else written
         if dead_end:
             self.verdict = Verdict(problem=str(dead_end), failed=True)
         else:

@@ -20,13 +20,14 @@ from rabbet._events import (
 Figures = TypeVar("Figures", Usage, Timings)
 
 _BREAK = "\n\n"
+_NOTHING_YET = Finish("stop", Usage())
 
 
 class Rounds:
     def __init__(self) -> None:
         self.asked_at = time.perf_counter()
         self._first_token = 0.0
-        self._total = Finish("stop", Usage())  # its logprobs are those that no event has carried yet
+        self._total = _NOTHING_YET  # its logprobs are those that no event has carried yet
         self._calls = self._earlier_calls = 0
         self._written: set[str | None] = set()  # channels, and None for the text
         self._kept: set[str | None] = set()  # those that earlier generations wrote
@@ -46,15 +47,15 @@ class Rounds:
         return [TextDelta(_BREAK) if channel is None else ChannelDelta(channel, _BREAK), event]
 
     def end(self, finish: Finish) -> None:
-        total = self._charged(finish)
-        relaxed = tuple(dict.fromkeys(total.relaxed + finish.relaxed))
-        logprobs = total.logprobs + finish.logprobs
-        self._total = replace(finish, usage=total.usage, _timings=total._timings, relaxed=relaxed, logprobs=logprobs)
+        total = self._total
+        self._note_first_token(finish)
+        self._total = finish if total is _NOTHING_YET else _followed_by(total, finish)
         self._earlier_calls, self._break_due, self._kept = self._calls, set(self._written), set(self._written)
 
     def discard(self, finish: Finish) -> None:
         """Takes back a generation that failed, all but what it cost."""
-        self._total = replace(self._charged(finish), logprobs=())
+        self._note_first_token(finish)
+        self._total = replace(_charged(self._total, finish), logprobs=())
         self._calls = self._earlier_calls
         self._written, self._break_due = set(self._kept), set(self._kept)
 
@@ -62,13 +63,21 @@ class Rounds:
         timings = replace(self._total._timings, first_token=self._first_token, whole=self._elapsed())
         return replace(self._total, reason=reason, _timings=timings)
 
-    def _charged(self, finish: Finish) -> Finish:
-        total = self._total
+    def _note_first_token(self, finish: Finish) -> None:
         self._first_token = self._first_token or max(0, self._elapsed() - finish._timings.writing)
-        return replace(total, usage=add_up(total.usage, finish.usage), _timings=add_up(total._timings, finish._timings))
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self.asked_at
+
+
+def _followed_by(total: Finish, finish: Finish) -> Finish:
+    relaxed = tuple(dict.fromkeys(total.relaxed + finish.relaxed))
+    return replace(_charged(finish, total), relaxed=relaxed, logprobs=total.logprobs + finish.logprobs)
+
+
+def _charged(finish: Finish, other: Finish) -> Finish:
+    """With what the other cost on top."""
+    return replace(finish, usage=add_up(finish.usage, other.usage), _timings=add_up(finish._timings, other._timings))
 
 
 def add_up(first: Figures, second: Figures) -> Figures:

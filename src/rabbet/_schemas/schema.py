@@ -47,6 +47,11 @@ class _Parts:
     def closers(self) -> Closers:
         return Closers(self.root, self.rule, lambda: self.guard, self.validator)
 
+    @cached_property
+    def instruction(self) -> str:
+        shown = json.dumps(_without_echoes(self.json), ensure_ascii=False)
+        return f"Answer with JSON that follows this schema:\n{shown}\n\n"
+
 
 _cached_parts = lru_cache(maxsize=64)(_Parts)
 _described_class = lru_cache(maxsize=64)(describe_type)  # only classes: unions in another order compare equal
@@ -105,8 +110,7 @@ class Schema(Generic[T]):
         return self._parts.closers.start()
 
     def _instruction(self) -> str:
-        shown = json.dumps(_without_echoes(self._json), ensure_ascii=False)
-        return f"Answer with JSON that follows this schema:\n{shown}\n\n"
+        return self._parts.instruction
 
     def _parse(self, text: str) -> T:
         """The value that `text` holds, of the schema's own type if it has one."""
