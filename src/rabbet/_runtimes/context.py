@@ -1,6 +1,7 @@
 """A llama.cpp context. Its asserts abort the process, so limits are checked before each call."""
 
 import ctypes
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -67,7 +68,7 @@ class Context:
 
     def save(self, slot: int, *, checkpoint: bool = False) -> State:
         flags = _state_flags(checkpoint)
-        state = np.empty(llama.llama_state_seq_get_size_ext(self._context, slot, flags), np.uint8)
+        state = _new_state(llama.llama_state_seq_get_size_ext(self._context, slot, flags))
         if llama.llama_state_seq_get_data_ext(self._context, _address(state), len(state), slot, flags) != len(state):
             raise BackendError(f"llama.cpp could not save its state: {take_errors()}")
         return state
@@ -134,6 +135,11 @@ class Context:
 def _floats_at(address: int, count: int) -> Logits:
     """A view, which is slow to make. Each pass puts its logits in the same places."""
     return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
+
+
+def _new_state(size: int) -> State:
+    """In pages of its own, which go back to the system as soon as the cache drops it. The heap would keep them."""
+    return np.frombuffer(mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY), np.uint8, size)
 
 
 def _state_flags(checkpoint: bool) -> int:
