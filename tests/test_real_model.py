@@ -4,15 +4,19 @@ import asyncio
 import signal
 import sys
 import threading
+from contextlib import closing
 from dataclasses import dataclass
 
+import psutil
 import pytest
 from fakes import runtime_of
 from llama_source import models_folder
 
 import rabbet
+from rabbet._engine.runtime import Feed
 from rabbet._options import LoadOptions
 from rabbet._runtimes.library import create
+from rabbet._runtimes.llama import LlamaRuntime
 from rabbet._runtimes.plan import Shape, layers_that_fit, plan_memory, usable_cores
 
 
@@ -95,6 +99,15 @@ def test_the_context_is_what_fits(options, free, context, cells):
 def test_a_context_that_cannot_fit_is_refused(options):
     with pytest.raises(rabbet.InvalidRequest, match=r"needs \d+ MiB"):
         plan_memory(LARGE, LoadOptions(**options), "f16", slots=16, free=8 * GIB)
+
+
+def test_dropped_state_goes_back_to_the_system_at_once(smollm):
+    with closing(LlamaRuntime([smollm], LoadOptions(context=256))) as runtime:
+        runtime.decode([Feed(0, 0, [1, 2, 3, 4])])
+        states = [runtime.save(0) for _ in range(500)]
+        half, before = 250 * states[0].nbytes, psutil.Process().memory_info().rss
+        del states[::2]
+        assert before - psutil.Process().memory_info().rss > 0.8 * half
 
 
 def test_a_gpu_takes_the_layers_that_fit():
