@@ -8,7 +8,7 @@ from itertools import count, islice
 import PIL.Image
 import pytest
 from echo import SCHEMA, answer, echo_model
-from fakes import recording_prompts
+from fakes import recording_prompts, runtime_of
 
 import rabbet
 
@@ -197,6 +197,15 @@ def test_a_backend_that_dies_ends_the_job_and_fails_no_row():
 def test_rows_that_a_sound_backend_fails_do_not_end_the_job(error):
     results = dict(echo_model(failing(error, unless=lambda text: text != "bad")).chat().map(["bad"] * 99 + ["good"]))
     assert results.pop(99).text == "good" and results == dict.fromkeys(range(99), error)
+
+
+def test_rows_start_only_while_a_pass_has_room():
+    model = rabbet.testing.scripted(["ok"] * 16)
+    runtime, at_once = runtime_of(model), []
+    decode = runtime.decode
+    runtime.decode = lambda feeds: at_once.append(len(feeds)) or decode(feeds)
+    assert len(list(model.chat().map([f"{n} " + "boats " * 200 for n in range(16)]))) == 16
+    assert max(at_once) <= 2
 
 
 def test_the_shared_prompt_is_read_once(model):

@@ -179,6 +179,28 @@ def test_beside_a_reply_under_way_a_prompt_is_read_in_small_pieces():
     assert max(engine.runtime.batches[:5]) < 16 and engine.runtime.batches[5] == 32
 
 
+@pytest.mark.parametrize(
+    ("token_cost", "patient", "at_once"), [(0.5, True, 4), (0.03, True, 12), (0.5, False, 12)], ids=str
+)
+def test_patient_requests_run_only_as_many_as_make_a_pass_worthwhile(token_cost, patient, at_once, monkeypatch):
+    monkeypatch.setattr(Writer, "ahead", lambda self, offer: [])
+    engine = engine_on(runtime=GatedRuntime, slots=16, costs=Costs.linear(token_cost))
+    replies = [start(engine, [number], max_tokens=20, patient=patient) for number in range(65, 77)]
+    engine.runtime.gate.release(1000)
+    assert [reply.wait().tokens for reply in replies] == [reference([number], 20) for number in range(65, 77)]
+    assert max(engine.runtime.batches) == at_once
+
+
+def test_waiting_patient_requests_hold_up_no_other():
+    engine = engine_on(runtime=GatedRuntime, costs=Costs.linear(1))
+    rows = [start(engine, [number], max_tokens=20, patient=True) for number in b"abc"]
+    urgent = start(engine, b"q", max_tokens=2)
+    engine.runtime.gate.release(4)
+    assert urgent.wait().tokens == reference(b"q", 2) and not rows[0].reason
+    engine.runtime.gate.release(1000)
+    assert [row.wait().reason for row in rows] == ["length"] * 3
+
+
 def test_single_requests_do_not_pile_up_or_push_a_conversation_out():
     engine = engine_on(runtime=HashingRuntime)
     first = [*b"chat", END, 10]

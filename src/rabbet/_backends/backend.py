@@ -27,6 +27,7 @@ class Turn:
     channels: tuple[Channel, ...] = ()
     tools: tuple[Tool, ...] = ()
     overflow: Overflow = "error"
+    patient: bool = False  # one of many rows, where the rate matters and not how soon this one starts
 
     @property
     def prefill(self) -> Message | None:

@@ -75,6 +75,7 @@ class LocalBackend:
             boundaries=boundaries(self._prompter, fitted) if self._engine.runtime.capacity.needs_checkpoints else (),
             window_head=fitted.head,
             reuse=options.cache_prompt,
+            patient=turn.patient,
         )
         self._encode_pictures(fitted.prompt, mailbox, reuse=options.cache_prompt)
         mailbox.on_cancel(self._engine.submit(request))

@@ -114,7 +114,7 @@ class Chat:
             shared = Chat(self._backend, known := self._messages, setup)
 
         def turn_of(added: list[Message]) -> Turn:
-            return shared._turn(shared._extended(known, None, added), compiled, settings)
+            return replace(shared._turn(shared._extended(known, None, added), compiled, settings), patient=True)
 
         return map_rows(rows, turn_of, self._backend, setup.toolbox, len(known))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 TILE = 4  # kernels work on up to this many tokens at once, so beyond a few the costs repeat with that period
 _CLEAR_WIN = 0.97
+_AMPLE = 0.8
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Costs:
 
     def of(self, tokens: int) -> float:
         return self._unpadded(self.padded(tokens))
+
+    def is_ample(self, tokens: int) -> bool:
+        """Whether a pass of this size goes mostly on its tokens, so that a larger one would save little."""
+        return tokens > 0 and tokens * self.token >= _AMPLE * self.of(tokens)
 
     def padded(self, tokens: int) -> int:
         """The size to make the pass: a kernel can be quicker with whole tiles, even if filler completes the last."""

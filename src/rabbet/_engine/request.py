@@ -42,6 +42,7 @@ class Request:
     boundaries: Sequence[int] = ()  # lengths of the prompt at which a checkpoint would pay
     window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start
     reuse: bool = True  # whether it may start from state that another request left
+    patient: bool = False  # whether it may wait while others of its kind fill the passes
 
     @property
     def repeatable(self) -> bool:

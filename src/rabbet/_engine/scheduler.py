@@ -126,6 +126,8 @@ class Engine:
         for sequence in list(self._waiting):
             if len(self._running) == self.runtime.capacity.slots:
                 return
+            if sequence.request.patient and self._has_enough_patient():
+                continue
             prompt = sequence.entry.transcript
             match = self._cache.find(prompt) if sequence.reuses else Match()
             if sequence.reuses and self._is_being_read(sequence, match):
@@ -136,6 +138,10 @@ class Engine:
             self._waiting.remove(sequence)
             self._running.append(sequence)
             self._start(sequence, match)
+
+    def _has_enough_patient(self) -> bool:
+        """Beyond an ample pass, more sequences only slow it: each token's attention runs over all of their cells."""
+        return self.runtime.capacity.costs.is_ample(sum(s.demand for s in self._running if s.request.patient))
 
     def _start(self, sequence: Sequence, match: Match) -> None:
         entry = self._cache.open(sequence.entry.transcript, match)

@@ -28,6 +28,7 @@ class Sequence:
         self.boundaries: list[int] = []  # where checkpoints are due
         self._runtime = runtime
         self._fed = Feed(0, 0, ())
+        self._fed_ahead = 0
         self._started_at: float | None = None
         self._read_at: float | None = None  # when the prompt had been read
         self._prompt_tokens, self._cached, self._slid = len(prompt), 0, 0
@@ -35,6 +36,11 @@ class Sequence:
     @property
     def unread(self) -> int:
         return len(self.entry.transcript) - self.entry.read
+
+    @property
+    def demand(self) -> int:
+        """The tokens that it would add to the next pass, if it drafts as much as last time."""
+        return self.unread + self._fed_ahead
 
     @property
     def reuses(self) -> bool:
@@ -113,6 +119,7 @@ class Sequence:
             runs = self.writer.ahead(replace(offer, tokens=room - len(tokens), rows=offer.rows - 1))
             wanted = list(accumulate(map(len, runs), initial=len(tokens) - 1))
             tokens += chain.from_iterable(runs)
+            self._fed_ahead = len(tokens) - self.unread
         self._fed = Feed(entry.slot, entry.transcript.position(entry.read), tokens, wanted)
         return self._fed
 
