@@ -140,6 +140,7 @@ class Finish:
     # What a server did wrong about tools: by the call's id, and under "" where there is no call.
     _faults: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     closed: tuple[str, ...] = ()  # paths of the value that were cut short or filled in, to end it in time
+    overruled: tuple[str, ...] = ()  # paths of the value where the schema refused what the model wanted to write
     relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that were not enforced, each as "name: /path"
     logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event
 

@@ -58,6 +58,7 @@ class ToolCall:
     arguments: dict[str, Any]  # empty unless the call is complete
     _: KW_ONLY
     complete: bool = True  # False if the reply was cut inside it
+    overruled: tuple[str, ...] = field(default=(), compare=False)  # paths of arguments that the model wanted otherwise
     text: str = field(default="", repr=False, compare=False)  # the arguments as they streamed: JSON, as far as it got
 
 
