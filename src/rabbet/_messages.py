@@ -45,6 +45,12 @@ class Tool:
     parameters: Mapping[str, Any]  # a JSON Schema of an object
     description: str = ""
     strict: bool = False  # whether a schema that cannot be enforced whole is an error
+    _as_validated: Mapping[str, Any] | None = field(default=None, repr=False, kw_only=True)  # of a function's types
+
+    @property
+    def _enforced(self) -> Mapping[str, Any]:
+        """The JSON Schema that calls are held to. `parameters` is the one that the model is shown."""
+        return self.parameters if self._as_validated is None else self._as_validated
 
     def _as_openai(self) -> dict[str, Any]:
         described = {"description": self.description} if self.description else {}
