@@ -9,6 +9,7 @@ import numpy as np
 from rabbet._engine.costs import Costs
 from rabbet._engine.request import Request
 from rabbet._engine.runtime import Capacity
+from rabbet._events import Finish, ToolCallEnd
 from rabbet._options import Sampling
 from rabbet.testing._models import CHATML, FakeEngine, byte_vocabulary
 from rabbet.testing._runtime import FakeRuntime
@@ -105,3 +106,19 @@ def recording_prompts(model):
 
 def evaluated(reply):
     return reply.usage.prompt_tokens - reply.usage.cached_tokens
+
+
+def overruling(model, *paths):
+    """The model, with every value and every call reported as overruled at these paths."""
+
+    def marked(event):
+        if isinstance(event, ToolCallEnd):
+            return replace(event, call=replace(event.call, overruled=paths))
+        return replace(event, overruled=paths) if isinstance(event, Finish) and event.reason == "stop" else event
+
+    def start(turn, mailbox, start=model._backend.start):
+        mailbox.put = lambda event, put=mailbox.put: put(marked(event))
+        start(turn, mailbox)
+
+    model._backend.start = start
+    return model

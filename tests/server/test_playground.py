@@ -11,6 +11,7 @@ from contextlib import ExitStack
 import httpx
 import PIL.Image
 import pytest
+from fakes import overruling
 from playwright.sync_api import expect, sync_playwright
 from serving import serving
 
@@ -247,6 +248,17 @@ def test_an_object_that_fails_or_is_cut_short_is_not_said_to_fit(visit):
     say(page, "Who?")
     expect(page.locator(".reply .problem").last).to_contain_text("Cut off")
     expect(page.get_by_text("Fits the schema")).to_have_count(0)
+
+
+def test_overruled_fields_are_named(visit):
+    page = visit(overruling(scripted(['{"name": "Ada", "age": 36}', call(age=3)]), "/age"))
+    field(page, "Schema").fill(PERSON)
+    say(page, "Who?")
+    expect(page.locator(".reply > .hint")).to_have_text("The schema overruled the model at: /age")
+    field(page, "Schema").fill("")
+    field(page, "Tools").fill(TOOLS)
+    say(page, "Tides?")
+    expect(page.locator(".call .hint")).to_have_text("The schema overruled the model at: /age")
 
 
 def test_a_wrong_setting_is_marked_and_the_message_is_kept(visit):

@@ -176,6 +176,7 @@ class Exchange:
             tool_calls=() if reason == "cancelled" else tuple(self._fold.calls.values()),
             relaxed=finish.relaxed,
             closed=finish.closed,
+            overruled=finish.overruled,
             confidence=attempt.confidence,
             dropped=finish.dropped,
             logprobs=tuple(self._fold.logprobs),

@@ -35,6 +35,7 @@ class Reply(Generic[T]):
     tool_calls: tuple[ToolCall, ...] = ()  # those that were not run
     relaxed: tuple[str, ...] = field(default=(), repr=False)
     closed: tuple[str, ...] = ()  # paths of the value that are not the model's own answer
+    overruled: tuple[str, ...] = ()  # paths of the value where the schema refused what the model wanted to write
     confidence: Mapping[str, float] = field(default_factory=dict, repr=False)  # by path, if logprobs were asked for
     dropped: Dropped = field(repr=False)
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)

@@ -11,6 +11,7 @@ import typer
 import rabbet
 from rabbet._cli import terminal
 from rabbet._cli.answering import Answering, answers_prompts
+from rabbet._cli.caveats import caveats
 from rabbet._cli.loading import Loading, loads_a_model
 from rabbet._images import read_image
 
@@ -33,8 +34,8 @@ def run(
     _show(stream._irrevocable())
     if schema or answering.grammar or answering.regex is not None:
         _ = stream.reply.value  # raises if there is none
-    if closed := stream.reply.closed:
-        terminal.note(f"Cut short or filled in: {', '.join(path or '/' for path in closed)}")
+    for line in caveats(stream.reply):
+        terminal.note(line)
     terminal.note(_figures(stream.reply, time.perf_counter() - began))
 
 

@@ -7,7 +7,17 @@ from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
 from rabbet._errors import InvalidRequest
-from rabbet._events import ChannelDelta, Event, Finish, Logprob, TextDelta, ToolCallDelta, ToolCallStart, Written
+from rabbet._events import (
+    ChannelDelta,
+    Event,
+    Finish,
+    Logprob,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallEnd,
+    ToolCallStart,
+    Written,
+)
 from rabbet._messages import REASONING
 from rabbet._options import MAX_TOP_LOGPROBS, check_count
 from rabbet._server.choices import Choices
@@ -22,7 +32,7 @@ from rabbet._server.fields import (
     response_schema,
 )
 from rabbet._server.job import Job
-from rabbet._server.usage import logprob_entries
+from rabbet._server.usage import call_caveats, logprob_entries
 
 _UNSUPPORTED: dict[str, Sequence[object]] = {
     "audio": (),
@@ -92,7 +102,7 @@ class _Messages:
     chunk_object = "chat.completion.chunk"
 
     def whole(self, index: int, reply: Reply) -> Json:
-        calls = [_call(call.id, call.name, call.text) for call in reply.tool_calls]
+        calls = [_call(call.id, call.name, call.text) | call_caveats(call) for call in reply.tool_calls]
         channels = {name: text for name, text in reply.channels.items() if name != REASONING}
         optional = {"reasoning_content": reply.reasoning, "channels": channels, "tool_calls": calls}
         message = {"role": "assistant", "content": None if calls and not reply.text else reply.text, "refusal": None}
@@ -120,6 +130,8 @@ def _delta(event: Event) -> Json:
             return {"tool_calls": [{"index": index, **_call(call_id, name, "")}]}
         case ToolCallDelta(index, text):
             return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+        case ToolCallEnd(index, call) if said := call_caveats(call):  # some clients expect a function in every delta
+            return {"tool_calls": [{"index": index, "function": {"arguments": ""}, **said}]}
     return {}
 
 

@@ -7,6 +7,7 @@ from functools import reduce
 from rabbet._chat.reply import Reply
 from rabbet._chat.rounds import add_up
 from rabbet._events import Logprob, Usage
+from rabbet._messages import ToolCall
 from rabbet._server.errors import Json
 
 
@@ -54,9 +55,19 @@ def completion_usage(replies: Sequence[Reply], choices: int | None = None) -> Js
 def caveats(reply: Reply) -> Json:
     """What OpenAI's shapes have no place for, where there is anything to say."""
     dropped = reply.dropped and {"messages": len(reply.dropped.messages), "tokens": reply.dropped.tokens}
-    said = {"relaxed": reply.relaxed, "closed": reply.closed, "confidence": reply.confidence, "dropped": dropped}
+    said = {
+        "relaxed": reply.relaxed,
+        "closed": reply.closed,
+        "overruled": reply.overruled,
+        "confidence": reply.confidence,
+        "dropped": dropped,
+    }
     invalid = {"valid": False, "problem": reply._problem} if reply._failed else {}
     return {name: value for name, value in said.items() if value} | invalid
+
+
+def call_caveats(call: ToolCall) -> Json:
+    return {"overruled": call.overruled} if call.overruled else {}
 
 
 def logprob_entries(logprobs: Sequence[Logprob]) -> list[Json]:

@@ -21,6 +21,7 @@ class _Draft:
     id: str
     name: str = ""
     parts: list[str] = field(default_factory=list)  # of the arguments
+    overruled: tuple[str, ...] = ()  # as a rabbet server reports it
     started: bool = False
     ended: bool = False
 
@@ -60,6 +61,7 @@ class Calls:
             if self._drafts and is_json(self._drafts[-1].text):
                 events += self._end(self._drafts[-1])
             draft = self._open[index] = self._begin(sent_id)
+        draft.overruled += tuple(delta.get("overruled") or ())
         if not draft.started and name != draft.name:
             draft.name += name
         if draft.ended and text.strip():
@@ -103,7 +105,9 @@ class Calls:
             self.faults[draft.id] = f"the arguments of {draft.name} are not a JSON object: {text!r:.200}"
         else:
             self._check(draft, text)
-        call = ToolCall(draft.id, draft.name, arguments or {}, complete=arguments is not None, text=text)
+        call = ToolCall(
+            draft.id, draft.name, arguments or {}, complete=arguments is not None, overruled=draft.overruled, text=text
+        )
         self.complete += call.complete
         return [*events, ToolCallEnd(draft.index, call)]
 

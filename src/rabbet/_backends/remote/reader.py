@@ -113,9 +113,11 @@ class Reader:
         lost = choice.get("dropped") or {}
         said = [message for message in self._turn.messages if message.role not in ("system", "developer")]
         dropped = Dropped(tuple(said[: lost.get("messages", 0)]), lost.get("tokens", 0))
-        closed, relaxed = tuple(choice.get("closed", ())), tuple(choice.get("relaxed", ()))
+        closed, overruled, relaxed = (tuple(choice.get(name, ())) for name in ("closed", "overruled", "relaxed"))
         cut = choice.get("problem") == STOPPED_SHORT
-        self._finish = replace(self._finish, dropped=dropped, closed=closed, relaxed=relaxed, _stopped_short=cut)
+        self._finish = replace(
+            self._finish, dropped=dropped, closed=closed, overruled=overruled, relaxed=relaxed, _stopped_short=cut
+        )
 
     def _pass_on(self, events: Iterable[Written]) -> None:
         for event in events:

@@ -7,6 +7,7 @@ from pathlib import Path
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
+from rabbet._cli.caveats import caveats
 from rabbet._cli.chat.screen import Screen
 from rabbet._errors import ContextOverflow, InvalidRequest, Unsupported
 from rabbet._events import ChannelDelta, Retry, TextDelta
@@ -85,6 +86,8 @@ class Conversation:
             raise
         except ContextOverflow as error:
             raise InvalidRequest(f"{error}: /undo or /reset makes room, and so does --overflow") from error
+        for line in caveats(stream.reply):
+            self.screen.note(line)
         self.screen.note(_figures(stream.reply, time.perf_counter() - began))
         if self.schema:
             _ = stream.reply.value  # raises if there is none

@@ -53,7 +53,8 @@ def fields_of(outcome: Reply | RabbetError, *, structured: bool) -> dict[str, An
         return _failure(error)
     except ValueError:
         return _failure(InvalidOutput("the reply holds a number that is too large", outcome.text))
-    return {"value": outcome.value} | ({"closed": outcome.closed} if outcome.closed else {})
+    said = {"closed": outcome.closed, "overruled": outcome.overruled}
+    return {"value": outcome.value} | {name: value for name, value in said.items() if value}
 
 
 def _failure(error: RabbetError) -> dict[str, Any]:

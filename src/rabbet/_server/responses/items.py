@@ -22,6 +22,7 @@ class Item(ABC):
     def __init__(self, prefix: str) -> None:
         self.id = new_id(prefix)
         self.status = "in_progress"
+        self.caveats: Json = {}
         self._pieces: list[str] = []
 
     @property
@@ -29,7 +30,7 @@ class Item(ABC):
         return "".join(self._pieces)
 
     def whole(self) -> Json:
-        return {"id": self.id, "status": self.status} | self._fields()
+        return {"id": self.id, "status": self.status} | self._fields() | self.caveats
 
     def begin(self) -> list[Json]:
         return []

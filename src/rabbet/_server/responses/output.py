@@ -7,6 +7,7 @@ from rabbet._messages import REASONING
 from rabbet._server.errors import Json
 from rabbet._server.responses.items import CustomCall, FunctionCall, Item, Reasoning, Text
 from rabbet._server.responses.tools import Callee
+from rabbet._server.usage import call_caveats
 
 
 class Output:
@@ -34,6 +35,7 @@ class Output:
             case ToolCallDelta(_, text):
                 return self._add(text)
             case ToolCallEnd(_, call):
+                self._items[-1].caveats = call_caveats(call)
                 return self._end("completed" if call.complete else "incomplete")
             case Finish("stop") if all(isinstance(item, Reasoning) for item in self._items):
                 return self._begin(Text()) + self._end("completed")  # clients look for a message, even an empty one

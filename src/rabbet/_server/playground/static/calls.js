@@ -1,5 +1,6 @@
 // A reply's tool calls, as cards in which the user types each result.
 
+import { caveats } from "./caveats.js";
 import { element } from "./dom.js";
 import { ValueView } from "./value.js";
 
@@ -23,9 +24,11 @@ class Card {
     return { role: "tool", tool_call_id: this.#call.id, content: this.#result.value };
   }
 
-  add(text) {
+  add(delta) {
+    const text = delta.function?.arguments ?? "";
     this.#call.function.arguments += text;
     this.#arguments.add(text);
+    this.node.append(...caveats(delta));
   }
 
   /** Whether the call is whole, and so takes a result. */
@@ -52,7 +55,7 @@ export class CallsView {
 
   add(delta) {
     if (!this.#cards[delta.index]) this.node.append((this.#cards[delta.index] = new Card(delta)).node);
-    this.#cards[delta.index].add(delta.function?.arguments ?? "");
+    this.#cards[delta.index].add(delta);
     this.node.hidden = false;
   }
 

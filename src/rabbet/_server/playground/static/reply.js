@@ -1,6 +1,7 @@
 // One reply: folds its chunks into a message, and draws them as they come.
 
 import { CallsView } from "./calls.js";
+import { caveats } from "./caveats.js";
 import { element } from "./dom.js";
 import { figures } from "./figures.js";
 import { ValueView } from "./value.js";
@@ -58,7 +59,7 @@ export class Reply {
   }
 
   finish() {
-    const { finish_reason: reason, usage, valid, problem, relaxed, closed } = this.#ending;
+    const { finish_reason: reason, usage, valid, problem, relaxed, closed, overruled } = this.#ending;
     this.#value?.finish();
     this.calls.finish();
     if (!reason) this.#remark("Stopped.");
@@ -67,7 +68,7 @@ export class Reply {
     if (valid === false) this.#remark(`Not valid: ${problem}`, "problem");
     else if (reason === "stop") this.#verdict.textContent = "Fits the schema";
     if (relaxed?.length) this.#remark(`Not enforced: ${relaxed.join(", ")}`);
-    if (closed?.length) this.#remark(`Filled in, not the model's own answer: ${closed.join(", ")}`);
+    this.node.append(...caveats({ closed, overruled }));
     if (usage) this.node.append(figures(usage));
     this.node.ariaBusy = "false";
   }
