@@ -1,4 +1,4 @@
-"""The flags that say how a prompt is answered, for `run` and `batch`."""
+"""The flags that say how a prompt is answered, for `run`, `batch` and `eval`."""
 
 import inspect
 from collections.abc import Callable
@@ -55,9 +55,14 @@ class Answering:
 
 
 def answers_prompts(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer the fields of `Answering` in place of the command's parameter `answering`."""
-    flags = inspect.signature(Answering).parameters
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "answering"]
+    """Shows Typer the fields of `Answering` in place of the command's parameter `answering`.
+
+    A flag that the command declares itself is its to handle. With a schema of its own, it takes no other constraint.
+    """
+    declared = inspect.signature(command).parameters
+    left_out = {*declared, *(("regex", "grammar") if "schema" in declared else ())}
+    flags = {name: flag for name, flag in inspect.signature(Answering).parameters.items() if name not in left_out}
+    own = [parameter for name, parameter in declared.items() if name != "answering"]
 
     @wraps(command, assigned=("__name__", "__doc__"))
     def with_flags(*leading: Any, **arguments: Any) -> None:

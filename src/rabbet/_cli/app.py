@@ -6,6 +6,7 @@ import typer
 
 from rabbet._cli import batch, bench, inspect, models, run, schema, serve, terminal
 from rabbet._cli.chat.command import chat
+from rabbet._cli.eval import evaluate
 from rabbet._errors import RabbetError
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app.command()(run.run)
 app.command()(chat)
 app.command()(serve.serve)
 app.command()(batch.batch)
+app.command("eval")(evaluate)
 app.command()(bench.bench)
 app.command()(inspect.inspect)
 app.command()(schema.schema)

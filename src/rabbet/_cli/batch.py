@@ -39,7 +39,7 @@ def batch(
 
     schema, options = answering.read()
     settings = Settings(schema=schema, system=answering.system, prompt=prompt, id_field=id_field, options=options)
-    screen = _Screen()
+    screen = Screen()
     try:
         progress = run_job(
             loading.load, source.expanduser(), output.expanduser(), settings, screen, retry_failed=retry_failed
@@ -52,7 +52,7 @@ def batch(
         raise typer.Exit(_ROWS_FAILED)
 
 
-class _Screen:
+class Screen:
     """A terminal gets one line that changes. A log gets a line now and then."""
 
     def __init__(self) -> None:

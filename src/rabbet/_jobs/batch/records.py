@@ -27,6 +27,7 @@ class Record:
     place: str  # as a person would look for it
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str = ""
+    line: str = ""  # of JSON, whose numbers have all their digits
 
 
 def json_lines(path: Path) -> Iterator[Record]:
@@ -55,6 +56,12 @@ def table(path: Path, needed: Sequence[str]) -> Iterator[Record]:
                 yield Record(place, problem=f"it is not CSV, most likely for a stray quotation mark ({cells})")
             else:
                 yield _table_record(place, header, cells)
+
+
+def header(path: Path, needed: Sequence[str]) -> tuple[str, list[str]] | None:
+    """A table's separator, and the names of its columns."""
+    with _opened(path) as file:
+        return layout[:2] if (layout := _layout(file, needed)) else None
 
 
 def folder(path: Path, skipped: Collection[Path]) -> Iterator[Record]:
@@ -88,7 +95,7 @@ def _json_record(place: str, line: str) -> Record:
     except (ValueError, RecursionError):
         return Record(place, problem="its JSON is nested too deeply, or has a number that is too long")
     if isinstance(value, str | dict):
-        return Record(place, {"prompt": value} if isinstance(value, str) else value)
+        return Record(place, {"prompt": value} if isinstance(value, str) else value, line=line)
     return Record(place, problem=f"it must be a JSON object or a string, not {line.strip():.40}")
 
 

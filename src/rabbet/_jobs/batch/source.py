@@ -44,14 +44,16 @@ class Source:
             prompt = "{text}" if path.is_dir() else "{prompt}" if self._is_table else None
         self._template = None if prompt is None else PromptTemplate(prompt)
         self._id_field = id_field
+        self._needed = [*(self._template.fields if self._template else ()), *filter(None, [id_field])]  # columns
         self._skipped = skipped
 
     def records(self) -> Iterator[Record]:
         if self.path.is_dir():
             return records.folder(self.path, self._skipped)
-        if self._is_table and self._template:
-            return records.table(self.path, [*self._template.fields, *filter(None, [self._id_field])])
-        return records.json_lines(self.path)
+        return records.table(self.path, self._needed) if self._is_table else records.json_lines(self.path)
+
+    def header(self) -> tuple[str, list[str]] | None:
+        return records.header(self.path, self._needed) if self._is_table else None
 
     def row(self, record: Record) -> Row:
         row_id = None

@@ -1,0 +1,1 @@
+"""Evaluation: rows with expected values in, accuracy by field out."""
