@@ -32,7 +32,7 @@ from rabbet._events import (
     Usage,
     ValueUpdate,
 )
-from rabbet._messages import Channel, Image, Message, ToolCall
+from rabbet._messages import Channel, Image, Message, Source, ToolCall
 
 __all__ = [
     "BackendError",
@@ -50,11 +50,13 @@ __all__ = [
     "Message",
     "Model",
     "ModelError",
+    "Quote",
     "RabbetError",
     "Reply",
     "Retry",
     "Schema",
     "SchemaError",
+    "Source",
     "Stream",
     "TemplateError",
     "TextDelta",
@@ -74,6 +76,7 @@ __all__ = [
 _LAZY = {
     "Chat": "_chat.chat",
     "Model": "_chat.model",
+    "Quote": "_schemas.quotes.quote",
     "Reply": "_chat.reply",
     "Schema": "_schemas.schema",
     "Stream": "_chat.stream",
@@ -87,6 +90,7 @@ if _TYPE_CHECKING:
     from rabbet._chat.model import Model
     from rabbet._chat.reply import Reply
     from rabbet._chat.stream import Stream
+    from rabbet._schemas.quotes.quote import Quote
     from rabbet._schemas.schema import Schema
 else:
 

@@ -57,6 +57,15 @@ class Tool:
         return {"type": "function", "function": {"name": self.name, **described, "parameters": self.parameters}}
 
 
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where a string stands in the user's text: it is `messages[message].text[start:end]`."""
+
+    message: int
+    start: int
+    end: int
+
+
 @dataclass(frozen=True)
 class ToolCall:
     id: str
@@ -65,6 +74,7 @@ class ToolCall:
     _: KW_ONLY
     complete: bool = True  # False if the reply was cut inside it
     overruled: tuple[str, ...] = field(default=(), compare=False)  # paths of arguments that the model wanted otherwise
+    sources: Mapping[str, Source] = field(default_factory=dict, repr=False, compare=False)  # if its tool has a quote
     text: str = field(default="", repr=False, compare=False)  # the arguments as they streamed: JSON, as far as it got
 
 

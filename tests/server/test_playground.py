@@ -261,6 +261,36 @@ def test_overruled_fields_are_named(visit):
     expect(page.locator(".call .hint")).to_have_text("The schema overruled the model at: /age")
 
 
+def test_the_source_of_each_field_is_highlighted(visit):
+    first = {"a/b": [7, {"who": "Ada"}, ["Ada 🪚 Lyon"]], "made up": "Paris", "odd": MARKUP}
+    page = visit(scripted([json.dumps(first, ensure_ascii=False), '{"city": "Lyon", "who": "Bo"}']))
+    field(page, "System prompt").fill("Ada")
+    field(page, "Schema").fill('{"type": "object"}')
+    say(page, text := f"👩‍🔧𠮷 Ada 🪚 Lyon {MARKUP}.")
+    expect(page.locator("mark")).to_have_text(["Ada", " 🪚 Lyon", MARKUP])
+    expect(page.locator(".sourced")).to_have_text(["Ada", "Ada 🪚 Lyon", MARKUP])
+    page.locator(".sourced").nth(1).hover()
+    expect(page.locator("mark.lit")).to_have_text(["Ada", " 🪚 Lyon"])
+    page.mouse.move(0, 0)
+    field(page, "System prompt").fill("")
+    say(page, "And Bo?")
+    expect(page.locator("mark")).to_have_text(["Lyon", "Bo"])
+    page.locator(".sourced").first.focus()
+    expect(page.locator("mark.lit")).to_have_text(["Ada"])
+    expect(page.locator(".user .text")).to_have_text([text, "And Bo?"])
+
+
+def test_a_call_quotes_the_user_and_a_value_quotes_the_result(visit):
+    page = visit(scripted([call(port="Brest"), '{"name": "noon", "age": 1}']))
+    field(page, "Tools").fill(TOOLS.replace("true", '{"x-quote": true}'))
+    field(page, "Schema").fill(PERSON)
+    say(page, "Tides in Brest?")
+    expect(page.locator(".user mark")).to_have_text(["Brest"])
+    field(page, "Result").fill("High at noon")
+    request_of(page, button(page, "Continue").click)
+    expect(page.locator("mark")).to_have_text(["noon"])
+
+
 def test_a_wrong_setting_is_marked_and_the_message_is_kept(visit):
     page = visit(scripted([]))
     for label, text, problem in [
@@ -316,7 +346,8 @@ def test_the_user_plays_the_tools(visit):
     ids = [call["id"] for call in asked["tool_calls"]]
     assert [(result["tool_call_id"], result["content"]) for result in results] == [(ids[0], "noon"), (ids[1], "dusk")]
     expect(page.locator(".reply .text").last).to_have_text("High at noon.")
-    expect(cards.first.get_by_role("textbox")).to_be_disabled()
+    expect(cards.locator(".result, textarea")).to_have_text(["noon", "dusk"])
+    expect(cards.get_by_role("textbox")).to_have_count(0)
     expect(field(page, "Message")).to_have_value("Well?")
 
 

@@ -1,13 +1,14 @@
 """What a chat needs of whatever answers it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, BinaryIO, Protocol
 
 from rabbet._backends.mailbox import Mailbox
 from rabbet._messages import Channel, Message, Tool
 from rabbet._options import Options, Overflow
+from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
 
 
@@ -27,6 +28,7 @@ class Turn:
     channels: tuple[Channel, ...] = ()
     tools: tuple[Tool, ...] = ()
     overflow: Overflow = "error"
+    passages: Passages = field(default_factory=Passages, compare=False)  # the user's text, without what rabbet adds
     patient: bool = False  # one of many rows, where the rate matters and not how soon this one starts
 
     @property

@@ -7,10 +7,12 @@ from rabbet._backends.backend import Turn
 from rabbet._chat.reply import Fold
 from rabbet._chat.verdict import Verdict, judge
 from rabbet._errors import InvalidOutput
-from rabbet._events import Finish, TextDelta, ToolCallStart, Usage, ValueUpdate, Written
-from rabbet._messages import Message
+from rabbet._events import Finish, TextDelta, ToolCallEnd, ToolCallStart, Usage, ValueUpdate, Written
+from rabbet._messages import Message, Source, ToolCall
 from rabbet._schemas.confidence import confidence
 from rabbet._schemas.partial import ValueReader
+from rabbet._schemas.quotes.keyword import has_quotes
+from rabbet._schemas.quotes.passages import strings_of
 
 _CANCELLED, _SILENCE = Finish("cancelled", Usage()), Message("assistant")
 
@@ -22,6 +24,7 @@ class Attempt:
         self.finish = _CANCELLED
         self.answer = _SILENCE  # as it was written, with what the caller began
         self.confidence: dict[str, float] = {}
+        self.sources: dict[str, Source] = {}
         self._turn = turn
         self._draft = draft
         self._begun = turn.prefill.text if turn.prefill else ""
@@ -38,6 +41,8 @@ class Attempt:
 
     def take(self, event: Written) -> list[Written]:
         """The events that can be passed on."""
+        if isinstance(event, ToolCallEnd):
+            event = replace(event, call=self._with_sources(event.call))
         self._draft.add(event)
         if self._searches and isinstance(event, TextDelta):
             self._prose.append(event)
@@ -62,6 +67,7 @@ class Attempt:
             return self._release()
         (start, end), text = self.verdict.place, self.answer.text
         self._weigh(written.text, start, end)
+        self.sources = self._turn.passages.locate(strings_of(text[start:end]))
         if not self._searches:
             return []
         self._follow(self._begun[start:end])
@@ -75,6 +81,12 @@ class Attempt:
         if event is None:
             return [*map(reader.update, reader.finish())] if self.verdict.place else []
         return [*map(reader.update, reader.feed(event.text))] if isinstance(event, TextDelta) else []
+
+    def _with_sources(self, call: ToolCall) -> ToolCall:
+        """Only where they are asked for, since clients send calls on to servers that refuse unknown keys."""
+        if call.complete and any(tool.name == call.name and has_quotes(tool.parameters) for tool in self._turn.tools):
+            return replace(call, sources=self._turn.passages.locate(strings_of(call.text)))
+        return call
 
     def _follow(self, begun: str) -> None:
         self._reader = ValueReader()

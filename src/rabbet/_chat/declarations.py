@@ -7,6 +7,7 @@ from typing import Any
 from rabbet._errors import InvalidRequest, SchemaError
 from rabbet._messages import Tool
 from rabbet._options import check_flag
+from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.validator import build_validator, plain_copy
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
@@ -24,7 +25,7 @@ def read_declaration(declaration: Mapping[str, object], where: str) -> Tool:
         raise InvalidRequest(f"{where}.description must be a string", f"{where}.description")
     check_flag(f"{where}.strict", strict := given.get("strict", False))
     parameters = checked_parameters(given.get("parameters", {}), name, f"{where}.parameters")
-    if strict:
+    if strict or has_quotes(parameters):
         try:
             build_validator(parameters)
         except SchemaError as error:

@@ -19,6 +19,7 @@ from rabbet._errors import ContextOverflow, InvalidOutput, SchemaError
 from rabbet._events import Event, Finish, FinishReason, ToolResult, Usage, Written
 from rabbet._messages import ToolCall
 from rabbet._options import Options
+from rabbet._schemas.quotes.passages import Passages
 
 _INTERRUPTED = "Error: the call was interrupted while it ran, so it may or may not have taken effect."
 
@@ -149,7 +150,9 @@ class Exchange:
                 yield event
 
     def _run(self, call: ToolCall) -> Steps[ToolResult | None]:
-        work = yield from self._toolbox.admit(call)
+        messages = self.ledger.messages
+        asked = max(index for index, message in enumerate(messages) if message.role == "assistant")
+        work = yield from self._toolbox.admit(call, Passages.of(messages[:asked]))
         if isinstance(work, str):
             self.ledger.add_result(result_of(call, work))
             return ToolResult(call, work, failed=True)
@@ -177,6 +180,7 @@ class Exchange:
             relaxed=finish.relaxed,
             closed=finish.closed,
             overruled=finish.overruled,
+            sources=attempt.sources,
             confidence=attempt.confidence,
             dropped=finish.dropped,
             logprobs=tuple(self._fold.logprobs),

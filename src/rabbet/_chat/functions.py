@@ -16,6 +16,9 @@ from typing_extensions import TypedDict
 from rabbet._chat.declarations import checked_name, checked_parameters
 from rabbet._errors import InvalidRequest, SchemaError
 from rabbet._messages import Tool
+from rabbet._schemas.quotes.keyword import QuoteCheck, has_quotes
+from rabbet._schemas.quotes.passages import Passages
+from rabbet._schemas.schema import Schema
 from rabbet._schemas.sources import describe_type
 
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf", "not")
@@ -47,9 +50,13 @@ class Function:
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
         self.tool = Tool(name, checked_parameters(_plain(schema), name, where), (doc.description or "").strip())
 
-    def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+    def bind(self, arguments: dict[str, Any], passages: Passages) -> Callable[[], Any]:
         """The call, with its arguments converted. Raises Pydantic's error if they do not fit."""
-        values = self._adapter.validate_json(json.dumps(arguments))
+        values = self._adapter.validate_json(text := json.dumps(arguments))
+        if has_quotes(self.tool.parameters):
+            with QuoteCheck(passages) as quotes:
+                Schema(self.tool._enforced)._parse(text)
+            values = quotes.with_quotes(values, text)
         return partial(self._function, *[values.pop(name) for name in self._positional], **values)
 
 

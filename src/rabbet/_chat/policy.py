@@ -11,6 +11,8 @@ from rabbet._events import Retry
 from rabbet._messages import Message
 from rabbet._options import Options
 from rabbet._schemas.extract import is_json
+from rabbet._schemas.quotes.keyword import has_quotes
+from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that a retry is not the first attempt of the next seed either
@@ -29,7 +31,8 @@ class Policy:
 
     def turn(self, messages: Sequence[Message], options: Options) -> Turn:
         """The next attempt at answering these messages."""
-        turn, corrections = self._turn, self._corrections
+        passages = Passages([self._turn.raw.text]) if self._turn.raw else Passages.of(messages)
+        turn, corrections = replace(self._turn, passages=passages), self._corrections
         if self._failures and (seed := options.sampling.seed) is not None:
             seed = (seed + self._failures * _SEED_STEP) % (1 << 64)
             options = replace(options, sampling=replace(options.sampling, seed=seed))
@@ -67,6 +70,8 @@ class Policy:
         if not self._has_attempts_left:
             return False
         if not self._capabilities.exact and (is_structured(self._turn) or self._turn.tools):
+            return True
+        if any(has_quotes(tool.parameters) for tool in self._turn.tools):
             return True
         strict = (Schema(tool.parameters) for tool in self._turn.tools if tool.strict)
         schema = self._turn.schema

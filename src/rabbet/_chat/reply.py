@@ -21,7 +21,7 @@ from rabbet._events import (
     Usage,
     Written,
 )
-from rabbet._messages import REASONING, Message, ToolCall
+from rabbet._messages import REASONING, Message, Source, ToolCall
 
 T = TypeVar("T", default=Any)
 
@@ -36,6 +36,7 @@ class Reply(Generic[T]):
     relaxed: tuple[str, ...] = field(default=(), repr=False)
     closed: tuple[str, ...] = ()  # paths of the value that are not the model's own answer
     overruled: tuple[str, ...] = ()  # paths of the value where the schema refused what the model wanted to write
+    sources: Mapping[str, Source] = field(default_factory=dict, repr=False)  # by path, of strings in the user's text
     confidence: Mapping[str, float] = field(default_factory=dict, repr=False)  # by path, if logprobs were asked for
     dropped: Dropped = field(repr=False)
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)

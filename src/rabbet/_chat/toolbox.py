@@ -16,6 +16,7 @@ from rabbet._errors import InvalidRequest
 from rabbet._images import read_image
 from rabbet._messages import Image, Message, Part, Tool, ToolCall
 from rabbet._schemas.pointers import pointer
+from rabbet._schemas.quotes.passages import Passages
 
 MAX_TOOLS = 512
 _MAX_MISFITS = 5
@@ -56,10 +57,10 @@ class Toolbox:
     def runnable(self, calls: Iterable[ToolCall]) -> list[ToolCall]:
         return [call for call in calls if call.name in self.functions]
 
-    def admit(self, call: ToolCall) -> Steps[Callable[[], Any] | str]:
+    def admit(self, call: ToolCall, passages: Passages) -> Steps[Callable[[], Any] | str]:
         """The call ready to run, or what the model is told instead."""
         try:
-            work = self.functions[call.name].bind(call.arguments)
+            work = self.functions[call.name].bind(call.arguments, passages)
         except pydantic.ValidationError as error:
             misfits = (f"{pointer(each['loc']) or '/'}: {each['msg']}" for each in error.errors()[:_MAX_MISFITS])
             return f"Error: the arguments were refused: {'; '.join(misfits)}"

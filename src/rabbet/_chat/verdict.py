@@ -12,6 +12,8 @@ from rabbet._errors import InvalidOutput
 from rabbet._events import STOPPED_SHORT, Finish
 from rabbet._messages import Message
 from rabbet._schemas.extract import Place, candidates, is_json
+from rabbet._schemas.quotes.keyword import QuoteCheck, has_quotes
+from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
 
 _UNFINISHED = {
@@ -46,8 +48,8 @@ def judge(turn: Turn, answer: Message, finish: Finish) -> Verdict:
     if not turn.schema:
         return _matched(turn, answer.text)
     if turn.options.use_grammar:
-        return _read(turn.schema, answer.text, (0, len(answer.text)))
-    return _search(turn.schema, answer.text)
+        return _read(turn.schema, answer.text, (0, len(answer.text)), turn.passages)
+    return _search(turn.schema, answer.text, turn.passages)
 
 
 def is_structured(turn: Turn) -> bool:
@@ -62,11 +64,11 @@ def _matched(turn: Turn, text: str) -> Verdict:
     return Verdict(problem=f"the reply does not match the {'grammar' if regex is None else 'regex'}", failed=True)
 
 
-def _search(schema: Schema, text: str) -> Verdict:
+def _search(schema: Schema, text: str, passages: Passages) -> Verdict:
     """The first JSON that fits, or else what is wrong with the longest."""
     failures = {}
     for start, end in candidates(text):
-        verdict = _read(schema, text, (start, end))
+        verdict = _read(schema, text, (start, end), passages)
         if not verdict.failed and json.loads(text[start:end]) == schema._json != {}:
             verdict = Verdict(problem="the reply repeats the schema, and is not a value of it", failed=True)
         if not verdict.failed:
@@ -75,23 +77,24 @@ def _search(schema: Schema, text: str) -> Verdict:
     return failures[max(failures)]
 
 
-def _read(schema: Schema, text: str, place: Place) -> Verdict:
+def _read(schema: Schema, text: str, place: Place, passages: Passages) -> Verdict:
     try:
-        value = schema._parse(written := text[slice(*place)])
+        with QuoteCheck(passages) as quotes:
+            value = schema._parse(written := text[slice(*place)])
         if is_json(written):
-            return Verdict(value=value, place=place)
+            return Verdict(value=quotes.with_quotes(value, written) if schema._adapter else value, place=place)
         problem = "the reply is not JSON, which has no NaN or Infinity"
     except InvalidOutput as error:
-        problem = str(error)
+        problem = quotes.explain(str(error))
     except Exception as error:  # from a validator of the caller's
         problem = f"a validator refused the reply: {type(error).__name__}: {error!s:.300}"
     return Verdict(problem=" ".join(problem.split()), failed=True)
 
 
 def _refused_calls(turn: Turn, answer: Message) -> Iterator[tuple[str, str]]:
-    strict = {tool.name: tool.parameters for tool in turn.tools if tool.strict}
+    strict = {tool.name: tool.parameters for tool in turn.tools if tool.strict or has_quotes(tool.parameters)}
     for call in answer.tool_calls:
         if call.name in strict:
             text = json.dumps(call.arguments, ensure_ascii=False)
-            if problem := _read(Schema(strict[call.name]), text, (0, len(text))).problem:
+            if problem := _read(Schema(strict[call.name]), text, (0, len(text)), turn.passages).problem:
                 yield call.id, f"the call of {call.name} {problem.removeprefix('the reply ')}"

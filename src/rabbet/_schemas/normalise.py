@@ -12,6 +12,7 @@ from rabbet._schemas.references import Document, Place, dynamic_anchor
 
 MAX_NODES = 100_000
 MAX_CHAIN = 64  # subschemas that apply to one value, each within or referred to by the last
+QUOTE = "x-quote"  # rabbet's own: a string must be a passage of the user's text
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 ONE = frozenset({
@@ -48,7 +49,7 @@ _FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys((*_BOUNDS, *_BOUNDS.values()), ("a number", _is_number)),
     **dict.fromkeys((*_REFERENCES, "pattern"), ("a string", lambda value: isinstance(value, str))),
     "multipleOf": ("a number above 0", lambda value: _is_number(value) and value > 0),
-    "uniqueItems": ("true or false", lambda value: isinstance(value, bool)),
+    **dict.fromkeys(("uniqueItems", QUOTE), ("true or false", lambda value: isinstance(value, bool))),
     "required": ("an array of names", _is_names),
     "dependentRequired": (
         "arrays of names",
@@ -203,7 +204,7 @@ def _modern(schema: dict[str, Any], draft: int) -> Iterator[tuple[str, str, Any]
             )
 
 
-_RESPELLED = {"const", "format", "type", "items", "additionalItems", "dependencies", "required", *LISTED}
+_RESPELLED = {"const", "format", "type", "items", "additionalItems", "dependencies", "required", QUOTE, *LISTED}
 _RESPELLED |= {*_BOUNDS, *_BOUNDS.values()}
 
 
@@ -213,7 +214,7 @@ def _respelled(keyword: str, value: Any, schema: dict[str, Any]) -> list[tuple[s
             return [("enum", [value])]
         case "format", _:
             return [(keyword, value)] if isinstance(value, str) and value in FORMATS else []
-        case "items" | "prefixItems" | "allOf", []:
+        case ("items" | "prefixItems" | "allOf", []) | ("x-quote", False):
             return []
         case "anyOf" | "oneOf" | "type", []:
             return [("enum", [])]

@@ -17,8 +17,9 @@ from rabbet._errors import InvalidOutput
 from rabbet._schemas import compiler, guards
 from rabbet._schemas.closing import Closers
 from rabbet._schemas.gbnf.export import export
-from rabbet._schemas.normalise import normalise
+from rabbet._schemas.normalise import QUOTE, normalise
 from rabbet._schemas.pointers import pointer
+from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.sources import describe_type, read_file
 from rabbet._schemas.validator import cause_of, checked_schema, graph_validator, json_text, validate
 
@@ -50,7 +51,8 @@ class _Parts:
     @cached_property
     def instruction(self) -> str:
         shown = json.dumps(_without_echoes(self.json), ensure_ascii=False)
-        return f"Answer with JSON that follows this schema:\n{shown}\n\n"
+        note = f'Copy each "{QUOTE}" string word for word from the text.\n' if has_quotes(self.json) else ""
+        return f"Answer with JSON that follows this schema:\n{shown}\n{note}\n"
 
 
 _cached_parts = lru_cache(maxsize=64)(_Parts)

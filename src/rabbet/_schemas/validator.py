@@ -8,8 +8,9 @@ import jsonschema_rs
 
 from rabbet._errors import SchemaError
 from rabbet._schemas.node import Node
-from rabbet._schemas.normalise import normalise
+from rabbet._schemas.normalise import QUOTE, normalise
 from rabbet._schemas.pointers import pointer
+from rabbet._schemas.quotes.keyword import QuoteKeyword
 from rabbet._schemas.rendering import render
 from rabbet._schemas.sources import JsonSchema
 
@@ -48,7 +49,9 @@ def build_validator(schema: JsonSchema) -> jsonschema_rs.Validator:
 def graph_validator(root: Node, without: Container[str] = ()) -> jsonschema_rs.Validator:
     """Built from the graph, so that it reads a draft's quirks and a schema's slips as the grammar does."""
     try:
-        return jsonschema_rs.Draft202012Validator(render(root, without), validate_formats=True, offline=True)
+        return jsonschema_rs.Draft202012Validator(
+            render(root, without), validate_formats=True, offline=True, keywords={QUOTE: QuoteKeyword}
+        )
     except ValueError as error:
         raise SchemaError(f"the schema is malformed: {str(error).splitlines()[0]:.300}", root.path) from error
 

@@ -1,14 +1,16 @@
 """What the generating routes report beside the text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from rabbet._chat.reply import Reply
 from rabbet._chat.rounds import add_up
 from rabbet._events import Logprob, Usage
-from rabbet._messages import ToolCall
+from rabbet._messages import Source, ToolCall
 from rabbet._server.errors import Json
+
+Positions = Mapping[int, int]  # of the chat's messages in the request, where that counts otherwise
 
 
 def total(replies: Sequence[Reply], choices: int | None = None) -> Usage:
@@ -52,13 +54,14 @@ def completion_usage(replies: Sequence[Reply], choices: int | None = None) -> Js
     }
 
 
-def caveats(reply: Reply) -> Json:
+def caveats(reply: Reply, positions: Positions | None = None) -> Json:
     """What OpenAI's shapes have no place for, where there is anything to say."""
     dropped = reply.dropped and {"messages": len(reply.dropped.messages), "tokens": reply.dropped.tokens}
     said = {
         "relaxed": reply.relaxed,
         "closed": reply.closed,
         "overruled": reply.overruled,
+        "sources": _sources(reply.sources, positions),
         "confidence": reply.confidence,
         "dropped": dropped,
     }
@@ -66,8 +69,9 @@ def caveats(reply: Reply) -> Json:
     return {name: value for name, value in said.items() if value} | invalid
 
 
-def call_caveats(call: ToolCall) -> Json:
-    return {"overruled": call.overruled} if call.overruled else {}
+def call_caveats(call: ToolCall, positions: Positions | None = None) -> Json:
+    said = {"overruled": call.overruled, "sources": _sources(call.sources, positions)}
+    return {name: value for name, value in said.items() if value}
 
 
 def logprob_entries(logprobs: Sequence[Logprob]) -> list[Json]:
@@ -75,6 +79,13 @@ def logprob_entries(logprobs: Sequence[Logprob]) -> list[Json]:
         return {"token": logprob.token, "logprob": logprob.logprob, "bytes": list(logprob.bytes)}
 
     return [{**entry(each), "top_logprobs": [entry(other) for other in each.top]} for each in logprobs]
+
+
+def _sources(sources: Mapping[str, Source], positions: Positions | None) -> Json:
+    return {
+        path: {"message": positions[each.message] if positions else each.message, "start": each.start, "end": each.end}
+        for path, each in sources.items()
+    }
 
 
 def _ratio(amount: float, base: float) -> float:

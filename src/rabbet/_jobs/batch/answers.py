@@ -6,7 +6,8 @@ from typing import Any
 
 from rabbet._chat.reply import Reply
 from rabbet._errors import InvalidOutput, RabbetError
-from rabbet._jobs.batch.source import Id
+from rabbet._jobs.batch.source import Id, Row
+from rabbet._schemas.quotes.passages import Passages
 
 OPENING = b'{"id": '
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
@@ -42,7 +43,8 @@ def read_answer(line: bytes) -> Answer | None:
     return None
 
 
-def fields_of(outcome: Reply | RabbetError, *, structured: bool) -> dict[str, Any]:
+def fields_of(outcome: Reply | RabbetError, *, structured: bool, row: Row, known: int) -> dict[str, Any]:
+    """`known` counts the messages that come before the row's own."""
     if isinstance(outcome, RabbetError):
         return _failure(outcome)
     if not structured:
@@ -53,8 +55,20 @@ def fields_of(outcome: Reply | RabbetError, *, structured: bool) -> dict[str, An
         return _failure(error)
     except ValueError:
         return _failure(InvalidOutput("the reply holds a number that is too large", outcome.text))
-    said = {"closed": outcome.closed, "overruled": outcome.overruled}
+    said = {"closed": outcome.closed, "overruled": outcome.overruled, "sources": _sources(outcome, row, known)}
     return {"value": outcome.value} | {name: value for name, value in said.items() if value}
+
+
+def _sources(reply: Reply, row: Row, known: int) -> dict[str, Any]:
+    """Counted within the row: in a field of it where a template made the prompt, and else in one of its messages."""
+    sources = reply.sources
+    places: list[dict[str, Any]] = [{"message": index - known} for index in range(known + len(row.messages))]
+    if row.texts:
+        prompt = row.messages[0].text
+        strings = {path: prompt[source.start : source.end] for path, source in sources.items()}
+        sources = Passages([prompt, *row.texts.values()]).locate(strings)
+        places = [{"message": 0}, *({"field": name} for name in row.texts)]
+    return {path: places[each.message] | {"start": each.start, "end": each.end} for path, each in sources.items()}
 
 
 def _failure(error: RabbetError) -> dict[str, Any]:

@@ -120,11 +120,11 @@ def _answer(
         watcher.advanced(progress)
 
     results = chat.map(_pending_rows(source, index, deliver), schema=settings.schema, **settings.options)
-    structured = settings.structured
+    structured, known = settings.structured, len(chat.messages)
     with output.appending() as append, closing(results):
-        for entry, outcome in results:
+        for (entry, row), outcome in results:
             progress.fresh += 1
-            deliver(entry, fields_of(outcome, structured=structured))
+            deliver(entry, fields_of(outcome, structured=structured, row=row, known=known))
     if progress.done < progress.rows:
         raise InvalidRequest(f"{source.path} changed while the job ran: the same command goes on with it as it is")
 
@@ -140,4 +140,4 @@ def _pending_rows(
             continue
         row = next((source.row(record) for position, record in records if position == entry.position), None)
         if row and row.digest == entry.digest:
-            yield {"id": entry, "messages": row.messages}
+            yield {"id": (entry, row), "messages": row.messages}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Row:
     digest: str
     messages: list[Message]
     problem: str = ""
+    texts: dict[str, str] = field(default_factory=dict)  # of the fields that a template put into the prompt
 
 
 class Source:
@@ -64,7 +65,10 @@ class Source:
             messages = messages_of(self._asked(record.fields))
         except InvalidRequest as error:
             return bad_row(record.place, row_id, str(error))
-        return Row(record.place, row_id, _digest(row_id, [to_openai(message) for message in messages]), messages)
+        digest = _digest(row_id, [to_openai(message) for message in messages])
+        return Row(
+            record.place, row_id, digest, messages, texts=self._template.texts(record.fields) if self._template else {}
+        )
 
     def _id(self, record: Record) -> Id | None:
         if self._id_field == "":

@@ -20,10 +20,13 @@ class PromptTemplate:
         """In one pass, so that braces in a field's text stay text."""
         if missing := [name for name in self.fields if name not in record]:
             raise InvalidRequest(f"the row has no field {missing[0]!r:.80}: its fields are {list(record)!r:.200}")
-        texts = {name: _as_text(record[name]) for name in self.fields}
+        texts = self.texts(record)
         if texts and not any(text.strip() for text in texts.values()) and not record.get("images"):
             raise InvalidRequest(f"the row has no text in {', '.join(map(repr, self.fields)):.200}")
         return _MARK.sub(lambda mark: texts[mark[2]] if mark[2] else f"{{{mark[1]}}}", self._text)
+
+    def texts(self, record: Mapping[str, object]) -> dict[str, str]:
+        return {name: _as_text(record[name]) for name in self.fields}
 
 
 def _as_text(value: object) -> str:

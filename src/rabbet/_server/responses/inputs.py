@@ -43,14 +43,20 @@ class History:
         """With `max_images` 0, the model reads text only."""
         self.messages = [Message("system", instructions)] if instructions else []
         self.skipped: list[str] = []
+        self.positions: dict[int, int] = {}  # among the items, of each message that is not the assistant's
         self._tools = tools
         self._max_images, self._images = max_images, 0
         self._places: dict[str, str] = {}  # of the calls so far, by id
         spoken = [(item, where) for item, where in items if _kind(item) != "additional_tools"]
         self._answered = {required(item, "call_id", str, where) for item, where in spoken if _kind(item) in _OUTPUTS}
+        positions = {where: index for index, (_, where) in enumerate(items)}
         for by_assistant, group in groupby(spoken, lambda entry: _is_assistant_s(entry[0])):
-            run = list(group)
-            self.messages += self._turn(run) if by_assistant else [self._message(*entry) for entry in run]
+            if by_assistant:
+                self.messages += self._turn(list(group))
+                continue
+            for item, where in group:
+                self.positions[len(self.messages)] = positions[where]
+                self.messages.append(self._message(item, where))
         if waiting := pending_calls(self.messages):
             raise refusal(self._places[waiting[0].id], "is a call, and no output with its call_id follows")
 

@@ -7,12 +7,13 @@ from rabbet._messages import REASONING
 from rabbet._server.errors import Json
 from rabbet._server.responses.items import CustomCall, FunctionCall, Item, Reasoning, Text
 from rabbet._server.responses.tools import Callee
-from rabbet._server.usage import call_caveats
+from rabbet._server.usage import Positions, call_caveats
 
 
 class Output:
-    def __init__(self, callees: Mapping[str, Callee], *, packs_reasoning: bool) -> None:
+    def __init__(self, callees: Mapping[str, Callee], positions: Positions, *, packs_reasoning: bool) -> None:
         self._callees = callees
+        self._positions = positions
         self._packs_reasoning = packs_reasoning
         self._items: list[Item] = []
         self._open: Item | None = None
@@ -35,7 +36,7 @@ class Output:
             case ToolCallDelta(_, text):
                 return self._add(text)
             case ToolCallEnd(_, call):
-                self._items[-1].caveats = call_caveats(call)
+                self._items[-1].caveats = call_caveats(call, self._positions)
                 return self._end("completed" if call.complete else "incomplete")
             case Finish("stop") if all(isinstance(item, Reasoning) for item in self._items):
                 return self._begin(Text()) + self._end("completed")  # clients look for a message, even an empty one

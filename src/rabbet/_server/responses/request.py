@@ -37,6 +37,7 @@ class Request:
         self.tools = tools = Tools(declarations(body, items))
         max_images = MAX_IMAGES if model._backend.capabilities.images else 0
         history = History(optional(body, "instructions", str), items, tools, max_images=max_images)
+        self.positions = history.positions
         self.options = self._options()
         self.chat = open_chat(model, _overflow(body) | body, history.messages, tools.functions())
         self.skipped = [*_unheeded(body), *tools.skipped, *history.skipped]

@@ -41,7 +41,9 @@ class Response:
         self._request = request
         self._head = {"id": new_id("resp"), "object": "response", "created_at": int(time.time()), "model": name}
         self._head |= request.echo() | ({"skipped": request.skipped} if request.skipped else {})
-        self._output = Output(request.tools.offered, packs_reasoning="reasoning.encrypted_content" in request.included)
+        self._output = Output(
+            request.tools.offered, request.positions, packs_reasoning="reasoning.encrypted_content" in request.included
+        )
         self._numbers = count()
         self._stream = _Recording(request.chat.stream(**request.options)._exchange)
         self.streams = [self._stream]
@@ -93,7 +95,12 @@ class Response:
             "relaxed": self._request.tools.relaxed(reply.relaxed),
             "channels": {name: text for name, text in reply.channels.items() if name != REASONING},
         }
-        return state | caveats(reply) | {key: value for key, value in added.items() if value} | {"usage": _usage(reply)}
+        return (
+            state
+            | caveats(reply, self._request.positions)
+            | {key: value for key, value in added.items() if value}
+            | {"usage": _usage(reply)}
+        )
 
 
 def _usage(reply: Reply) -> Json:

@@ -2,9 +2,11 @@
 
 import { caveats } from "./caveats.js";
 import { element } from "./dom.js";
+import { sourced } from "./sources.js";
 import { ValueView } from "./value.js";
 
 class Card {
+  fields = [];
   #call;
   #arguments = new ValueView();
   #result = element("textarea", { rows: 2, className: "code", placeholder: "What the tool returns" });
@@ -29,6 +31,14 @@ class Card {
     this.#call.function.arguments += text;
     this.#arguments.add(text);
     this.node.append(...caveats(delta));
+    this.fields.push(...sourced(this.#arguments, delta.sources));
+  }
+
+  /** Shows the result as text, since nothing can be marked in a text area. Gives the element that holds it. */
+  settle() {
+    const shown = element("p", { className: "text result", dir: "auto" }, this.#result.value);
+    this.#result.replaceWith(shown);
+    return shown;
   }
 
   /** Whether the call is whole, and so takes a result. */
@@ -53,6 +63,10 @@ export class CallsView {
     return this.#cards.map((card) => card.call);
   }
 
+  get fields() {
+    return this.#cards.flatMap((card) => card.fields);
+  }
+
   add(delta) {
     if (!this.#cards[delta.index]) this.node.append((this.#cards[delta.index] = new Card(delta)).node);
     this.#cards[delta.index].add(delta);
@@ -71,6 +85,11 @@ export class CallsView {
       this.node.disabled = await submit(this.#cards.map((card) => card.result));
     };
     this.node.append(button);
+  }
+
+  /** The elements that hold the results, which can no longer change. */
+  settle() {
+    return this.#cards.map((card) => card.settle());
   }
 
   focus() {

@@ -8,7 +8,7 @@ export const EXAMPLES = [
     text: `{
   "type": "object",
   "properties": {
-    "name": {"type": "string"},
+    "name": {"type": "string", "x-quote": true},
     "age": {"type": "integer"},
     "job": {"type": "string"},
     "city": {"type": "string"},

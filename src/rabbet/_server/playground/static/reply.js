@@ -4,6 +4,7 @@ import { CallsView } from "./calls.js";
 import { caveats } from "./caveats.js";
 import { element } from "./dom.js";
 import { figures } from "./figures.js";
+import { sourced } from "./sources.js";
 import { ValueView } from "./value.js";
 
 export class Reply {
@@ -39,6 +40,11 @@ export class Reply {
       ...(this.#reasoning.length && { reasoning_content: this.#reasoning.data }),
       ...(calls.length && { tool_calls: calls }),
     };
+  }
+
+  /** The element and the source of each string that stands in the user's text, in the value and in the calls. */
+  get fields() {
+    return [...sourced(this.#value, this.#ending.sources), ...this.calls.fields];
   }
 
   add({ choices, usage }) {

@@ -20,10 +20,15 @@ export function checkSettings() {
   return !wrong;
 }
 
+/** What the settings put ahead of the conversation. */
+export function openingMessages() {
+  const content = byId("system").value;
+  return content.trim() ? [{ role: "system", content }] : [];
+}
+
 export function requestBody(messages) {
-  const system = byId("system").value;
   const fixed = JSON.stringify({
-    messages: system.trim() ? [{ role: "system", content: system }, ...messages] : messages,
+    messages,
     stream: true,
     stream_options: { include_usage: true },
     ...(hasSchema() && { fallback: "raw" }), // or else a reply that might be retried is held back

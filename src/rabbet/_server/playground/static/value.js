@@ -9,7 +9,9 @@ const LITERAL_PIECE = /[\w.+-]+/y;
 
 export class ValueView {
   node = element("div", { className: "value" });
+  strings = new Map(); // the element of each, by its JSON Pointer
   #open = []; // the objects and arrays that are not closed yet
+  #steps = []; // in each of those, the text node of the latest key, or the index of the latest item
   #slot = this.node; // where the next value goes; null before a key or an item
   #string = null;
   #literal = null;
@@ -54,7 +56,12 @@ export class ValueView {
     if (!this.#slot && parent?.localName === "dl") {
       this.#slot = element("dd");
       parent.append(element("div", {}, element("dt", {}, text), this.#slot));
-    } else this.#place(element("span", { className, dir: "auto" }, text));
+      this.#steps[this.#steps.length - 1] = text;
+      return text;
+    }
+    const value = element("span", { className, dir: "auto" }, text);
+    this.#place(value);
+    if (className === "string") this.strings.set(this.#steps.map(pointerStep).join(""), value);
     return text;
   }
 
@@ -62,19 +69,27 @@ export class ValueView {
     const container = element(tag);
     this.#place(container);
     this.#open.push(container);
+    this.#steps.push(-1);
   }
 
   #leave() {
     this.#open.pop();
+    this.#steps.pop();
     this.#slot = null;
   }
 
   #place(value) {
     if (this.#slot) this.#slot.append(value);
-    else if (this.#open.length) this.#open.at(-1).append(element("li", {}, value));
-    else this.node.append(value);
+    else if (this.#open.length) {
+      this.#open.at(-1).append(element("li", {}, value));
+      this.#steps[this.#steps.length - 1]++;
+    } else this.node.append(value);
     this.#slot = null;
   }
+}
+
+function pointerStep(step) {
+  return `/${step instanceof Text ? step.data.replaceAll("~", "~0").replaceAll("/", "~1") : step}`;
 }
 
 function matchAt(pattern, text, at) {

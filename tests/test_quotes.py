@@ -1,0 +1,195 @@
+"""Strings that must be passages of the user's text, and the offsets of those that are."""
+
+import json
+import pickle
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple, TypedDict
+
+import pydantic
+import pytest
+from echo import Quiet
+from fakes import recording_prompts
+from mock_server import call, mock_server, says
+from requesting import chunks, client_of, deltas, post
+from serving import serving
+
+import rabbet
+from rabbet import Quote, Source
+from rabbet._jobs.batch.job import run_job
+from rabbet._jobs.batch.settings import Settings
+from rabbet.testing import scripted
+
+TEXT = "🪚 Ada lives in Lyon. Bo lives in Lyon."
+QUOTE = {"type": "string", "x-quote": True}
+CITE = {"type": "function", "function": {"name": "cite", "parameters": {"properties": {"words": QUOTE}}}}
+
+
+class Person(pydantic.BaseModel, frozen=True):
+    name: Quote = pydantic.Field(pattern="^[A-Z]", max_length=5)
+    city: Quote | None = pydantic.Field(alias="town")
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    name: Quote
+    town: Annotated[Quote, pydantic.Field(min_length=1)]
+
+
+class Entry(TypedDict):
+    name: Quote
+    town: Quote | int
+
+
+class Pair(NamedTuple):
+    name: Quote
+    town: Quote
+
+
+def ask(replies, schema, text=TEXT, **options):
+    return scripted(replies).chat().send(text, schema=schema, **options)
+
+
+def cite(words):
+    return f"<tool_call>\n{json.dumps({'name': 'cite', 'arguments': {'words': words}})}\n</tool_call>"
+
+
+def offsets(*quotes):
+    return [(quote.message, quote.start, quote.end) for quote in quotes]
+
+
+@pytest.mark.parametrize("kind", [Person, Resident, Entry, Pair])
+def test_a_quote_carries_its_offsets_in_any_type(kind):
+    people = [[name, "Lyon"] if kind is Pair else {"name": name, "town": "Lyon"} for name in ("Ada", "Bo")]
+    reply = scripted([json.dumps(people)]).chat(system="Bo of Lyon").send(TEXT, schema=list[kind])
+    parts = {
+        Person: lambda each: (each.name, each.city),
+        Resident: lambda each: (each.name, each.town),
+        Entry: dict.values,
+        Pair: lambda each: (each.name, each.town),
+    }
+    quotes = [quote for each in pickle.loads(pickle.dumps(reply.value)) for quote in parts[kind](each)]
+    assert offsets(*quotes) == [(1, 2, 5), (1, 15, 19), (1, 21, 23), (1, 33, 37)]
+    assert [TEXT[quote.start : quote.end] for quote in quotes] == quotes == ["Ada", "Lyon", "Bo", "Lyon"]
+    assert [Source(*each) for each in offsets(*quotes)] == list(reply.sources.values())
+
+
+def test_a_model_with_quotes_keeps_its_constraints_and_dumps_as_any_other():
+    name = Person.model_json_schema()["properties"]["name"]
+    assert name == QUOTE | {"pattern": "^[A-Z]", "maxLength": 5, "title": "Name"}
+    assert ask(['{"name": "Bo", "town": null}'], Person).value.model_dump_json() == '{"name":"Bo","city":null}'
+    assert offsets(ask(['["Bo"]'], pydantic.RootModel[set[Quote]]).value.root.pop()) == [(0, 21, 23)]
+
+
+def test_any_string_that_is_in_the_text_has_a_source():
+    reply = ask(['{"a/b": ["Paris", "Bo", "", 5], "Ada": "schema"}'], {"type": "object"})
+    assert reply.sources == {"/a~1b/1": Source(0, 21, 23)}
+    assert type(ask(['"Bo"'], str).value) is type(ask(['"Bo"'], QUOTE).value) is str
+    assert ask(['"Bo'], str, max_tokens=3).sources == ask(["Bo"], None).sources == {}
+
+
+def test_an_empty_quote_says_that_there_is_nothing_to_quote():
+    reply = ask(['""'], Quote)
+    assert (reply.value, offsets(reply.value), reply.sources) == ("", [(0, 0, 0)], {})
+
+
+@pytest.mark.parametrize("schema", [Quote, Quote | None, {"oneOf": [QUOTE, {"const": "none"}]}])
+def test_without_a_grammar_a_made_up_quote_is_retried(schema):
+    prompts = recording_prompts(model := scripted(['"Paris"', '"ada lives"', '"Ada lives"']))
+    reply = model.chat().send(TEXT, schema=schema, use_grammar=False)
+    assert (reply.value, reply.sources) == ("Ada lives", {"": Source(0, 2, 11)})
+    assert "in place of 'Paris', copy word for word" in prompts[1] and "which has 'Ada lives'" in prompts[2]
+
+
+@pytest.mark.parametrize("words", ["Be brief", "Hello there", "follows this schema", "That was refused"])
+def test_only_what_the_user_wrote_can_be_quoted(words):
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello there"}]
+    model = scripted([json.dumps(words)] * 4)
+    with pytest.raises(rabbet.InvalidOutput, match="no passage"):
+        model.chat(system="Be brief", messages=history).send(TEXT, schema=Quote, use_grammar=False, max_retries=1)
+    with pytest.raises(rabbet.InvalidOutput, match="no passage"):
+        model.complete(TEXT, schema=Quote, use_grammar=False, max_retries=1)
+
+
+def test_raw_text_is_one_message():
+    assert offsets(scripted(['"Bo"']).complete(TEXT, schema=Quote, use_grammar=False).value) == [(0, 21, 23)]
+
+
+def test_a_function_gets_quotes_and_its_result_can_be_quoted():
+    def tool(words: Quote):
+        got.append(words)
+        return "Bo is 52."
+
+    got, tool.__name__ = [], "cite"
+    chat = scripted([cite("Bo") + "\n" + cite("Bo"), '"Bo is 52"']).chat(tools=[tool])
+    quote = chat.send(TEXT, schema=Quote).value
+    assert offsets(*got) == [(0, 21, 23)] * 2 and offsets(quote) == [(3, 0, 8)]
+    assert chat.messages[quote.message].text[quote.start : quote.end] == quote
+
+
+def test_another_server_s_made_up_quotes_are_retried():
+    answers = says('"Paris"'), says('"Bo"'), *(says(call(json.dumps({"words": w}), "cite")) for w in ("Paris", "Bo"))
+    with mock_server(*answers) as mock, rabbet.load(mock.url) as model:
+        assert offsets(model.chat().send(TEXT, schema=Quote).value) == [(0, 21, 23)]
+        [made] = model.chat(tools=[CITE]).send(TEXT).tool_calls
+        assert (made.arguments, made.sources) == ({"words": "Bo"}, {"/words": Source(0, 21, 23)})
+
+
+def test_through_a_rabbet_server_offsets_do_not_count_the_schema():
+    with scripted(['"Bo"']) as local, serving(local) as url, rabbet.load(url) as model:
+        assert offsets(model.chat().send(TEXT, schema=Quote).value) == [(0, 21, 23)]
+
+
+def test_the_keyword_is_true_or_false_and_needs_a_text():
+    assert rabbet.Schema(Quote).accepts('"anything"') and not rabbet.Schema(Quote).accepts("5")
+    assert ask(['"Paris"'], QUOTE | {"x-quote": False}).value == "Paris"
+    assert ask(["5"], {"x-quote": True}).value == 5
+    with pytest.raises(rabbet.SchemaError, match="/x-quote"):
+        rabbet.Schema({"x-quote": "yes"})
+
+
+SAID = [
+    {"role": "user", "content": "Hi"},
+    *[{"role": "assistant", "content": "Hm."}] * 2,
+    {"role": "user", "content": TEXT},
+]
+FORMAT = {"format": {"type": "json_schema", "name": "a", "schema": QUOTE}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "body", "message"),
+    [
+        ("chat/completions", {"messages": [SAID[0], *SAID[2:]], "json_schema": QUOTE}, 2),
+        ("completions", {"prompt": TEXT, "json_schema": QUOTE}, 0),
+        ("responses", {"input": SAID, "text": FORMAT}, 3),
+        ("responses", {"input": TEXT, "instructions": "Quote.", "text": FORMAT}, 0),
+    ],
+)
+def test_the_server_counts_messages_as_the_request_does(route, body, message, stream):
+    response = client_of(scripted(['"Bo"'])).post(f"/v1/{route}", json=body | {"stream": stream})
+    last = chunks(response)[-1] if stream else response.json()
+    sources = (last["choices"][0] if "choices" in last else last.get("response", last))["sources"]
+    assert sources == {"": {"message": message, "start": 21, "end": 23}}
+
+
+def test_the_server_gives_the_sources_of_a_call_that_quotes():
+    sources, body = {"/words": {"message": 0, "start": 21, "end": 23}}, {"messages": SAID[3:], "tools": [CITE]}
+    assert post([cite("Bo")], **body).json()["choices"][0]["message"]["tool_calls"][0]["sources"] == sources
+    assert deltas(post([cite("Bo")], **body, stream=True), "tool_calls")[-1][0]["sources"] == sources
+    body = {"input": TEXT, "instructions": "Quote.", "tools": [{"type": "function", **CITE["function"]}]}
+    assert client_of(scripted([cite("Bo")])).post("/v1/responses", json=body).json()["output"][0]["sources"] == sources
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "place"),
+    [
+        (TEXT, None, {"message": 0}),
+        ({"messages": [SAID[0], *SAID[2:]]}, None, {"message": 2}),
+        ({"title": "People", "text": TEXT}, "Is Bo in {title}? {text}", {"field": "text"}),
+    ],
+)
+def test_a_batch_counts_within_the_row(row, prompt, place, tmp_path):
+    (source := tmp_path / "in.jsonl").write_text(json.dumps(row))
+    settings = Settings(schema=rabbet.Schema(QUOTE), system="Quote.", prompt=prompt)
+    run_job(lambda: scripted(['"Bo"']), source, output := tmp_path / "out.jsonl", settings, Quiet())
+    assert json.loads(output.read_text())["sources"] == {"": place | {"start": 21, "end": 23}}
