@@ -11,7 +11,7 @@ import pytest
 
 import rabbet
 from rabbet._models.resolve import resolve
-from rabbet._runtimes.vocabulary import open_tokenizer
+from rabbet._runtimes import importing
 
 # A run in the background starts with Ctrl-C ignored, and would pass that on to the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,7 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def smollm():
     """The GGUF of the smallest real chat model."""
-    return resolve("HuggingFaceTB/SmolLM2-135M-Instruct", open_tokenizer).weights[0]
+    return resolve("HuggingFaceTB/SmolLM2-135M-Instruct", importing).weights[0]
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,8 @@ from models import tiny
 
 from rabbet._models.resolve import resolve
 from rabbet._prompt import Special
-from rabbet._runtimes.vocabulary import Tokenizer, open_tokenizer
+from rabbet._runtimes import importing
+from rabbet._runtimes.vocabulary import Tokenizer
 from rabbet._runtimes.weights import Weights
 from rabbet.testing._models import CHATML, fake_model
 from rabbet.testing._writers import script_writers
@@ -59,6 +60,6 @@ def test_a_space_that_only_opens_the_text(tmp_path, monkeypatch, text):
     monkeypatch.setenv("RABBET_HOME", str(tmp_path))
     metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
     folder = tiny.write_model(tmp_path / "model", tokenizer=tiny.sentencepiece_tokenizer(pre_tokenizer=metaspace))
-    theirs = Tokenizer(Weights(resolve(folder, open_tokenizer).weights, vocabulary_only=True))
+    theirs = Tokenizer(Weights(resolve(folder, importing).weights, vocabulary_only=True))
     ours = replace(theirs.vocabulary(), adds_bos=False)
     assert ours.tokenize(ours.parse(text)) == theirs.tokenize(text.encode(), parse_special=True)

@@ -6,11 +6,11 @@ from llama_cpp import Llama
 
 from rabbet._errors import ModelError
 from rabbet._models.resolve import resolve
-from rabbet._runtimes.vocabulary import open_tokenizer
+from rabbet._runtimes import importing
 
 
 def weights(name) -> tuple[Path, ...]:
-    return resolve(name, open_tokenizer).weights
+    return resolve(name, importing).weights
 
 
 def refusal(name) -> str:

@@ -8,7 +8,8 @@ from gguf import GGUFReader
 from models import tiny
 from models.support import files_in, open_llama, refusal, weights
 
-from rabbet._models.importer.output import append_tensors
+from rabbet._models.importer.output import write_gguf
+from rabbet._models.importer.source import Source
 from rabbet._models.importer.tensors import StoredTensor, Tensor
 
 LLAMA3_WORDS = (
@@ -48,12 +49,32 @@ def test_matrices_are_q8_0_where_their_rows_allow(folder):
     assert [types[f"blk.0.ffn_{name}.weight"] for name in ("up", "down", "norm")] == ["Q8_0", "F16", "F32"]
 
 
+def test_smollm3_has_defaults_of_its_own(folder):
+    config = json.loads((tiny.write_model(folder, **tiny.SMOLLM3) / "config.json").read_bytes())
+    del config["tie_word_embeddings"]
+    tiny.write_json(folder / "config.json", config)
+    found = metadata(folder)
+    assert (found["general.architecture"], found["smollm3.rope.freq_base"]) == ("smollm3", 2e6)
+
+
+def test_the_publishers_sampling_is_recorded(folder):
+    def recorded():
+        return {key.split(".")[-1]: value for key, value in metadata(folder).items() if "general.sampling." in key}
+
+    assert recorded() == {}
+    sampling = {"top_k": 20, "top_p": 0.75, "min_p": 0}
+    tiny.write_json(folder / "generation_config.json", sampling | {"temperature": 0.5, "repetition_penalty": 1.25})
+    assert recorded() == sampling | {"temp": 0.5, "penalty_repeat": 1.25}
+    tiny.write_json(folder / "generation_config.json", {"temperature": 1e99})
+    assert "generation_config.json" in refusal(folder)
+
+
 def test_memory_does_not_grow_with_a_tensor(tmp_path):
     shape = (4096, 2048)
     np.ones(shape, np.float32).tofile(tmp_path / "big")
     tensor = Tensor("big", shape, StoredTensor(tmp_path / "big", 0, "F32", shape).blocks())
     tracemalloc.start()
-    append_tensors(tmp_path / "out", [tensor], "big")
+    write_gguf(tmp_path / "out", "llama", lambda _: None, [tensor], Source("big", (), tmp_path.joinpath))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < (tmp_path / "out").stat().st_size / 2
@@ -147,6 +168,12 @@ def test_named_templates_and_tokens_from_the_tokenizer_config(folder):
         ({"partial_rotary_factor": 0.5}, "a part of each"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        (tiny.SMOLLM3 | {"architectures": ["SmolLM3ForTokenClassification"]}, "SmolLM3ForTokenClassification"),
+        (tiny.SMOLLM3 | {"no_rope_layers": [1, 0]}, "every fourth layer"),
+        (tiny.SMOLLM3 | {"no_rope_layer_interval": 2}, "every fourth layer"),
+        (tiny.SMOLLM3 | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
+        (tiny.SMOLLM3 | {"mlp_bias": True}, "biases"),
+        (tiny.SMOLLM3 | {"rope_scaling": tiny.LLAMA3_SCALING}, "llama3"),
         ({"vocab_size": 100}, "hold 100 tokens"),
         ({"dtype": "I8"}, "is I8"),
         ({"edit_weights": lambda w: w.update({"model.extra": w["model.norm.weight"]})}, "model.extra"),

@@ -48,6 +48,14 @@ def test_the_tolerance_would_notice_an_ignored_option(variant):
     assert np.abs(np.array(RECORDED[variant]) - RECORDED["plain"]).max() > COARSE_TOLERANCE
 
 
+def test_smollm3_is_a_llama_up_to_its_fourth_layer(tmp_path):
+    assert tiny_error(tiny.write_model(tmp_path / "two", **tiny.SMOLLM3, rope_theta=1e4), "tied") < TOLERANCE
+    four = {"num_hidden_layers": 4, "rope_theta": 1e4, "tie_word_embeddings": True}
+    llama = tiny.write_model(tmp_path / "llama", **four)
+    smollm3 = tiny.write_model(tmp_path / "smollm3", **four | tiny.SMOLLM3, no_rope_layers=[1, 1, 1, 0])
+    assert np.abs(logits(weights(llama)[0], tiny.TOKENS) - logits(weights(smollm3)[0], tiny.TOKENS)).max() > TOLERANCE
+
+
 @pytest.mark.parametrize("storage", [{"dtype": "BF16"}, {"dtype": "F16"}, {"shards": 3}], ids=str)
 def test_storage_does_not_matter(tmp_path, storage):
     assert tiny_error(tiny.write_model(tmp_path / "m", **storage), "plain") < COARSE_TOLERANCE

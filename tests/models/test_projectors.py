@@ -18,14 +18,13 @@ from rabbet._errors import BackendError, InvalidRequest, ModelError
 from rabbet._images import read_image
 from rabbet._models.resolve import remove, resolve, stored_sizes
 from rabbet._options import LoadOptions
-from rabbet._runtimes import vision
+from rabbet._runtimes import importing, vision
 from rabbet._runtimes.llama import LlamaRuntime
-from rabbet._runtimes.vocabulary import open_tokenizer
 
 
 @pytest.fixture
 def files(tmp_path):
-    return resolve(tiny_vision.write_idefics(tmp_path / "vlm"), open_tokenizer)
+    return resolve(tiny_vision.write_idefics(tmp_path / "vlm"), importing)
 
 
 @pytest.fixture
@@ -58,13 +57,13 @@ def logits_after(runtime, picture):
 def test_a_gguf_repository_comes_with_its_projector(hub, home, tmp_path):
     projector = tiny_vision.write_projector(tmp_path / "p.gguf", "gemma3").read_bytes()
     hub.repos["Org/V"] = {"v-Q4_0.gguf": b"GGUF", "mmproj-F32.gguf": b"unused", "mmproj-F16.gguf": projector}
-    files = resolve("Org/V", open_tokenizer)
+    files = resolve("Org/V", importing)
     assert files.projector.read_bytes() == projector
     assert stored_sizes() == {"Org/V:Q4_0": 4 + len(projector)}
-    assert resolve("Org/V", open_tokenizer) == files
+    assert resolve("Org/V", importing) == files
     assert hub.downloads == ["v-Q4_0.gguf", "mmproj-F16.gguf"]
     files.projector.unlink()
-    assert resolve("Org/V", open_tokenizer).projector.is_file()
+    assert resolve("Org/V", importing).projector.is_file()
     remove(str(files.projector))
     assert files_in(home) == []
 
@@ -73,7 +72,7 @@ def test_a_projector_that_cannot_see_is_dropped_and_a_cut_one_refused(hub, tmp_p
     projector = tiny_vision.write_projector(tmp_path / "p.gguf", "gemma3", sees=False).read_bytes()
     hub.repos["Org/Speech"] = {"m.gguf": b"GGUF", "mmproj.gguf": projector}
     hub.repos["Org/Cut"] = {"m.gguf": b"GGUF", "mmproj.gguf": projector[:-500]}
-    assert resolve("Org/Speech", open_tokenizer).projector is None
+    assert resolve("Org/Speech", importing).projector is None
     assert "mmproj.gguf is cut short" in refusal("Org/Cut")
 
 
@@ -82,10 +81,10 @@ def test_an_import_keeps_its_projector_and_prefers_the_processors_template(hub, 
     tiny.write_json(folder / "chat_template.json", {"chat_template": "sees"})
     hub.add_folder("Org/Vlm", folder)
     for name in (folder, "Org/Vlm"):
-        files = resolve(name, open_tokenizer)
+        files = resolve(name, importing)
         assert GGUFReader(files.weights[0]).fields["tokenizer.chat_template"].contents() == "sees"
         assert files.projector.is_file()
-        assert resolve(name, open_tokenizer) == files
+        assert resolve(name, importing) == files
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_a_split_model_comes_whole(hub):
 def test_a_safetensors_repository_leaves_only_its_gguf(hub, home):
     (path,) = weights("Org/Tiny")
     assert files_in(home) == ["Tiny-Q8_0.gguf", "entry.json"]
-    assert "Q8_0 only" in refusal("Org/Tiny:Q4_K_M")
+    assert "Q4_K_M" in refusal("Org/Tiny:IQ1_S")
     hub.requests = 0
     assert weights("Org/Tiny") == weights("Org/Tiny:q8_0") == (path,)
     assert hub.requests == 0

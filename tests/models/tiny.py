@@ -26,6 +26,7 @@ VARIANTS = {
     "llama3": {"rope_theta": 500.0, "rope_scaling": LLAMA3_SCALING},
     "rope_parameters": {"rope_parameters": {**LLAMA3_SCALING, "rope_theta": 50.0}},
 }
+SMOLLM3 = {"model_type": "smollm3", "architectures": ["SmolLM3ForCausalLM"], "tie_word_embeddings": True}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 _WORDS = ("the", " the", " quick", "Hello", " world", "user", "12345", "'s", "'T", "  ", "\n\n", '":', "(p", ";\n")
 

@@ -81,12 +81,12 @@ def _open(
     projector: str | os.PathLike[str] | None,
 ) -> Model:
     # Imported here, so that `rabbet.testing` works where the llama.cpp library does not load.
+    from rabbet._runtimes import importing
     from rabbet._runtimes.llama import LlamaRuntime
-    from rabbet._runtimes.vocabulary import open_tokenizer
 
     source = None if chat_template is None else read_template(chat_template)
     described = None if dialect is None else read_dialect(dialect)
-    files = resolve(model, open_tokenizer)
+    files = resolve(model, importing)
     runtime = LlamaRuntime(
         files.weights, options, files.projector if projector is None else Path(projector).expanduser()
     )

@@ -37,7 +37,7 @@ def bench(
     from rabbet._jobs.bench.run import count_requests, measure
     from rabbet._jobs.bench.workloads import Name
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes.vocabulary import open_tokenizer
+    from rabbet._runtimes import importing
 
     if is_url(loading.model):
         raise InvalidRequest("bench measures a model on this machine: give a server's URL with --against")
@@ -45,7 +45,7 @@ def bench(
         raise InvalidRequest(f"--only takes {', '.join(get_args(Name))}, not {min(unknown)!r:.40}")
     names = [name for name in get_args(Name) if not only or name in only]
     rivals = [read_server(text) for text in against or ()]
-    resolve(loading.model, open_tokenizer)  # here, where a download can show its progress
+    resolve(loading.model, importing)  # here, where a download can show its progress
     for name in {"SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():  # these too must end the child
         if signal.getsignal(signal.Signals[name]) is not signal.SIG_IGN:
             signal.signal(signal.Signals[name], signal.default_int_handler)

@@ -81,7 +81,7 @@ def evaluate(
 def _models(first: Loading, against: list[str]) -> "list[tuple[str, Callable[[], rabbet.Model]]]":
     """Each with a name that is fit to be shown. A mistake in a later one is found before the first is run."""
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes.vocabulary import open_tokenizer
+    from rabbet._runtimes import importing
 
     models = [first, *(_rival(first, text) for text in against)]
     if len({is_url(each.model) for each in models}) > 1:  # each kind gets the flags that it takes
@@ -91,7 +91,7 @@ def _models(first: Loading, against: list[str]) -> "list[tuple[str, Callable[[],
         if is_url(rival.model):
             rival.load().close()
         else:
-            resolve(rival.model, open_tokenizer)
+            resolve(rival.model, importing)
     return [(_shown(each), each.load) for each in models]
 
 

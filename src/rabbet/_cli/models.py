@@ -10,9 +10,9 @@ def pull(
 ) -> None:
     """Download or import a model, and print the path of its GGUF."""
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes.vocabulary import open_tokenizer
+    from rabbet._runtimes import importing
 
-    typer.echo(resolve(model, open_tokenizer).weights[0])
+    typer.echo(resolve(model, importing).weights[0])
 
 
 def list_models() -> None:

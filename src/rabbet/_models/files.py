@@ -5,14 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from rabbet._errors import ModelError
 
-# Loads a GGUF's vocabulary alone, and gives `tokenize(text)`: special tokens are parsed and no BOS is added.
-OpenTokenizer = Callable[[Path], AbstractContextManager[Callable[[str], list[int]]]]
-
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class Toolkit(Protocol):
+    """What an import needs of llama.cpp, which only a higher layer may load."""
+
+    def open_tokenizer(self, path: Path) -> AbstractContextManager[Callable[[str], list[int]]]:
+        """Loads a GGUF's vocabulary alone, and gives `tokenize(text)`: special tokens are parsed, no BOS is added."""
+
+    def quantise(self, source: Path, target: Path, file_type: int, on_tensor: Callable[[], object]) -> None: ...
 
 
 @dataclass(frozen=True)

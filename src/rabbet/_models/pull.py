@@ -5,19 +5,19 @@ from pathlib import Path, PurePosixPath
 
 from rabbet._errors import ModelError
 from rabbet._models import hub, store
-from rabbet._models.files import OpenTokenizer, require_gguf
+from rabbet._models.files import Toolkit, require_gguf
 from rabbet._models.importer import source
 from rabbet._models.names import HubName
 from rabbet._models.variants import Variant, choose_projector, choose_variant, default_variant, find_variants
 
 
-def pull(name: HubName, open_tokenizer: OpenTokenizer) -> store.Entry:
+def pull(name: HubName, toolkit: Toolkit) -> store.Entry:
     repository = hub.look_up(name.repo)
     if variants := find_variants(repository.filenames):
         return _pull_gguf(name, repository, variants)
     if source.CONFIG not in repository.filenames:
         raise ModelError(f"{name.repo} holds neither a GGUF model nor a {source.CONFIG} to import one from")
-    return _pull_safetensors(name, repository, open_tokenizer)
+    return _pull_safetensors(name, repository, toolkit)
 
 
 def _pull_gguf(name: HubName, repository: hub.Repository, variants: Sequence[Variant]) -> store.Entry:
@@ -50,23 +50,24 @@ def _sees_images(projector: Path) -> bool:
     return field is not None and bool(field.contents())
 
 
-def _pull_safetensors(name: HubName, repository: hub.Repository, open_tokenizer: OpenTokenizer) -> store.Entry:
+def _pull_safetensors(name: HubName, repository: hub.Repository, toolkit: Toolkit) -> store.Entry:
     from rabbet._models.importer.convert import import_model
 
-    if name.tag and name.tag.upper() != source.QUANT:
+    quant = (name.tag or source.DEFAULT_QUANT).upper()
+    if quant not in source.QUANTS:
         raise ModelError(
-            f"{name.repo} holds no GGUF, and rabbet imports to {source.QUANT} only: "
-            f"leave out :{name.tag}, or name a GGUF repository"
+            f"{name.repo} holds no GGUF, and rabbet cannot import to {name.tag}: "
+            f"write {name.repo}:TAG with one of {', '.join(source.QUANTS)}"
         )
-    filename = source.gguf_name(PurePosixPath(repository.name).name)
-    entry = _entry(name, repository, [source.QUANT], (filename,), is_default=True)
+    filename = source.gguf_name(PurePosixPath(repository.name).name, quant)
+    entry = _entry(name, repository, [quant], (filename,), is_default=quant == source.DEFAULT_QUANT)
 
     def build(target: Path, scratch: Path) -> str | None:
         def fetch(file: str) -> Path:
             return hub.download(repository, [file], scratch) / file
 
         files = source.Source(repository.name, repository.filenames, fetch)
-        return import_model(files, target / filename, open_tokenizer)
+        return import_model(files, target / filename, toolkit, quant)
 
     return store.add(entry, build)
 

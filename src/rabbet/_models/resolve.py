@@ -5,21 +5,21 @@ from pathlib import Path
 
 from rabbet._errors import ModelError
 from rabbet._models import store
-from rabbet._models.files import ModelFiles, OpenTokenizer, local_gguf, os_errors_reported
+from rabbet._models.files import ModelFiles, Toolkit, local_gguf, os_errors_reported
 from rabbet._models.importer import source
 from rabbet._models.names import HubName, parse_name
 
-__all__ = ["ModelFiles", "OpenTokenizer", "remove", "resolve", "stored_sizes"]
+__all__ = ["ModelFiles", "Toolkit", "remove", "resolve", "stored_sizes"]
 
 
-def resolve(name: str | os.PathLike[str], open_tokenizer: OpenTokenizer) -> ModelFiles:
+def resolve(name: str | os.PathLike[str], toolkit: Toolkit) -> ModelFiles:
     """The files of a model, downloaded and imported if need be. A stored model costs no network call."""
     with os_errors_reported(f"get {os.fspath(name)}"):
         parsed = parse_name(name)
         if isinstance(parsed, HubName):
-            return _from_hub(parsed, open_tokenizer)
+            return _from_hub(parsed, toolkit)
         if parsed.is_dir():
-            return _from_folder(parsed.resolve(), open_tokenizer)
+            return _from_folder(parsed.resolve(), toolkit)
         if not parsed.exists():
             hint = "" if Path(name).suffix == ".gguf" or len(Path(name).parts) > 1 else " (a hub model is owner/name)"
             raise ModelError(f"there is no file or folder {os.fspath(name)}{hint}")
@@ -46,7 +46,7 @@ def remove(name: str) -> str:
         return entry.name
 
 
-def _from_hub(name: HubName, open_tokenizer: OpenTokenizer) -> ModelFiles:
+def _from_hub(name: HubName, toolkit: Toolkit) -> ModelFiles:
     entry = store.find(str(name))
     if entry is not None and entry.is_whole:
         return entry.files
@@ -54,12 +54,12 @@ def _from_hub(name: HubName, open_tokenizer: OpenTokenizer) -> ModelFiles:
     from rabbet._models.pull import pull
 
     try:
-        return pull(name, open_tokenizer).files
+        return pull(name, toolkit).files
     except store.Interrupted as error:
         raise ModelError(f"{error}{_other_tags(name)}") from error
 
 
-def _from_folder(folder: Path, open_tokenizer: OpenTokenizer) -> ModelFiles:
+def _from_folder(folder: Path, toolkit: Toolkit) -> ModelFiles:
     filenames = source.list_folder(folder)
     if source.CONFIG not in filenames:
         ggufs = [name for name in filenames if name.endswith(".gguf")]
@@ -71,7 +71,7 @@ def _from_folder(folder: Path, open_tokenizer: OpenTokenizer) -> ModelFiles:
     def build(target: Path, _scratch: Path) -> str | None:
         from rabbet._models.importer.convert import import_model
 
-        return import_model(source.Source(str(folder), filenames, folder.joinpath), target / filename, open_tokenizer)
+        return import_model(source.Source(str(folder), filenames, folder.joinpath), target / filename, toolkit)
 
     stored = store.find(entry.name)
     return (stored if stored and stored == entry and stored.is_whole else store.add(entry, build)).files

@@ -2,9 +2,6 @@
 
 import ctypes
 import re
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
 
 from rabbet._errors import ModelError
 from rabbet._prompt import Piece, Special
@@ -81,13 +78,6 @@ class Tokenizer:
             return spelling
         left, right = (bool(flags & flag) for flag in (llama.LLAMA_TOKEN_ATTR_LSTRIP, llama.LLAMA_TOKEN_ATTR_RSTRIP))
         return Special(token, spelling.decode(errors="replace"), control, left, right)
-
-
-@contextmanager
-def open_tokenizer(path: Path) -> Iterator[Callable[[str], list[int]]]:
-    """llama.cpp's own tokenisation of a GGUF's vocabulary, special tokens included and no BOS added."""
-    with closing(Tokenizer(Weights([path], vocabulary_only=True))) as tokenizer:
-        yield lambda text: tokenizer.tokenize(text.encode(), parse_special=True)
 
 
 def _is_markup(spelling: bytes) -> bool:

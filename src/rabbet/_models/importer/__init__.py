@@ -1,1 +1,1 @@
-"""Llama-architecture safetensors become a Q8_0 GGUF, without torch."""
+"""Safetensors become a GGUF, without torch."""

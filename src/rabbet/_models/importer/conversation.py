@@ -1,11 +1,12 @@
-"""What frames a conversation: the chat template, and the tokens that begin and end it."""
+"""What frames a conversation: the chat template, the tokens that begin and end it, and how to sample."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Annotated, Any
 
 from gguf import GGUFWriter
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from rabbet._models.importer.settings import parse_settings
 from rabbet._models.importer.source import CONFIG, NAMED_TEMPLATES, Source
@@ -19,6 +20,15 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 _KNOWN_ENDS = frozenset(
     ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>")
 )
+_Number = Annotated[float, Field(gt=-(2**31), lt=2**31)]
+
+
+class _Sampling(BaseModel):
+    temperature: _Number | None = None
+    top_k: Annotated[int, Field(gt=-(2**31), lt=2**31)] | None = None
+    top_p: _Number | None = None
+    min_p: _Number | None = None
+    repetition_penalty: _Number | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Conversation:
     bos: int | None
     add_bos: bool
     ends: tuple[int, ...]  # The EOS token, and up to two more.
+    sampling: _Sampling
 
 
 class _Token(BaseModel):
@@ -58,7 +69,8 @@ def read_conversation(source: Source, model_config: dict[str, Any], vocabulary: 
     raw = source.optional_json(_SPECIAL_TOKENS_MAP) | source.optional_json(TOKENIZER_CONFIG)
     config = parse_settings(_TokenizerConfig, raw, source, TOKENIZER_CONFIG)
     model = parse_settings(_TokenIds, model_config, source, CONFIG)
-    generation = parse_settings(_TokenIds, source.optional_json(_GENERATION_CONFIG), source, _GENERATION_CONFIG)
+    generation_config = source.optional_json(_GENERATION_CONFIG)
+    generation = parse_settings(_TokenIds, generation_config, source, _GENERATION_CONFIG)
 
     def valid(ids: list[int | None]) -> list[int]:
         return [token for token in dict.fromkeys(ids) if token is not None and 0 <= token < len(vocabulary.tokens)]
@@ -72,6 +84,7 @@ def read_conversation(source: Source, model_config: dict[str, Any], vocabulary: 
         bos=starts[0] if starts else None,
         add_bos=bool(starts) and (prefix is not None or config.add_bos_token),
         ends=_ends_to_record(ends, source, vocabulary),
+        sampling=parse_settings(_Sampling, generation_config, source, _GENERATION_CONFIG),
     )
 
 
@@ -83,6 +96,15 @@ def add_conversation(writer: GGUFWriter, conversation: Conversation) -> None:
     keys = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, token in zip(keys, conversation.ends, strict=False):
         add(token)
+    adders: dict[str, Callable[[Any], None]] = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for name, value in conversation.sampling.model_dump(exclude_none=True).items():
+        adders[name](value)
 
 
 def _token_id(token: str | _Token | None, source: Source, vocabulary: Vocabulary) -> int | None:

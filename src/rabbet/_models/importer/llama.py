@@ -64,12 +64,10 @@ class _Rope(BaseModel):
 class Llama:
     config: _Config
     rope: _Rope
+    architecture: str = "llama"  # llama.cpp's name for it
 
 
-def read_llama(raw: dict[str, Any], source: Source) -> Llama:
-    if raw.get("model_type") != "llama":
-        found = raw.get("model_type") or "not named in its config.json"
-        raise source.unsupported(f"its architecture is {found}, and rabbet imports only llama and idefics3")
+def read_llama(raw: dict[str, Any], source: Source, model_class: str = "LlamaForCausalLM") -> Llama:
     config = parse_settings(_Config, raw, source, CONFIG)
     # Older files keep the base at the top level, and call the kind of scaling "type".
     scaling = config.rope_scaling or config.rope_parameters
@@ -80,7 +78,7 @@ def read_llama(raw: dict[str, Any], source: Source) -> Llama:
         "original_max_position_embeddings": config.max_position_embeddings,
     }
     model = Llama(config, parse_settings(_Rope, fallbacks | scaling, source, CONFIG))
-    if obstacle := _obstacle(model):
+    if obstacle := _obstacle(model, model_class):
         raise source.unsupported(obstacle)
     return model
 
@@ -133,10 +131,10 @@ def take_tensors(layout: Layout, stored: dict[str, StoredTensor], source: Source
     return {name: stored[name] for name in layout}
 
 
-def _obstacle(model: Llama) -> str | None:
+def _obstacle(model: Llama, model_class: str) -> str | None:
     config, rope = model.config, model.rope
-    if config.architectures and "llamaforcausallm" not in map(str.lower, config.architectures):
-        return f"its architecture is {config.architectures[0]}, and rabbet imports only LlamaForCausalLM"
+    if config.architectures and model_class.lower() not in map(str.lower, config.architectures):
+        return f"its architecture is {config.architectures[0]}, and rabbet imports only {model_class}"
     if "AutoModelForCausalLM" in config.auto_map:
         return "it runs modelling code of its own"
     if config.quantization_config:

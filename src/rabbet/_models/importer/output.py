@@ -1,8 +1,9 @@
-"""Write a GGUF, quantising its tensors on the way."""
+"""Write a GGUF, converting its tensors on the way."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,25 +12,30 @@ from rich.console import Console
 from rich.progress import Progress
 
 from rabbet._errors import ModelError
+from rabbet._models.importer.source import Source
 from rabbet._models.importer.tensors import Tensor
 
-_FLOAT16_MAX = 65504.0
+_FLOAT16_MAX, _FLOAT32_MAX = 65504.0, float(np.finfo(np.float32).max)
 # The largest magnitude that each type holds: Q8_0 is a byte times a float16 scale.
 _LIMITS = {
-    GGMLQuantizationType.F32: float(np.finfo(np.float32).max),
+    GGMLQuantizationType.F32: _FLOAT32_MAX,
+    GGMLQuantizationType.BF16: _FLOAT32_MAX,
     GGMLQuantizationType.F16: _FLOAT16_MAX,
     GGMLQuantizationType.Q8_0: _FLOAT16_MAX * 127,
 }
 
 
 def write_header(
-    path: Path, architecture: str, describe: Callable[[GGUFWriter], None], tensors: Sequence[Tensor] = ()
+    path: Path,
+    architecture: str,
+    describe: Callable[[GGUFWriter], None],
+    tensors: Sequence[tuple[Tensor, GGMLQuantizationType]] = (),
 ) -> None:
     """Without tensors this is a whole GGUF, from which llama.cpp can load a vocabulary."""
     with closing(GGUFWriter(path, architecture)) as writer:
         describe(writer)
-        for tensor in tensors:
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), _size(tensor), _type(tensor))
+        for tensor, kind in tensors:
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), _size(tensor, kind), kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -37,29 +43,41 @@ def write_header(
         file.write(_padding(file.tell()))
 
 
-def append_tensors(path: Path, tensors: Sequence[Tensor], model_name: str) -> None:
+def write_gguf(
+    path: Path,
+    architecture: str,
+    describe: Callable[[GGUFWriter], None],
+    tensors: Sequence[Tensor],
+    source: Source,
+    matrices: GGMLQuantizationType = GGMLQuantizationType.Q8_0,
+) -> None:
     """GGUFWriter wants each tensor whole in memory, so the data bypasses it."""
-    progress = Progress(console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False)
-    with path.open("ab") as file, progress:
-        task = progress.add_task("Importing", total=sum(map(_size, tensors)))
-        for tensor in tensors:
-            kind = _type(tensor)
+    typed = [(tensor, _type(tensor, matrices)) for tensor in tensors]
+    write_header(path, architecture, describe, typed)
+    with path.open("ab") as file, progress("Importing", sum(_size(*each) for each in typed)) as advance:
+        for tensor, kind in typed:
             for block in tensor.blocks:
                 if not np.abs(block).max() <= _LIMITS[kind]:
-                    raise ModelError(f"cannot import {model_name}: {tensor.name} holds NaN or huge values")
-                progress.advance(task, file.write(quantize(block, kind).tobytes()))
+                    raise ModelError(f"cannot import {source.name}: {tensor.name} holds NaN or huge values")
+                advance(file.write(quantize(block, kind).tobytes()))
             file.write(_padding(file.tell()))
 
 
-def _type(tensor: Tensor) -> GGMLQuantizationType:
+@contextmanager
+def progress(doing: str, total: int) -> Iterator[Callable[[int], None]]:
+    with Progress(console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False) as bar:
+        yield partial(bar.advance, bar.add_task(doing, total=total))
+
+
+def _type(tensor: Tensor, matrices: GGMLQuantizationType) -> GGMLQuantizationType:
     if tensor.exact or len(tensor.shape) == 1:
         return GGMLQuantizationType.F32
-    block_values, _ = GGML_QUANT_SIZES[GGMLQuantizationType.Q8_0]
-    return GGMLQuantizationType.F16 if tensor.shape[-1] % block_values else GGMLQuantizationType.Q8_0
+    block_values, _ = GGML_QUANT_SIZES[matrices]
+    return GGMLQuantizationType.F16 if tensor.shape[-1] % block_values else matrices
 
 
-def _size(tensor: Tensor) -> int:
-    block_values, block_bytes = GGML_QUANT_SIZES[_type(tensor)]
+def _size(tensor: Tensor, kind: GGMLQuantizationType) -> int:
+    block_values, block_bytes = GGML_QUANT_SIZES[kind]
     return math.prod(tensor.shape) // block_values * block_bytes
 
 

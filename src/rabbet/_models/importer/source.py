@@ -11,7 +11,12 @@ from rabbet._errors import ModelError
 from rabbet._models.files import read_start
 
 CONFIG = "config.json"
-QUANT = "Q8_0"
+DEFAULT_QUANT = "Q8_0"
+# Those of llama.cpp's that need no importance matrix.
+QUANTS = (
+    *("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q4_K_S", "Q4_K_M"),
+    *("Q5_0", "Q5_1", "Q5_K_S", "Q5_K_M", "Q6_K", DEFAULT_QUANT, "F16", "BF16"),
+)
 NAMED_TEMPLATES = "additional_chat_templates"
 USE_GGUF = "name a GGUF repository of this model instead, as owner/name-GGUF[:QUANT]"
 
@@ -48,8 +53,8 @@ class Source:
         return ModelError(f"cannot import {self.name}: {reason}; {USE_GGUF}")
 
 
-def gguf_name(model_name: str) -> str:
-    return f"{model_name}-{QUANT}.gguf"
+def gguf_name(model_name: str, quant: str = DEFAULT_QUANT) -> str:
+    return f"{model_name}-{quant}.gguf"
 
 
 def list_folder(folder: Path) -> tuple[str, ...]:
