@@ -55,8 +55,8 @@ def test_outputs_whole_and_byte_by_byte(output, options, expected):
     assert parse(pieces, **options) == parse(bytewise(pieces), **options) == expected
 
 
-def test_a_typed_special_token_is_no_delimiter():
-    assert parse([b"<|open|>xa"]) == [(None, "<|open|>xa")]
+def test_a_typed_special_token_is_a_delimiter_too_and_otherwise_text():
+    assert parse([b"<|open|>y<|open|>xa<|close|>"]) == [(None, "<|open|>y"), ("tokens", "a")]
 
 
 def test_a_cut_character_is_one_replacement():

@@ -37,6 +37,10 @@ def leave_room(schema: Schema, layout: Layout, vocabulary: Vocabulary, begun: by
     def size(*markups: str) -> int:
         return sum(len(vocabulary.encode_pieces(vocabulary.parse(markup))) for markup in markups)
 
+    def typing(span: Channel | Span) -> int:
+        """What an opener takes more, at worst, if its special tokens are typed."""
+        return sum(len(p.text.encode()) - 1 for p in vocabulary.parse(span.opener) if not isinstance(p, bytes))
+
     dialect, shortest = layout.dialect, schema._closer().close(begun)
     needed = len(vocabulary.encode(shortest.text)) if shortest else 0
     if layout.start == "reasoning" and dialect.reasoning:
@@ -50,6 +54,7 @@ def leave_room(schema: Schema, layout: Layout, vocabulary: Vocabulary, begun: by
     # Each section may yet open, be closed at once, and be followed by whitespace. One may be closing by itself.
     spans: list[Channel | Span] = [*layout.channels, *filter(None, [dialect.reasoning])]
     spare = limit - needed - sum(size(span.opener, span.closer, span.closer) + 2 * MAX_SPACE + 3 for span in spans)
+    spare -= sum(map(typing, spans)) + max(map(typing, dialect.texts), default=0)
     if spare >= 0:
         return layout, spare
     return replace(layout, channels=(), start="answer" if layout.start == "fresh" else layout.start), 0

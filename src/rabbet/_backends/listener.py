@@ -42,12 +42,16 @@ class ReplyListener:
 
     def dictate(self) -> list[int]:
         parser, speech = self._parser, self._speech
-        over = max(self._reasoning_tokens - speech.budget if parser.in_reasoning else -1, self._heard - speech.deadline)
-        if not parser.closer or over < 0:
+        over, late = (
+            self._reasoning_tokens - speech.budget if parser.in_reasoning else -1,
+            self._heard - speech.deadline,
+        )
+        if not parser.closer or max(over, late) < 0:
             return []
         closing = self._vocabulary.encode_pieces(self._vocabulary.parse(parser.closer))
         # A closer that the model has begun by itself, or half a character, gets a few tokens to end.
-        return closing if not parser.holding or over >= len(closing) + 3 else []
+        waits = parser.holding and over < len(parser.closer) + 3 and late < len(closing) + 3
+        return [] if waits else closing
 
     def guess(self) -> list[int]:
         return self._vocabulary.encode_pieces(self._parser.guess())

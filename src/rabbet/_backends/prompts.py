@@ -10,7 +10,7 @@ from rabbet._engine.pictures import Picture, stand_ins
 from rabbet._errors import ContextOverflow, TemplateError, Unsupported
 from rabbet._messages import Image, Message
 from rabbet._prompt import Prompt
-from rabbet._templates.template import Conversation, Template
+from rabbet._templates.template import Briefing, Conversation, Template
 from rabbet._vocabulary import Vocabulary
 
 Sight = Callable[[Image], Sequence[int | Picture]]
@@ -35,7 +35,7 @@ class Prompter:
         template: Template | None,
         context: int,
         see: Sight | None,
-        briefing: Callable[[Turn], str],
+        briefing: Callable[[Turn], Briefing],
     ) -> None:
         self.vocabulary = vocabulary
         self.template = template
@@ -97,24 +97,16 @@ class Prompter:
                 f"messages[{places[0]}] holds an image, but the model reads text only: it has no projector"
             )
         conversation = Conversation(
-            messages=_briefed(tuple(message._with_preamble() for message in turn.messages), self._briefing(turn)),
+            messages=tuple(message._with_preamble() for message in turn.messages),
             now=turn.now,
             channels=turn.channels,
             tools=tuple(tool._as_openai() for tool in turn.tools if self.template.habits.shows_tools),
             tool_choice=turn.options.tool_choice,
+            briefing=self._briefing(turn),
             thinking=None if turn.options.thinking is None else bool(turn.options.thinking),
             variables=turn.options.template_variables,
         )
         return self.template.render(conversation)
-
-
-def _briefed(messages: tuple[Message, ...], briefing: str) -> tuple[Message, ...]:
-    if not briefing:
-        return messages
-    first = messages[0]
-    if first.role in ("system", "developer") and isinstance(first.content, str):
-        return (replace(first, content=f"{first.content}\n\n{briefing}"), *messages[1:])
-    return (Message("system", briefing), *messages)
 
 
 def _characters(turn: Turn) -> int:

@@ -19,11 +19,11 @@ from rabbet._dialects.description import Dialect
 from rabbet._dialects.grammar import turn_grammar
 from rabbet._dialects.layout import Layout, start_of
 from rabbet._dialects.parser import Parser
-from rabbet._dialects.source import Finding, describe, verified
+from rabbet._dialects.source import describe, given, verified
 from rabbet._errors import InvalidRequest, RabbetError, SchemaError, Unsupported
 from rabbet._messages import Tool
 from rabbet._prompt import Piece, Special
-from rabbet._templates.template import Template
+from rabbet._templates.template import Briefing, Template
 from rabbet._vocabulary import Vocabulary
 
 _TAIL = 64  # tokens of the prompt that tell where it leaves off
@@ -46,7 +46,7 @@ class Speaker:
         self._template = template
         self._stops = template.stops if template else ()
         self._matchers = matchers = Matchers(vocabulary)
-        found = cache(lambda: Finding(dialect, "given") if dialect else describe(template, vocabulary, matchers))
+        found = cache(lambda: given(dialect, template) if dialect else describe(template, vocabulary, matchers))
         self._found = found
         self.finding = cache(lambda: verified(found(), template, matchers))
         self._grammar = lru_cache(maxsize=32)(lambda key: turn_grammar(vocabulary, key.layout))
@@ -56,12 +56,15 @@ class Speaker:
         with suppress(RabbetError):  # a turn that needs the template will report its fault
             self.finding()
 
-    def briefing(self, turn: Turn) -> str:
+    def briefing(self, turn: Turn) -> Briefing:
         """What the model must be told of the turn's tools, beyond what the template tells it."""
         habits = self._template.habits if self._template else None
-        if not turn.tools or not habits or (habits.shows_tools and habits.writes_calls):
-            return ""
-        return briefing(turn.tools, self._dialect_for(turn).calls[0], lists_tools=not habits.shows_tools)
+        uses_tools = turn.tools or any(message.role == "tool" or message.tool_calls for message in turn.messages)
+        if not uses_tools or not habits or (habits.shows_tools and habits.writes_calls):
+            return Briefing()
+        if not (calls := self._dialect_for(turn).calls):
+            return Briefing()
+        return briefing(turn.tools, turn.messages, calls[0], habits, self._found().explanation)
 
     def _dialect_for(self, turn: Turn) -> Dialect:
         if turn.raw:

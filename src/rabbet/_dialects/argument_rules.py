@@ -181,7 +181,7 @@ class ArgumentRules:
 
     def _raw_string(self, shape: Shape, end: str) -> str:
         """Text without escapes, and `end`. The parser stops at the first `end`, so the text must hold none."""
-        rules, (lead, rest) = self._rules, self._rules.split(end)
+        rules = self._rules
         low, high = self._bounds(shape, "minLength", "maxLength")
         matched, left_out = string_terminal({k: v for k, v in shape.keywords.items() if not k.endswith("Length")})
         if matched and max(low, high or 0) > _INTERSECTED_LENGTH:
@@ -189,14 +189,14 @@ class ArgumentRules:
         self.relaxed += [(*shape.path, key) for key in left_out]
         sized = f"/(?s:.{{{low},{'' if high is None else high}}})/"
         text = f"({matched}) & {sized}" if matched and (low or high is not None) else matched or sized
-        body, unpadded = f"({text}) {quoted(lead)}", quoted(lead.lstrip("\n"))
-        if rest:
-            return f"{rules.terminal(body)} {rest}"
+        body, unpadded = f"({text}) {quoted(end)}", quoted(end.lstrip("\n"))
+        clean = f"& ~({ANY} {unpadded} {ANY})" if matched or low else ""  # or else the lazy lexeme ends it there
+        ways = [f"{rules.terminal(f'(({text}) {quoted(lead)}) {clean}')} {rest}" for lead, rest in rules.splits(end)]
         if matched:
-            return rules.terminal(f"({body}) & ~({ANY} {unpadded} /(?s:.+)/)")
+            return rules.any_of([*ways, rules.terminal(f"({body}) & ~({ANY} {unpadded} /(?s:.+)/)")])
         # Models write an empty string between padding as a single newline.
-        early = f"& ~(/(?s:.{{0,{low - 1 + lead.startswith(chr(10))}}})/ {unpadded} {ANY})" if low else f"| {unpadded}"
-        return rules.lazy(rules.terminal(f"({body}) {early}"))
+        early = f"& ~(/(?s:.{{0,{low - 1 + end.startswith(chr(10))}}})/ {unpadded} {ANY})" if low else f"| {unpadded}"
+        return rules.any_of([*ways, rules.lazy(rules.terminal(f"({body}) {early}"))])
 
     def _container(self, shape: Shape) -> str:
         # Containers of anything are all alike, which ends the recursion through "any value".

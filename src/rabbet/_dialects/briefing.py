@@ -1,19 +1,66 @@
-"""Tells the model of its tools, where the template does not."""
+"""Tells the model of its tools and spells its earlier calls, where the template does not."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
-from rabbet._dialects.description import Calls
-from rabbet._dialects.markup import ID, INDEX, NAME
-from rabbet._messages import Tool
+from rabbet._dialects.description import Arguments, Calls
+from rabbet._dialects.explanation import Explanation
+from rabbet._dialects.markup import FIELD, ID, INDEX, NAME
+from rabbet._dialects.shapes import kind_of
+from rabbet._messages import Message, Tool, ToolCall
+from rabbet._templates.habits import Habits
+from rabbet._templates.template import Briefing
+
+_EXAMPLE = ToolCall("call00001", "tool_name", {"parameter": "value"})
 
 
-def briefing(tools: Sequence[Tool], calls: Calls, *, lists_tools: bool) -> str:
-    syntax = calls.arguments
-    quote = "" if syntax.bare_strings else syntax.fence or '"'
-    argument = f"{syntax.opener}parameter{syntax.assign_for('string')}{quote}value{quote}{syntax.closer}"
-    example = (calls.opener + calls.header + argument + calls.trailer + calls.closer).strip()
-    example = example.replace(NAME, "tool_name").replace(ID, "call00001").replace(INDEX, "0")
-    listed = "\n".join(json.dumps(tool._as_openai()["function"], ensure_ascii=False) for tool in tools)
-    usage = f"To call a tool, write:\n{example}\nWhen you have its result, answer in plain words."
-    return f"You can call these tools:\n{listed}\n\n{usage}" if lists_tools else usage
+def briefing(
+    tools: Sequence[Tool], messages: Sequence[Message], calls: Calls, habits: Habits, explained: Explanation | None
+) -> Briefing:
+    """`explained` is what the template itself says of these calls."""
+    has_system = any(message.role in ("system", "developer") for message in messages[:1])
+    explains = explained and (explained.beside_system or not has_system)
+    lists, instructs = tools and not habits.shows_tools, tools and not (habits.writes_calls or explains)
+    listed = "\n".join(json.dumps(tool._as_openai()["function"], ensure_ascii=False) for tool in tools if lists)
+    usage = f"To call a tool, write:\n{spell(calls, [_EXAMPLE])}\nWhen you have its result, answer in plain words."
+    return Briefing(
+        tools=f"You can call these tools:\n{listed}" if lists else "",
+        usage=usage if lists or instructs else "",
+        spell_calls=partial(spell, calls),
+        result_tag=(explained and explained.result_tag) or Briefing.result_tag,
+    )
+
+
+def spell(calls: Calls, made: Sequence[ToolCall]) -> str:
+    each = [_call(calls, call, index) for index, call in enumerate(made)]
+    blocks = each if calls.separator is None else [calls.separator.join(each)]
+    return "\n".join((calls.opener + block + calls.closer).strip() for block in blocks)
+
+
+def _call(calls: Calls, call: ToolCall, index: int) -> str:
+    fields = {NAME: call.name, ID: call.id, INDEX: str(index)}
+    header, trailer = (FIELD.sub(lambda field: fields[field[0]], markup) for markup in (calls.header, calls.trailer))
+    return header + _arguments(calls.arguments, call.arguments) + trailer
+
+
+def _arguments(syntax: Arguments, arguments: Mapping[str, object]) -> str:
+    def entry(key: str, value: object) -> str:
+        key = json.dumps(key, ensure_ascii=False)[1:-1] if syntax.is_json else key
+        text = value if isinstance(value, str) and syntax.bare_strings else _value(syntax, value)
+        return key + syntax.assign_for(kind_of(value)) + text
+
+    entries = syntax.separator.join(entry(*item) for item in arguments.items())
+    return syntax.opener + entries + syntax.closer if arguments else syntax.empty
+
+
+def _value(syntax: Arguments, value: object) -> str:
+    fenced = syntax.notation == "fenced"
+    if isinstance(value, Mapping):
+        entries = ((k if fenced else _value(syntax, k)) + syntax.colon + _value(syntax, v) for k, v in value.items())
+        return f"{{{syntax.comma.join(entries)}}}"
+    if isinstance(value, list):
+        return f"[{syntax.comma.join(_value(syntax, item) for item in value)}]"
+    if isinstance(value, str) and fenced:
+        return syntax.fence + value + syntax.fence
+    return repr(value) if syntax.notation == "python" else json.dumps(value, ensure_ascii=False)

@@ -74,7 +74,10 @@ class _Turn:
     def _prose(self) -> str:
         """Free text, in which a channel or a block of calls may open anywhere."""
         rules = self.rules
-        blocks = [(self._block(trigger, after_prose=True), self._repeats(trigger.calls)) for trigger in self._triggers]
+        openings = [(t, (rules.until_token if t.is_tag else rules.until)(t.markup)) for t in self._triggers]
+        longer = self._layout.typed_triggers if self._triggers else ()
+        openings += [(t, rules.until_typed(t.markup)) for t in longer if rules.splits(t.markup)]
+        blocks = [(self._block(trigger, opening), self._repeats(trigger.calls)) for trigger, opening in openings]
         going_on = [*self._closed_channels(), *(block for block, repeats in blocks if repeats)]
         final = [self._last_prose(self._allowed_text()), *self._open_channels()]
         final += [block for block, repeats in blocks if not repeats]
@@ -114,19 +117,23 @@ class _Turn:
         """Calls, with no text among them."""
         if not self._triggers:
             return []
-        block = self.rules.any_of(self._block(trigger) for trigger in self._triggers)
+        block = self.rules.any_of(self._block(t, self._beside_answer(t.markup)) for t in self._triggers)
         calls = self._dialect.calls[0]
         if not (self._layout.parallel and calls.several):
             return [block]
         gap = "" if self._dialect.texts else SPACE
         return [f"({block} {gap}){'+' if calls.separator is None else ''} {self._ending()}"]
 
-    def _block(self, trigger: Trigger, *, after_prose: bool = False) -> str:
+    def _block(self, trigger: Trigger, opening: str) -> str:
         rules, calls = self.rules, trigger.calls
-        opening = rules.until(trigger.markup) if after_prose else self._beside_answer(trigger.markup)
         if trigger.tool:
-            header = (calls.opener + calls.header.replace(NAME, trigger.tool.name)).removeprefix(trigger.markup)
-            first = self._call(calls, trigger.tool, header)
+            # One name may begin another.
+            headers = ((tool, calls.opener + calls.header.replace(NAME, tool.name)) for tool in self._layout.tools)
+            first = rules.any_of(
+                self._call(calls, tool, header.removeprefix(trigger.markup))
+                for tool, header in headers
+                if header.startswith(trigger.markup)
+            )
         else:
             first = f"{rules.literal(calls.opener.removeprefix(trigger.markup))} {self._any_call(calls)}"
         more = calls.separator is not None and self._repeats(calls)
@@ -173,13 +180,13 @@ class _Turn:
         return [f"{self.rules.until(c.opener, self._allowed_text())} {ANY}" for c in self._layout.channels]
 
     def _allowed_text(self) -> str:
-        """With calls ruled out, so is their markup. Special tokens are never part of text anyway."""
+        """With calls ruled out, so is their markup. Its special tokens are never part of text, but could be typed."""
         triggers = self._layout.triggers if self._layout.choice == "none" else ()
-        banned = [quoted(lead) for lead, special in (self.rules.split(t.markup) for t in triggers) if not special]
+        banned = [quoted(trigger.markup) for trigger in triggers]
         return self.rules.terminal(f"{ANY} & ~({ANY} ({' | '.join(banned)}) {ANY})") if banned else ANY
 
     def _last_prose(self, text: str = ANY) -> str:
-        marked = [self.rules.until(end, text) for end in self._dialect.ends if self.rules.split(end)[1]]
+        marked = [self.rules.until_token(end, text) for end in self._dialect.ends if self.rules.splits(end)]
         return self.rules.any_of([text, *marked])
 
     def _ending(self) -> str:

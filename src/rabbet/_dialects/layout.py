@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from rabbet._dialects.description import Calls, Dialect
-from rabbet._dialects.markup import FIELD, NAME, TAG
+from rabbet._dialects.markup import FIELD, NAME, TAG, first_atom
 from rabbet._messages import Channel, Tool
 
 Start = Literal["fresh", "reasoning", "answer", "text"]
@@ -20,6 +20,7 @@ class Trigger:
     markup: str
     calls: Calls
     tool: Tool | None = None  # set if the markup runs through the tool's name
+    is_tag: bool = False  # a tag by itself, of which prose may also speak
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,20 @@ class Layout:
     def triggers(self) -> tuple[Trigger, ...]:
         return tuple(trigger for calls in self.dialect.calls if self.tools for trigger in self._triggers(calls))
 
+    @cached_property
+    def typed_triggers(self) -> tuple[Trigger, ...]:
+        """In prose, a special token that is typed opens a block only before a line break or the start of a call."""
+        return tuple(longer for trigger in self.triggers if trigger.is_tag for longer in self._going_on(trigger))
+
+    def _going_on(self, trigger: Trigger) -> Iterator[Trigger]:
+        tag, after = trigger.markup, trigger.calls.opener.removeprefix(trigger.markup)
+        rest = after.lstrip()
+        broken = after if after.startswith("\n") else f"\n{rest}"
+        yield Trigger(f"{tag}\n", replace(trigger.calls, opener=tag + broken))
+        for space in ("", " "):
+            calls = replace(trigger.calls, opener=tag + space + rest)
+            yield from [Trigger(tag + space + first_atom(rest), calls)] if rest else self._named(calls)
+
     def _triggers(self, calls: Calls) -> Iterator[Trigger]:
         """An opener that could be ordinary text, like Llama's `{"name": "`, counts only with a declared name."""
         if self.dialect.texts:
@@ -52,7 +67,7 @@ class Layout:
         calls = replace(calls, opener=calls.opener.lstrip())
         tag = TAG.match(calls.opener)
         if tag and not any(tag[0] in end for end in self.dialect.ends):
-            yield Trigger(tag[0], calls)
+            yield Trigger(tag[0], calls, is_tag=True)
             # Models forget the outer one of two tags.
             if (inner := calls.opener[tag.end() :].lstrip()).startswith("<"):
                 yield from self._named(replace(calls, opener=inner))

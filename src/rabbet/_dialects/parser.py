@@ -11,7 +11,7 @@ from rabbet._dialects.held import HeldCalls, Judge, Trimmer
 from rabbet._dialects.layout import Layout
 from rabbet._dialects.rules import MAX_SPACE
 from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
-from rabbet._dialects.symbols import Symbols
+from rabbet._dialects.symbols import Symbols, rest_of, typed
 from rabbet._errors import InvalidOutput
 from rabbet._events import ChannelDelta, TextDelta, ToolCallDelta, Written
 from rabbet._messages import REASONING, Channel
@@ -32,7 +32,9 @@ class Parser:
     ) -> None:
         self.stopped = False
         self.stopped_short = False  # by a stop string, inside a constrained answer
-        self.closer = ""  # of the reasoning or the channel that is open
+        texts = layout.dialect.texts
+        self._lead_in = texts[0].opener if texts and not layout.triggers else ""
+        self.closer = self._lead_in  # of the reasoning or the channel that is open, or else the way into the answer
         self.cut = False  # inside a call
         self.in_reasoning = False
         self._layout = layout
@@ -46,12 +48,15 @@ class Parser:
         symbols.delimiter(repr(layout.dialect))  # declares every special token in it
         triggers = () if layout.choice == "none" else layout.triggers
         self._triggers = {symbols.delimiter(trigger.markup): trigger.calls for trigger in triggers}
+        longer = layout.typed_triggers if triggers else ()
+        self._typed_triggers = {symbols.delimiter(trigger.markup): trigger.calls for trigger in longer}
+        self._tags = {symbols.delimiter(trigger.markup) for trigger in triggers if trigger.is_tag}
         self._text = Trimmer(self._emit_text, " \t\r\n" if triggers else "")
         self._channels: dict[str, Section] = {
             symbols.delimiter(c.opener): partial(self._channel, c, Delimiters([symbols.delimiter(c.closer)]))
             for c in layout.channels
         }
-        self._stops = {spelling for text in stop for spelling in (text, symbols.delimiter(text))}
+        self._stops = set(map(symbols.delimiter, stop))
         self._ends = set(map(symbols.delimiter, layout.dialect.ends))
         self._reading = self._turn()
         self._resume()
@@ -76,10 +81,17 @@ class Parser:
         return self._resume()
 
     def guess(self) -> list[Piece]:
-        """The rest of the way to the schema's next key, if the reply has set out on it."""
-        expected = self._calls.expected and self._symbols.delimiter(self._calls.expected)
-        begun = next((n for n in range(len(expected), 0, -1) if self._scanner.recent.endswith(expected[:n])), 0)
-        return self._symbols.pieces(expected[begun:]) if expected[:begun].strip() else []
+        """The rest of the way to the schema's next key, if the reply has set out on it, or else of the markup.
+
+        The grammar forces no special token, since the model may type it. The guess is in its latest spelling.
+        """
+        scanner, expected = self._scanner, self._calls.expected and self._symbols.delimiter(self._calls.expected)
+        text, recent, due = typed(expected), typed(scanner.recent) if expected else "", scanner.due
+        begun = next((n for n in range(len(text), 0, -1) if recent.endswith(text[:n])), 0)
+        rest = rest_of(expected, begun)
+        if not rest.startswith(due) or not (due or text[:begun].strip()):
+            rest = due
+        return self._symbols.pieces(typed(rest) if scanner.types_tokens else rest)
 
     def _resume(self) -> list[Written]:
         next(self._reading, None)
@@ -126,9 +138,14 @@ class Parser:
         ends = self._ends if self._triggers else set()
         delimiters = Delimiters([closer, *ends, *(self._triggers if self._judge else ())])
         self.in_reasoning, self.closer = True, (self._layout.dialect.reasoning or Span("", "")).closer
-        while (found := (yield from scanner.until(delimiters, held.add))) in self._triggers:
-            held.open(found)
-        self.in_reasoning, self.closer = False, ""
+        while (found := (yield from scanner.until(delimiters, held.add))) not in (closer, None):
+            if found in self._triggers:
+                held.open(scanner.taken)
+            elif held or scanner.taken == found:
+                break
+            else:  # an end that is typed counts only after a call
+                held.add(scanner.taken)
+        self.in_reasoning, self.closer = False, self._lead_in
         if found == closer:
             if not self._layout.dialect.texts:
                 yield from scanner.run(_SPACE if held or self._layout.answers_in_json else _NEWLINES)
@@ -150,7 +167,8 @@ class Parser:
 
     def _body(self) -> Reading[None]:
         delimiter, texts = self._symbols.delimiter, self._layout.dialect.texts
-        sections: dict[str, Section] = {found: partial(self._block, calls) for found, calls in self._triggers.items()}
+        triggers = (self._typed_triggers if self._layout.has_prose else {}) | self._triggers
+        sections: dict[str, Section] = {found: partial(self._block, calls) for found, calls in triggers.items()}
         wrappers: dict[str, Section] = {
             delimiter(text.opener): partial(self._wrapped, delimiter(text.closer)) for text in texts
         }
@@ -159,9 +177,9 @@ class Parser:
         if texts and self._layout.start == "text":
             yield from self._wrapped(delimiter(texts[0].closer))
         if not self.stopped:
-            yield from self._sections({**self._channels, **sections, **wrappers})
+            yield from self._sections({**self._channels, **sections, **wrappers}, in_text=not texts)
 
-    def _sections(self, sections: dict[str, Section], closer: str = "") -> Reading[None]:
+    def _sections(self, sections: dict[str, Section], closer: str = "", *, in_text: bool = True) -> Reading[None]:
         """Text and what opens in it. Nothing opens inside an answer, so JSON may quote an opener."""
         scanner, marks = self._scanner, [*sections, *self._ends, *filter(None, [closer])]
         # Whatever begins with a stop string is already a stop, so there is nothing to wait for.
@@ -169,7 +187,9 @@ class Parser:
             mark for mark in [*marks, *self._stops] if not any(mark != s and mark.startswith(s) for s in self._stops)
         )
         prose = self._layout.has_prose
-        delimiters = Delimiters(candidates if prose else marks)
+        # Typed in prose, an end or a tag by itself is only being spoken of.
+        as_tokens = (self._ends | self._tags) - self._stops - {closer} if prose and in_text else ()
+        delimiters = Delimiters(candidates if prose else marks, as_tokens)
         while not self.stopped:
             if prose:
                 found = yield from scanner.until(delimiters, self._text.add)
@@ -199,6 +219,7 @@ class Parser:
         return found
 
     def _wrapped(self, closer: str, _opener: str = "") -> Reading[None]:
+        self.closer = ""
         yield from self._sections(self._channels, closer)
         self._resumes = self._has_text
 
@@ -218,6 +239,8 @@ class Parser:
         self._resumes = self._has_text
         if not self._layout.dialect.texts:
             yield from self._scanner.run(_SPACE)
+            ends = Delimiters(end for end in self._ends if not any(t.startswith(end) for t in self._triggers))
+            self.stopped = bool((yield from self._scanner.take(ends)))
 
     def _emit_text(self, symbols: str) -> None:
         if text := self._symbols.text(symbols):

@@ -1,10 +1,11 @@
 """Collects the rules of a grammar, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from rabbet._dialects.markup import FIELD, ID, INDEX
-from rabbet._prompt import Piece
+from rabbet._prompt import Piece, Special
 from rabbet._vocabulary import Vocabulary
 
 ANY = "/(?s:.*)/"
@@ -45,19 +46,41 @@ class Rules:
         return self._named("terminal", body)
 
     def literal(self, markup: str) -> str:
+        """Each special token in it may also be typed: written as its text, in ordinary tokens."""
         return " ".join(_FIELDS.get(part) or self._spell(self.vocabulary.parse(part)) for part in FIELD.split(markup))
 
     def split(self, markup: str) -> tuple[str, str]:
-        """The text that the markup begins with, and the rule for what follows from its first special token on."""
+        """The text that the markup begins with, and the rule for what follows from its first special token on.
+
+        Not for after a wildcard, which would swallow a typed token. That takes `until` or `splits`.
+        """
         pieces = self.vocabulary.parse(markup)
         lead = pieces[0] if pieces and isinstance(pieces[0], bytes) else b""
         return lead.decode(), self._spell(pieces[1:] if lead else pieces)
 
+    def splits(self, markup: str) -> list[tuple[str, str]]:
+        """For each special token, the text before it, and the rule from that token itself on.
+
+        With the whole markup as text, these are all the ways to write it.
+        """
+        pieces = self.vocabulary.parse(markup)
+        return [
+            (_typed(pieces[:index]), f"{self._token(piece)} {self._spell(pieces[index + 1 :])}")
+            for index, piece in enumerate(pieces)
+            if isinstance(piece, Special)
+        ]
+
     def until(self, markup: str, body: str = ANY) -> str:
-        """`body`, up to and including the first place where the markup stands."""
-        lead, rest = self.split(markup)
-        terminal = self.terminal(f"{body} {quoted(lead)}")
-        return f"{terminal} {rest}" if rest else self.lazy(terminal)
+        """`body`, up to and including the first place where the markup stands, however it is spelled."""
+        return self.any_of(self._ways_until(markup, body))
+
+    def until_token(self, markup: str, body: str = ANY) -> str:
+        """As `until`, but the markup's first special token is not typed."""
+        return next(self._ways_until(markup, body))
+
+    def until_typed(self, markup: str) -> str:
+        """As `until`, but the markup's first special token is typed."""
+        return self.any_of(islice(self._ways_until(markup, ANY), 1, None))
 
     def lazy(self, terminal: str) -> str:
         """Ends as soon as it can."""
@@ -69,6 +92,26 @@ class Rules:
             self.define(name if kind == "terminal" else name + kind, [body])
         return self._names[kind, body]
 
+    def _ways_until(self, markup: str, body: str) -> Iterator[str]:
+        for lead, rest in self.splits(markup):
+            yield f"{self.terminal(f'{body} {quoted(lead)}')} {rest}"
+        yield self.lazy(self.terminal(f"{body} {quoted(markup)}"))
+
     def _spell(self, pieces: Sequence[Piece]) -> str:
+        """A typed token is one lexeme with the text before it, or the lexer could run on into a longer one."""
+        parts, text = [], ""
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                text = piece.decode()
+            else:
+                parts.append(self.any_of([f"{quoted(text)} {self._token(piece)}", quoted(text + piece.text)]))
+                text = ""
+        return " ".join(filter(None, [*parts, quoted(text)]))
+
+    def _token(self, special: Special) -> str:
         """A token gets a rule, since each mention of one would be a symbol, and a grammar has room for 65,535."""
-        return " ".join(quoted(p.decode()) if isinstance(p, bytes) else self._named("", f"<[{p.id}]>") for p in pieces)
+        return self._named("", f"<[{special.id}]>")
+
+
+def _typed(pieces: Sequence[Piece]) -> str:
+    return "".join(piece.decode() if isinstance(piece, bytes) else piece.text for piece in pieces)

@@ -12,6 +12,7 @@ import pydantic
 
 from rabbet._constraints.matcher import Matchers
 from rabbet._dialects.description import Dialect
+from rabbet._dialects.explanation import Explanation, explanation
 from rabbet._dialects.inference import THINK, infer
 from rabbet._dialects.markup import NAME
 from rabbet._dialects.verify import fault_in_calls
@@ -27,8 +28,9 @@ DialectSource = str | os.PathLike[str] | Mapping[str, Any]
 @dataclass(frozen=True)
 class Finding:
     dialect: Dialect
-    origin: Literal["given", "written", "inferred", "generic"]
+    origin: Literal["given", "written", "inferred", "explained", "generic"]
     fault: str = ""  # why tools cannot be used
+    explanation: Explanation | None = None
 
 
 def describe(template: Template | None, vocabulary: Vocabulary, matchers: Matchers) -> Finding:
@@ -37,13 +39,21 @@ def describe(template: Template | None, vocabulary: Vocabulary, matchers: Matche
         thinks = template and "<think>" in vocabulary.specials
         return Finding(Dialect(reasoning=THINK if thinks else None, calls=(GENERIC_CALLS,)), "generic")
     if not template.habits.writes_calls:
-        return Finding(replace(infer(template, vocabulary)[0], calls=(GENERIC_CALLS,)), "generic")
+        told = explanation(template) if template.habits.shows_tools else None
+        dialect = replace(infer(template, vocabulary)[0], calls=(told.calls if told else GENERIC_CALLS,))
+        return Finding(dialect, "explained" if told else "generic", explanation=told)
     for written in WRITTEN:
         marks = re.findall(r"<\|\w+\|>", written.texts[0].opener)
         if all(mark in template.source for mark in marks) and not fault_in_calls(written, template, matchers):
             return Finding(written, "written")
     dialect, fault = infer(template, vocabulary)
     return Finding(dialect, "inferred", fault)
+
+
+def given(dialect: Dialect, template: Template | None) -> Finding:
+    """The template's explanation stands only if it is of the same calls."""
+    told = explanation(template) if isinstance(template, JinjaTemplate) else None
+    return Finding(dialect, "given", explanation=told if told and told.calls in dialect.calls else None)
 
 
 def verified(finding: Finding, template: Template | None, matchers: Matchers) -> Finding:

@@ -3,7 +3,7 @@
 from rabbet._dialects.description import Arguments, Calls, Dialect, Span
 
 GENERIC_CALLS = Calls(opener='<tool_call>\n{"name": "', header='$name", "arguments": ', trailer="}\n</tool_call>")
-"""For a template that writes no calls. History spells them this way for such a template."""
+"""For a template that neither writes calls nor explains them."""
 
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
 

@@ -36,7 +36,7 @@ class JinjaTemplate:
 
     def render(self, conversation: Conversation) -> Prompt:
         draft = Draft(self._shield, conversation.channels)
-        messages = [draft.message(message) for message in conversation.messages]
+        messages = draft.messages(conversation.messages, conversation.briefing)
         if is_prefill(messages):
             return draft.prompt(self._continue(conversation, messages))
         return draft.prompt(self._run(conversation, messages, generation_prompt=True))
@@ -44,7 +44,7 @@ class JinjaTemplate:
     def text(self, conversation: Conversation, *, generation_prompt: bool) -> str:
         """What the template writes, with every message closed. To read, never to tokenise: it is no longer shielded."""
         draft = Draft(self._shield, conversation.channels)
-        messages = [draft.message(message) for message in conversation.messages]
+        messages = draft.messages(conversation.messages, conversation.briefing)
         return draft.text(self._run(conversation, messages, generation_prompt=generation_prompt))
 
     def _continue(self, conversation: Conversation, messages: list[Message]) -> str:
@@ -63,7 +63,7 @@ class JinjaTemplate:
         own = self._shield.data(conversation.variables)
         learned = self._learned(own)
         habits = learned or Habits()
-        turns = arrange(messages, habits)
+        turns = arrange(messages, habits, conversation.briefing)
         tools = [self._shield.tool(tool) for tool in conversation.tools]
         settings = {**_switches(conversation, habits), **own, "add_generation_prompt": generation_prompt}
         try:

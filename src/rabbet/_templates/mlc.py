@@ -67,10 +67,10 @@ class MlcTemplate:
 
     def render(self, conversation: Conversation) -> Prompt:
         config, draft = self._config, Draft(self._shield, conversation.channels)
-        messages = [draft.message(_images_first(message)) for message in conversation.messages]
+        messages = draft.messages(map(_images_first, conversation.messages), conversation.briefing)
         opening = _EMPTY_THOUGHT if _thinking(conversation) is False else ""
         prefill = messages.pop().text if is_prefill(messages) else ""
-        turns = arrange(messages, self.habits)
+        turns = arrange(messages, self.habits, conversation.briefing)
         functions = self._functions(conversation)
         system = turns.pop(0).text if turns and turns[0].role == "system" else config.system_message
         parts = [_fill(self._system_form, system_message=system, function_string=functions)]

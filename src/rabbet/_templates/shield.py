@@ -14,6 +14,7 @@ from typing import Any
 from rabbet._errors import InvalidRequest
 from rabbet._messages import REASONING, Channel, Image, Message, Part, ToolCall
 from rabbet._prompt import Piece, Prompt
+from rabbet._templates.template import Briefing
 from rabbet._vocabulary import Vocabulary
 
 
@@ -90,7 +91,16 @@ class Draft:
         self._images: list[Image] = []
         self._markup: list[str] = []
 
-    def message(self, message: Message) -> Message:
+    def messages(self, messages: Iterable[Message], briefing: Briefing) -> list[Message]:
+        safe = [self._message(message) for message in messages]
+        told = list(filter(None, [self._shield.text(briefing.tools), briefing.usage and self._mark(briefing.usage)]))
+        if not told:
+            return safe
+        if safe and safe[0].role in ("system", "developer"):
+            return [replace(safe[0], content="\n\n".join([safe[0].text, *told])), *safe[1:]]
+        return [Message("system", "\n\n".join(told)), *safe]
+
+    def _message(self, message: Message) -> Message:
         """The message made safe, with a string for content and no channel but reasoning that is not yet in it."""
         shield = self._shield
         inline = [channel for channel in self._channels if message.channels.get(channel.name)]

@@ -1,7 +1,6 @@
 """Rearranges messages into an order and roles that a template shows, so that none of their text is lost."""
 
 import hashlib
-import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,14 +11,15 @@ from rabbet._errors import InvalidRequest
 from rabbet._messages import REASONING, Message, Role, ToolCall
 from rabbet._templates.habits import Habits
 from rabbet._templates.shield import disguise, plain
+from rabbet._templates.template import Briefing
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
-def arrange(messages: Sequence[Message], habits: Habits) -> list[Message]:
+def arrange(messages: Sequence[Message], habits: Habits, briefing: Briefing) -> list[Message]:
     """Takes messages whose content is a string."""
     turns = [replace(m, role="system") if m.role == "developer" else m for m in messages]
-    turns = _place_systems(list(_place_calls(turns, habits)), habits)
+    turns = _place_systems(list(_place_calls(turns, habits, briefing)), habits)
     if habits.needs_user:
         turns = _with_user(turns)
     return list(_alternate(turns, habits)) if habits.alternates else turns
@@ -33,7 +33,7 @@ def is_prefill(messages: Sequence[Message]) -> bool:
     return True
 
 
-def _place_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
+def _place_calls(messages: list[Message], habits: Habits, briefing: Briefing) -> Iterator[Message]:
     turns: list[tuple[Message, list[Message]]] = []  # each message, with the results that follow it
     for message in messages:
         if message.role == "tool" and turns:
@@ -45,10 +45,10 @@ def _place_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
         if message.role == "tool":
             strays.insert(0, message)
         elif pairs:
-            yield from _call_turns(message, pairs, habits)
+            yield from _call_turns(message, pairs, habits, briefing)
         else:
             yield message
-        yield from _results(strays, native=habits.shows_results and not habits.writes_calls)
+        yield from _results(strays, briefing.result_tag, native=habits.shows_results and not habits.writes_calls)
 
 
 def _pair(
@@ -64,7 +64,9 @@ def _pair(
     return pairs, [result for index, result in enumerate(results) if index not in taken]
 
 
-def _call_turns(message: Message, pairs: list[tuple[ToolCall, Message | None]], habits: Habits) -> Iterator[Message]:
+def _call_turns(
+    message: Message, pairs: list[tuple[ToolCall, Message | None]], habits: Habits, briefing: Briefing
+) -> Iterator[Message]:
     if habits.short_ids:
         pairs = [(replace(call, id=_short_id(call.id)), result) for call, result in pairs]
     if habits.writes_calls and message.text and not habits.text_beside_calls:
@@ -76,9 +78,11 @@ def _call_turns(message: Message, pairs: list[tuple[ToolCall, Message | None]], 
         if habits.writes_calls:
             yield replace(message, tool_calls=calls)
         else:
-            yield replace(message, content="\n".join(filter(None, [message.text, *map(_spell, calls)])), tool_calls=())
+            yield replace(
+                message, content="\n".join(filter(None, [message.text, briefing.spell_calls(calls)])), tool_calls=()
+            )
         results = [replace(r, tool_call_id=call.id, name=r.name or call.name) for call, r in group if r]
-        yield from _results(results, native=habits.shows_results)
+        yield from _results(results, briefing.result_tag, native=habits.shows_results)
         message = Message("assistant", name=message.name)
 
 
@@ -87,15 +91,10 @@ def _short_id(call_id: str) -> str:
     return call_id if _SHORT_ID.fullmatch(call_id) else hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
 
 
-def _spell(call: ToolCall) -> str:
-    body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
-    return f"<tool_call>\n{body}\n</tool_call>"
-
-
-def _results(results: list[Message], *, native: bool) -> list[Message]:
+def _results(results: list[Message], tag: str, *, native: bool) -> list[Message]:
     if native or not results:
         return results
-    text = "\n".join(f"<tool_response>\n{result.text}\n</tool_response>" for result in results)
+    text = "\n".join(f"<{tag}>\n{result.text}\n</{tag}>" for result in results)
     return [Message("user", disguise(text))]  # some templates would not count it as the user's, and miss one
 
 
