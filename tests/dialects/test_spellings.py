@@ -6,15 +6,17 @@ from dataclasses import replace
 import pytest
 from dialect_table import TOOLS, paths, rendered_reply
 from dialects.test_reasoning import NUMBER, REPLIES
+from dialects.test_round_trip import BOOK, FAMILIES, SEAT
 from fakes import runtime_of
 from llama_source import template
 
+from rabbet import Schema
 from rabbet._dialects.markup import TAG
 from rabbet._dialects.parser import Parser
 from rabbet._messages import ToolCall
 from rabbet._prompt import Special
 from rabbet.testing._models import byte_vocabulary, fake_model
-from rabbet.testing._writers import Script
+from rabbet.testing._writers import Script, noise_writers
 
 QWEN, GLM, GEMMA = "Qwen-Qwen3-0.6B", "GLM-4.7-Flash", "google-gemma-4-31B-it"
 NOTE = ToolCall("call00001", "file_note", {"code": "a<b", "count": 3})
@@ -160,3 +162,11 @@ def test_markup_that_is_not_forced_is_drafted(types, monkeypatch):
     drafted = passes()
     monkeypatch.setattr(Parser, "guess", lambda _: [])
     assert drafted <= passes() - 3
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, GLM, "Kimi-K3"])
+def test_noise_that_mixes_the_spellings_makes_valid_calls(name):
+    model = fake_model(noise_writers(0), template(name), context=8192, vocabulary=Speller(name).words)
+    for _ in range(6):
+        [call] = model.chat(tools=BOOK).send("Go.", tool_choice="book", thinking=3, max_tokens=1500).tool_calls
+        assert call.complete and Schema(SEAT)._validator.is_valid(call.arguments), call.text

@@ -1,23 +1,29 @@
 """Jinja chat templates."""
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from rabbet._errors import InvalidRequest, TemplateError
 from rabbet._messages import Message
 from rabbet._prompt import Prompt
 from rabbet._templates.habits import Habits
+from rabbet._templates.omissions import omitted
 from rabbet._templates.probe import learn
 from rabbet._templates.sandbox import Sandbox
-from rabbet._templates.shapes import completed, inputs
+from rabbet._templates.shapes import Json, completed, inputs
 from rabbet._templates.shield import END_MARK, IMAGE_MARK, Draft, Shield
 from rabbet._templates.template import Conversation
 from rabbet._templates.turns import arrange, is_prefill
 from rabbet._vocabulary import Vocabulary
 
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
+_NOTE = "The parameters also follow this schema:"
+_NOTED_TOOLS = 4096
 
 
 class JinjaTemplate:
@@ -29,6 +35,7 @@ class JinjaTemplate:
         self._sandbox = Sandbox(source, vocabulary)
         self._shield = Shield(vocabulary)
         self._habits: Habits | None = None
+        self._notes: dict[bytes, str] = {}  # by a digest of the tool
 
     @property
     def habits(self) -> Habits:
@@ -64,26 +71,55 @@ class JinjaTemplate:
         learned = self._learned(own)
         habits = learned or Habits()
         turns = arrange(messages, habits, conversation.briefing)
-        tools = [self._shield.tool(tool) for tool in conversation.tools]
+        tools = [self._whole(self._shield.tool(tool), own) for tool in conversation.tools]
         settings = {**_switches(conversation, habits), **own, "add_generation_prompt": generation_prompt}
-        try:
-            rendered = self._sandbox.run(inputs(turns, tools, habits) | settings, conversation.now)
-        except TemplateError:
-            # Which schemas a template chokes on cannot be probed in advance, and the others should stay as given.
-            if not tools:
-                raise
-            rendered = self._sandbox.run(inputs(turns, [*map(completed, tools)], habits) | settings, conversation.now)
+        rendered = self._write(turns, tools, settings, conversation.now)
         if not learned:
             raise TemplateError("the chat template does not show the user's messages")
         if habits.image_placeholder:
             return re.sub(f"{re.escape(habits.image_placeholder)}(?={IMAGE_MARK.pattern})", "", rendered)
         return rendered
 
+    def _write(self, turns: Sequence[Message], tools: list[Json], settings: Json, now: datetime) -> str:
+        habits = self._habits or Habits()
+        try:
+            return self._sandbox.run(inputs(turns, tools, habits) | settings, now)
+        except TemplateError:
+            # Which schemas a template chokes on cannot be probed in advance, and the others should stay as given.
+            if not tools:
+                raise
+            return self._sandbox.run(inputs(turns, [*map(completed, tools)], habits) | settings, now)
+
+    def _whole(self, tool: Json, variables: Json) -> Json:
+        """The tool, with what the template leaves out of its schema added to its description."""
+        key = hashlib.sha256(ascii((tool, variables)).encode()).digest()
+        if (note := self._notes.get(key)) is None:
+            if len(self._notes) > _NOTED_TOOLS:
+                self._notes.clear()
+            note = self._notes[key] = self._note(tool, variables)
+        description = f"{tool['function'].get('description') or ''} {note}".lstrip()
+        return _with_function(tool, description=description) if note else tool
+
+    def _note(self, tool: Json, variables: Json) -> str:
+        def render(schema: Json) -> str:
+            tools, settings = [_with_function(tool, parameters=schema)], {**variables, "add_generation_prompt": True}
+            try:
+                return self._write([Message("user", "?")], tools, settings, datetime(2025, 1, 1))
+            except TemplateError:
+                return ""
+
+        rest = self.habits.shows_tools and omitted(tool["function"].get("parameters") or {}, render)
+        return self._shield.text(f"{_NOTE} {json.dumps(rest, ensure_ascii=False)}") if rest else ""
+
     def _learned(self, variables: Mapping[str, Any]) -> Habits | None:
         """The caller's variables count only for a template that cannot render without them."""
         if self._habits is None:
             self._habits = learn(self._sandbox, {}) or (learn(self._sandbox, variables) if variables else None)
         return self._habits
+
+
+def _with_function(tool: Json, **fields: Any) -> Json:
+    return {**tool, "function": {**tool["function"], **fields}}
 
 
 def _switches(conversation: Conversation, habits: Habits) -> dict[str, Any]:
