@@ -46,7 +46,7 @@ def main(
     with rabbet.load(name, context=2048) as model:
         chat = model.chat(system="You help in a fruit shop.", tools=[count_fruit, order_fruit], approve=approve)
         # A larger model needs only `chat.send(question)`. One this small must be told when to call and when to answer.
-        options = {"temperature": 0, "max_tokens": 100}
+        options = {"max_tokens": 100}
         chat.send(question, tool_choice="required", parallel_tool_calls=False, max_tool_rounds=0, **options)
         stream = chat.stream(tool_choice="none", schema=Answer, include_schema_in_prompt=False, **options)
         for event in stream:  # runs the waiting call first

@@ -33,7 +33,6 @@ fun streamContact(baseUrl: String, prompt: String, onText: (String) -> Unit): Co
             "type" to "json_schema",
             "json_schema" to mapOf("name" to "contact", "schema" to schema),
         ),
-        "temperature" to 0,
         "stream" to true,
         "fallback" to "retry",
         "max_retries" to 2,

@@ -29,7 +29,6 @@ let body = """
         "required": ["name", "age", "city"],
         "additionalProperties": false
       }}},
-      "temperature": 0,
       "stream": true,
       "fallback": "retry",
       "max_retries": 2

@@ -23,7 +23,6 @@ const stream = new OpenAI({ baseURL, apiKey: "none" }).chat.completions.stream({
   model: "any",
   messages: [{ role: "user", content: "Ada Moreau, 36, has just moved to Lyon." }],
   response_format: zodResponseFormat(Contact, "contact"),
-  temperature: 0,
   ...options,
 });
 stream.on("content.delta", ({ delta }) => process.stdout.write(delta));

@@ -170,7 +170,7 @@ def test_the_value_of_a_regex_or_a_grammar_is_the_text(constraint):
 def test_each_attempt_has_a_seed_of_its_own():
     model, seeds = scripted([ODD, ODD, EVEN]), []
     start = model._backend.start
-    model._backend.start = lambda turn, mailbox: (seeds.append(turn.options.sampling.seed), start(turn, mailbox))
+    model._backend.start = lambda turn, mailbox: (seeds.append(turn.options.sampling["seed"]), start(turn, mailbox))
     model.chat().send("?", schema=Even, seed=(1 << 64) - 1)
     assert len(set(seeds)) == 3 and seeds[0] == (1 << 64) - 1
 

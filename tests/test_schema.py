@@ -204,7 +204,7 @@ class Owl(pydantic.BaseModel):
 def test_whatever_a_type_s_grammar_allows_the_type_takes(kind):
     model = noise()
     for seed in range(8):
-        assert model.chat().send("?", schema=kind, max_retries=0, seed=seed).valid
+        assert model.chat().send("?", schema=kind, max_retries=0, seed=seed, temperature=0.8).valid
 
 
 @pytest.mark.parametrize(

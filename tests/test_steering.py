@@ -86,7 +86,7 @@ def test_whitespace_cannot_run_away():
 @pytest.mark.parametrize(("kind", "start"), [("number", "1."), ("integer", "1"), ("number", "1e-")])
 def test_digits_cannot_run_away(kind, start):
     schema = {"type": "object", "properties": {"x": {"type": kind}}, "required": ["x"], "additionalProperties": False}
-    reply = obsessed("0", '{"x": ' + start).chat().send("?", schema=schema, seed=0, **ONCE)
+    reply = obsessed("0", '{"x": ' + start).chat().send("?", schema=schema, seed=0, temperature=0.8, **ONCE)
     assert math.isfinite(reply.value["x"]) and len(reply.text) < 100
 
 
@@ -143,7 +143,9 @@ def test_closing_on_real_tokens_with_little_to_spare(model):
     shortest = len(model._backend._vocabulary.encode(b'{"title": "", "tags": [], "year": 1990}'))
     ask = "Give a very long title and thirty tags for a book on owls."
     for seed in range(2):
-        reply = model.chat().send(ask, schema=RECORD, max_tokens=shortest + 32, close_on_length=True, seed=seed, **ONCE)
+        reply = model.chat().send(
+            ask, schema=RECORD, max_tokens=shortest + 32, close_on_length=True, seed=seed, temperature=0.8, **ONCE
+        )
         assert reply.valid and reply.usage.completion_tokens <= shortest + 32
 
 

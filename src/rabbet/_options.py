@@ -46,6 +46,7 @@ class SamplingArguments(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    greedy_answer: bool | None
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
@@ -84,6 +85,8 @@ class SendArguments(AnswerArguments, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
+    """The defaults hold where neither the caller nor the model has a setting."""
+
     temperature: float = 0.8
     top_k: int = 0
     top_p: float = 1.0
@@ -112,7 +115,8 @@ class Sampling:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` that the caller has set
+    greedy_answer: bool | None = None
     max_tokens: int | None = None
     logprobs: int | None = None  # how many alternatives each token gets; None for no logprobs at all
     stop: tuple[str, ...] = ()
@@ -133,6 +137,9 @@ class Options:
     keep_partial: bool = False
 
     def __post_init__(self) -> None:
+        Sampling(**self.sampling)
+        if self.greedy_answer is not None:
+            check_flag("greedy_answer", self.greedy_answer)
         check_count("max_tokens", self.max_tokens, 1)
         check_count("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
         for name, source in (("grammar", self.grammar), ("regex", self.regex)):
@@ -167,9 +174,7 @@ class Options:
         if unknown := arguments.keys() - known.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         given = {name: value for name, value in arguments.items() if value is not None}
-        sampling = Sampling(
-            **{option.name: given.pop(option.name) for option in fields(Sampling) if option.name in given}
-        )
+        sampling = {option.name: given.pop(option.name) for option in fields(Sampling) if option.name in given}
         if isinstance(given.get("logprobs"), bool):
             given["logprobs"] = 0 if given["logprobs"] else None
         given["tool_choice"] = _tool_choice(given.get("tool_choice", "auto"))

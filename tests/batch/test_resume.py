@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from echo import SCHEMA, answer
+from echo import SCHEMA, Echo, answer
 
 import rabbet
 from rabbet import InvalidRequest, Schema
@@ -210,10 +210,26 @@ def test_a_job_of_the_first_format_goes_on(job):
     assert job.asked == ["not yet"] and job.progress.failed == 1
     assert [row_id for row_id, _ in results] == ["a", 2, "line 3", "picture", "empty", "last"]
     saved = job.output.with_name("out.jsonl.job") / "settings.json"
-    for text, cause in [(json.dumps({"rabbet_batch": 2}), "newer rabbet"), ("{", "damaged")]:
+    for text, cause in [(json.dumps({"rabbet_batch": 3}), "newer rabbet"), ("{", "damaged")]:
         saved.write_text(text)
         with pytest.raises(InvalidRequest, match=cause):
             job.run(**settings)
+
+
+@pytest.mark.parametrize("temperature", [None, 0.8])
+def test_a_job_of_the_first_format_keeps_that_formats_default_temperature(job, monkeypatch, temperature):
+    shutil.copytree(FORMATS / "batch-1", job.source.parent, dirs_exist_ok=True)
+    saved = job.output.with_name("out.jsonl.job") / "settings.json"
+    record = json.loads(saved.read_text())
+    del record["settings"]["temperature"]
+    saved.write_text(json.dumps(record))
+    asked, start = [], Echo.start
+    monkeypatch.setattr(Echo, "start", lambda *given: (asked.append(given[1].options.sampling), start(*given)))
+    settings = {"schema": Schema(SCHEMA), "system": "Repeat."}
+    with pytest.raises(InvalidRequest, match="different temperature"):
+        job.run(**settings, options={"temperature": 0})
+    job.run(**settings, options={"temperature": temperature})
+    assert asked == [{"temperature": 0.8}]
 
 
 def test_progress_tells_the_rate_of_this_run_and_the_time_left(monkeypatch):

@@ -130,5 +130,7 @@ def test_even_noise_makes_valid_calls(name):
 def test_real_weights_make_valid_calls_in_each_family(smollm, name):
     with rabbet.load(smollm, context=2048, chat_template=name and template(name)) as model:
         for seed in range(2):
-            reply = model.chat(tools=BOOK).send("Row 7.", tool_choice="book", thinking=False, max_tokens=150, seed=seed)
+            reply = model.chat(tools=BOOK).send(
+                "Row 7.", tool_choice="book", thinking=False, max_tokens=150, seed=seed, temperature=0.8
+            )
             assert rabbet.Schema(SEAT)._validator.is_valid(reply.tool_calls[0].arguments) and not reply.text

@@ -20,20 +20,44 @@ GBNF = 'root ::= "a"'
 
 
 @pytest.mark.parametrize(
-    ("owner", "kind", "sampling"),
-    [
-        ("vllm", "vllm", PRESETS),
-        ("sglang", "sglang", PRESETS | {"top_k": -1}),
-        ("library", "ollama", {"temperature": 0.8, "top_p": 1}),
-        ("someone", "other", {"temperature": 0.8}),
-    ],
+    ("owner", "kind"), [("vllm", "vllm"), ("sglang", "sglang"), ("library", "ollama"), ("someone", "other")]
 )
-def test_a_plain_request(connect, owner, kind, sampling):
+def test_a_plain_request(connect, owner, kind):
     mock, model = connect(says("a"), owner=owner, card={"max_model_len": 4096})
     model.chat().send("Hello")
     assert (model.capabilities["server"], model.capabilities["context"]) == (kind, 4096)
     stream = {"stream": True, "stream_options": {"include_usage": True}}
-    assert mock.bodies == [{"model": "m", "messages": BEGUN[:1], **stream, **sampling}]
+    assert mock.bodies == [{"model": "m", "messages": BEGUN[:1], **stream}]
+
+
+@pytest.mark.parametrize(
+    ("owner", "options", "sent"),
+    [
+        ("vllm", PRESETS, PRESETS),
+        ("sglang", {"top_k": 0}, {"top_k": -1}),
+        ("someone", {"top_k": 0, "top_p": 1}, {"top_p": 1}),
+        ("someone", {"schema": int}, {"temperature": 0}),
+        ("someone", {"schema": int, "use_grammar": False, "seed": 1}, {"temperature": 0}),
+        ("someone", {"schema": int, "temperature": 0.8}, {"temperature": 0.8}),
+        ("someone", {"schema": int, "top_p": 0.9}, {"top_p": 0.9}),
+        ("someone", {"schema": int, "greedy_answer": False}, {}),
+        ("vllm", {"regex": "1"}, {"temperature": 0, "repetition_penalty": 1}),
+    ],
+)
+def test_sampling_is_sent_as_it_was_given_or_to_make_an_answer_greedy(connect, owner, options, sent):
+    mock, model = connect(says("1"), owner=owner)
+    model.chat().send("Hello", **options)
+    assert {name: value for name, value in mock.bodies[0].items() if name in PRESETS} == sent
+
+
+def test_a_forced_call_and_a_row_are_greedy(connect):
+    mock, model = connect(says(call("{}", "tide")), says("a"), says("a"))
+    model.chat(tools=[TIDE]).send("Hello", tool_choice="required")
+    list(model.chat().map(["Hello"]))
+    model.chat(tools=[TIDE]).send("Hello")
+    assert [body.get("temperature") for body in mock.bodies] == [0, 0, None]
+    with pytest.raises(rabbet.Unsupported, match="greedy_answer"):
+        model.chat().send("Hello", greedy_answer=True, temperature=1)
 
 
 @pytest.mark.parametrize(
@@ -241,7 +265,6 @@ def test_a_full_context_is_recognised(connect, answer, figures):
         ("maximum context length is 64 tokens. 20 tokens from the input messages", "", {"max_tokens": 43}),
         ("Use 'max_completion_tokens' instead.", "max_tokens", {"max_completion_tokens": 60}),
         ("stream_options: extra inputs are not permitted", "stream_options", {}),
-        ("'temperature' does not support 0.8 with this model", "temperature", {}),
     ],
 )
 def test_a_request_is_mended_where_it_then_means_the_same(connect, complaint, gone, added):
@@ -249,6 +272,12 @@ def test_a_request_is_mended_where_it_then_means_the_same(connect, complaint, go
     assert model.chat().send("Hello", max_tokens=60).text == "a"
     first, second = mock.bodies
     assert second == {name: value for name, value in first.items() if name != gone} | added
+
+
+def test_a_temperature_that_nobody_asked_for_is_left_out_if_the_server_refuses_it(connect):
+    mock, model = connect(error(400, "'temperature' does not support 0 with this model"), says("1"))
+    assert model.chat().send("Hello", schema=int).value == 1
+    assert mock.bodies[1].keys() == mock.bodies[0].keys() - {"temperature"}
 
 
 def test_one_mend_follows_another(connect):

@@ -1,8 +1,8 @@
 """Answers turns with a model in this process."""
 
 import weakref
-from collections.abc import Sequence
-from typing import BinaryIO
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
 
 from rabbet._backends.backend import Capabilities, Report, Turn
 from rabbet._backends.effort import with_effort
@@ -13,6 +13,7 @@ from rabbet._backends.memory import ReplyMemory
 from rabbet._backends.overflow import boundaries, fit
 from rabbet._backends.prompts import Prompter, Sight, Tokenized
 from rabbet._backends.report import report
+from rabbet._backends.sampling import plan_sampling
 from rabbet._backends.speech import Speaker
 from rabbet._dialects.description import Dialect
 from rabbet._engine.request import Request
@@ -31,6 +32,7 @@ class LocalBackend:
         see: Sight | None = None,
         dialect: Dialect | None = None,
         identity: str | None = None,
+        sampling: Mapping[str, Any] | None = None,
     ) -> None:
         context, slots = engine.runtime.capacity.context, engine.runtime.capacity.slots
         self.capabilities = Capabilities(
@@ -38,6 +40,7 @@ class LocalBackend:
         )
         self._identity = identity or engine.runtime.fingerprint
         self._engine = engine
+        self._sampling = sampling or {}  # the model's own
         self._vocabulary = vocabulary = engine.runtime.vocabulary
         self._speaker = Speaker(vocabulary, template, dialect)
         self._prompter = Prompter(vocabulary, template, context, see, self._speaker.briefing)
@@ -63,11 +66,13 @@ class LocalBackend:
             else min(options.max_tokens or room, room)
         )
         speech = self._speaker.prepare(turn, tokens, limit)
+        sampling, next_sampling = plan_sampling(turn, self._sampling, speech.parser)
         request = Request(
             prompt=tokens,
             pictures=fitted.prompt.pictures,
             listener=ReplyListener(vocabulary, speech, mailbox, fitted.dropped, drops_space=self._opens_text(tokens)),
-            sampling=options.sampling,
+            sampling=sampling,
+            next_sampling=next_sampling,
             max_tokens=options.max_tokens,
             logprobs=options.logprobs,
             matcher=speech.matcher,
@@ -103,7 +108,7 @@ class LocalBackend:
         self._engine.warm_up()
 
     def inspect(self) -> Report:
-        return report(self._prompter, self._speaker.finding())
+        return report(self._prompter, self._speaker.finding(), self._sampling)
 
     def _opens_text(self, prompt: list[int]) -> bool:
         """Whether SentencePiece would put a space first, as it does after a special token."""

@@ -1,5 +1,6 @@
 """What `rabbet inspect` shows of a local model."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import datetime
 
@@ -19,7 +20,7 @@ _SAMPLE = (
 )
 
 
-def report(prompter: Prompter, finding: Finding) -> Report:
+def report(prompter: Prompter, finding: Finding, sampling: Mapping[str, float]) -> Report:
     dialect, has_tools = finding.dialect, bool(finding.dialect.calls) and not finding.fault
     turn = Turn(
         messages=_SAMPLE[: 4 if has_tools else 2], tools=(_TIDE,) * has_tools, now=datetime.now(), options=Options()
@@ -27,6 +28,7 @@ def report(prompter: Prompter, finding: Finding) -> Report:
     facts = {
         "Context": f"{prompter.context} tokens",
         "Images": "yes" if prompter.see else "no",
+        "Sampling": ", ".join(f"{name} {value:g}" for name, value in sampling.items()) or "none of its own",
         "Dialect": finding.origin,
         "Reasoning": f"{dialect.reasoning.opener!r} to {dialect.reasoning.closer!r}" if dialect.reasoning else "none",
         "Tool calls": dialect.calls[0].family if has_tools else f"unsupported: {finding.fault or 'none is described'}",

@@ -101,4 +101,4 @@ def _open(
     see = runtime.projector.see if runtime.projector else None
     shapes_replies = (runtime.files_digest, source, described)  # the files include the projector
     identity = hashlib.sha256(ascii(shapes_replies).encode()).hexdigest()
-    return Model(LocalBackend(Engine(runtime), template, see, described, identity))
+    return Model(LocalBackend(Engine(runtime), template, see, described, identity, runtime.weights.sampling()))

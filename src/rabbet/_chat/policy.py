@@ -25,6 +25,7 @@ class Policy:
         self._capabilities = capabilities
         self._constrained = not turn.schema or can_enforce(turn.schema, turn.options, capabilities)
         self._failures = 0
+        self._would_repeat = False  # whether a greedy attempt is likely to fail as the last one did
         self._corrections: list[Message] = []  # failed attempts, and what the model was told of them
         self.last_error: InvalidOutput | None = None
         self.retries_forbidden = False
@@ -33,9 +34,11 @@ class Policy:
         """The next attempt at answering these messages."""
         passages = Passages([self._turn.raw.text]) if self._turn.raw else Passages.of(messages)
         turn, corrections = replace(self._turn, passages=passages), self._corrections
-        if self._failures and (seed := options.sampling.seed) is not None:
+        if self._failures and (seed := options.sampling.get("seed")) is not None:
             seed = (seed + self._failures * _SEED_STEP) % (1 << 64)
-            options = replace(options, sampling=replace(options.sampling, seed=seed))
+            options = replace(options, sampling={**options.sampling, "seed": seed})
+        if self._would_repeat and options.greedy_answer is None:
+            options = replace(options, greedy_answer=False)
         unenforced = None if self._constrained else turn.schema
         if unenforced:
             options = replace(options, use_grammar=False, close_on_length=False)
@@ -80,20 +83,24 @@ class Policy:
     def retry(self, answer: Message, verdict: Verdict) -> Retry:
         """Raises if no attempt is left."""
         refused = [call.text for call in answer.tool_calls if call.id in verdict.refused_calls]
-        self.last_error = InvalidOutput(verdict.problem, refused[0] if refused else answer.text)
+        text = refused[0] if refused else answer.text
+        repeated = self.last_error is not None and self.last_error.text == text
+        self.last_error = InvalidOutput(verdict.problem, text)
         if not self._has_attempts_left:
             raise self.last_error
         self._failures += 1
         if self._turn.options.fallback == "prompt_only" and self._turn.schema and not refused:
             self._constrained = False
+            self._would_repeat = is_json(text)  # the grammar let it through, so the model needs none to write it
         else:
+            self._would_repeat |= repeated or bool(self._turn.raw and self._turn.raw.parse_special)
             self._corrections += _correction(answer, verdict)
             if self._turn.schema and self._was_ignored(answer):
                 self._constrained = False
         return Retry(self._failures, verdict.problem)
 
     def accept(self) -> None:
-        self._corrections, self.last_error = [], None
+        self._corrections, self.last_error, self._would_repeat = [], None, False
 
     def _was_ignored(self, answer: Message) -> bool:
         """Some servers take a schema and do nothing with it. Then it must be shown, and the JSON looked for."""

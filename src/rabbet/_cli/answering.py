@@ -12,6 +12,8 @@ import typer
 import rabbet
 from rabbet._options import AnswerArguments, Fallback, Options
 
+TEMPERATURE_HELP = "0 picks the likeliest token. Default: 0 for structured answers and rows, or else the model's own."
+
 
 @dataclass(frozen=True)
 class Answering:
@@ -25,7 +27,7 @@ class Answering:
     ] = None
     fallback: Annotated[Fallback, typer.Option(help="What follows an invalid reply.")] = "retry"
     system: Annotated[str | None, typer.Option(help="The system message.")] = None
-    temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None
+    temperature: Annotated[float | None, typer.Option(help=TEMPERATURE_HELP)] = None
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None
     thinking: Annotated[bool | None, typer.Option(help="Let the model reason. Default: as its template has it.")] = None

@@ -36,7 +36,7 @@ class Parser:
         self._lead_in = texts[0].opener if texts and not layout.triggers else ""
         self.closer = self._lead_in  # of the reasoning or the channel that is open, or else the way into the answer
         self.cut = False  # inside a call
-        self.in_reasoning = False
+        self.in_reasoning = self.in_call = False
         self._layout = layout
         self._judge = judge
         self._symbols = symbols = Symbols(vocabulary)
@@ -235,7 +235,9 @@ class Parser:
         """The whitespace on both sides of a block is its framing."""
         self._text.drop()
         self._scanner.put_back(trigger)
+        self.in_call = True
         yield from self._calls.block(self._scanner, calls)
+        self.in_call = False
         self._resumes = self._has_text
         if not self._layout.dialect.texts:
             yield from self._scanner.run(_SPACE)

@@ -1,6 +1,6 @@
 """What the engine is asked to write, and whom it tells."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -35,6 +35,7 @@ class Request:
     pictures: Mapping[int, Picture] = field(default_factory=dict)  # by their first stand-in
     listener: Listener
     sampling: Sampling = field(default_factory=Sampling)
+    next_sampling: Callable[[], Sampling] | None = None  # in its place for the next token, but for seed and bias
     max_tokens: int | None = None
     logprobs: int | None = None
     matcher: Matcher | None = None

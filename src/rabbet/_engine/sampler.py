@@ -3,7 +3,7 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,8 +30,15 @@ class Scores:
 class Sampler:
     """One sequence's choices. It draws one random number for each, so drafts cannot change what a seed gives."""
 
-    def __init__(self, options: Sampling, prompt: Sequence[int], suppressed: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        options: Sampling,
+        prompt: Sequence[int],
+        suppressed: Sequence[int] = (),
+        next_options: Callable[[], Sampling] | None = None,
+    ) -> None:
         self._options = options
+        self._next_options = next_options
         self._random = np.random.default_rng(None if options.seed is None else options.seed % (1 << 64))
         bias = {**options.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
@@ -52,6 +59,8 @@ class Sampler:
 
         A mask allows few tokens, which are then taken out, or nearly all, and then only the candidates are held to it.
         """
+        if self._next_options:
+            self._options = self._next_options()
         scores = self._adjusted(logits)
         if allowed is None:
             return self._choose(scores, int(scores.argmax()))

@@ -39,7 +39,7 @@ class Writer:
         self._context = runtime.capacity.context
         # A sliding window never fills up, so something else has to end a reply that goes on and on.
         self._max_tokens = request.max_tokens or self._context
-        self._sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed)
+        self._sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed, request.next_sampling)
         self._runtime = runtime
         self._drafter: Drafter | None = None
         self._due = b""  # what the grammar dictated when the last token was chosen

@@ -5,14 +5,23 @@ import hashlib
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rabbet._errors import ModelError
+from rabbet._errors import InvalidRequest, ModelError
+from rabbet._options import Sampling
 from rabbet._runtimes.library import create, llama, take_errors
 
 # How llama.cpp words the ways in which a file can end early.
 _SIGNS_OF_A_CUT = ("file bounds", "failed to read", "unexpectedly reached", "exceeds remaining", "end of file")
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 class Weights:
@@ -49,6 +58,16 @@ class Weights:
         """One of the architecture's own numbers, such as `block_count`; 0 where it has none."""
         value = self.metadata(f"{self.metadata('general.architecture')}.{name}") or ""
         return int(value) if value.isdigit() else 0
+
+    def sampling(self) -> dict[str, float]:
+        """The publisher's settings, by option. One out of range, like the top-k of -1 that means none, is left out."""
+        settings = {}
+        for option, key in _SAMPLING_KEYS.items():
+            with suppress(ValueError, InvalidRequest):
+                value: Any = (int if option == "top_k" else float)(self.metadata(f"general.sampling.{key}") or "")
+                Sampling(**{option: value})
+                settings[option] = value
+        return settings
 
     def close(self) -> None:
         if self.pointer:

@@ -36,9 +36,11 @@ def sampling_options(body: Json) -> Json:
     # The rest is how llama-server's clients ask.
     if "repeat_penalty" in body:
         options.setdefault("repetition_penalty", body["repeat_penalty"])
-    for name, nothing in (("grammar", ""), ("max_tokens", -1), ("top_k", -1)):
+    for name, nothing in (("grammar", ""), ("max_tokens", -1)):
         if options.get(name) == nothing:
             del options[name]
+    if options.get("top_k") == -1:
+        options["top_k"] = 0
     if isinstance(bias := options.get("logit_bias"), dict):
         options["logit_bias"] = {int(key) if key.isdecimal() and len(key) < 10 else key: bias[key] for key in bias}
     return options
@@ -54,12 +56,13 @@ def answer_options(body: Json) -> Json:
 
 
 def choices_of(body: Json, options: Json) -> list[Json]:
-    """The options of each of `n` choices."""
+    """The options of each of `n` choices. Only the first may be greedy by default, or all would be the same."""
     check_count("n", count := body.get("n", 1), 1, MAX_CHOICES)
+    choices = [options, *[{"greedy_answer": False} | options] * (count - 1)]
     if (seed := options.get("seed")) is None:
-        return [options] * count
+        return choices
     check_count("seed", seed, -(1 << 63), (1 << 64) - 1)
-    return [{**options, "seed": (seed + index * _SEED_STEP) % (1 << 64)} for index in range(count)]
+    return [{**choice, "seed": (seed + index * _SEED_STEP) % (1 << 64)} for index, choice in enumerate(choices)]
 
 
 def schema_of(form: object, field: str) -> Schema | None:

@@ -31,7 +31,7 @@ _COUNTING = {"stream_options.continuous_usage_stats": True}
 RABBET = Profile(
     title="rabbet's server",
     fields=_OPEN_MODELS
-    | _named("regex grammar cache_prompt close_on_length overflow channels parse_special")
+    | _named("regex grammar cache_prompt close_on_length overflow channels parse_special greedy_answer")
     | {"thinking_budget": "reasoning_budget_tokens"},
     slots=8,
     seeds=1 << 64,

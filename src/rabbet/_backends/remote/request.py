@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from rabbet._backends.backend import RawText, Turn
@@ -11,14 +11,12 @@ from rabbet._backends.remote.complaints import Complaint, Json
 from rabbet._backends.remote.discovery import Server
 from rabbet._backends.remote.history import spell_messages
 from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OTHER, RABBET, SGLANG, VLLM
+from rabbet._backends.sampling import NEUTRAL, is_greedy, wants_right_answer
 from rabbet._constraints.notations import gbnf_rule, regex_rule
 from rabbet._errors import InvalidRequest, SchemaError, Unsupported
 from rabbet._messages import Tool
-from rabbet._options import Sampling
 from rabbet._templates.turns import is_prefill
 
-_DEFAULTS = Sampling()
-_NEUTRAL = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 _NO_LIMIT = {RABBET: -1, LLAMA: -1, VLLM: None}  # left out, a text completion ends after 16 tokens
 
 
@@ -159,16 +157,30 @@ class Request:
             self._ask("reasoning_effort", effort)
 
     def _add_sampling(self) -> None:
-        """rabbet's defaults are sent too, since a server's own would sample otherwise than a local model does."""
-        sampling, known = self._turn.options.sampling, self._profile.fields
-        presets = {"temperature", *(() if self._profile is OTHER else _NEUTRAL)}
-        for name in (option.name for option in fields(Sampling)):
-            value = getattr(sampling, name)
-            asked = value != getattr(_DEFAULTS, name)
-            if (name in known and name in presets) or (asked and value != _NEUTRAL.get(name)):
+        """What the caller left open is left to the server, which has the model's own settings."""
+        turn, known = self._turn, self._profile.fields
+        given, greedy = turn.options.sampling, wants_right_answer(turn) and is_greedy(turn)
+        for name, value in given.items():
+            if name not in NEUTRAL or value != NEUTRAL[name]:
                 self._ask(name, self._spell_sampling(name, value))
-                if not asked:
-                    self._spare.add(known[name])
+            else:
+                self._suggest(name, self._spell_sampling(name, value))
+        if "greedy_answer" in known:  # it cannot tell a batch's row, or a schema that is only shown
+            if greedy or turn.options.greedy_answer is False:
+                self._ask("greedy_answer", greedy)
+            return
+        if greedy and given.get("temperature"):
+            raise self._server.refusal("greedy_answer together with a temperature for the reasoning")
+        if greedy and "temperature" not in given:
+            (self._ask if turn.options.greedy_answer else self._suggest)("temperature", 0)
+        if self.body.get("temperature") == 0 and "repetition_penalty" not in given:
+            self._suggest("repetition_penalty", 1)
+
+    def _suggest(self, option: str, value: object) -> None:
+        """Sends what the request can do without, where the server takes it."""
+        if option in self._profile.fields:
+            self._ask(option, value)
+            self._spare.add(self._profile.fields[option])
 
     def _spell_sampling(self, name: str, value: Any) -> object:
         match name:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import rabbet
+from rabbet._cli.answering import TEMPERATURE_HELP
 from rabbet._cli.loading import Loading, loads_a_model
 from rabbet._models.names import is_url
 from rabbet._options import AnswerArguments, Options, Overflow
@@ -18,7 +19,7 @@ def chat(
     schema: Annotated[Path | None, typer.Option(help="A JSON Schema file that replies must fit.")] = None,
     schema_in_prompt: Annotated[bool, typer.Option(help="Show the model the schema.")] = True,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 always picks the likeliest token.")] = None,
+    temperature: Annotated[float | None, typer.Option(help=TEMPERATURE_HELP)] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     overflow: Annotated[

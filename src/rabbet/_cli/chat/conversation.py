@@ -63,6 +63,7 @@ class Conversation:
             return
         self._retries += 1
         options = self._options.copy()
+        options["greedy_answer"] = False
         if (seed := options.get("seed")) is not None:  # the same seed would give the same reply
             options["seed"] = (seed + self._retries) % (1 << 64)
         self._show(self.chat._restream(schema=self.schema, **options))

@@ -37,6 +37,7 @@ def run_job(
         _read_input(source, index)
         with output.locked():
             saved = _begun(output, settings)
+            settings = saved.resumed(settings) if saved else settings
             index.pair(output.read(), retry_failed=retry_failed)
             chat = _open_chat(load(), output, settings, saved)
             _tidy(index, output, watcher, sort=False)
