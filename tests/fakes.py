@@ -34,8 +34,6 @@ class Collector:
     def dictate(self):
         return []
 
-    guess = dictate
-
     def finish(self, finish):
         self.reason, self.usage = finish.reason, finish.usage
         self._done.set()

@@ -24,7 +24,11 @@ def fold(events):
 
 
 def parse(chunks, channels=(THINK, NOTE, TOKENS), stop=(), schema=None):
-    parser = Parser(VOCABULARY, Layout(channels=tuple(channels), answer=schema._rule if schema else ""), stop)
+    parser = Parser(
+        VOCABULARY,
+        Layout(channels=tuple(channels), answer=schema._decoder().rule if schema else "", answers_in_json=bool(schema)),
+        stop,
+    )
     return fold([event for chunk in chunks for event in parser.feed([chunk])] + parser.finish())
 
 

@@ -33,6 +33,11 @@ class Vocabulary:
         return {piece.text: piece for piece in self.pieces if isinstance(piece, Special) and piece.text}
 
     @cached_property
+    def blanks(self) -> list[int]:
+        """The tokens that are all whitespace."""
+        return [token for token, piece in enumerate(self.pieces) if isinstance(piece, bytes) and piece.isspace()]
+
+    @cached_property
     def special_pattern(self) -> re.Pattern[str]:
         """Finds the spelling of any special token, the longest first."""
         return re.compile(_trie_pattern(sorted(self.specials)) if self.specials else "(?!)")

@@ -4,6 +4,7 @@ from itertools import permutations
 
 import jsonschema
 import pytest
+from rabbet._schemas.compiler.writing import write
 
 import rabbet
 from rabbet._constraints.matcher import BYTES
@@ -13,7 +14,6 @@ from rabbet._schemas.compiler.expansion import Expander
 from rabbet._schemas.compiler.keywords import demands, failures
 from rabbet._schemas.compiler.rules import Rule
 from rabbet._schemas.compiler.values import Judge
-from rabbet._schemas.compiler.writing import write
 from rabbet._schemas.normalise import normalise
 
 KEYS = ["a", "b", "c"]

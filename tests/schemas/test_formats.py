@@ -3,12 +3,12 @@ import random
 import re
 
 import pytest
+from rabbet._schemas.patterns import string_terminal
 
 import rabbet
 from rabbet._constraints.matcher import BYTES
 from rabbet._schemas.format_regexes import FORMAT_REGEXES, LOOSE_FORMATS
 from rabbet._schemas.formats import FORMATS, is_format
-from rabbet._schemas.patterns import string_terminal
 
 URIS = ["https://ann:pw@example.org:80/a/b%20c?x=1&y=/#top", "urn:isbn:123", "ftp://[::1]/", "x://[v1.a]", "a:"]
 EXAMPLES = {  # some that are valid, and one that is not

@@ -1,37 +1,55 @@
-"""Sets up what steers a turn's JSON answer beside the grammar."""
+"""Sets up what steers a turn's JSON answer and the arguments of its calls, beside the grammar."""
 
 from dataclasses import replace
 from functools import partial
 
 from rabbet._backends.backend import Turn
-from rabbet._constraints.course import Answer, Finder
-from rabbet._constraints.guard import Objection
+from rabbet._constraints.guard import Guard, Objection
+from rabbet._constraints.matcher import Matchers
+from rabbet._constraints.steering import Opening, Steering
 from rabbet._dialects.description import Span
 from rabbet._dialects.layout import Layout
 from rabbet._dialects.parser import Parser
 from rabbet._dialects.rules import MAX_SPACE
 from rabbet._errors import InvalidRequest
-from rabbet._events import TextDelta
+from rabbet._events import TextDelta, ToolCallDelta, ToolCallStart
 from rabbet._messages import Channel
 from rabbet._prompt import Piece
-from rabbet._schemas.schema import Schema
+from rabbet._schemas.arguments import arguments_of
+from rabbet._schemas.decoder import Decoder
 from rabbet._vocabulary import Vocabulary
 
 BAD_PREFILL = "the last message is the assistant's, and no reply that fits the schema begins so"
 
 
-def steer(turn: Turn, layout: Layout, vocabulary: Vocabulary, begun: bytes, limit: int) -> Answer | None:
-    if not (turn.schema and layout.answers_in_json):
-        return None
-    guard = turn.schema._guard().feed(begun)
+def decoder_of(turn: Turn) -> Decoder | None:
+    """What the caller began cannot be put right, so an answer that goes on from it has no near misses."""
+    enforced = turn.schema if turn.options.use_grammar else None
+    return enforced._decoder(lenient=not (turn.prefill and turn.prefill.text)) if enforced else None
+
+
+def steer(turn: Turn, layout: Layout, matchers: Matchers, begun: bytes, limit: int) -> Steering | None:
+    decoder, vocabulary = decoder_of(turn), matchers.vocabulary
+    if not decoder:
+        finder = partial(_Finder, vocabulary, layout, None)
+        return Steering(matchers=matchers, new_finder=finder) if layout.tools and layout.choice != "none" else None
+    guard = decoder.guard.feed(begun)
     if isinstance(guard, Objection):
         raise InvalidRequest(f"{BAD_PREFILL}: {guard.message}", "messages")
-    closer = turn.schema._closer() if turn.options.close_on_length else None
-    finder = partial(_finder, vocabulary, layout)
-    return Answer(guard=guard, new_finder=finder, begun=begun, closer=closer, limit=limit)
+    at_once = begun or (layout.start != "reasoning" and not layout.dialect.texts and layout.choice != "required")
+    return Steering(
+        matchers=matchers,
+        new_finder=partial(_Finder, vocabulary, layout, guard),
+        opening=Opening(guard) if at_once else None,
+        begun=begun,
+        closer=decoder.closers.start() if turn.options.close_on_length else None,
+        limit=limit,
+    )
 
 
-def leave_room(schema: Schema, layout: Layout, vocabulary: Vocabulary, begun: bytes, limit: int) -> tuple[Layout, int]:
+def leave_room(
+    decoder: Decoder, layout: Layout, vocabulary: Vocabulary, begun: bytes, limit: int
+) -> tuple[Layout, int]:
     """The layout without what leaves the shortest value no room, and the length by which sections must close."""
 
     def size(*markups: str) -> int:
@@ -41,7 +59,7 @@ def leave_room(schema: Schema, layout: Layout, vocabulary: Vocabulary, begun: by
         """What an opener takes more, at worst, if its special tokens are typed."""
         return sum(len(p.text.encode()) - 1 for p in vocabulary.parse(span.opener) if not isinstance(p, bytes))
 
-    dialect, shortest = layout.dialect, schema._closer().close(begun)
+    dialect, shortest = layout.dialect, decoder.closers.start().close(begun)
     needed = len(vocabulary.encode(shortest.text)) if shortest else 0
     if layout.start == "reasoning" and dialect.reasoning:
         needed += size(dialect.reasoning.closer) + (0 if dialect.texts else MAX_SPACE)
@@ -60,13 +78,35 @@ def leave_room(schema: Schema, layout: Layout, vocabulary: Vocabulary, begun: by
     return replace(layout, channels=(), start="answer" if layout.start == "fresh" else layout.start), 0
 
 
-def _finder(vocabulary: Vocabulary, layout: Layout) -> Finder:
-    """A parser of its own, since the reply's is not given a token until nothing can take it back."""
-    parser, seen = Parser(vocabulary, layout), bytearray()
+class _Finder:
+    """Has a parser of its own, since the reply's is not given a token until nothing can take it back."""
 
-    def find(piece: Piece) -> bytes:
-        seen.extend(piece if isinstance(piece, bytes) else b"")
-        text = "".join(event.text for event in parser.feed([piece]) if isinstance(event, TextDelta))
-        return bytes(seen[seen.rindex(text.encode()) :]) if text else b""
+    def __init__(self, vocabulary: Vocabulary, layout: Layout, answer: Guard | None) -> None:
+        self._vocabulary = vocabulary
+        self._parser = Parser(vocabulary, layout)
+        self._tools = {tool.name: tool for tool in layout.tools}
+        self._answer = answer
+        self._seen = bytearray()
+        self._awaited: Opening | None = None  # arguments in JSON, whose brace is yet to come
 
-    return find
+    def read(self, piece: Piece) -> list[Opening | bytes]:
+        text = piece if isinstance(piece, bytes) else b""
+        self._seen += text
+        events, found = self._parser.feed([piece]), list[Opening | bytes]()
+        if self._answer and (said := "".join(event.text for event in events if isinstance(event, TextDelta))):
+            return [Opening(self._answer), bytes(self._seen[self._seen.rindex(said.encode()) :])]
+        for event in events:
+            if isinstance(event, ToolCallStart):
+                guard = arguments_of(self._tools[event.name]).decoder.guard
+                opening = Opening(guard, event.index, verbatim=self._parser.writes_json)
+                self._awaited = opening if opening.verbatim else None
+                found += [] if opening.verbatim else [opening]
+            elif isinstance(event, ToolCallDelta) and self._awaited:
+                opening, self._awaited = self._awaited, None
+                return [opening, text[text.index(b"{") :]]
+            elif isinstance(event, ToolCallDelta):
+                found.append(event.text.encode())
+        return found
+
+    def guess(self) -> list[int]:
+        return self._vocabulary.encode_pieces(self._parser.guess())

@@ -29,9 +29,6 @@ class LabelListener:
     def dictate(self) -> list[int]:
         return self._tokens[len(self._logprobs) :]
 
-    def guess(self) -> list[int]:
-        return []
-
     def finish(self, finish: Finish) -> None:
         self.totals.put((self._index, sum(self._logprobs)))
 

@@ -1,10 +1,11 @@
 """Takes a reply's tokens from the engine and posts them as events."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from rabbet._backends.mailbox import Mailbox
 from rabbet._backends.speech import Speech
+from rabbet._constraints.steering import ANSWER
 from rabbet._engine.sampler import Scores
 from rabbet._events import Dropped, Finish, Logprob, Written
 from rabbet._vocabulary import Vocabulary
@@ -37,7 +38,7 @@ class ReplyListener:
             self._logprobs.append(replace(self._logprob(token, scores.logprob), top=top))
         self._heard += 1
         self._reasoning_tokens += self._parser.in_reasoning
-        self._post(self._parser.feed([piece]))
+        self._post(self._speech.mending.of(self._parser.feed([piece])))
         return not self._parser.stopped
 
     def dictate(self) -> list[int]:
@@ -53,12 +54,10 @@ class ReplyListener:
         waits = parser.holding and over < len(parser.closer) + 3 and late < len(closing) + 3
         return [] if waits else closing
 
-    def guess(self) -> list[int]:
-        return self._vocabulary.encode_pieces(self._parser.guess())
-
     def finish(self, finish: Finish) -> None:
-        parser, reason = self._parser, finish.reason
-        self._post(parser.finish(whole=reason == "stop"))
+        parser, reason, mending, steering = self._parser, finish.reason, self._speech.mending, self._speech.steering
+        self._post(mending.of(parser.finish(whole=reason == "stop")))
+        self._post(mending.rest(whole=reason == "stop" or bool(finish.closed)))
         if parser.stopped or reason == "stop":
             reason = "length" if parser.cut else "tool_calls" if parser.calls else "stop"
         dropped = replace(self._dropped, tokens=self._dropped.tokens + finish.dropped.tokens)
@@ -72,6 +71,8 @@ class ReplyListener:
                     _timings=replace(finish._timings, compiling=self._speech.compiling),
                     _stopped_short=parser.stopped_short,
                     dropped=dropped,
+                    _written=mending.written,
+                    overruled=tuple(dict.fromkeys(steering.overruled.get(ANSWER, ()))) if steering else (),
                     relaxed=self._speech.relaxed,
                 )
             ]
@@ -80,7 +81,7 @@ class ReplyListener:
     def fail(self, error: Exception) -> None:
         self._mailbox.put(error)
 
-    def _post(self, events: Sequence[Written | Finish]) -> None:
+    def _post(self, events: Iterable[Written | Finish]) -> None:
         for event in events:
             if self._logprobs:
                 event, self._logprobs = replace(event, logprobs=tuple(self._logprobs)), []

@@ -76,7 +76,7 @@ class LocalBackend:
             max_tokens=options.max_tokens,
             logprobs=options.logprobs,
             matcher=speech.matcher,
-            answer=speech.answer,
+            steering=speech.steering,
             boundaries=boundaries(self._prompter, fitted) if self._engine.runtime.capacity.needs_checkpoints else (),
             window_head=fitted.head,
             reuse=options.cache_prompt,

@@ -9,20 +9,22 @@ from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Literal
 
-from rabbet._backends.answers import BAD_PREFILL, leave_room, steer
+from rabbet._backends.answers import BAD_PREFILL, decoder_of, leave_room, steer
 from rabbet._backends.backend import Turn
-from rabbet._constraints.course import Answer
+from rabbet._backends.mending import Mending
 from rabbet._constraints.matcher import Matcher, Matchers
 from rabbet._constraints.notations import gbnf_rule, regex_rule
+from rabbet._constraints.steering import Steering
 from rabbet._dialects.briefing import briefing
 from rabbet._dialects.description import Dialect
 from rabbet._dialects.grammar import turn_grammar
 from rabbet._dialects.layout import Layout, start_of
 from rabbet._dialects.parser import Parser
 from rabbet._dialects.source import describe, given, verified
-from rabbet._errors import InvalidRequest, RabbetError, SchemaError, Unsupported
+from rabbet._errors import InvalidRequest, RabbetError, Unsupported
 from rabbet._messages import Tool
 from rabbet._prompt import Piece, Special
+from rabbet._schemas.guards.mender import Mender
 from rabbet._templates.template import Briefing, Template
 from rabbet._vocabulary import Vocabulary
 
@@ -33,7 +35,8 @@ _TAIL = 64  # tokens of the prompt that tell where it leaves off
 class Speech:
     parser: Parser
     matcher: Matcher | None
-    answer: Answer | None
+    steering: Steering | None
+    mending: Mending
     relaxed: tuple[str, ...]
     budget: float  # of reasoning tokens
     deadline: float  # the reply's length at which whatever is open must close, to leave room for the answer
@@ -83,8 +86,8 @@ class Speaker:
         vocabulary, layout, thinking = self._vocabulary, self._layout(turn, prompt), turn.options.thinking
         prefill = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
         begun, deadline = prefill.encode(errors="replace"), math.inf
-        if turn.schema and layout.answers_in_json and turn.options.close_on_length:
-            layout, deadline = leave_room(turn.schema, layout, vocabulary, begun, limit)
+        if (decoder := decoder_of(turn)) and turn.options.close_on_length:
+            layout, deadline = leave_room(decoder, layout, vocabulary, begun, limit)
         matcher, relaxed, compiling = None, tuple[str, ...](), 0.0
         if layout.tools or layout.answer:
             began = time.perf_counter()
@@ -96,8 +99,11 @@ class Speaker:
         stops = turn.options.stop + (() if turn.raw or layout.answer else self._stops)
         parser = Parser(vocabulary, layout, stops, partial(self._judge, layout))
         budget = math.inf if thinking is None or thinking is True else int(thinking)
-        answer = steer(turn, layout, vocabulary, begun, limit)
-        return Speech(parser, matcher, answer, relaxed, budget, deadline, compiling)
+        steering = steer(turn, layout, self._matchers, begun, limit)
+        mending = Mending(
+            decoder and Mender(decoder.shape, begun), layout.tools, steering.overruled if steering else {}
+        )
+        return Speech(parser, matcher, steering, mending, relaxed, budget, deadline, compiling)
 
     def spell_labels(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
         """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""
@@ -140,10 +146,11 @@ class Speaker:
             choice=choice,
             parallel=parallel,
             answer=answer,
+            answers_in_json=decoder_of(turn) is not None,
         )
 
     def _judge(self, layout: Layout, pieces: list[Piece]) -> Literal["whole", "begun", "no"]:
-        only_calls = replace(layout, start="answer", channels=(), choice="required", answer="")
+        only_calls = replace(layout, start="answer", channels=(), choice="required", answer="", answers_in_json=False)
         matcher = self._matchers.start(self._grammar(_Keyed.of(only_calls)).source)
         if not matcher.consume(self._vocabulary.encode_pieces(pieces)):
             return "no"
@@ -159,7 +166,7 @@ class _Keyed:
 
     @classmethod
     def of(cls, layout: Layout) -> "_Keyed":
-        tools = json.dumps([(tool.name, tool.strict, tool.parameters) for tool in layout.tools])
+        tools = json.dumps([(tool.name, tool._enforced) for tool in layout.tools])
         return cls(f"{replace(layout, tools=())}{tools}", layout)
 
 
@@ -169,11 +176,7 @@ def _answer_rule(turn: Turn) -> str:
         return regex_rule(options.regex)
     if options.grammar is not None:
         return gbnf_rule(options.grammar)
-    if not (turn.schema and options.use_grammar):
-        return ""
-    if not turn.schema._rule:
-        raise SchemaError("the schema has no grammar that compiles")
-    return turn.schema._rule
+    return decoder.rule if (decoder := decoder_of(turn)) else ""
 
 
 def _check_prefill(prefill: str, layout: Layout) -> None:

@@ -66,7 +66,8 @@ class Attempt:
         if not self.verdict.place:
             return self._release()
         (start, end), text = self.verdict.place, self.answer.text
-        self._weigh(written.text, start, end)
+        spelled = finish._written or written.text
+        self._weigh(spelled, start, end + len(spelled) - len(written.text))
         self.sources = self._turn.passages.locate(strings_of(text[start:end]))
         if not self._searches:
             return []
@@ -97,7 +98,7 @@ class Attempt:
         return prose
 
     def _weigh(self, written: str, start: int, end: int) -> None:
-        logprobs, text = [*self._draft.logprobs, *self.finish.logprobs], self.answer.text
+        logprobs, text = [*self._draft.logprobs, *self.finish.logprobs], self._begun + written
         # The tokens also spell reasoning and markup, which come first.
         found = b"".join(token.bytes for token in logprobs).rfind(written.encode(errors="replace"))
         if logprobs and found >= 0:

@@ -201,9 +201,7 @@ class Chat:
         return [*known, *answers(known, results, self._setup.toolbox, moves_on=bool(added)), *added]
 
     def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
-        if schema and (
-            options.include_schema_in_prompt or not can_enforce(schema, options, self._backend.capabilities)
-        ):
+        if schema and (options.include_schema_in_prompt or not can_enforce(options, self._backend.capabilities)):
             messages = showing(schema, messages)
         setup = self._setup
         return Turn(

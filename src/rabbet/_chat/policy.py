@@ -10,6 +10,7 @@ from rabbet._errors import InvalidOutput, SchemaError, Unsupported
 from rabbet._events import Retry
 from rabbet._messages import Message
 from rabbet._options import Options
+from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.extract import is_json
 from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.quotes.passages import Passages
@@ -23,7 +24,7 @@ class Policy:
         turn.options.check_constraint(has_schema=turn.schema is not None)
         self._turn = turn
         self._capabilities = capabilities
-        self._constrained = not turn.schema or can_enforce(turn.schema, turn.options, capabilities)
+        self._constrained = not turn.schema or can_enforce(turn.options, capabilities)
         self._failures = 0
         self._would_repeat = False  # whether a greedy attempt is likely to fail as the last one did
         self._corrections: list[Message] = []  # failed attempts, and what the model was told of them
@@ -76,7 +77,7 @@ class Policy:
             return True
         if any(has_quotes(tool.parameters) for tool in self._turn.tools):
             return True
-        strict = (Schema(tool.parameters) for tool in self._turn.tools if tool.strict)
+        strict = (arguments_of(tool).schema for tool in self._turn.tools if tool.strict)
         schema = self._turn.schema
         return not self._constrained or bool(schema and _fallible(schema)) or any(map(_fallible, strict))
 
@@ -113,8 +114,8 @@ class Policy:
         return self._failures < allowed and not self.retries_forbidden
 
 
-def can_enforce(schema: Schema, options: Options, capabilities: Capabilities) -> bool:
-    return options.use_grammar and capabilities.grammar and bool(schema._rule)
+def can_enforce(options: Options, capabilities: Capabilities) -> bool:
+    return options.use_grammar and capabilities.grammar
 
 
 def showing(schema: Schema, messages: Sequence[Message]) -> list[Message]:

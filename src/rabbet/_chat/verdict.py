@@ -11,8 +11,9 @@ from rabbet._constraints.notations import gbnf_rule, regex_rule
 from rabbet._errors import InvalidOutput
 from rabbet._events import STOPPED_SHORT, Finish
 from rabbet._messages import Message
+from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.extract import Place, candidates, is_json
-from rabbet._schemas.quotes.keyword import QuoteCheck, has_quotes
+from rabbet._schemas.quotes.keyword import QuoteCheck
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
 
@@ -92,9 +93,8 @@ def _read(schema: Schema, text: str, place: Place, passages: Passages) -> Verdic
 
 
 def _refused_calls(turn: Turn, answer: Message) -> Iterator[tuple[str, str]]:
-    strict = {tool.name: tool.parameters for tool in turn.tools if tool.strict or has_quotes(tool.parameters)}
+    tools = {tool.name: tool for tool in turn.tools}
     for call in answer.tool_calls:
-        if call.name in strict:
-            text = json.dumps(call.arguments, ensure_ascii=False)
-            if problem := _read(Schema(strict[call.name]), text, (0, len(text)), turn.passages).problem:
-                yield call.id, f"the call of {call.name} {problem.removeprefix('the reply ')}"
+        text = call.text or json.dumps(call.arguments, ensure_ascii=False)
+        if problem := _read(arguments_of(tools[call.name]).schema, text, (0, len(text)), turn.passages).problem:
+            yield call.id, f"the call of {call.name} {problem.removeprefix('the reply ')}"

@@ -1,7 +1,17 @@
-"""What steers an answer beside its grammar. Offsets count the answer's bytes."""
+"""What steers a JSON value beside its grammar. Offsets count the value's bytes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
+
+from rabbet._constraints.matcher import Mask, Matchers
+
+
+class Restriction(Protocol):
+    """Narrows the mask while a key or value is written again, so that the model cannot repeat its fault."""
+
+    def mask(self, matchers: Matchers, guard: "Guard", tokens: Sequence[int]) -> Mask | None:
+        """After the tokens that have been written since going back. None once the key or value is over."""
 
 
 @dataclass(frozen=True)
@@ -10,6 +20,7 @@ class Objection:
     message: str
     # True if only the last byte is at fault, as a digit too many is. Another token is then picked in its place.
     last_byte: bool = False
+    restriction: Restriction | None = field(default=None, compare=False)
 
 
 class Guard(Protocol):
@@ -19,7 +30,38 @@ class Guard(Protocol):
     def settled(self) -> int:
         """No objection will ever start before this, so the text up to here can be streamed."""
 
+    @property
+    def complete(self) -> bool:
+        """The value is over, and whatever else is fed is ignored."""
+
+    @property
+    def in_string(self) -> bool:
+        """One that is a value."""
+
+    @property
+    def content(self) -> int:
+        """Grows with each byte that says something, as whitespace and colons do not."""
+
+    @property
+    def lexemes(self) -> int:
+        """How many keys and scalars have ended, and containers begun."""
+
+    @property
+    def likely(self) -> bytes:
+        """The text that the schema and the layout so far suggest, up to the next free value."""
+
+    @property
+    def certain(self) -> bytes:
+        """Text that every valid value has next, however else it could be spelled."""
+
+    @property
+    def overruled(self) -> tuple[str, ...]:
+        """JSON Pointers to the values that are not what the model wanted."""
+
     def feed(self, text: bytes) -> "Guard | Objection": ...
+
+    def overrule(self, wanted: bytes, *, verbatim: bool) -> "Guard":
+        """Notes that the model was not allowed to go on so. That is JSON if `verbatim`, or else another notation."""
 
     def end(self) -> Objection | None:
         """For a whole answer. Only its end completes a bare number."""

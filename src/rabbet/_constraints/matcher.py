@@ -12,6 +12,8 @@ from rabbet._errors import SchemaError
 from rabbet._prompt import Special
 from rabbet._vocabulary import Vocabulary
 
+Mask = NDArray[np.bool_]
+
 _SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens; no UTF-8 text holds this byte
 # An optional property takes four items in a row of the parser, so the default of 2,000 allows only 500 of them.
 _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
@@ -20,7 +22,7 @@ _LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
 class Matcher:
     def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
         self._matcher = matcher
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
 
     @property
     def finished(self) -> bool:
@@ -37,11 +39,11 @@ class Matcher:
         return _first_cause(self._matcher.get_error())
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._vocabulary)
+        return Matcher(self._matcher.deep_copy(), self.vocabulary)
 
-    def mask(self) -> NDArray[np.bool_]:
+    def mask(self) -> Mask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=len(self._vocabulary.pieces), bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, count=len(self.vocabulary.pieces), bitorder="little").view(np.bool_)
         # A failed matcher offers the end token, which would pass a broken reply off as whole.
         return np.zeros_like(allowed) if self._matcher.is_error() else allowed
 
@@ -58,11 +60,6 @@ class Matcher:
     def take_back(self, count: int) -> bool:
         """False if the matcher has failed, which is for good."""
         return self._matcher.rollback(count)
-
-    def expected(self) -> list[int]:
-        """The likeliest tokens for dictated text that is not forced, because a longer token could also begin so."""
-        text = self.forced_text()
-        return [] if _SPECIAL_MARK in text else self._vocabulary.encode(text.decode(errors="ignore").encode())
 
     def allows(self, tokens: Sequence[int]) -> int:
         """How many of the tokens could follow. Looser than the mask, so only good for guesses."""

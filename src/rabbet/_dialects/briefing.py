@@ -7,8 +7,8 @@ from functools import partial
 from rabbet._dialects.description import Arguments, Calls
 from rabbet._dialects.explanation import Explanation
 from rabbet._dialects.markup import FIELD, ID, INDEX, NAME
-from rabbet._dialects.shapes import kind_of
 from rabbet._messages import Message, Tool, ToolCall
+from rabbet._schemas.guards.values import kind_of
 from rabbet._templates.habits import Habits
 from rabbet._templates.template import Briefing
 

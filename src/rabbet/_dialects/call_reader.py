@@ -6,20 +6,20 @@ The turn's grammar has let this text through, so it is well formed, although it 
 import json
 import re
 import secrets
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
 
 from rabbet._dialects.description import Arguments, Calls
 from rabbet._dialects.markup import FIELD, ID, INDEX, NAME
 from rabbet._dialects.rules import ID_CHARACTERS
 from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
-from rabbet._dialects.shapes import Path, Shapes, kind_of
 from rabbet._dialects.symbols import Symbols
 from rabbet._dialects.value_reader import ValueReader
 from rabbet._events import ToolCallDelta, ToolCallEnd, ToolCallStart, Written
 from rabbet._messages import Tool, ToolCall
+from rabbet._schemas.arguments import arguments_of
+from rabbet._schemas.compiler.rules import Text
+from rabbet._schemas.shapes import Kind
 
 _FIELDS = {ID: re.compile(f"{ID_CHARACTERS}*"), INDEX: re.compile("[0-9]*")}
 
@@ -27,6 +27,7 @@ _FIELDS = {ID: re.compile(f"{ID_CHARACTERS}*"), INDEX: re.compile("[0-9]*")}
 class CallReader:
     def __init__(self, symbols: Symbols, tools: Sequence[Tool], emit: Callable[[Written], None]) -> None:
         self.count = 0
+        self.writes_json = False  # whether the latest call's arguments are JSON as they stand
         self.expected = ""  # the markup that would lead to the schema's next key
         self._symbols = symbols
         self._tools = {tool.name: tool for tool in tools}
@@ -53,7 +54,7 @@ class CallReader:
         yield from self._pass(before)
         tool = self._tools[(yield from self._scanner.expect(self._names))]
         index, call_id, self._text = self.count, f"call_{secrets.token_hex(8)}", []
-        self.count += 1
+        self.count, self.writes_json = self.count + 1, calls.arguments.is_json
         self._emit(ToolCallStart(index, call_id, tool.name))
         try:
             keys = _Keys(tool, calls.arguments)
@@ -117,7 +118,7 @@ class CallReader:
         else:
             parts: list[str] = []
             scanner.put_back((yield from scanner.through(marks, parts.append)))
-            self._write(json.dumps(keys.meaning(key, values, "".join(parts)), ensure_ascii=False))
+            self._write(keys.meaning(key, values, "".join(parts)))
 
     def _pass(self, markup: str) -> Reading[None]:
         for part in filter(None, FIELD.split(markup)):
@@ -134,18 +135,13 @@ class _Keys:
     def __init__(self, tool: Tool, syntax: Arguments) -> None:
         self.written: set[str] = set()
         self._syntax = syntax
-        self._shapes = shapes = Shapes(tool.parameters)
-        self._objects = [shape for shape in shapes.of(tool.parameters, ())[0] if shape.kind == "object"]
-        self._declared: defaultdict[str, list[tuple[Any, Path]]] = defaultdict(list)  # by each branch that has the key
-        for shape in self._objects:
-            properties = shape.keywords.get("properties")
-            for key, node in properties.items() if isinstance(properties, Mapping) else ():
-                self._declared[key].append((node, (*shape.path, "properties", key)))
+        decoder = arguments_of(tool).decoder
+        self._shape, self._judge = decoder.shape, decoder.compiled.judge
         # A declared key may hold what looks like the end of one.
         self.awkward = Delimiters(key for key in _all_keys(tool.parameters) if syntax.assign[:1] in key)
 
     def next(self, mark: str) -> str:
-        key = next((key for key in self._declared if key not in self.written), None)
+        key = next((key for key in self._shape.keys if key not in self.written), None)
         if key is None:
             return ""
         kinds = self.kinds(key)
@@ -153,23 +149,26 @@ class _Keys:
         opens = '"' if kind == "string" and self._syntax.is_json else ""
         return mark + key + (self._syntax.assign_for(kind) if kind else self._syntax.assign) + opens
 
-    def kinds(self, key: str) -> set[Any]:
-        return {shape.kind for schema in self._schemas(key) for shape in self._shapes.of(*schema)[0]}
+    def kinds(self, key: str) -> set[Kind]:
+        """With null if that leaves the key out, unless any text is a string here."""
+        member = self._shape.member(key)
+        droppable = self._shape.drops_null(key) and key not in self._shape.required and Text() not in member.texts
+        return member.kinds | {"null"} if droppable and member.kinds == {"string"} else member.kinds
 
-    def meaning(self, key: str, values: ValueReader, text: str) -> object:
-        """What the text spells, if the schema allows that; otherwise the text itself."""
+    def meaning(self, key: str, values: ValueReader, text: str) -> str:
+        """As JSON: what the text spells if the schema allows that, or does not allow the text itself."""
+        as_string = json.dumps(text, ensure_ascii=False)
         try:
-            value = values.parse(text)
+            spelled = values.respell(text)
         except ValueError:
-            return text
-        wholes = (self._shapes.whole(path) for _, path in self._schemas(key))
-        fits = any(whole._validator.is_valid(value) if whole else kind_of(value) in self.kinds(key) for whole in wholes)
-        return value if fits and not isinstance(value, str) else text
+            return as_string
+        value = json.loads(spelled)
+        return (
+            as_string if isinstance(value, str) or (self._fits(key, text) and not self._fits(key, value)) else spelled
+        )
 
-    def _schemas(self, key: str) -> list[tuple[Any, Path]]:
-        keyword = "additionalProperties"
-        others = [(shape.keywords.get(keyword, True), (*shape.path, keyword)) for shape in self._objects]
-        return self._declared.get(key) or others or [(True, (keyword,))]
+    def _fits(self, key: str, value: object) -> bool:
+        return any(self._judge.fits(value, rule.terms) for rule in self._shape.member(key).rules)
 
 
 def _all_keys(data: object) -> Iterator[str]:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rabbet._dialects.markup import common_start
-
-Kind = Literal["string", "number", "boolean", "null", "array", "object"]
+from rabbet._schemas.shapes import Kind
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass
 
+from rabbet._constraints.lark import quoted
 from rabbet._dialects.argument_rules import ArgumentRules
-from rabbet._dialects.description import Calls
+from rabbet._dialects.description import Arguments, Calls
 from rabbet._dialects.layout import Layout, Trigger
 from rabbet._dialects.markup import NAME
-from rabbet._dialects.rules import ANY, SPACE, Rules, quoted
+from rabbet._dialects.rules import ANY, SPACE, Rules
 from rabbet._errors import InvalidRequest
 from rabbet._messages import Tool
 from rabbet._prompt import Special
-from rabbet._schemas.pointers import pointer
+from rabbet._schemas.arguments import arguments_of
 from rabbet._vocabulary import Vocabulary
 
 _JSON_START = re.compile(r'\[*(\]|$|["\d-]|\{(["}]|$)|true|false|null)')
@@ -39,6 +40,7 @@ class _Turn:
         self._dialect = layout.dialect
         self._triggers = () if layout.choice == "none" else layout.triggers
         self._arguments: dict[tuple[int, str], str] = {}
+        self._syntaxes: list[tuple[Arguments, ArgumentRules]] = []
         self._calls: dict[int, str] = {}
 
     def whole(self) -> str:
@@ -157,13 +159,13 @@ class _Turn:
         return self._calls[id(calls)]
 
     def _call(self, calls: Calls, tool: Tool, header: str) -> str:
-        key = (id(calls.arguments), tool.name)
-        if key not in self._arguments:
-            compiler = ArgumentRules(self.rules, calls.arguments, tool.parameters)
-            self._arguments[key] = compiler.arguments()
-            # A strict tool's calls are validated whole, so for it nothing is let go.
-            paths = () if tool.strict else map(pointer, compiler.relaxed)
-            self.relaxed |= dict.fromkeys(f"{tool.name}: {path or '/'}" for path in paths)
+        known = next((rules for syntax, rules in self._syntaxes if syntax == calls.arguments), None)
+        if not known:
+            self._syntaxes.append((calls.arguments, known := ArgumentRules(self.rules, calls.arguments)))
+        if (key := (id(known), tool.name)) not in self._arguments:
+            arguments = arguments_of(tool)
+            self._arguments[key] = known.arguments(arguments.decoder.shape)
+            self.relaxed |= dict.fromkeys(f"{tool.name}: {path or '/'}" for path in arguments.relaxed)
         return f"{self.rules.literal(header)} {self._arguments[key]} {self.rules.literal(calls.trailer)}"
 
     def _leading_channels(self) -> str:

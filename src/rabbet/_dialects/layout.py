@@ -32,14 +32,11 @@ class Layout:
     choice: Literal["auto", "none", "required"] = "auto"
     parallel: bool = True
     answer: str = ""  # the rule that the answer must follow; empty for prose
+    answers_in_json: bool = False
 
     @property
     def has_prose(self) -> bool:
         return not self.answer and self.choice != "required"
-
-    @property
-    def answers_in_json(self) -> bool:
-        return self.answer.startswith("%json")
 
     @cached_property
     def triggers(self) -> tuple[Trigger, ...]:

@@ -1,9 +1,9 @@
-"""Collects the rules of a grammar, in llguidance's dialect of Lark."""
+"""The rules of a grammar for markup, whose special tokens are those of one vocabulary."""
 
-import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from rabbet._constraints.lark import Lark, quoted
 from rabbet._dialects.markup import FIELD, ID, INDEX
 from rabbet._prompt import Piece, Special
 from rabbet._vocabulary import Vocabulary
@@ -15,35 +15,10 @@ ID_CHARACTERS = r"[A-Za-z0-9_-]"
 _FIELDS = {ID: f"/{ID_CHARACTERS}{{1,40}}/", INDEX: "/[0-9]{1,3}/"}
 
 
-def quoted(text: str) -> str:
-    """Text that is never a special token."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
-
-
-class Rules:
+class Rules(Lark):
     def __init__(self, vocabulary: Vocabulary) -> None:
+        super().__init__()
         self.vocabulary = vocabulary
-        self._lines: list[str] = []
-        self._names: dict[tuple[str, str], str] = {}
-        self._count = 0
-
-    def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
-
-    def new_name(self) -> str:
-        """For a rule that is defined later, because it refers to itself."""
-        self._count += 1
-        return f"r{self._count}"
-
-    def define(self, name: str, alternatives: Iterable[str]) -> None:
-        self._lines.append(f"{name}: " + "\n    | ".join(body.strip() or '""' for body in alternatives))
-
-    def any_of(self, alternatives: Iterable[str]) -> str:
-        return self._named("", " | ".join(body.strip() or '""' for body in dict.fromkeys(alternatives)))
-
-    def terminal(self, body: str) -> str:
-        """One lexeme. The lexer never backtracks, so text that a wildcard could swallow must be in one with it."""
-        return self._named("terminal", body)
 
     def literal(self, markup: str) -> str:
         """Each special token in it may also be typed: written as its text, in ordinary tokens."""
@@ -81,16 +56,6 @@ class Rules:
     def until_typed(self, markup: str) -> str:
         """As `until`, but the markup's first special token is typed."""
         return self.any_of(islice(self._ways_until(markup, ANY), 1, None))
-
-    def lazy(self, terminal: str) -> str:
-        """Ends as soon as it can."""
-        return self._named("[lazy]", terminal)
-
-    def _named(self, kind: str, body: str) -> str:
-        if (kind, body) not in self._names:
-            name = self._names[kind, body] = self.new_name().upper() if kind == "terminal" else self.new_name()
-            self.define(name if kind == "terminal" else name + kind, [body])
-        return self._names[kind, body]
 
     def _ways_until(self, markup: str, body: str) -> Iterator[str]:
         for lead, rest in self.splits(markup):

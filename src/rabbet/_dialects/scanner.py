@@ -142,11 +142,13 @@ class Scanner:
         self._required = False
         return _required(found)
 
-    def run(self, characters: re.Pattern[str]) -> Reading[str]:
-        """Takes characters for as long as they match, which may be none."""
+    def run(self, characters: re.Pattern[str], emit: Callable[[str], None] | None = None) -> Reading[str]:
+        """Takes characters for as long as they match, which may be none. `emit` gets them as they come."""
         parts = []
         while found := characters.match(self._text, self._at):
             parts.append(found[0])
+            if emit:
+                emit(found[0])
             self._at = found.end()
             if self._at < len(self._text) or self.ended:
                 break

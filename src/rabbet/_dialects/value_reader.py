@@ -3,18 +3,19 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any
 
 from rabbet._dialects.description import Arguments
 from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
 from rabbet._dialects.symbols import Symbols
 from rabbet._errors import InvalidOutput
+from rabbet._schemas.extract import is_json
 
-MAX_DEPTH = 64
+MAX_DEPTH = 128
 _SPACE, _SCALAR = re.compile(r"\s*"), re.compile(r"[A-Za-z0-9.+-]*")
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _OPENERS, _COLON = Delimiters("{["), Delimiters(":")
 _MARKS = {closer: (Delimiters(closer), Delimiters("," + closer)) for closer in "}]"}
+_NUMBER_STARTS = Delimiters("-0123456789")
 _QUOTES = Delimiters("\"'")
 _STRING_MARKS = {quote: Delimiters(quote + "\\") for quote in "\"'"}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
@@ -33,17 +34,17 @@ class ValueReader:
         self._fence = Delimiters([symbols.delimiter(syntax.fence)] if syntax.notation == "fenced" else [])
         self._depth = 0
 
-    def parse(self, text: str) -> Any:
-        """The value that a whole text spells. Raises ValueError if it spells none."""
+    def respell(self, text: str) -> str:
+        """The JSON of the value that a whole text spells. Raises ValueError if it spells none."""
         scanner, parts = Scanner(), list[str]()
         scanner.push(text, last=True)
         try:
             next(ValueReader(scanner, self._symbols, self._syntax, parts.append, self._keys).value(), None)
         except (Cut, InvalidOutput) as error:
             raise ValueError(text) from error
-        value = json.loads("".join(parts) + ("?" if scanner.pending else ""))
-        json.dumps(value, allow_nan=False)
-        return value
+        if scanner.pending or not is_json("".join(parts)):
+            raise ValueError(text)
+        return "".join(parts)
 
     def value(self) -> Reading[None]:
         scanner = self._scanner
@@ -54,6 +55,9 @@ class ValueReader:
         elif opener := (yield from scanner.take(_OPENERS)):
             scanner.put_back(opener)
             yield from self.members(lambda _: self.value()) if opener == "{" else self._items("[", "]", self.value)
+        elif start := (yield from scanner.take(_NUMBER_STARTS)):
+            self._write(start)
+            yield from scanner.run(_SCALAR, self._write)
         elif word := (yield from scanner.run(_SCALAR)):
             self._write(_WORDS.get(word, word))
         else:
@@ -68,6 +72,7 @@ class ValueReader:
                 key = "".join(parts)
             else:
                 yield from self._quoted_string((yield from self._scanner.expect(_QUOTES)), parts.append)
+                yield from self._scanner.run(_SPACE)
                 yield from self._scanner.expect(_COLON)
                 key = json.loads("".join(parts))
             self._write(f"{json.dumps(key, ensure_ascii=False)}: ")
@@ -89,6 +94,8 @@ class ValueReader:
             raise InvalidOutput(f"a call's arguments nest deeper than {MAX_DEPTH} levels")
         yield from scanner.expect(_OPENERS)
         self._write(opener)
+        if self._syntax.notation != "fenced":
+            yield from scanner.run(_SPACE)
         mark = yield from scanner.take(only_closer)
         while mark != closer:
             self._write(", " if mark else "")

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rabbet._constraints.course import Answer
 from rabbet._constraints.matcher import Matcher
+from rabbet._constraints.steering import Steering
 from rabbet._engine.pictures import Picture
 from rabbet._engine.sampler import Scores
 from rabbet._events import Finish
@@ -20,9 +20,6 @@ class Listener(Protocol):
 
     def dictate(self) -> list[int]:
         """Tokens that must come next, whatever the model wants."""
-
-    def guess(self) -> list[int]:
-        """Tokens that are likely to come next."""
 
     def finish(self, finish: Finish) -> None: ...
 
@@ -39,7 +36,7 @@ class Request:
     max_tokens: int | None = None
     logprobs: int | None = None
     matcher: Matcher | None = None
-    answer: Answer | None = None
+    steering: Steering | None = None
     boundaries: Sequence[int] = ()  # lengths of the prompt at which a checkpoint would pay
     window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start
     reuse: bool = True  # whether it may start from state that another request left

@@ -33,7 +33,7 @@ class Writer:
         self.dead_end: DeadEnd | None = None
         self.written: list[Written] = []
         self.shortest = len(transcript)  # the least that the transcript has been, since its owner last set this
-        self.course = Course(runtime.vocabulary, request.matcher, request.answer)
+        self.course = Course(runtime.vocabulary, request.matcher, request.steering)
         self._request = request
         self._ends = runtime.vocabulary.ends
         self._context = runtime.capacity.context
@@ -71,8 +71,7 @@ class Writer:
             return [[token] for token in owed[: min(tokens, offer.rows)]]
         if not self._drafter or tokens < 1:
             return []
-        hint = self._request.listener.guess() if self.course.matcher else []
-        runs = self._drafter.propose(self.course, hint, replace(offer, tokens=tokens))
+        runs = self._drafter.propose(self.course, self.course.guess(), replace(offer, tokens=tokens))
         return runs if self._request.logprobs is None else [[token] for run in runs for token in run][: offer.rows]
 
     def write_next(self, logits: Logits) -> None:
@@ -126,12 +125,18 @@ class Writer:
 
     def _choose(self, logits: Logits) -> None:
         course, position = self.course, len(self.written)
+        favourite = int(logits.argmax()) if self._request.steering else None
         while len(course.tokens) == position and not course.finished and course.lowest >= position:
             self._due = course.due()
-            if (token := self._sampler.pick(logits, course.mask())) is None:
+            mask = course.mask(favourite)
+            if (token := self._sampler.pick(logits, mask)) is None:
                 course.back_up()
             else:
-                course.add(token, chosen=True)
+                course.add(
+                    token,
+                    chosen=True,
+                    wanted=None if mask is None or favourite is None or mask[favourite] else favourite,
+                )
 
     def _write(self, scores: Scores | None, *, forced: bool) -> None:
         token = self.course.tokens[len(self.written)]

@@ -4,18 +4,17 @@ import json
 import os
 import time
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Generic, overload
 
 import jsonschema_rs
 import pydantic
 from typing_extensions import TypeVar
 
-from rabbet._constraints.guard import Closer, Guard, Objection
 from rabbet._constraints.matcher import BYTES
 from rabbet._errors import InvalidOutput
 from rabbet._schemas import compiler, guards
-from rabbet._schemas.closing import Closers
+from rabbet._schemas.decoder import Decoder
 from rabbet._schemas.gbnf.export import export
 from rabbet._schemas.normalise import QUOTE, normalise
 from rabbet._schemas.pointers import pointer
@@ -34,19 +33,15 @@ class _Parts:
     def __init__(self, text: bytes) -> None:
         self.json = checked_schema(text)
         self.root = normalise(self.json)
-        self.rule, self.inexact = compiler.compile(self.root)
+        self.compiled = compiler.compile(self.root)
+        decoder = partial(Decoder, self.root, self.compiled, lambda: self.validator)
+        self.lenient, self.exact = decoder(), decoder(lenient=False)
+        self.standard = decoder(lenient=False, generating=False)
+        BYTES.start(f"start: {self.lenient.rule}")
 
     @cached_property
     def validator(self) -> jsonschema_rs.Validator:
         return graph_validator(self.root)
-
-    @cached_property
-    def guard(self) -> Guard:
-        return guards.start(self.root, self.inexact)
-
-    @cached_property
-    def closers(self) -> Closers:
-        return Closers(self.root, self.rule, lambda: self.guard, self.validator)
 
     @cached_property
     def instruction(self) -> str:
@@ -76,7 +71,7 @@ class Schema(Generic[T]):
         else:
             schema, self._adapter = _described_class(source) if isinstance(source, type) else describe_type(source)
         self._parts = parts = _cached_parts(json_text(schema))
-        self._json, self._root, self._rule, self._inexact = parts.json, parts.root, parts.rule, parts.inexact
+        self._json, self._root, self._inexact = parts.json, parts.root, parts.compiled.inexact
         self._seconds_to_compile = time.perf_counter() - began
 
     @property
@@ -85,12 +80,8 @@ class Schema(Generic[T]):
         return guards.unguarded(self._root, self._inexact)
 
     def accepts(self, text: str) -> bool:
-        """Whether the decoder could have written this text."""
-        matcher, written = BYTES.start(f"start: {self._rule}"), text.encode(errors="replace")
-        if not (matcher.consume(written) and matcher.accepting):
-            return False
-        guard = self._guard().feed(written)
-        return not isinstance(guard, Objection) and guard.end() is None
+        """Whether the grammar and the guards take this text as a valid value, as it stands."""
+        return self._parts.standard.accepts(text.strip(" \t\r\n").encode(errors="replace"))
 
     def gbnf(self) -> str:
         """A grammar for llama.cpp. Comments at its top name the keywords that it does not enforce."""
@@ -105,11 +96,9 @@ class Schema(Generic[T]):
     def _validator(self) -> jsonschema_rs.Validator:
         return self._parts.validator
 
-    def _guard(self) -> Guard:
-        return self._parts.guard
-
-    def _closer(self) -> Closer:
-        return self._parts.closers.start()
+    def _decoder(self, *, lenient: bool = True) -> Decoder:
+        """A `lenient` one takes near misses."""
+        return self._parts.lenient if lenient else self._parts.exact
 
     def _instruction(self) -> str:
         return self._parts.instruction

@@ -70,11 +70,17 @@ class Script:
         for token in written[len(self._seen) :]:
             place, piece = self._places[-1], self._vocabulary.pieces[token]
             for part in [bytes([byte]) for byte in piece] if isinstance(piece, bytes) else [_spelling(piece)]:
-                candidates = (place, self._past_spaces(place))
-                place = next((at + len(part) for at in candidates if self._text.startswith(part, at)), place)
+                place = self._past(part, place) or self._past(part, self._past_spaces(place)) or place
             self._seen.append(token)
             self._places.append(place)
         return self._places[-1]
+
+    def _past(self, part: bytes, place: int) -> int:
+        """0 if it does not stand there. A letter that was forced is the same as its escape."""
+        escape = b"\\u00" + part.hex().encode()
+        if self._text.startswith(part, place):
+            return place + len(part)
+        return place + len(escape) if self._text[place : place + len(escape)].lower() == escape else 0
 
     def _past_spaces(self, place: int) -> int:
         while self._text[place : place + 1].isspace():

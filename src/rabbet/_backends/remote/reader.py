@@ -152,5 +152,5 @@ def _layout(turn: Turn, server: Server) -> Layout:
     options = turn.options
     if options.regex is not None or options.grammar is not None:
         return Layout(answer="/.*/")
-    answer = "%json {}" if turn.schema and options.use_grammar else ""
-    return Layout(channels=turn.channels, answer=answer)
+    in_json = bool(turn.schema and options.use_grammar)
+    return Layout(channels=turn.channels, answer="/.*/" * in_json, answers_in_json=in_json)

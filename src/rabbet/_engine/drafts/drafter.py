@@ -128,6 +128,8 @@ class Drafter:
 
     def _after(self, place: Place, token: int) -> Place:
         piece = self._spelling(token)
+        if not (piece.startswith(place.due) or place.due.startswith(piece)):
+            return replace(place, field=place.field.removesuffix(place.due[-_FIELD:]) + piece, due=b"")
         chosen, source = piece[len(place.due) :], place.source
         if not chosen:
             return replace(place, due=place.due[len(piece) :])
@@ -157,8 +159,8 @@ class Drafter:
 
 
 def _expecting(place: Place, due: bytes) -> Place:
-    """The place once the grammar is known to dictate `due`, which begins with what was due before."""
-    if len(due) <= len(place.due):
-        return place
-    cursor = place.reached or place.cursor
-    return Place(cursor, (place.field + due[len(place.due) :])[-_FIELD:], due)
+    """The place once `due` is known to be likely, which mostly begins with what was due before."""
+    if due == place.due or not due:
+        return place if due or not place.due else replace(place, due=b"")
+    added = due.removeprefix(place.due)
+    return Place(place.reached or place.cursor, (place.field + added)[-_FIELD:], due)

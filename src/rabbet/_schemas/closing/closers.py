@@ -1,6 +1,5 @@
 """Closers for one schema's replies."""
 
-from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
 
@@ -14,6 +13,7 @@ from rabbet._schemas.closing.probe import Probe
 from rabbet._schemas.closing.search import Search, State
 from rabbet._schemas.node import Node
 from rabbet._schemas.pointers import pointer
+from rabbet._schemas.shapes import Shape
 
 # In probes of the grammar, which take a few microseconds each.
 _WORK = 5_000
@@ -21,8 +21,8 @@ _WORK_FOR_SHORTEST = 100_000
 
 
 class Closers:
-    def __init__(self, root: Node, rule: str, guard: Callable[[], Guard], validator: jsonschema_rs.Validator) -> None:
-        self.rule, self.guard, self.validator = rule, guard, validator
+    def __init__(self, root: Node, rule: str, shape: Shape, guard: Guard, validator: jsonschema_rs.Validator) -> None:
+        self.rule, self.shape, self.guard, self.validator = rule, shape, guard, validator
         self.hints = hints_by_path(root)
 
     @cached_property
@@ -37,11 +37,11 @@ class Closers:
 class _Closer:
     def __init__(self, closers: Closers, shortest: Closing | None) -> None:
         self._shortest = shortest
-        self._validator = closers.validator
+        self._validator, self._shape = closers.validator, closers.shape
         self._probe = Probe(closers.rule)
         self._moves = Moves(self._probe, closers.hints)
         self._text = b""
-        self._marks = [(0, Cursor(), closers.guard())]  # at each length of `_text` that was asked about
+        self._marks = [(0, Cursor(), closers.guard)]  # at each length of `_text` that was asked about
 
     def close(self, begun: bytes) -> Closing | None:
         if not begun:
@@ -52,7 +52,7 @@ class _Closer:
     def search(self, begun: bytes, work: int) -> Closing | None:
         start = self._read(begun)
         self._probe.work_left = work
-        whole = start and Search(self._probe, self._moves, self._validator, start).run()
+        whole = start and Search(self._probe, self._moves, self._validator, self._shape, start).run()
         return whole and Closing(whole.text, tuple(map(pointer, _touched(whole))))
 
     def _read(self, text: bytes) -> State | None:

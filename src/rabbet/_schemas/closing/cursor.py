@@ -4,7 +4,7 @@ import json
 import re
 from typing import Literal, NamedTuple
 
-_LEXEME = re.compile(rb' |[\[\]{},:]|"(?:[^"\\]++|\\.)*+"|true|false|null|[-+.\deE]++(?=.)')
+_LEXEME = re.compile(rb'\s|[\[\]{},:]|"(?:[^"\\]++|\\.)*+"|true|false|null|[-+.\deE]++(?=.)')
 
 Path = tuple[str | int, ...]
 
@@ -67,7 +67,7 @@ class Cursor(NamedTuple):
             elif frame and previous == b'"' and expects == "key":
                 key = json.loads(found[0].decode(errors="replace"))
                 expects, frame = "colon", frame._replace(step=key, keys=Keys(key, frame.keys))
-            elif previous != b" ":
+            elif not previous.isspace():
                 expects = "delimiter"
             at = found.end()
         return Cursor(expects, frame, offset + at, text[at:], previous)

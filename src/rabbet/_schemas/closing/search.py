@@ -12,6 +12,8 @@ from rabbet._constraints.guard import Guard, Objection
 from rabbet._schemas.closing.cursor import Cursor, Path
 from rabbet._schemas.closing.moves import Moves
 from rabbet._schemas.closing.probe import Exhausted, Probe
+from rabbet._schemas.guards.mender import mended
+from rabbet._schemas.shapes import Shape
 from rabbet._schemas.validator import validate
 
 _STEP_WORK = 12  # in probes of the grammar
@@ -54,7 +56,10 @@ class _Fault(NamedTuple):
 
 
 class Search:
-    def __init__(self, probe: Probe, moves: Moves, validator: jsonschema_rs.Validator, start: State) -> None:
+    def __init__(
+        self, probe: Probe, moves: Moves, validator: jsonschema_rs.Validator, shape: Shape, start: State
+    ) -> None:
+        self._shape = shape
         self._probe, self._moves, self._validator, self._start = probe, moves, validator, start
         self._open: list[_Choice] = []
         self._faults: Counter[bytes] = Counter()
@@ -110,7 +115,7 @@ class Search:
             return _Fault(whole, objection.start)
         text = self._probe.base + whole.text
         try:
-            validate(self._validator, json.loads(text))
+            validate(self._validator, json.loads(mended(self._shape, text.decode())))
         except jsonschema_rs.ValidationError as error:
             self._probe.spend(_STEP_WORK + len(text) // 20)
             return _Fault(whole, _start_of(tuple(error.instance_path), whole))

@@ -1,85 +1,94 @@
-"""The rules of a grammar in the making, one for each set of terms that a value must fit."""
+"""A compiled schema: a rule for each place in a value, which lists the ways to be valid there.
 
-import json
+Nothing here says how a value is spelled, so the same rules serve JSON and every dialect's arguments.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from fractions import Fraction
 
-from rabbet._constraints.matcher import BYTES
-from rabbet._errors import SchemaError
-from rabbet._schemas.compiler.cases import Case, Terms
-from rabbet._schemas.compiler.expansion import Expander, whole_term
-from rabbet._schemas.compiler.values import Judge
-from rabbet._schemas.node import Site
+from rabbet._schemas.compiler.cases import Terms
 
-Json = dict[str, Any]
-
-# With only one way to spell the punctuation, the grammar dictates it, and whitespace cannot run away.
-_SPELLING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+MAX_TRACKED = 64  # keys of one object: llguidance keeps those that have been written as the bits of a word
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Rule:
     terms: Terms
-    options: list[Json] = field(default_factory=list)  # schemas for llguidance, with a `Rule` for each subschema
-    uses: int = 0
+    options: list["Option"] = field(default_factory=list)  # none if no value fits
 
     @property
     def path(self) -> str:
         return self.terms[0][0].path if self.terms else ""
 
 
-class Lowering:
-    """What the passes from cases to rules share. Only a `wary` one asks llguidance about each doubtful part."""
-
-    def __init__(self, *, wary: bool) -> None:
-        self.judge = Judge()
-        self.rules: list[Rule] = []
-        self.loose: set[Site] = set()
-        self.wary = wary
-        self._expander = Expander(self.judge)
-        self._by_terms: dict[Terms, Rule] = {}
-        self._cases: dict[Terms, list[Case]] = {}
-
-    def rule(self, terms: Terms) -> Rule:
-        """Its options are filled in later, so that it can refer to itself."""
-        rule = self._by_terms.get(terms)
-        if rule is None:
-            rule = self._by_terms[terms] = Rule(terms)
-            self.rules.append(rule)
-        rule.uses += 1
-        return rule
-
-    def cases(self, terms: Terms) -> list[Case]:
-        if terms not in self._cases:
-            self._cases[terms] = self._expander.cases(terms)
-        return self._cases[terms]
-
-    def values(self, terms: Terms) -> list[Any] | None:
-        """Every value that fits, if the schema lists them."""
-        cases = self.cases(terms)
-        if any(case.values is None for case in cases):
-            return None
-        return [value for case in cases for value in case.values or () if self.judge.fits(value, terms)]
-
-    def loosen(self, case: Case, *keywords: str) -> None:
-        self.loose.update(case.sites(*keywords))
-
-    def loosen_all(self, terms: Terms) -> None:
-        self.loose.update(site for term in terms for site in whole_term(term))
-
-    def refusal(self, schema: Json) -> str:
-        return _refusal(as_rule(schema)) if self.wary else ""
+@dataclass(frozen=True)
+class Constant:
+    value: bool | None
 
 
-def as_rule(schema: Json) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _SPELLING})}"
+@dataclass(frozen=True)
+class Words:
+    values: tuple[str, ...]
 
 
-@lru_cache(maxsize=1024)
-def _refusal(rule: str) -> str:
-    try:
-        BYTES.start(f"start: {rule}")
-    except SchemaError as error:
-        return str(error)
-    return ""
+@dataclass(frozen=True)
+class Text:
+    patterns: tuple[str, ...] = ()
+    excluded: tuple[str, ...] = ()
+    least: int = 0
+    most: int | None = None
+    format: str = ""  # if a format is all that it asks
+
+
+@dataclass(frozen=True)
+class Number:
+    """No regex can bound a number that has an exponent, so a grammar allows any, and a guard holds it to this."""
+
+    whole: bool = False
+    bounds: tuple[tuple[str, float], ...] = ()  # by keyword
+    factor: Fraction | None = None
+    values: tuple[float, ...] = ()  # if they are listed
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    leading: tuple[Rule, ...]
+    others: Rule
+    least: int = 0
+    most: int | None = None
+
+    def item(self, index: int) -> Rule:
+        return self.leading[index] if index < len(self.leading) else self.others
+
+    def needs(self) -> list[Rule]:
+        return [self.item(index) for index in range(min(self.least, len(self.leading) + 1))]
+
+    def parts(self) -> Iterator[Rule]:
+        yield from (*self.leading, self.others)
+
+
+@dataclass(frozen=True, eq=False)
+class Object:
+    named: Mapping[str, Rule]  # in the schema's order
+    required: frozenset[str]
+    others: Rule
+    patterned: Mapping[str, Rule] = field(default_factory=dict)
+    names: Rule | None = None  # for the keys that are not named
+    least: int = 0
+    most: int | None = None
+    listed: bool = False  # it lists its properties and is silent on others, so a model is given only those
+
+    @property
+    def closed(self) -> bool:
+        """Whether only the named keys are valid."""
+        return not any(rule.options for rule in (self.others, *self.patterned.values()))
+
+    def needs(self) -> list[Rule]:
+        return [rule for key, rule in self.named.items() if key in self.required]
+
+    def parts(self) -> Iterator[Rule]:
+        yield from (*self.named.values(), *self.patterned.values(), self.others)
+
+
+Option = Constant | Words | Text | Number | Array | Object

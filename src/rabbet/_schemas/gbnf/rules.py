@@ -2,15 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-Ranges = tuple[tuple[int, int], ...]
-"""A set of characters: sorted, separate ranges of code points, with both ends included."""
+from rabbet._schemas.regex import LAST, Ranges, invert
 
-LAST = 0x10FFFF
-MAX_COUNT = 1_000_000
 _STRIDE = 1000  # llama.cpp refuses a least count over 2000, and silently drops such a greatest count
 _MAX_NESTING = 8
 _SHORT = 200  # llama.cpp refuses to repeat a group that brings in many rules
@@ -46,25 +42,6 @@ def one_of(ranges: Ranges) -> Term:
         for low, high in (invert(ranges) if negated else ranges)
     )
     return Term(f"[{'^' * negated}{''.join(spans)}]")
-
-
-def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    merged: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
-        else:
-            merged.append((low, high))
-    return tuple(merged)
-
-
-def invert(ranges: Ranges) -> Ranges:
-    gaps = zip((0, *(high + 1 for _, high in ranges)), (*(low - 1 for low, _ in ranges), LAST), strict=True)
-    return tuple((low, high) for low, high in gaps if low <= high)
-
-
-def ranges_of(characters: Iterable[str]) -> Ranges:
-    return merge((ord(c), ord(c)) for c in characters)
 
 
 def sequence(*terms: Term) -> Term:

@@ -3,12 +3,14 @@
 import math
 from fractions import Fraction
 
-from rabbet._schemas.gbnf import formats, regex
+from rabbet._schemas import regex
+from rabbet._schemas.gbnf import formats
 from rabbet._schemas.gbnf.numbers import HUGE, Numbers, Range
-from rabbet._schemas.gbnf.rules import MAX_COUNT, Term
+from rabbet._schemas.gbnf.rules import Term
 from rabbet._schemas.gbnf.shapes import Shape
 from rabbet._schemas.gbnf.strings import Strings
 from rabbet._schemas.node import Site
+from rabbet._schemas.regex import MAX_COUNT
 
 _MAX_PATTERN = 10_000
 

@@ -4,20 +4,19 @@ import json
 from collections.abc import Collection
 from itertools import groupby
 
-from rabbet._schemas.gbnf.regex import Characters, Either, Regex, Repeat, Row, lengths
-from rabbet._schemas.gbnf.rules import (
-    EMPTY,
+from rabbet._schemas.gbnf.rules import EMPTY, NEVER, Rules, Term, literal, one_of, sequence
+from rabbet._schemas.regex import (
     LAST,
-    NEVER,
+    Characters,
+    Either,
     Ranges,
-    Rules,
-    Term,
+    Regex,
+    Repeat,
+    Row,
     invert,
-    literal,
+    lengths,
     merge,
-    one_of,
     ranges_of,
-    sequence,
 )
 
 QUOTE = literal('"')

@@ -3,13 +3,14 @@
 from rabbet._constraints.guard import Guard
 from rabbet._schemas.guards.reader import Reader
 from rabbet._schemas.guards.rules import KNOWN, Rulebook
-from rabbet._schemas.guards.spelling import Spelling
+from rabbet._schemas.guards.tracker import Tracker
 from rabbet._schemas.node import Node, Site
+from rabbet._schemas.shapes import Shape
 
 
-def start(root: Node, inexact: frozenset[Site]) -> Guard:
+def start(root: Node, guarded: frozenset[Site], shape: Shape) -> Guard:
     """The guard of an empty answer. Any number of replies can share it."""
-    return Reader(Spelling(root), Rulebook(root, inexact).rule(root, whole=False) if inexact else None)
+    return Reader(shape, Rulebook(root, guarded).rule(root, whole=False)) if guarded else Tracker(shape)
 
 
 def unguarded(root: Node, inexact: frozenset[Site]) -> list[str]:

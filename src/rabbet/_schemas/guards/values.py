@@ -6,11 +6,19 @@ from fractions import Fraction
 from typing import Any
 
 from rabbet._schemas.formats import is_format, matches
+from rabbet._schemas.shapes import Kind
 
-KINDS = {dict: "object", list: "array", str: "string", int: "number", float: "number", bool: "boolean"}
+KINDS: dict[type, Kind] = {
+    dict: "object",
+    list: "array",
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+}
 
 
-def kind_of(value: object) -> str:
+def kind_of(value: object) -> Kind:
     return KINDS.get(type(value), "null")
 
 
@@ -22,17 +30,22 @@ def comparable(value: Any) -> Hashable:
         return tuple(map(comparable, value))
     if isinstance(value, bool):
         return b"true" if value else b"false"
-    scalar: Hashable = value
+    scalar: Hashable = Fraction(repr(value)) if isinstance(value, float) else value
     return scalar
+
+
+def _bound(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    """A schema's 0.1 is the decimal that it spells."""
+    return lambda number, bound: compare(number, comparable(bound))
 
 
 # For each keyword: the kind of value that it is about, and its test of (value, argument).
 SCALAR_TESTS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
-    "minimum": ("number", operator.ge),
-    "maximum": ("number", operator.le),
-    "exclusiveMinimum": ("number", operator.gt),
-    "exclusiveMaximum": ("number", operator.lt),
-    "multipleOf": ("number", lambda number, step: Fraction(str(number)) % Fraction(str(step)) == 0),
+    "minimum": ("number", _bound(operator.ge)),
+    "maximum": ("number", _bound(operator.le)),
+    "exclusiveMinimum": ("number", _bound(operator.gt)),
+    "exclusiveMaximum": ("number", _bound(operator.lt)),
+    "multipleOf": ("number", _bound(lambda number, step: number % step == 0)),
     "minLength": ("string", lambda text, least: len(text) >= least),
     "maxLength": ("string", lambda text, most: len(text) <= most),
     "pattern": ("string", lambda text, pattern: matches(pattern, text)),

@@ -2,9 +2,18 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import pairwise
 
-from rabbet._schemas.gbnf.rules import LAST, MAX_COUNT, Ranges, invert, merge, ranges_of
+from rabbet._schemas.formats import matches
+
+Ranges = tuple[tuple[int, int], ...]
+"""A set of characters: sorted, separate ranges of code points, with both ends included."""
+
+LAST = 0x10FFFF
+MAX_COUNT = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Assertion:
-    """An anchor, a word boundary or a look around. GBNF has none, so one that stays in a tree is taken to hold."""
+    """An anchor, a word boundary or a look around. Grammars have none, so one that stays in a tree is taken to hold."""
 
     sign: str
 
@@ -39,9 +48,33 @@ class Assertion:
 Regex = Characters | Row | Either | Repeat | Assertion
 ANYTHING = Repeat(Characters(((0, LAST),)), 0, None)
 
+
+def merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def invert(ranges: Ranges) -> Ranges:
+    gaps = zip((0, *(high + 1 for _, high in ranges)), (*(low - 1 for low, _ in ranges), LAST), strict=True)
+    return tuple((low, high) for low, high in gaps if low <= high)
+
+
+def ranges_of(characters: Iterable[str]) -> Ranges:
+    return merge((ord(c), ord(c)) for c in characters)
+
+
 _MAX_GROUP_DEPTH = 30
-_ESCAPE = r"\\(?:u\{[0-9a-fA-F]+\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[a-zA-Z]|.)"
-_TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*\]|\(\?(?:[:=!]|<[=!]|P?<\w+>)?|\{{\d+,?\d*\}}|.", re.DOTALL)
+_MAX_PATTERN = 100_000
+_MAX_ASKED = 64  # different classes in one pattern that only the validator can read
+_ESCAPE = r"\\(?:[pP]\{[^}]*\}|[pP]\w|[ux]\{[0-9a-fA-F]+\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|c[a-zA-Z]|.)"
+_CLASS = r"\[(?:\\.|\[:\^?[a-z]+:\]|[^\]\\])*\]"
+_TOKEN = re.compile(rf"{_ESCAPE}|{_CLASS}|\(\?(?:[is]*:|[=!]|<[=!]|P?<\w+>)?|\{{\d+,?\d*\}}|.", re.DOTALL)
+_FLAGS = re.compile(r"(\^?)\(\?([is]+)\)")
 _MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 _COUNT = re.compile(r"\{(\d+)(,?)(\d*)\}")
 _SHORT_COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
@@ -57,11 +90,16 @@ class _Untranslatable(Exception):
     pass
 
 
+@lru_cache(maxsize=1024)
 def parse(pattern: str) -> tuple[Regex, bool]:
     """The tree, and whether it matches no more than the pattern does."""
-    tokens = _TOKEN.findall(pattern)[::-1]
+    flagged = _FLAGS.match(pattern)
+    tokens = _TOKEN.findall(flagged[1] + pattern[flagged.end() :] if flagged else pattern[:_MAX_PATTERN])[::-1]
+    asked = {token for token in tokens if _is_asked(token, "i" * ("(?i" in pattern or "(?si" in pattern))}
+    if len(pattern) > _MAX_PATTERN or len(asked) > _MAX_ASKED:
+        return ANYTHING, False
     try:
-        tree = _pad(_pad(_either(tokens, 0), "^"), "$")
+        tree = _pad(_pad(_either(tokens, 0, flagged[2] if flagged else ""), "^"), "$")
     except _Untranslatable:
         return ANYTHING, False
     return (ANYTHING, False) if tokens else (tree, not _asserts(tree))
@@ -103,32 +141,69 @@ def within(regex: Regex, least: int, most: float) -> Regex | None:
     return None
 
 
-def _either(tokens: list[str], depth: int) -> Regex:
+def _either(tokens: list[str], depth: int, flags: str) -> Regex:
     rows: list[list[Regex]] = [[]]
     while tokens and tokens[-1] != ")":
         token = tokens.pop()
         if token == "|":
             rows.append([])
         else:
-            rows[-1].append(_counted(_atom(token, tokens, depth), tokens))
+            rows[-1].append(_counted(_atom(token, tokens, depth, flags), tokens))
     options = [row[0] if len(row) == 1 else Row(tuple(row)) for row in rows]
     return options[0] if len(options) == 1 else Either(tuple(options))
 
 
-def _atom(token: str, tokens: list[str], depth: int) -> Regex:
+def _atom(token: str, tokens: list[str], depth: int, flags: str) -> Regex:
     if token in ("^", "$", r"\b", r"\B"):
         return Assertion(token)
     if token in ("(?", "[", *_SHORT_COUNTS) or _COUNT.match(token) or depth > _MAX_GROUP_DEPTH:
         raise _Untranslatable
     if token[0] == "(":
-        inside = _either(tokens, depth + 1)
+        inside = _either(tokens, depth + 1, flags + token[2:-1] if token[-1] == ":" else flags)
         if not tokens:
             raise _Untranslatable
         tokens.pop()
         return Assertion(token) if token[-1] in "=!" else inside
-    if token[0] == "[":
-        return Characters(_class(token[1:-1]))
-    return Characters(invert(ranges_of("\n")) if token == "." else _member(token))  # as the validator reads a dot
+    if token == ".":
+        return Characters(invert(ranges_of("" if "s" in flags else "\n\r\u2028\u2029")))
+    if _is_asked(token, flags):
+        return Characters(_asked(f"(?i:{token})" if "i" in flags else token))
+    return Characters(_class(token[1:-1]) if token[0] == "[" else _member(token))
+
+
+def _is_asked(token: str, flags: str) -> bool:
+    """Whether it takes Unicode's tables to tell which characters the token matches."""
+    if token[0] == "(" or token in (r"\b", r"\B"):
+        return False
+    if "i" in flags and (token[0] == "[" or token.lower() != token.upper()):
+        return True
+    return bool(re.match(r"\\[pP]|\[.*(?:\\[pP]|\[:.*:\].)", token))
+
+
+@lru_cache(maxsize=1024)
+def _asked(token: str) -> Ranges:
+    """The characters that the validator matches it with. They come in long runs, so halving finds them quickly."""
+
+    def search(text: str) -> list[tuple[int, int]]:
+        if not matches(token, text):
+            return []
+        if matches(f"^(?:{token})*$", text):
+            return [(ord(text[0]), ord(text[-1]))]
+        return search(text[: len(text) // 2]) + search(text[len(text) // 2 :])
+
+    if re.fullmatch(r"\(\?i:\\[1-9k]\)", token):
+        raise _Untranslatable
+    try:
+        return merge(span for block in _blocks() for span in search(block))
+    except ValueError as error:
+        raise _Untranslatable from error
+
+
+@cache
+def _blocks() -> list[str]:
+    """Every character."""
+    ends = (0, 0x80, 0xD800), (0xE000, 0x10000, 0x40000, 0xE0000, LAST + 1)
+    return ["".join(map(chr, range(*pair))) for run in ends for pair in pairwise(run)]
 
 
 def _counted(part: Regex, tokens: list[str]) -> Regex:

@@ -1,0 +1,55 @@
+"""Puts the near misses of a reply right, as its events go by."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from rabbet._events import TextDelta, ToolCallDelta, ToolCallEnd, ToolCallStart, Written
+from rabbet._messages import Tool
+from rabbet._schemas.arguments import arguments_of
+from rabbet._schemas.guards.mender import Mender
+
+
+class Mending:
+    """`answer` is for a reply whose text is JSON. `overruled` has the paths of each call, by the time that it ends."""
+
+    def __init__(self, answer: Mender | None, tools: Iterable[Tool], overruled: Mapping[int, tuple[str, ...]]) -> None:
+        self._answer = answer
+        self._tools = {tool.name: tool for tool in tools}
+        self._overruled = overruled
+        self._call: Mender | None = None
+        self._arguments: list[str] = []
+        self._written: list[str] = []
+
+    @property
+    def written(self) -> str:
+        """The answer as the model spelled it."""
+        return "".join(self._written)
+
+    def of(self, events: Iterable[Written]) -> Iterator[Written]:
+        for event in events:
+            if isinstance(event, TextDelta) and self._answer:
+                self._written.append(event.text)
+                yield from _text(self._answer.feed(event.text))
+            elif isinstance(event, ToolCallDelta) and self._call:
+                yield from self._delta(event.index, self._call.feed(event.text))
+            elif isinstance(event, ToolCallEnd) and self._call:
+                yield from self._delta(event.index, self._call.finish(whole=False))
+                text, overruled = "".join(self._arguments), self._overruled.get(event.index, ())
+                arguments = json.loads(text) if event.call.complete else {}
+                yield replace(event, call=replace(event.call, arguments=arguments, overruled=overruled, text=text))
+            else:
+                if isinstance(event, ToolCallStart):
+                    self._call, self._arguments = Mender(arguments_of(self._tools[event.name]).decoder.shape), []
+                yield event
+
+    def rest(self, *, whole: bool) -> list[Written]:
+        return _text(self._answer.finish(whole=whole) if self._answer else "")
+
+    def _delta(self, index: int, text: str) -> list[Written]:
+        self._arguments.append(text)
+        return [ToolCallDelta(index, text)] if text else []
+
+
+def _text(text: str) -> list[Written]:
+    return [TextDelta(text)] if text else []

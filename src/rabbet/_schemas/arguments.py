@@ -1,0 +1,66 @@
+"""A tool's parameters as a schema. What is malformed in them is left out, since many real tools have such slips."""
+
+import json
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from rabbet._errors import SchemaError
+from rabbet._messages import Tool
+from rabbet._schemas.decoder import Decoder
+from rabbet._schemas.normalise import LISTED, NAMED, normalise
+from rabbet._schemas.pointers import steps_of
+from rabbet._schemas.schema import Schema
+
+_MAX_RELAXED = 64  # places, each of which costs another reading of the schema
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class Arguments(NamedTuple):
+    schema: Schema[Any]
+    decoder: Decoder
+    relaxed: tuple[str, ...]  # JSON Pointers to what was left out
+
+
+def arguments_of(tool: Tool) -> Arguments:
+    return _compiled(json.dumps(tool._enforced))
+
+
+@lru_cache(maxsize=1024)
+def _compiled(text: str) -> Arguments:
+    parameters, relaxed = json.loads(text) | {"type": "object"}, list[str]()
+    while len(relaxed) < _MAX_RELAXED:
+        try:
+            normalise(parameters)
+            schema = Schema(parameters)
+        except SchemaError as error:
+            relaxed.append(error.path)
+            if not _leave_out(parameters, steps_of(error.path)):
+                break
+        else:
+            if not schema._decoder().shape.objects:
+                break
+            idle = parameters.get("properties") == {} and schema._root.keywords.keys() <= {
+                "type",
+                "properties",
+                "required",
+            }
+            decoded = Schema(_NO_PARAMETERS) if idle and not parameters.get("required") else schema
+            return Arguments(schema, decoded._decoder(), tuple(relaxed))
+    anything = Schema({"type": "object"})
+    return Arguments(anything, anything._decoder(), ("",))
+
+
+def _leave_out(part: Any, steps: list[str]) -> bool:
+    """Drops a keyword, or lets a subschema allow anything."""
+    try:
+        for step in steps[:-1]:
+            part = part[int(step) if isinstance(part, list) else step]
+        last: Any = int(steps[-1]) if isinstance(part, list) else steps[-1]
+        is_subschema = len(steps) > 1 and steps[-2] in NAMED | LISTED | {"$defs", "definitions"}
+        if (is_subschema or isinstance(part, list)) and part[last] is not True:
+            part[last] = True
+        else:
+            del part[last]
+    except (LookupError, ValueError, TypeError):
+        return False
+    return True

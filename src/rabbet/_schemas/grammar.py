@@ -1,0 +1,192 @@
+"""Rules as a grammar for llguidance, which takes a valid value in any order of keys and any spelling."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rabbet._constraints.lark import Lark
+from rabbet._schemas import regex, strings
+from rabbet._schemas.compiler.rules import MAX_TRACKED, Array, Constant, Number, Object, Option, Rule, Text, Words
+from rabbet._schemas.shapes import Shape
+
+NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
+GAP = r"[ \t]{0,4}(?:(?:\r?\n){1,2}[ \t]{0,128})?"  # any layout that models use, but none that runs away
+_ANY_GAP = r"[ \t\r\n]*"
+_WORDS = {True: "true", False: "false", None: "null"}
+STRICT = Shape((), lenient=False)
+
+
+@dataclass(frozen=True)
+class Form:
+    """How an object is spelled. The fields are rules, or give them."""
+
+    opener: str
+    empty: str
+    separator: str
+    closer: str
+    key: Callable[[Text | Words], str]  # a terminal
+    value: Callable[[Rule, Shape, bool], str]  # from a key's end on; the flag is whether `null` leaves the key out
+
+
+def answer_rule(shape: Shape) -> str:
+    """A grammar of its own for a whole JSON text, which stands in another as one rule."""
+    lark = Lark()
+    grammar = JsonGrammar(lark, generating=shape.generating)
+    value = grammar.value(shape.rules[0], shape)
+    # Only what follows a bare number ends it, and a model may want that to be a new line.
+    ways = [value, f"{lark.terminal(f'/{NUMBER}/')} /\\r?\\n/"] if shape.numbers else [value]
+    grammar.finish()
+    return f"%lark {{\n{lark.grammar(lark.any_of(ways))}\n}}"
+
+
+class JsonGrammar:
+    """While `generating`, an object that lists its properties gets only those. Other notations are subclasses."""
+
+    def __init__(self, lark: Lark, *, generating: bool = True) -> None:
+        self._lark = lark
+        self._generating = generating
+        self._gap = GAP if generating else _ANY_GAP
+        self._names: dict[object, str] = {}
+        self._pending: list[tuple[str, Rule, Shape]] = []
+
+    def value(self, rule: Rule, shape: Shape) -> str:
+        """A name that `finish` defines. The shape is that of the place where the rule stands."""
+        alike = not any(isinstance(option, Array | Object) for option in rule.options)
+        inside = shape if shape.lenient_inside and not alike else None
+        key = tuple(rule.options) if alike else rule, shape.takes_quoted, shape.near_format, inside
+        if key not in self._names:
+            self._names[key] = self._lark.new_name()
+            self._pending.append((self._names[key], rule, shape))
+        return self._names[key]
+
+    def finish(self) -> None:
+        while self._pending:
+            name, rule, shape = self._pending.pop()
+            self._lark.define(name, dict.fromkeys(way for each in rule.options for way in self.ways(each, shape)))
+
+    def ways(self, option: Option, shape: Shape) -> list[str]:
+        inside = shape if shape.lenient_inside else STRICT
+        match option:
+            case Object():
+                return self.object(option, inside, self._form())
+            case Array():
+                return self._array(option, inside)
+            case Number():
+                return [self._lark.terminal(f"/{NUMBER}/"), *([self._quoted(NUMBER)] if shape.takes_quoted else [])]
+            case Constant(value):
+                quoted = [self._quoted(_WORDS[value])] if shape.takes_quoted and value is not None else []
+                return [self._lark.terminal(f"/{self._word(value)}/"), *quoted]
+        return [self._string(each) for each in (option, *shape.near_texts)]
+
+    def object(self, option: Object, shape: Shape, form: Form) -> list[str]:
+        """Each named key has a bit, which is set once it has been written. The required ones come first."""
+        lark, needed = self._lark, min(len(option.required), MAX_TRACKED)
+        keys = sorted(
+            (key for key, rule in option.named.items() if rule.options), key=lambda k: k not in option.required
+        )
+        values = {
+            key: form.value(option.named[key], shape.member(key), key not in option.required and shape.drops_null(key))
+            for key in keys
+        }
+        tracked, free = keys[:MAX_TRACKED], self._free_members(option, shape, form)
+        # A guard sees to it that the keys beyond those are not repeated.
+        groups: dict[str, list[str]] = {}
+        for key in keys[MAX_TRACKED:]:
+            groups.setdefault(values[key], []).append(key)
+        free += [f"{lark.terminal(form.key(Words(tuple(group))))} {value}" for value, group in groups.items()]
+        empty = [form.empty] if not (option.required or option.least) else []
+        if option.most == 0 or not (tracked or free):
+            return empty or [lark.terminal("/a/ & /b/")]
+        member, rest = lark.new_name(), lark.new_name()
+        room = _fewer(needed, len(tracked), None if option.most is None else option.most - needed)
+        members = [
+            f"{lark.terminal(form.key(Words((key,))))} {values[key]} {rest}::set_bit({bit})"
+            + _only_if(f"bit_clear({bit})", *(room if bit >= needed else ()))
+            for bit, key in enumerate(tracked)
+        ]
+        lark.define(f"{member}::_", [*members, *(f"{each} {rest}::_" for each in free)])
+        most = len(tracked) if option.most is None else min(option.most, len(tracked))
+        more = [] if free else _fewer(0, len(tracked), most)
+        enough = [f"is_ones([0:{needed}])"] if needed else []
+        enough += (
+            [f"bit_count_ge([0:{len(tracked)}], {option.least})"] if option.least > max(1, len(option.required)) else []
+        )
+        lark.define(f"{rest}::_", [f"{form.separator} {member}::_{_only_if(*more)}", form.closer + _only_if(*enough)])
+        return [f"{form.opener} {member}::0x0", *empty]
+
+    def _free_members(self, option: Object, shape: Shape, form: Form) -> list[str]:
+        if option.listed and self._generating:
+            return []
+        limits = [f"~({form.key(Words(tuple(option.named)))})"] if option.named else []
+        if option.names:
+            names = [f"({form.key(each)})" for each in option.names.options if isinstance(each, Text | Words)]
+            if not names:
+                return []
+            limits.append(f"({' | '.join(names)})")
+        patterned = {pattern: f"({form.key(Text((pattern,)))})" for pattern in option.patterned}
+        others = [form.key(Text()), *(f"~{key}" for pattern, key in patterned.items() if regex.parse(pattern)[1])]
+        kinds = [([patterned[pattern]], rule) for pattern, rule in option.patterned.items()] + [(others, option.others)]
+        return [
+            f"{self._lark.terminal(' & '.join([*key, *limits]))} {form.value(rule, shape.member(None), False)}"
+            for key, rule in kinds
+            if rule.options
+        ]
+
+    def _array(self, option: Array, shape: Shape) -> list[str]:
+        opener, comma, closer = map(self._mark, "[,]")
+        count = next((index for index, rule in enumerate(option.leading) if not rule.options), len(option.leading))
+        most = option.most if count == len(option.leading) and option.others.options else _least(count, option.most)
+        ways = [] if option.least else [f'{opener} "]"']
+        if most == 0:
+            return ways
+        count = max(1, _least(count, most))
+        items = [self.value(option.item(index), shape.item(index)) for index in range(count + (most != count))]
+        more = f"{{{max(0, option.least - count)},{'' if most is None else most - count}}}"
+        rest = f"({comma} {items[count]}){more}" if most != count else ""
+        for index in range(count - 1, max(0, option.least - 1), -1):
+            rest = self._lark.any_of([f"{comma} {items[index]} {rest}", ""])
+        return [*ways, f"{opener} {f' {comma} '.join(items[: max(1, min(count, option.least))])} {rest} {closer}"]
+
+    def _form(self) -> Form:
+        opener, colon, comma, closer = map(self._mark, "{:,}")
+
+        def value(rule: Rule, shape: Shape, droppable: bool) -> str:
+            return f"{colon} {self._or_null(self.value(rule, shape), droppable)}"
+
+        return Form(opener, f'{opener} "}}"', comma, closer, self._key, value)
+
+    def _or_null(self, value: str, droppable: bool) -> str:
+        return self._lark.any_of([value, self._lark.terminal(f"/{self._word(None)}/")]) if droppable else value
+
+    def _mark(self, mark: str) -> str:
+        """With its whitespace. An empty container ends in a bare bracket, so that no gap commits a model to it."""
+        before, after = ("" if mark in ends else self._gap for ends in ("[{", "]}"))
+        return self._lark.terminal(f"/{before}[\\{mark}]{after}/" if mark in "[]" else f"/{before}[{mark}]{after}/")
+
+    def _key(self, option: Text | Words) -> str:
+        return strings.terminal(option)
+
+    def _string(self, option: Text | Words) -> str:
+        return self._lark.terminal(strings.terminal(option))
+
+    def _quoted(self, spelled: str) -> str:
+        return self._lark.terminal(f'/"(?:{spelled})"/')
+
+    def _word(self, value: bool | None) -> str:
+        return _WORDS[value]
+
+
+def _fewer(start: int, end: int, count: int | None) -> list[str]:
+    """The condition that fewer than so many of these bits are set."""
+    return [] if count is None or start == end else [f"bit_count_lt([{start}:{end}], {count})"]
+
+
+def _only_if(*conditions: str) -> str:
+    return f" %if {_both(conditions)}" if conditions else ""
+
+
+def _both(conditions: Sequence[str]) -> str:
+    return conditions[0] if len(conditions) == 1 else f"and({conditions[0]}, {_both(conditions[1:])})"
+
+
+def _least(count: int, limit: int | None) -> int:
+    return count if limit is None else min(count, limit)

@@ -1,0 +1,77 @@
+"""Numbers as guards see them: their exact values, how long they may be, and how one that does not fit is rewritten."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+
+from rabbet._constraints.guard import Guard
+from rabbet._constraints.matcher import BYTES, Mask, Matchers
+from rabbet._errors import SchemaError
+from rabbet._schemas.compiler.rules import Number
+
+MAX_DIGITS = 400  # in each part: any float can be written out in full
+MAX_EXPONENT = 999
+_MAX_FACTOR = 1024  # its digits without the point: llguidance keeps a state for each remainder
+_NUMBER = re.compile(rb"-?(\d*)\.?(\d*)[eE]?([+-]?)(\d*)")
+
+
+def exact(number: bytes) -> int | Fraction:
+    if number.isdigit():
+        return int(number)
+    value = Fraction(number.decode())
+    return value.numerator if value.denominator == 1 else value
+
+
+def excess(number: bytes) -> int | None:
+    """The index of the first digit that makes a number, whole or begun, too long or infinite."""
+    if len(number) < 300 and b"e" not in number and b"E" not in number:
+        return None
+    parts = _NUMBER.match(number)
+    assert parts  # every part is optional
+    for group in (1, 2, 4):
+        if len(parts[group]) > MAX_DIGITS:
+            return parts.start(group) + MAX_DIGITS
+    for end in range(*parts.span(4 if parts[4] else 2)):
+        exponent = int(number[parts.start(4) : end + 1]) if parts[4] else 0
+        if exponent > MAX_EXPONENT or (parts[3] != b"-" and math.isinf(float(number[: end + 1]))):
+            return end
+    return None
+
+
+@dataclass(frozen=True)
+class PlainNumber:
+    """A `Restriction` to numbers without an exponent, whose bounds a grammar can enforce digit by digit."""
+
+    options: tuple[Number, ...]
+    lexemes: int  # before the number
+
+    def mask(self, matchers: Matchers, guard: Guard, tokens: Sequence[int]) -> Mask | None:
+        if guard.lexemes > self.lexemes or not self.options:
+            return None
+        matcher = matchers.start(_grammar(" | ".join(dict.fromkeys(map(_plain, self.options)))))
+        return matcher.mask() if matcher.consume(tokens) else None
+
+
+def _grammar(number: str) -> str:
+    """Tokens reach over both ends of the number, where anything goes."""
+    return f"start: /[^0-9-]+/? ({number}) (/[^0-9.eE+-](?s:.*)/ | <[*]>)?"
+
+
+@lru_cache(maxsize=256)
+def _plain(option: Number) -> str:
+    """As much of the option as llguidance takes. The guard still judges what comes of it."""
+    kind = {"type": "integer" if option.whole else "number"}
+    bounded = kind | dict(option.bounds)
+    schemas: list[object] = [{"enum": option.values}] if option.values else []
+    if option.factor and option.factor != 1 and max(option.factor.as_integer_ratio()) <= _MAX_FACTOR:
+        schemas.append(bounded | {"multipleOf": float(option.factor)})
+    for schema in [*schemas, bounded]:
+        with suppress(SchemaError):
+            BYTES.start(f"start: {(rule := f'%json {json.dumps(schema)}')}")
+            return rule
+    return f"%json {json.dumps(kind)}"

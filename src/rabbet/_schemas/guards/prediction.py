@@ -1,0 +1,120 @@
+"""The text that is likely to come next: keys in the schema's order, laid out as the model has laid out the rest."""
+
+import json
+import re
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+from rabbet._schemas.guards.position import Frame, beginning_with
+from rabbet._schemas.shapes import Shape
+
+if TYPE_CHECKING:
+    from rabbet._schemas.guards.tracker import Tracker
+
+_DEPTH = 3  # of containers that are opened ahead
+_PLAIN_KEY = re.compile(r"\w*", re.ASCII)
+
+
+def likely(at: "Tracker") -> bytes:
+    frame = at.frame
+    if at.lexeme == "key" and frame:
+        begun = at.begun()
+        key = None if begun is None else _next_key(frame, begun)
+        return b"" if key is None else _member(at, frame, key, 0)[1 + len(_spelled(begun or "")) - 2 :]
+    if at.lexeme == "string":
+        begun = at.begun() if at.shape.words and not at.shape.texts else None
+        words = [] if begun is None else list(islice(beginning_with(at.shape.words, begun), 2))
+        return _spelled(words[0])[len(_spelled(begun or "")) - 1 :] + _after(at, frame) if len(words) == 1 else b""
+    if at.lexeme == "literal":
+        return at.rest + _after(at, frame)
+    text = b"" if at.lexeme else _between(at)
+    return text[len(at.gap) :] if text.startswith(at.gap) else text.lstrip()
+
+
+def certain(at: "Tracker") -> bytes:
+    """The rest of a key that can only be one. No model escapes letters or digits."""
+    frame = at.frame
+    if not (at.lexeme == "key" and frame and frame.shape.closed) or (begun := at.begun()) is None:
+        return b""
+    keys = list(islice(frame.unwritten(begun), 2))
+    return keys[0][len(begun) :].encode() + b'":' if len(keys) == 1 and _PLAIN_KEY.fullmatch(keys[0]) else b""
+
+
+def _between(at: "Tracker") -> bytes:
+    """With the whitespace that has been written since the last mark."""
+    frame = at.frame
+    if not frame:
+        return _opening(at, at.shape, b"", 0) if at.expects == "value" else b""
+    if at.expects == "mark":
+        return _after(at, frame)
+    if at.expects == "colon" or (at.expects == "value" and frame.keys):
+        return b":" * (at.expects == "colon") + at.after_colon + _opening(at, at.shape, frame.lead or b"", 0)
+    lead = _lead(at, frame.parent.lead if frame.parent else b"") if frame.lead is None else _after_comma(at, frame)
+    if frame.lead is None and not lead.startswith(at.gap):
+        lead = at.gap + b" " * (b"\n" in at.gap and b"\t" not in at.gap and not at.gap.endswith(b"  "))
+    if at.expects == "key":
+        key = _next_key(frame, "")
+        return b"" if key is None else lead + _member(at, frame._replace(lead=frame.lead or lead), key, 0)
+    return lead + _opening(at, at.shape, lead, 0) if at.expects == "value" else b""
+
+
+def _after(at: "Tracker", frame: Frame | None) -> bytes:
+    """What follows a member. Nothing tells how many items an array has."""
+    if not (frame and frame.keys):
+        return b""
+    if (key := _next_key(frame, "", optional_before=False)) is not None:
+        return b"," + _after_comma(at, frame) + _member(at, frame, key, 0)
+    if not frame.shape.closed:
+        return b""
+    outer = frame.parent and frame.parent.lead
+    closing = (outer if outer and b"\n" in outer else b"\n") if b"\n" in (frame.lead or b"") else frame.lead or b""
+    return closing + b"}" + _after(at, frame.parent)
+
+
+def _member(at: "Tracker", frame: Frame, key: str, depth: int) -> bytes:
+    return _spelled(key) + b":" + at.after_colon + _opening(at, frame.shape.member(key), frame.lead or b"", depth)
+
+
+def _opening(at: "Tracker", shape: Shape, outer: bytes, depth: int) -> bytes:
+    """How a value begins, unless it is null."""
+    kinds = shape.kinds - {"null"}
+    if kinds == {"string"}:
+        return b'"'
+    lead = _lead(at, outer)
+    if kinds == {"array"}:
+        return b"[" + (
+            lead + item if depth < _DEPTH and (item := _opening(at, shape.item(0), lead, depth + 1)) else b""
+        )
+    if kinds != {"object"}:
+        return b""
+    first = next(iter(shape.keys), None) if depth < _DEPTH else None
+    return b"{" + (
+        b"" if first is None else lead + _member(at, Frame(None, 0, shape, None, lead=lead), first, depth + 1)
+    )
+
+
+def _next_key(frame: Frame, begun: str, *, optional_before: bool = True) -> str | None:
+    """The first after the latest one, or else one that was passed over."""
+    shape, written = frame.shape, frame.keys or ()
+    start = shape.places.get(frame.step, -1) + 1
+    if begun:
+        fitting = islice(frame.unwritten(begun), 64)
+        return min(fitting, key=lambda key: (shape.places[key] < start, shape.places[key]), default=None)
+    later = (shape.order[index] for index in range(start, len(shape.order)))
+    earlier = shape.order if optional_before else shape.required
+    return next(
+        (key for key in chain(later, earlier) if key not in written and shape.go_together(frame.step, key)), None
+    )
+
+
+def _lead(at: "Tracker", outer: bytes | None) -> bytes:
+    """The whitespace that opens a container, within one that opened so."""
+    return outer + at.indent if outer and b"\n" in outer else b""
+
+
+def _after_comma(at: "Tracker", frame: Frame) -> bytes:
+    return frame.lead if frame.lead and b"\n" in frame.lead else at.after_colon
+
+
+def _spelled(text: str) -> bytes:
+    return json.dumps(text, ensure_ascii=False).encode()

@@ -1,0 +1,343 @@
+"""Follows well-formed JSON through its schema, in pieces that are cut anywhere, and puts its near misses right."""
+
+import json
+import re
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Literal, NamedTuple, Self
+
+from rabbet._constraints.guard import Objection, Restriction
+from rabbet._schemas.compiler.rules import MAX_TRACKED
+from rabbet._schemas.guards import numbers, prediction
+from rabbet._schemas.guards.log import Log
+from rabbet._schemas.guards.position import Expects, Frame
+from rabbet._schemas.guards.values import comparable
+from rabbet._schemas.shapes import Shape
+
+MAX_NESTING = 128  # the libraries that parse and validate a reply give up at about 200
+
+_GAP = re.compile(rb"[ \t\r\n]*")
+_DIGITS = re.compile(rb"[0-9.eE+-]*")
+_CHARACTERS = re.compile(rb'(?:[^"\\]++|\\[^u]|\\u(?:d[89ab]..\\ud[c-f]..|(?!d[89a-f])....))*+', re.IGNORECASE)
+_ESCAPE_BEGUN = re.compile(rb"\\(?:u(?:d(?:[89ab](?:.(?:.(?:\\(?:u(?:d(?:[c-f].?)?)?)?)?)?)?|[0-7].?)?|.{0,3}))?", re.I)
+_LITERALS = {b"t": (b"true", "boolean", True), b"f": (b"false", "boolean", False), b"n": (b"null", "null", None)}
+_VALUE_START = re.compile(rb'\s*(?:["\d\[{-]|null)')
+
+_Pieces = tuple["_Pieces", bytes] | None
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    text: bytes
+
+
+class ObjectedError(Exception):
+    def __init__(self, start: int, message: str, last_byte: bool = False, narrow: Restriction | None = None) -> None:
+        self.objection = Objection(start, message, last_byte, narrow)
+
+
+class Tracker:
+    """A `Guard` for what holds under every schema. `feed` changes only the copy that it returns."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.offset = self.settled = self.content = self.lexemes = 0
+        self.edits: tuple[Edit, ...] = ()  # that the last piece called for, in order
+        self.overruled: tuple[str, ...] = ()
+        self.frame: Frame | None = None
+        self.shape = shape  # of the value that is being written, is next, or was last
+        self.expects: Expects = "value"
+        self.gap = b""  # the whitespace since the last mark
+        self.after_colon, self.indent = b" ", b"  "  # as this text has them
+        # The key or scalar that is being written:
+        self.lexeme: Literal["", "key", "string", "number", "literal"] = ""
+        self.rest = b""  # of a literal
+        self._start = 0
+        self._pieces: _Pieces = None  # a string's text, last piece outermost
+        self._tail = b""  # a number, or an escape that is cut
+        self._quoted = False
+        self._imposed: Literal["", "member", "key"] = ""  # what the model did not choose of the next member
+
+    @property
+    def complete(self) -> bool:
+        return self.expects == "nothing"
+
+    @property
+    def in_string(self) -> bool:
+        return self.lexeme == "string"
+
+    @cached_property
+    def likely(self) -> bytes:
+        return prediction.likely(self)
+
+    @property
+    def certain(self) -> bytes:
+        return prediction.certain(self)
+
+    def begun(self) -> str | None:
+        """The string so far. None if it ends inside a character."""
+        try:
+            return None if self._tail else str(json.loads(b'"%b"' % _joined(self._pieces)))
+        except UnicodeDecodeError:
+            return None
+
+    def feed(self, text: bytes) -> "Self | Objection":
+        after = self._copy()
+        after.edits = ()
+        try:
+            after._read(text)
+        except ObjectedError as error:
+            return error.objection
+        after.settled = max(after.settled, after._open_from())
+        return after
+
+    def end(self) -> Objection | None:
+        after = self.feed(b" ") if self.lexeme == "number" else None
+        return after if isinstance(after, Objection) else None
+
+    def overrule(self, wanted: bytes, *, verbatim: bool) -> Self:
+        after, frame, first = self._copy(), self.frame, wanted.lstrip()[:1]
+        if not self.in_string and (wanted.isspace() or not (verbatim or self.expects == "value")):
+            return self
+        if self.lexeme == "number" and not self.end() and (first in b"]}" or not (verbatim or first in b"0123456789.")):
+            after.lexeme, after.expects, first = "", "mark", first if verbatim else b"}"
+        if after.lexeme not in ("", "key") or after.expects == "quote":
+            after._flag()
+        elif not frame:
+            after._flag(bool(self.expects == "value" and _VALUE_START.match(wanted)))
+        elif not frame.keys and first in (b",", b"]"):
+            after._flag(path=frame.parent.path if frame.parent else "")
+        elif after.expects == "value":
+            after._flag()
+        elif frame.keys and first in b"}" and not after.lexeme:
+            after._imposed = "member"
+        elif after.expects == "mark":
+            after._flag(first not in b",]}")  # as with the `kg` of `5kg`, or a quote that was meant to be inside
+        elif after.expects == "key" and first.isdigit() and not (after.lexeme or self.gap):
+            after._flag(frame.kept and "number" in self.shape.kinds)  # `1,200`
+        elif after.expects == "key":
+            after._imposed = after._imposed or "key"
+        after.lexeme, after.expects = self.lexeme, self.expects
+        return after
+
+    # What a subclass hears of the value as it is meant, without its near misses.
+
+    def _on_member(self, offset: int, *, comma: bool) -> None:
+        """Another is coming."""
+
+    def _on_key(self, key: str) -> None:
+        """It has ended."""
+
+    def _on_drop(self) -> None:
+        """The member is left out after all."""
+
+    def _on_value(self, kind: str) -> None:
+        """It begins."""
+
+    def _on_scalar(self, value: Hashable) -> None:
+        """It has ended, or for a literal is known."""
+
+    def _on_close(self, offset: int) -> None:
+        """Of a container."""
+
+    def _copy(self) -> Self:
+        after = object.__new__(type(self))
+        after.__dict__ = self.__dict__.copy()
+        after.__dict__.pop("likely", None)
+        return after
+
+    def _flag(self, wanted: bool = True, path: str | None = None) -> None:
+        path = (self.frame.path if self.frame else "") if path is None else path
+        if wanted and path not in self.overruled[-1:]:
+            self.overruled += (path,)
+
+    def _open_from(self) -> int:
+        """The earliest offset that may yet be edited or objected to."""
+        frame = self.frame
+        if frame and frame.keys and frame.member is not None:
+            droppable = (
+                self.expects in ("colon", "value") and not self.lexeme and frame.shape.drops_null(str(frame.step))
+            )
+            if self.expects == "key" or droppable:
+                return frame.member
+        editable = self.shape.near_format if self.lexeme == "string" else self.lexeme == "number" and self.shape.whole
+        return self._start if editable else self.offset
+
+    def _read(self, text: bytes) -> None:
+        base, at = self.offset - len(self._tail), 0
+        self.offset += len(text)
+        self.content += len(text) if self.lexeme else 0
+        text, self._tail = self._tail + text, b""
+        while at < len(text) and not self.complete:
+            if self.lexeme == "number":
+                at = self._read_number(text, at)
+            elif self.lexeme == "literal":
+                at, self.rest = at + len(self.rest), self.rest[len(text) - at :]
+                if not self.rest:
+                    self._end_scalar()
+            elif self.lexeme:
+                at = self._read_string(text, at, base)
+            else:
+                end = _run(_GAP, text, at)
+                self.gap += text[at:end]
+                at = end if end == len(text) else end + self._read_mark(text[end : end + 1], base + end)
+
+    def _read_mark(self, mark: bytes, offset: int) -> int:
+        """Returns 0 if the mark is also the first byte of a number or a literal."""
+        frame, gap, self.gap = self.frame, self.gap, b""
+        self.content += mark not in b':"'
+        if self.expects == "colon":
+            self.expects = "value"
+        elif self.expects == "quote":
+            self.edits, self._quoted = (*self.edits, Edit(offset, offset + 1, b"")), False
+            self._end_scalar()
+        elif frame and mark in b"]}":
+            self._on_close(offset)
+            self.frame, self.shape = frame.parent, frame.shape
+            self._end_scalar()
+        elif frame and mark == b",":
+            self._next_member(frame, offset, comma=True)
+        else:
+            if frame and frame.member is None:
+                self.indent = gap.lstrip(b"\r\n") if b"\n" in gap and not frame.parent else self.indent
+                self._next_member(frame._replace(lead=gap), offset, comma=False)
+            elif frame and frame.keys and self.expects == "value" and not self._quoted and b"\n" not in gap:
+                self.after_colon = gap
+            self._start = offset
+            return self._begin_key() if self.expects == "key" else self._begin_value(mark)
+        return 1
+
+    def _next_member(self, frame: Frame, offset: int, *, comma: bool) -> None:
+        if frame.keys:
+            if frame.shape.closed and frame.keys.size == len(frame.shape.keys):
+                raise ObjectedError(offset, "no key is left", last_byte=True)
+            self.frame, self.expects = frame._replace(member=offset), "key"
+        else:
+            index = int(frame.step) + 1
+            self.frame, self.expects, self.shape = (
+                frame._replace(member=offset, step=index),
+                "value",
+                frame.shape.item(index),
+            )
+        self._on_member(offset, comma=comma)
+
+    def _begin_key(self) -> int:
+        frame = self.frame
+        assert frame and frame.member is not None
+        if not frame.kept and frame.member < self._start:  # the comma after a first member that was left out
+            self.edits += (Edit(frame.member, self._start, b""),)
+            self.frame = frame._replace(member=self._start)
+        self.lexeme, self._pieces = "key", None
+        return 1
+
+    def _end_key(self, key: str) -> None:
+        frame = self.frame
+        assert frame and frame.keys
+        if key in frame.keys:
+            raise ObjectedError(self._start, f"the key {key!r:.80} is repeated")
+        self._on_key(key)
+        self.frame, self.shape = frame._replace(keys=frame.keys.plus(key), step=key), frame.shape.member(key)
+        self.lexeme, self.expects, self.lexemes = "", "colon", self.lexemes + 1
+
+    def _begin_value(self, mark: bytes) -> int:
+        frame, imposed, self._imposed = self.frame, self._imposed, ""
+        if frame and frame.keys and frame.member is not None:
+            if mark == b"n" and frame.shape.drops_null(str(frame.step)):
+                self.edits += (Edit(frame.member, self._start + len(b"null"), b""),)
+                self.lexeme, self.rest = "literal", b"null"
+                self._on_drop()
+                return 0
+            self.frame = frame if frame.kept else frame._replace(kept=True)
+            if imposed and mark != b"n":
+                self._flag(imposed == "member" or frame.step not in frame.shape.required)
+        if mark in b"[{":
+            self._begin_container(is_array=mark == b"[")
+        elif mark == b'"' and self.shape.takes_quoted:
+            self.edits, self._quoted = (*self.edits, Edit(self._start, self._start + 1, b"")), True
+        elif mark == b'"':
+            self.lexeme, self._pieces, self.content = "string", None, self.content + (len(self.shape.kinds) > 1)
+            self._on_value("string")
+        elif mark in _LITERALS:
+            (self.rest, kind, value), self.lexeme = _LITERALS[mark], "literal"
+            self._on_value(kind)
+            self._on_scalar(comparable(value))
+        else:
+            self.lexeme = "number"
+            self._on_value("number")
+        return mark in b'[{"'
+
+    def _begin_container(self, *, is_array: bool) -> None:
+        depth = self.frame.depth + 1 if self.frame else 1
+        if depth > MAX_NESTING:
+            raise ObjectedError(self._start, f"the value is nested deeper than {MAX_NESTING} levels", last_byte=True)
+        self._on_value("array" if is_array else "object")
+        self.frame, self.lexemes = Frame(self.frame, depth, self.shape, None if is_array else Log()), self.lexemes + 1
+        self.expects, self.shape = ("value", self.shape.item(0)) if is_array else ("key", self.shape)
+
+    def _read_number(self, text: bytes, at: int) -> int:
+        end = _run(_DIGITS, text, at)
+        number = text[at:end]
+        if (excess := numbers.excess(number)) is not None:
+            raise ObjectedError(self._start + excess, "a number is too long or too large", last_byte=True)
+        if end == len(text):
+            self._tail = number
+            return end
+        value = numbers.exact(number)
+        try:
+            self._on_scalar(value)
+        except ObjectedError as error:
+            if error.objection.start != self._start:
+                raise
+            narrow = numbers.PlainNumber(tuple(self.shape.numbers), self.lexemes)
+            raise ObjectedError(self._start, error.objection.message, narrow=narrow) from None
+        if self.shape.whole and isinstance(value, int) and number != b"%d" % value:
+            self.edits += (Edit(self._start, self._start + len(number), b"%d" % value),)
+        self._end_scalar()
+        return end
+
+    def _read_string(self, text: bytes, at: int, base: int) -> int:
+        end = _run(_CHARACTERS, text, at)
+        self._pieces = (self._pieces, text[at:end])
+        if text[end : end + 1] != b'"':
+            if end < len(text) and (bad := _run(_ESCAPE_BEGUN, text, end)) < len(text):
+                raise ObjectedError(base + bad, "a string holds half of a surrogate pair", last_byte=True)
+            self._tail = text[end:]
+            self._check_key_begun()
+            return len(text)
+        string = json.loads('"%s"' % _joined(self._pieces).decode(errors="replace"), strict=False)  # noqa: UP031
+        self._pieces = None
+        if self.lexeme == "key":
+            self._end_key(string)
+            return end + 1
+        if completed := self.shape.completed(string):
+            string, lacked_zone = completed
+            self.edits += (Edit(self._start, base + end + 1, json.dumps(string).encode()),)
+            self._flag(lacked_zone)
+        self._on_scalar(string)
+        self._end_scalar()
+        return end + 1
+
+    def _check_key_begun(self) -> None:
+        """Where the grammar has lost count of the keys, the model is kept off those that it has written."""
+        frame = self.frame
+        if self.lexeme == "key" and frame and len(frame.shape.keys) > MAX_TRACKED and frame.shape.closed:
+            begun = self.begun()
+            if begun is not None and next(frame.unwritten(begun), None) is None:
+                raise ObjectedError(self.offset - 1, "a key is repeated", last_byte=True)
+
+    def _end_scalar(self) -> None:
+        self.lexeme, self.lexemes = "", self.lexemes + 1
+        self.expects = "quote" if self._quoted else "mark" if self.frame else "nothing"
+
+
+def _run(pattern: re.Pattern[bytes], text: bytes, at: int) -> int:
+    found = pattern.match(text, at)
+    return found.end() if found else at
+
+
+def _joined(pieces: _Pieces) -> bytes:
+    parts = []
+    while pieces:
+        pieces, part = pieces
+        parts.append(part)
+    return b"".join(reversed(parts))

@@ -1,0 +1,138 @@
+"""Terminals for the strings of a rule, in every way that a notation can spell their characters."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Literal
+
+from rabbet._constraints.matcher import BYTES
+from rabbet._errors import SchemaError
+from rabbet._schemas import regex
+from rabbet._schemas.compiler.rules import Text, Words
+from rabbet._schemas.regex import LAST, Characters, Either, Ranges, Regex, Repeat, Row, invert, merge, ranges_of
+
+Quoting = Literal["json", "python'", 'python"', "raw"]
+
+PYTHON: tuple[Quoting, ...] = ("python'", 'python"')
+
+_ALL = Characters(((0, LAST),))
+_NOTHING = r"[^\x00-\x{10FFFF}]"
+_SURROGATES = ((0xD800, 0xDFFF),)
+_SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
+
+
+def terminal(option: Text | Words, quoting: Quoting = "json") -> str:
+    """With its quotes, if it has any."""
+    if isinstance(option, Words):
+        return f"/{_enclosed(_any_word(option.values, quoting), quoting)}/"
+    parts = [f"/{_enclosed(_spelled(tree, quoting), quoting)}/" for tree in with_lengths(option)]
+    return " & ".join([*parts, *([f"~{terminal(Words(option.excluded), quoting)}"] if option.excluded else [])])
+
+
+def any_character(quoting: Quoting) -> str:
+    return _character(_ALL.ranges, quoting)
+
+
+def with_lengths(text: Text) -> list[Regex]:
+    """Trees that a string must all match. The lengths are part of a pattern where they can be."""
+    trees = [regex.parse(pattern)[0] for pattern in text.patterns]
+    for index, tree in enumerate(trees):
+        if fitted := regex.within(tree, text.least, float("inf") if text.most is None else text.most):
+            return [*trees[:index], fitted, *trees[index + 1 :]]
+    return [*trees, Repeat(_ALL, text.least, text.most)]
+
+
+@lru_cache(maxsize=1024)
+def is_empty(text: Text) -> bool | None:
+    """Whether no string fits. None if llguidance gives up."""
+    try:
+        matcher = BYTES.start(f'start: "0" | TEXT\nTEXT: {terminal(text)}')
+    except SchemaError:
+        return None
+    allowed = matcher.mask()[ord('"')]
+    if allowed and matcher.consume(b'"'):
+        matcher.mask()
+    return None if matcher.error else not allowed
+
+
+def _enclosed(inside: str, quoting: Quoting) -> str:
+    quote = {"json": '"', "raw": ""}.get(quoting, quoting[-1])
+    return f"{quote}(?:{inside}){quote}"
+
+
+def _any_word(words: Iterable[str], quoting: Quoting) -> str:
+    return "|".join("".join(_letter(letter, quoting) for letter in word) for word in words)
+
+
+@lru_cache(maxsize=8192)
+def _letter(letter: str, quoting: Quoting) -> str:
+    return _character(ranges_of(letter), quoting)
+
+
+def _spelled(tree: Regex, quoting: Quoting) -> str:
+    match tree:
+        case Characters(ranges):
+            return _character(ranges, quoting)
+        case Row(parts):
+            return "".join(_spelled(part, quoting) for part in parts)
+        case Either(options):
+            return f"(?:{'|'.join(_spelled(option, quoting) for option in options)})"
+        case Repeat(part, least, most):
+            return f"(?:{_spelled(part, quoting)}){{{least},{'' if most is None else most}}}"
+    return ""
+
+
+@lru_cache(maxsize=1024)
+def _character(ranges: Ranges, quoting: Quoting) -> str:
+    """One character of the set: as it is, or escaped."""
+    ranges = _without(ranges, _SURROGATES)
+    if quoting == "raw":
+        return _class(ranges)
+    unquoted = ((0, 0x1F), *ranges_of('"\\')) if quoting == "json" else ranges_of("\\" + quoting[-1])
+    escapes = _SHORT_ESCAPES if quoting == "json" else _SHORT_ESCAPES | {"'": "'"}
+    short = ranges_of(escape for held, escape in escapes.items() if any(a <= ord(held) <= b for a, b in ranges))
+    ways = [_class(short)] if short else []
+    ways += [f"u{_hex(low, high, 4)}" for low, high in _without(ranges, ((0x10000, LAST),))]
+    ways += [pair for low, high in _without(ranges, ((0, 0xFFFF),)) for pair in _surrogate_pairs(low, high)]
+    if quoting != "json":
+        ways += [f"x{_hex(low, high, 2)}" for low, high in _without(ranges, ((0x100, LAST),))]
+        ways += [f"U{_hex(low, high, 8)}" for low, high in ranges]
+    if not ways:
+        return _NOTHING
+    escaped = ways[0] if len(ways) == 1 else f"(?:{'|'.join(ways)})"
+    return rf"(?:{_class(plain)}|\\{escaped})" if (plain := _without(ranges, unquoted)) else rf"\\{escaped}"
+
+
+def _surrogate_pairs(low: int, high: int) -> Iterator[str]:
+    (first, start), (last, end) = divmod(low - 0x10000, 0x400), divmod(high - 0x10000, 0x400)
+    spans = [(first, first, start, 0x3FF), (first + 1, last - 1, 0, 0x3FF), (last, last, 0, end)]
+    for lead, last_lead, trail, last_trail in [(first, last, start, end)] if first == last else spans:
+        if lead <= last_lead:
+            yield rf"u{_hex(0xD800 + lead, 0xD800 + last_lead, 4)}\\u{_hex(0xDC00 + trail, 0xDC00 + last_trail, 4)}"
+
+
+def _hex(low: int, high: int, digits: int) -> str:
+    """The numbers in a range, with so many digits of either case."""
+    if not digits:
+        return ""
+    size = 16 ** (digits - 1)
+    (first, start), (last, end) = divmod(low, size), divmod(high, size)
+    if first == last or (start, end) == (0, size - 1):
+        spelled = "0123456789abcdef"[first : last + 1]
+        return _class(ranges_of(spelled + spelled.upper())) + _hex(start, end, digits - 1)
+    cuts = sorted({low, (first + 1) * size if start else low, last * size if end < size - 1 else high + 1, high + 1})
+    return f"(?:{'|'.join(_hex(cuts[index - 1], cuts[index] - 1, digits) for index in range(1, len(cuts)))})"
+
+
+def _class(ranges: Ranges) -> str:
+    spans = [_code(low) + (f"-{_code(high)}" if high > low else "") for low, high in ranges]
+    if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
+        return spans[0]
+    return f"[{''.join(spans)}]" if spans else _NOTHING
+
+
+def _code(code: int) -> str:
+    return chr(code) if code < 0x80 and chr(code).isalnum() else f"\\x{{{code:X}}}"
+
+
+def _without(ranges: Ranges, others: Ranges) -> Ranges:
+    return invert(merge([*invert(ranges), *others]))
