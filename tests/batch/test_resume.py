@@ -37,6 +37,16 @@ def test_only_new_and_changed_rows_are_asked_and_no_answer_is_thrown_away(job):
     assert job.run() == [("a", "1"), ("b", "2")] and not job.asked
 
 
+def test_numbers_keep_the_model_s_digits_even_when_their_line_is_written_again(job):
+    digits = f"[12345678901234567.89, 0.1000000000000000055511, 19.90, 1e-7, {'7' * 40}]"
+    job.before = lambda text, mailbox: answer(mailbox, f'{{"a": {digits},\n"n": 1e3}}') or True
+    for prompts in (["x"], ["y", "x"]):  # the row gets another id
+        job.write(*prompts)
+        job.run(schema=Schema({"properties": {"n": {"type": "integer"}}}))
+        assert job.output.read_text().count(f'"value": {{"a": {digits}, "n": 1000}}') == len(prompts)
+    assert job.asked == ["y"]
+
+
 def test_rows_without_ids_are_known_wherever_they_move(job):
     chance = random.Random(0)
     earlier = []

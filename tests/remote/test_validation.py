@@ -1,5 +1,8 @@
 """Whatever a server sends as a value or as a call is checked here."""
 
+from datetime import time
+from decimal import Decimal
+
 import pytest
 from mock_server import Whole, call, error, says
 
@@ -29,7 +32,7 @@ def test_a_value_that_the_server_s_grammar_let_through_is_asked_for_again(connec
 @pytest.mark.parametrize("grammar", [True, False])
 def test_a_number_that_json_lacks_slips_past_no_bound(connect, number, grammar):
     _, model = connect(says(f'{{"age": {number}}}'), capabilities={"grammar": grammar})
-    with pytest.raises(rabbet.InvalidOutput, match="no NaN or Infinity"):
+    with pytest.raises(rabbet.InvalidOutput, match="no NaN or Infinity|greater than the maximum"):
         model.chat().send("Ada", schema={"properties": {"age": {"maximum": 150}}}, max_retries=0)
 
 
@@ -85,6 +88,20 @@ def test_a_regex_is_checked_here_too(connect):
     assert model.chat().send("A number", regex=r"\d+").value == "12"
     with pytest.raises(rabbet.InvalidRequest, match="malformed"):
         model.chat().send("A number", regex="(")
+
+
+def test_a_function_s_arguments_are_read_by_its_types(connect):
+    paid = []
+
+    def pay(amount: Decimal, at: time, times: int):
+        paid.append((amount, at, times))
+
+    calls = (f'{{"amount": {amount}, "at": "14:30", "times": 1e23}}' for amount in ('"$5"', "12345678901234567.89"))
+    mock, model = connect(*(says(call(text, "pay")) for text in calls), says("Paid."))
+    reply = model.chat(tools=[pay]).send("?")
+    assert paid == [(Decimal("12345678901234567.89"), time(14, 30), 10**23)]
+    assert reply.new_messages[-3].tool_calls[0].arguments["times"] == 10**23
+    assert mock.bodies[0]["tools"][0]["function"]["parameters"]["properties"]["at"]["format"] == "time"
 
 
 def test_a_schema_beside_tools_leaves_the_model_free_to_call(connect):

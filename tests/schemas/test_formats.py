@@ -12,12 +12,15 @@ from rabbet._schemas.formats import FORMATS, is_format
 
 URIS = ["https://ann:pw@example.org:80/a/b%20c?x=1&y=/#top", "urn:isbn:123", "ftp://[::1]/", "x://[v1.a]", "a:"]
 EXAMPLES = {  # some that are valid, and one that is not
-    "date": (["2024-02-29", "2000-02-29", "1999-12-31", "2023-04-30"], "2023-02-29"),
-    "time": (["08:30:00Z", "23:59:60Z", "12:00:01.25-03:30"], "08:30:00"),
-    "date-time": (["2024-02-29T08:30:00Z", "1990-12-31t23:59:59.5+01:00"], "1900-02-29T08:30:00Z"),
+    "date": (["2024-02-29", "2000-02-29", "1999-12-31", "2023-04-30", "0000-02-29"], "2023-02-29"),
+    "time": (["08:30:00Z", "23:59:60Z", "12:00:01.25-03:30", "15:59:60-08:00"], "23:59:60+01:00"),
+    "date-time": (
+        ["2024-02-29T08:30:00Z", "1990-12-31t23:59:59.5+01:00", "0000-01-01T01:29:60+01:30"],
+        "1900-02-29T08:30:00Z",
+    ),
     "duration": (["P1Y2M3DT4H5M6S", "PT36H", "P2W", "P4D", "PT1M2S"], "P1YT"),
-    "email": (["ann.lee+x@example.org", '"a b"@example.org', "a@[127.0.0.1]", "a@[IPv6:::1]"], "a..b@example.org"),
-    "idn-email": (["zoë@bücher.example"], "zoë"),
+    "email": (["ann.lee+x@a.org", '"a b"@a.org', "a@[127.0.0.1]", "a@[ipv6:::1]", "Ann <a@b>"], "a..b@a.org"),
+    "idn-email": (["zoë@bücher.example", '"\\é"@a', "Zoë <z@b>"], "zoë"),
     "hostname": (["example.org", "a-1.b", "xn--bcher-kva.example"], "xn--a.example"),
     "idn-hostname": (["bücher.example"], "-bücher.example"),
     "ipv4": (["192.168.0.255", "0.0.0.0"], "192.168.0.01"),
@@ -35,16 +38,16 @@ EXAMPLES = {  # some that are valid, and one that is not
 
 
 def test_every_format_has_examples():
-    assert EXAMPLES.keys() == FORMATS == FORMAT_REGEXES.keys() | LOOSE_FORMATS
+    assert EXAMPLES.keys() == FORMATS == FORMAT_REGEXES.keys() | LOOSE_FORMATS.standard
 
 
-def mutations(name):
+def mutations(name, count=400, strays="0129aZ:/.-+%@#?~[]{} é'_"):
     rng = random.Random(name)
-    for _ in range(400):
+    for _ in range(count):
         text = rng.choice(EXAMPLES[name][0])
         for _ in range(rng.randint(1, 2)):
             at = rng.randint(0, len(text))
-            inserted = rng.choice(["", *text, *"0129aZ:/.-+%@#?~[]{} é'_"])
+            inserted = rng.choice(["", *text, *strays])
             text = text[:at] + inserted + text[at + rng.randint(0, 2) :]
         yield text
 
@@ -59,6 +62,14 @@ def test_a_format_is_enforced_as_the_validator_sees_it(name):
     assert [
         text for text in texts if schema.accepts(json.dumps(text, ensure_ascii=False)) != is_format(name, text)
     ] == []
+
+
+@pytest.mark.parametrize("name", FORMAT_REGEXES)
+def test_a_regex_is_never_narrower_than_the_validator(name):
+    strays = "".join(map(chr, range(128))) + "\x85\xa0é٣。\u200d\u2028\ufeff\ufffe\ue000😀\U000e0001"
+    regex = re.compile(FORMAT_REGEXES[name])
+    texts = [text for text in mutations(name, 5000, strays) if is_format(name, text) != bool(regex.fullmatch(text))]
+    assert [text for text in texts if is_format(name, text) or name not in LOOSE_FORMATS] == []
 
 
 def test_an_unknown_format_is_an_annotation():
@@ -90,8 +101,3 @@ def test_classes_mean_what_they_do_in_ecma_regexes(pattern):
             assert value.accepts(text) <= (valid and bool(re.fullmatch(pattern, character)))
         else:
             assert value.accepts(text) == valid
-
-
-def test_there_is_no_year_zero():
-    date = rabbet.Schema({"type": "string", "format": "date"})
-    assert [date.accepts(f'"{day}"') for day in ("0000-01-01", "0000-02-29", "0001-01-01")] == [False, False, True]

@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
 
@@ -15,11 +15,13 @@ from typing_extensions import TypedDict
 
 from rabbet._chat.declarations import checked_name, checked_parameters
 from rabbet._errors import InvalidRequest, SchemaError
-from rabbet._messages import Tool
+from rabbet._messages import Tool, ToolCall
+from rabbet._schemas.digits import Numbers, dumps, with_digits
+from rabbet._schemas.normalise import normalise
 from rabbet._schemas.quotes.keyword import QuoteCheck, has_quotes
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
-from rabbet._schemas.sources import describe_type
+from rabbet._schemas.sources import Description, describe_type
 
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf", "not")
 _NAME_SCHEMAS = ("properties", "patternProperties")
@@ -43,21 +45,29 @@ class Function:
             fixed = {key for wrapper in wrappers for key in wrapper.keywords}  # a partial's are not the model's to set
             parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in fixed]
             names = getattr(inspect.unwrap(inner if hasattr(inner, "__wrapped__") else body), "__globals__", {})
-            schema, self._adapter = _describe({p.name: _field(p, notes.get(p.name), names) for p in parameters})
+            described = _describe({p.name: _field(p, notes.get(p.name), names) for p in parameters})
         except (ValueError, TypeError) as error:
             raise InvalidRequest(f"{name} cannot be a tool: {error}", where) from error
-        self._function = function
+        self._function, self._adapter = function, described.adapter
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
-        self.tool = Tool(name, checked_parameters(_plain(schema), name, where), (doc.description or "").strip())
+        shown, enforced = (
+            checked_parameters(each, name, where) for each in (_plain(described.shown), described.enforced)
+        )
+        self.tool = Tool(name, shown, (doc.description or "").strip(), _as_validated=enforced)
 
-    def bind(self, arguments: dict[str, Any], passages: Passages) -> Callable[[], Any]:
+    def bind(self, call: ToolCall, passages: Passages) -> Callable[[], Any]:
         """The call, with its arguments converted. Raises Pydantic's error if they do not fit."""
-        values = self._adapter.validate_json(text := json.dumps(arguments))
+        text = dumps(with_digits(call.arguments, call.text))
+        values = self._adapter.validate_json(self._numbers.for_type(text))
         if has_quotes(self.tool.parameters):
             with QuoteCheck(passages) as quotes:
                 Schema(self.tool._enforced)._parse(text)
             values = quotes.with_quotes(values, text)
         return partial(self._function, *[values.pop(name) for name in self._positional], **values)
+
+    @cached_property
+    def _numbers(self) -> Numbers:
+        return Numbers(normalise(self.tool._enforced))
 
 
 def _layers(function: Any) -> Iterator[Any]:
@@ -106,7 +116,7 @@ def _default(value: Any) -> Any:
     return pydantic.Field(default_factory=lambda: value)  # which keeps it out of the schema
 
 
-def _describe(fields: dict[str, Any]) -> tuple[Any, pydantic.TypeAdapter[Any]]:
+def _describe(fields: dict[str, Any]) -> Description:
     arguments: Any = TypedDict("Arguments", fields)  # type: ignore[misc]
     try:
         return describe_type(pydantic.with_config(extra="forbid")(arguments))

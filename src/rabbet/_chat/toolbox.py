@@ -60,7 +60,7 @@ class Toolbox:
     def admit(self, call: ToolCall, passages: Passages) -> Steps[Callable[[], Any] | str]:
         """The call ready to run, or what the model is told instead."""
         try:
-            work = self.functions[call.name].bind(call.arguments, passages)
+            work = self.functions[call.name].bind(call, passages)
         except pydantic.ValidationError as error:
             misfits = (f"{pointer(each['loc']) or '/'}: {each['msg']}" for each in error.errors()[:_MAX_MISFITS])
             return f"Error: the arguments were refused: {'; '.join(misfits)}"

@@ -66,6 +66,11 @@ class Parser:
         return self._calls.count
 
     @property
+    def writes_json(self) -> bool:
+        """Whether the latest call's arguments are JSON as they stand."""
+        return self._calls.writes_json
+
+    @property
     def holding(self) -> bool:
         """Whether the text so far ends inside a character, or what may be a delimiter."""
         return bool(self._scanner.pending) or self._symbols.inside_character

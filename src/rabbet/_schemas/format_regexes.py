@@ -1,27 +1,29 @@
 """Formats as regexes of the whole string, after the grammars in their RFCs."""
 
+from collections.abc import Iterable
+
+from rabbet._schemas.python_types.checks import checked_kind
+
 HEX = "[0-9A-Fa-f]"
-_LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
-_YEAR = "(?:000[1-9]|00[1-9][0-9]|0[1-9][0-9]{2}|[1-9][0-9]{3})"  # RFC 3339 has a year 0, but Python does not
+LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
-DATE = f"(?:{_YEAR}-{DAY}|{_LEAP_YEAR}-02-29)"
+DATE = f"(?:[0-9]{{4}}-{DAY}|(?:{LEAP_YEAR}|0000)-02-29)"
 CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _FRACTION = r"(?:\.[0-9]+)?"
-# A leap second is written in UTC, as only a table could say which local times have one.
-_TIME = f"(?:{CLOCK}:[0-5][0-9]{_FRACTION}(?:[Zz]|[+-]{CLOCK})|23:59:60{_FRACTION}(?:[Zz]|[+-]00:00))"
+_TIME = f"{CLOCK}:(?:[0-5][0-9]|60){_FRACTION}(?:[Zz]|[+-]{CLOCK})"
 _HOURS = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
 _DAYS = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
 
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
+IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
 _GROUP = f"{HEX}{{1,4}}"
-_LOW_BITS = f"(?:{_GROUP}:{_GROUP}|{_IPV4})"
+_LOW_BITS = f"(?:{_GROUP}:{_GROUP}|{IPV4})"
 _AFTER_GAP = [*(f"(?:{_GROUP}:){{{count}}}{_LOW_BITS}" for count in range(5, -1, -1)), _GROUP, ""]
 _GAPPED = [
     (f"(?:(?:{_GROUP}:){{0,{before - 1}}}{_GROUP})?" if before else "") + f"::{after}"
     for before, after in enumerate(_AFTER_GAP)
 ]
-_IPV6 = f"(?:(?:{_GROUP}:){{6}}{_LOW_BITS}|{'|'.join(_GAPPED)})"
+IPV6 = f"(?:(?:{_GROUP}:){{6}}{_LOW_BITS}|{'|'.join(_GAPPED)})"
 
 _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _HOSTNAME = rf"{_LABEL}(?:\.{_LABEL})*"
@@ -37,14 +39,16 @@ _PRIVATE = "\ue000-\uf8ff\U000f0000-\U000ffffd\U00100000-\U0010fffd"
 
 def _email(letters: str, host: str) -> str:
     atom = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{letters}-]+"
-    return rf'(?:{atom}(?:\.{atom})*|"(?:[\t !#-\[\]-~{letters}]|\\[\t -~])*")@(?:{host}|\[(?:{_IPV4}|IPv6:{_IPV6})\])'
+    local = rf'(?:{atom}(?:\.{atom})*|"(?:[\t !#-\[\]-~{letters}]|\\[\t -~{letters}])*")'
+    address = rf"{local}@(?:{host}|\[(?:{IPV4}|[Ii][Pp][Vv]6:{IPV6})\])"
+    return rf"{address}|[\s\S]* <[\s\x85]*{address}[\s\x85]*>[\s\x85]*"  # the validator also takes a name before it
 
 
 def _identifier(letters: str = "", private: str = "", *, relative: bool) -> str:
     def character(extra: str) -> str:
         return f"(?:[A-Za-z0-9._~!$&'()*+,;={letters}{extra}-]|{_ESCAPED})"
 
-    address = rf"\[(?:{_IPV6}|[Vv]{HEX}+\.[A-Za-z0-9._~!$&'()*+,;=:-]+)\]"
+    address = rf"\[(?:{IPV6}|[Vv]{HEX}+\.[A-Za-z0-9._~!$&'()*+,;=:-]+)\]"
     authority = f"//(?:{character(':')}*@)?(?:{address}|{character('')}*)(?::[0-9]*)?"
     segments = f"(?:/{character(':@/')}*)?"
     rootless = f"{character(':@')}+{segments}"
@@ -59,8 +63,8 @@ FORMAT_REGEXES = {
     "time": _TIME,
     "date-time": f"{DATE}[Tt]{_TIME}",
     "duration": f"P(?:{_DAYS}(?:{_HOURS})?|{_HOURS}|[0-9]+W)",
-    "ipv4": _IPV4,
-    "ipv6": _IPV6,
+    "ipv4": IPV4,
+    "ipv6": IPV6,
     "uuid": f"{HEX}{{8}}(?:-{HEX}{{4}}){{3}}-{HEX}{{12}}",
     "uri": _identifier(relative=False),
     "uri-reference": _identifier(relative=True),
@@ -74,5 +78,20 @@ FORMAT_REGEXES = {
     "idn-email": _email(_BEYOND_ASCII, _IDN_HOSTNAME),
     "uri-template": rf'(?:[^\x00-\x20"%<>\\^`{{|}}\x7f]|{_ESCAPED}|{_EXPRESSION})*',
 }
-LOOSE_FORMATS = frozenset({"hostname", "idn-hostname", "email", "idn-email", "uri-template", "regex"})
-"""Their regexes, if they have one, allow too much: lengths and Punycode are left to `is_format`."""
+
+
+class _LooseFormats:
+    """Their regexes, if they have one, allow too much: lengths, Punycode and leap seconds are left to `is_format`."""
+
+    standard = frozenset(
+        {"time", "date-time", "hostname", "idn-hostname", "email", "idn-email", "uri-template", "regex"}
+    )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.standard or checked_kind(name) is not None
+
+    def isdisjoint(self, names: Iterable[str]) -> bool:
+        return not any(name in self for name in names)
+
+
+LOOSE_FORMATS = _LooseFormats()

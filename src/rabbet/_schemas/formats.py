@@ -4,14 +4,21 @@ from functools import cache, lru_cache
 
 import jsonschema_rs
 
+from rabbet._schemas.python_types.checks import checked_kind, objection
+
 FORMATS = frozenset({
     "date-time", "date", "time", "duration", "email", "idn-email", "hostname", "idn-hostname", "ipv4", "ipv6", "uri",
     "uri-reference", "iri", "iri-reference", "uuid", "uri-template", "json-pointer", "relative-json-pointer", "regex",
 })  # fmt: skip
 
 
+def is_known(name: object) -> bool:
+    """Any other format is an annotation."""
+    return isinstance(name, str) and (name in FORMATS or checked_kind(name) is not None)
+
+
 def is_format(name: str, text: str) -> bool:
-    return _format_validator(name).is_valid(text)
+    return objection(name, text) is None if checked_kind(name) else _format_validator(name).is_valid(text)
 
 
 def matches(pattern: str, text: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from rabbet._errors import SchemaError
-from rabbet._schemas.formats import FORMATS, pattern_validator
+from rabbet._schemas.formats import is_known, pattern_validator
 from rabbet._schemas.node import Node
 from rabbet._schemas.pointers import step
 from rabbet._schemas.references import Document, Place, dynamic_anchor
@@ -213,7 +213,7 @@ def _respelled(keyword: str, value: Any, schema: dict[str, Any]) -> list[tuple[s
         case "const", _:
             return [("enum", [value])]
         case "format", _:
-            return [(keyword, value)] if isinstance(value, str) and value in FORMATS else []
+            return [(keyword, value)] if is_known(value) else []
         case ("items" | "prefixItems" | "allOf", []) | ("x-quote", False):
             return []
         case "anyOf" | "oneOf" | "type", []:

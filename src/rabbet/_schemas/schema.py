@@ -15,6 +15,7 @@ from rabbet._constraints.matcher import BYTES
 from rabbet._errors import InvalidOutput
 from rabbet._schemas import compiler, guards
 from rabbet._schemas.decoder import Decoder
+from rabbet._schemas.digits import Numbers, exact_value
 from rabbet._schemas.gbnf.export import export
 from rabbet._schemas.normalise import QUOTE, normalise
 from rabbet._schemas.pointers import pointer
@@ -30,9 +31,10 @@ _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 class _Parts:
     """All that follows from a schema's JSON. What only some replies need is made when it is first used."""
 
-    def __init__(self, text: bytes) -> None:
-        self.json = checked_schema(text)
-        self.root = normalise(self.json)
+    def __init__(self, shown: bytes, enforced: bytes | None) -> None:
+        self.json = checked_schema(shown)
+        self.root = normalise(self.json if enforced is None else checked_schema(enforced))
+        self.numbers = Numbers(self.root)
         self.compiled = compiler.compile(self.root)
         decoder = partial(Decoder, self.root, self.compiled, lambda: self.validator)
         self.lenient, self.exact = decoder(), decoder(lenient=False)
@@ -64,13 +66,15 @@ class Schema(Generic[T]):
     def __init__(self, source: object, /) -> None:
         began = time.perf_counter()
         self._adapter: pydantic.TypeAdapter[Any] | None = None
+        enforced = None
         if isinstance(source, str | os.PathLike):
             schema = read_file(source)
         elif isinstance(source, Mapping | bool):
             schema = source if isinstance(source, bool) else dict(source)
         else:
-            schema, self._adapter = _described_class(source) if isinstance(source, type) else describe_type(source)
-        self._parts = parts = _cached_parts(json_text(schema))
+            described = _described_class(source) if isinstance(source, type) else describe_type(source)
+            schema, enforced, self._adapter = described.shown, json_text(described.enforced), described.adapter
+        self._parts = parts = _cached_parts(json_text(schema), enforced)
         self._json, self._root, self._inexact = parts.json, parts.root, parts.compiled.inexact
         self._seconds_to_compile = time.perf_counter() - began
 
@@ -106,9 +110,9 @@ class Schema(Generic[T]):
     def _parse(self, text: str) -> T:
         """The value that `text` holds, of the schema's own type if it has one."""
         try:
-            value = json.loads(text)
-            validate(self._validator, value)
-            parsed: T = self._adapter.validate_json(text) if self._adapter else value
+            validate(self._validator, exact_value(text))
+            numbers = self._parts.numbers
+            parsed: T = self._adapter.validate_json(numbers.for_type(text)) if self._adapter else numbers.plain(text)
         except jsonschema_rs.ValidationError as error:
             raise _misfit(pointer(error.instance_path), cause_of(error), text) from error
         except pydantic.ValidationError as error:

@@ -2,20 +2,25 @@
 
 import json
 from collections.abc import Container
+from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import jsonschema_rs
 
 from rabbet._errors import SchemaError
+from rabbet._schemas.formats import is_format
 from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import QUOTE, normalise
 from rabbet._schemas.pointers import pointer
+from rabbet._schemas.python_types.checks import checked_kind, objection
 from rabbet._schemas.quotes.keyword import QuoteKeyword
 from rabbet._schemas.rendering import render
 from rabbet._schemas.sources import JsonSchema
 
 MAX_DEPTH = 100  # levels of JSON, of which a nested object takes two
 MAX_SIZE = 4 << 20  # characters of JSON
+_MAX_QUOTED_PATTERN = 100
 _WRAPPER_KEYS = {"type", "name", "description", "strict", "schema", "json_schema"}
 
 
@@ -48,9 +53,17 @@ def build_validator(schema: JsonSchema) -> jsonschema_rs.Validator:
 
 def graph_validator(root: Node, without: Container[str] = ()) -> jsonschema_rs.Validator:
     """Built from the graph, so that it reads a draft's quirks and a schema's slips as the grammar does."""
+    formats: dict[str, Any] = {}
+
+    def noting_formats(part: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(name := part.get("format"), str) and checked_kind(name):
+            formats[name] = partial(is_format, name)
+        return part
+
+    schema = json.loads(json.dumps(render(root, without)), parse_float=_as_spelled, object_hook=noting_formats)
     try:
         return jsonschema_rs.Draft202012Validator(
-            render(root, without), validate_formats=True, offline=True, keywords={QUOTE: QuoteKeyword}
+            schema, formats=formats, validate_formats=True, offline=True, keywords={QUOTE: QuoteKeyword}
         )
     except ValueError as error:
         raise SchemaError(f"the schema is malformed: {str(error).splitlines()[0]:.300}", root.path) from error
@@ -63,8 +76,21 @@ def validate(validator: jsonschema_rs.Validator, value: Any) -> None:
 
 
 def cause_of(error: jsonschema_rs.ValidationError) -> str:
-    """As it is rendered, a `oneOf` fails alike whether none of its branches fits or several do."""
-    return "it must fit exactly one schema of 'oneOf'" if error.kind.name == "oneOf" else error.message
+    match error.kind.name, error.kind.as_dict():
+        case "oneOf", _:  # as it is rendered, it fails alike whether none of its branches fits or several do
+            return "it must fit exactly one schema of 'oneOf'"
+        case "format", {"format": str(name)} if checked_kind(name):
+            return objection(name, str(error.instance)) or ""
+        case "pattern", {"pattern": str(pattern)} if len(pattern) > _MAX_QUOTED_PATTERN:
+            return f"{json.dumps(error.instance, ensure_ascii=False)} does not have the form that the schema asks for"
+        case "propertyNames", {"error": jsonschema_rs.ValidationError() as inner}:
+            return f"the key {inner.instance!r:.80} is refused: {cause_of(inner)}"
+    return error.message
+
+
+def _as_spelled(number: str) -> float | Decimal:
+    """The validator compares integers with a float's binary value, and `1e23` has one below 10 ** 23."""
+    return float(number) if abs(float(number)) < 2**53 else Decimal(number)
 
 
 def _check_depth(node: object, path: tuple[str | int, ...]) -> None:

@@ -3,6 +3,7 @@
 import json
 import secrets
 from dataclasses import dataclass, field
+from typing import cast
 
 from rabbet._backends.backend import Turn
 from rabbet._backends.remote.complaints import Json
@@ -104,7 +105,7 @@ class Calls:
         elif arguments is None:
             self.faults[draft.id] = f"the arguments of {draft.name} are not a JSON object: {text!r:.200}"
         else:
-            self._check(draft, text)
+            arguments = self._checked(draft, text) or arguments
         call = ToolCall(
             draft.id, draft.name, arguments or {}, complete=arguments is not None, overruled=draft.overruled, text=text
         )
@@ -121,15 +122,17 @@ class Calls:
             return "only one call may be made at a time"
         return ""
 
-    def _check(self, draft: _Draft, text: str) -> None:
+    def _checked(self, draft: _Draft, text: str) -> Json | None:
+        """The arguments as their schema reads them, if they fit it."""
         try:
-            Schema(self._tools[draft.name].parameters)._parse(text)
+            return cast(Json, Schema(self._tools[draft.name]._enforced)._parse(text))
         except SchemaError as error:  # a tool that is not strict may have a malformed schema
             self.relaxed.append(f"{draft.name}: {error.path or '/'}")
         except InvalidOutput as error:
             self.faults[draft.id] = (
                 f"the call of {draft.name} {' '.join(str(error).split()).removeprefix('the reply ')}"
             )
+        return None
 
 
 def printable(text: str) -> str:

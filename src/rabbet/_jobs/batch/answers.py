@@ -7,10 +7,10 @@ from typing import Any
 from rabbet._chat.reply import Reply
 from rabbet._errors import InvalidOutput, RabbetError
 from rabbet._jobs.batch.source import Id, Row
+from rabbet._schemas.digits import Written, dumps, with_digits
 from rabbet._schemas.quotes.passages import Passages
 
 OPENING = b'{"id": '
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 _LINE_BREAKS = ("\x85", "\u2028", "\u2029")  # to some readers, although not to JSON
 
 
@@ -26,7 +26,7 @@ class Answer:
         return self.fields.get("error")
 
     def line(self) -> bytes:
-        text = _ENCODER.encode({"id": self.id, **self.fields, "job": self.job, "digest": self.digest})
+        text = dumps({"id": self.id, **self.fields, "job": self.job, "digest": self.digest}, ensure_ascii=False)
         for character in _LINE_BREAKS:
             text = text.replace(character, f"\\u{ord(character):04x}")
         return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate becomes its JSON escape
@@ -34,7 +34,7 @@ class Answer:
 
 def read_answer(line: bytes) -> Answer | None:
     try:
-        fields = json.loads(line)
+        fields = json.loads(line, parse_float=Written)
     except (ValueError, RecursionError):
         return None
     match fields:
@@ -50,13 +50,13 @@ def fields_of(outcome: Reply | RabbetError, *, structured: bool, row: Row, known
     if not structured:
         return {"value": outcome.text} | ({"finish_reason": "length"} if outcome.finish_reason == "length" else {})
     try:
-        _ENCODER.encode(outcome.value)
+        json.dumps(outcome.value, allow_nan=False)
     except InvalidOutput as error:
         return _failure(error)
     except ValueError:
         return _failure(InvalidOutput("the reply holds a number that is too large", outcome.text))
     said = {"closed": outcome.closed, "overruled": outcome.overruled, "sources": _sources(outcome, row, known)}
-    return {"value": outcome.value} | {name: value for name, value in said.items() if value}
+    return {"value": with_digits(outcome.value, outcome.text)} | {name: value for name, value in said.items() if value}
 
 
 def _sources(reply: Reply, row: Row, known: int) -> dict[str, Any]:

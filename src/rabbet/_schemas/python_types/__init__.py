@@ -1,0 +1,1 @@
+"""A Python type as two JSON Schemas: the ordinary one that a model is shown, and one as wide as the type itself."""

@@ -1,0 +1,143 @@
+"""The schema that a model is shown and a server is sent: Pydantic's own, mended where it leads to refused values."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+Json = dict[str, Any]
+Path = list[str | int]
+
+_CLASSES = ("model", "dataclass", "typed-dict")
+_LOCAL_TIME = r"[0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?$"
+_KEYS = {"integer": {"pattern": "^-?[0-9]+$"}, "number": {"pattern": r"^-?[0-9]+(\.[0-9]+)?$"}}
+
+
+class Shown(GenerateJsonSchema):
+    core_config: Mapping[str, Any] = {}  # of the class that is being described
+
+    def generate_inner(self, schema: Any) -> Json:
+        outer = self.core_config
+        self.core_config = schema.get("config", outer) if schema["type"] in _CLASSES else outer
+        try:
+            return super().generate_inner(schema)
+        finally:
+            self.core_config = outer
+
+    def datetime_schema(self, schema: Any) -> Json:
+        return _local(schema, f"^[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}T{_LOCAL_TIME}") or super().datetime_schema(schema)
+
+    def time_schema(self, schema: Any) -> Json:
+        return _local(schema, f"^{_LOCAL_TIME}") or super().time_schema(schema)
+
+    def decimal_schema(self, schema: Any) -> Json:
+        number, _ = super().decimal_schema(schema)["anyOf"]
+        return {"anyOf": [number, {"type": "string", "format": "decimal"}]}
+
+    def dict_schema(self, schema: Any) -> Json:
+        return self._with_keys(super().dict_schema(schema), schema)
+
+    # Types of their own to the core from Pydantic 2.14 on.
+    frozendict_schema = ordered_dict_schema = counter_schema = dict_schema
+
+    def tagged_union_schema(self, schema: Any) -> Json:
+        generated = super().tagged_union_schema(schema)
+        tag = generated.get("discriminator", {}).get("propertyName")
+        # A tag with a default is optional in its own class, but the union cannot do without it.
+        return generated | ({"oneOf": [{**branch, "required": [tag]} for branch in generated["oneOf"]]} if tag else {})
+
+    def default_schema(self, schema: Any) -> Json:
+        generated = super().default_schema(schema)
+        if isinstance(default := generated.get("default"), float) and not math.isfinite(default):
+            del generated["default"]  # JSON cannot spell it
+        return generated
+
+    def model_schema(self, schema: Any) -> Json:
+        return _closed(super().model_schema(schema))
+
+    def dataclass_schema(self, schema: Any) -> Json:
+        return _closed(super().dataclass_schema(schema))
+
+    def typed_dict_schema(self, schema: Any) -> Json:
+        return _closed(self._with_aliases(super().typed_dict_schema(schema), schema["fields"]))
+
+    def model_fields_schema(self, schema: Any) -> Json:
+        return self._with_aliases(super().model_fields_schema(schema), schema["fields"])
+
+    def dataclass_args_schema(self, schema: Any) -> Json:
+        fields = {field["name"]: field for field in schema["fields"]}
+        return self._with_aliases(super().dataclass_args_schema(schema), fields)
+
+    def _with_aliases(self, generated: Json, fields: Mapping[str, Any]) -> Json:
+        """Pydantic lists a field under its name even where it only looks for it down an `AliasPath`."""
+        for name, paths in self._aliased(fields):
+            if name in generated["properties"] and all(len(path) > 1 for path in paths):
+                if required := name in generated.get("required", ()):
+                    generated["required"].remove(name)
+                _place(generated, paths[0], generated["properties"].pop(name), required)
+        return generated
+
+    def _aliased(self, fields: Mapping[str, Any]) -> Iterator[tuple[str, list[Path]]]:
+        """The fields that have an alias, with each place where the type looks for them."""
+        for name, field in fields.items():
+            if (alias := field.get("validation_alias")) and self.core_config.get("validate_by_alias") is not False:
+                yield name, paths_of(alias) + [[name]] * bool(self.core_config.get("validate_by_name"))
+
+    def _with_keys(self, generated: Json, schema: Any) -> Json:
+        """Pydantic says nothing of keys that are no strings, or says that they are numbers, which no key is."""
+        keys = self.generate_inner(schema["keys_schema"]) if "keys_schema" in schema else {}
+        names = self._as_key(keys)
+        return generated if names == keys else generated | {"propertyNames": names}
+
+    def _as_key(self, keys: Json) -> Json:
+        if "$ref" in keys:
+            try:
+                target = self.get_schema_from_definitions(keys["$ref"]) or {}
+            except KeyError:  # still being described
+                return keys
+            return keys if (names := self._as_key(target)) == target else names
+        if "anyOf" in keys:
+            return {"anyOf": [self._as_key(option) for option in keys["anyOf"]]}
+        if not all(isinstance(value, str) for value in keys.get("enum", ())):
+            return {"enum": [value if isinstance(value, str) else json.dumps(value) for value in keys["enum"]]}
+        return self._scalar_key(keys) if keys.get("type") in ("integer", "number", "boolean") else keys
+
+    def _scalar_key(self, keys: Json) -> Json:
+        return _KEYS.get(keys["type"], {"enum": ["true", "false"]})
+
+
+def paths_of(alias: Any) -> list[Path]:
+    return [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+
+
+def _place(container: Json, path: Path, value: Json, required: bool) -> None:
+    step, *rest = path
+    fresh = value if not rest else {"type": "object" if isinstance(rest[0], str) else "array"}
+    if isinstance(step, str):
+        part = container.setdefault("properties", {}).setdefault(step, fresh)
+        if required and step not in container.setdefault("required", []):
+            container["required"].append(step)
+    else:
+        if required:
+            container["minItems"] = max(container.get("minItems", 0), step + 1 if step >= 0 else -step)
+        if step < 0:  # no keyword counts from the end
+            return
+        items = container.setdefault("prefixItems", [])
+        items += [{} for _ in range(len(items), step + 1)]
+        part = items[step] = items[step] or fresh
+    if rest:
+        _place(part, rest, value, required)
+
+
+def _local(schema: Any, pattern: str) -> Json | None:
+    """The formats demand a time zone, which a naive type refuses."""
+    return {"type": "string", "pattern": pattern} if schema.get("tz_constraint") == "naive" else None
+
+
+def _closed(schema: Json) -> Json:
+    """A type drops the keys that it does not know, so the model should not spend time on them."""
+    if "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    return schema
