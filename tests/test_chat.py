@@ -53,21 +53,22 @@ def test_async_callers_get_the_same():
     assert asyncio.run(converse(scripted(["Hi", ANSWER]).chat())) == (TextDelta("H"), "Hi", json.loads(ANSWER))
 
 
-def test_dictated_text_costs_no_pass():
+def test_the_rest_of_a_key_costs_no_pass():
     model = scripted([ANSWER])
     reply = model.chat().send("?", schema=RECORD)
     assert reply.text == ANSWER
-    assert len(runtime_of(model).batches) == 2 == reply.usage.completion_tokens - reply.usage.forced_tokens
+    assert reply.usage.forced_tokens == sum(map(len, ["{", 'pproved_by_manager":', 'kind_of_request":']))
+    assert len(runtime_of(model).batches) <= 8
 
 
-def test_the_grammar_overrules_the_model():
-    reply = scripted(['{"approved_by_manager":true,\n"kind_of_request":"training"} Hope this helps!'])
-    assert reply.chat().send("?", schema=RECORD).text == ANSWER
+def test_the_answer_is_as_the_model_laid_it_out_and_nothing_follows_it():
+    text = '{"kind_of_request":"training",\n"approved_by_manager":true}'
+    assert scripted([text + " Hope this helps!"]).chat().send("?", schema=RECORD).text == text
 
 
 def test_forced_tokens_have_the_model_s_own_logprobs():
     reply = noise().chat().send("?", schema=RECORD, logprobs=2)
-    assert b"".join(entry.bytes for entry in reply.logprobs).decode() == reply.text
+    assert json.loads(b"".join(entry.bytes for entry in reply.logprobs)).keys() == reply.value.keys()
     assert all(-15 < entry.logprob <= entry.top[0].logprob < -1 and len(entry.top) == 2 for entry in reply.logprobs)
 
 

@@ -86,7 +86,7 @@ def test_a_schema_holds_until_it_is_lifted(piped, tmp_path):
     (tmp_path / "flag.json").write_text('{"type": "boolean"}')
     lines = ["?", f"/schema {NUMBER}", "?", "/schema missing.json", "?", "/schema", "?"]
     _, output, _ = piped(lines, ["true!", '{"n":1}!', '{"n":2}!', "free!"], "--schema", "flag.json")
-    assert output.splitlines() == ["true", '{"n": 1}', '{"n": 2}', "free!"]
+    assert output.splitlines() == ["true", '{"n":1}', '{"n":2}', "free!"]
 
 
 def test_a_reply_that_is_cut_off_says_so(piped):

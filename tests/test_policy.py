@@ -111,11 +111,12 @@ def test_prompt_only_makes_one_free_attempt_after_a_failure(ask):
             ask(scripted(replies).chat(), schema=Even, fallback="prompt_only", **options)
 
 
-@pytest.mark.parametrize("cause", ["option", "backend", "schema", "start"])
+@pytest.mark.parametrize("cause", ["option", "backend", "start"])
 @pytest.mark.parametrize("fallback", ["retry", "prompt_only", "raw"])
-def test_without_a_grammar_the_schema_is_shown_and_the_json_is_found(ask, cause, fallback):
+def test_without_a_grammar_the_schema_is_shown_and_the_json_is_found(ask, cause, fallback, monkeypatch):
     model, schema = lacking("grammar", [PROSE]) if cause == "backend" else scripted([PROSE]), rabbet.Schema(Even)
-    schema._rule = {"schema": "", "start": "%json {"}.get(cause, schema._rule)
+    if cause == "start":
+        monkeypatch.setattr(schema._decoder(), "rule", "%json {")
     prompts, chat = recording_prompts(model), model.chat()
     reply = ask(chat, schema=schema, fallback=fallback, use_grammar=cause != "option", include_schema_in_prompt=False)
     assert (reply.value.n, reply.text, chat.messages[-1].text) == (4, EVEN, EVEN)

@@ -9,6 +9,7 @@ import pydantic
 import pytest
 from echo import Quiet
 from fakes import recording_prompts
+from llama_source import template
 from mock_server import call, mock_server, says
 from requesting import chunks, client_of, deltas, post
 from serving import serving
@@ -21,6 +22,7 @@ from rabbet.testing import scripted
 
 TEXT = "🪚 Ada lives in Lyon. Bo lives in Lyon."
 QUOTE = {"type": "string", "x-quote": True}
+ONCE = {"max_retries": 0}
 CITE = {"type": "function", "function": {"name": "cite", "parameters": {"properties": {"words": QUOTE}}}}
 
 
@@ -85,6 +87,69 @@ def test_any_string_that_is_in_the_text_has_a_source():
     assert reply.sources == {"/a~1b/1": Source(0, 21, 23)}
     assert type(ask(['"Bo"'], str).value) is type(ask(['"Bo"'], QUOTE).value) is str
     assert ask(['"Bo'], str, max_tokens=3).sources == ask(["Bo"], None).sources == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "written", "passage"),
+    [
+        ("It was\n  très “bon”.", 'was tres "bon"', "was\n  très “bon”"),
+        ("Ada lives in Lyon.", "ada lives", "Ada lives"),
+        ("彼は東京に\n住んでいる。", "東京に住んで", "東京に\n住んで"),
+        ("قال إنه 🪚 يسكن هنا", "🪚 يسكن", "🪚 يسكن"),
+    ],
+)
+@pytest.mark.parametrize("escaped", [False, True])
+def test_a_careless_copy_becomes_the_passage(text, written, passage, escaped):
+    stream = scripted([json.dumps([written], ensure_ascii=escaped)]).chat().stream(text, schema=list[Quote], **ONCE)
+    streamed = "".join(event.text for event in stream if isinstance(event, rabbet.TextDelta))
+    [quote] = stream.reply.value
+    assert json.loads(streamed) == [quote] == [passage] == [text[quote.start : quote.end]]
+    assert stream.reply.overruled == ()
+
+
+EITHER = {
+    "anyOf": [
+        {"properties": {"k": {"const": k}, "v": v}, "required": ["k", "v"], "type": "object"}
+        for k, v in (("quoted", QUOTE), ("free", {"type": "string"}))
+    ]
+}
+
+
+@pytest.mark.parametrize(
+    "schema", [QUOTE, {"anyOf": [QUOTE, {"type": "null"}]}, {"anyOf": [QUOTE, {"const": "none"}]}, EITHER]
+)
+def test_a_quote_cannot_be_made_up_while_decoding(schema):
+    schema = schema if schema is EITHER else {"type": "object", "properties": {"k": {}, "v": schema}}
+    reply = ask(['{"k": "quoted", "v": "Ada lives in Paris"}'], schema, **ONCE)
+    assert reply.value["v"].startswith("Ada lives in") and reply.value["v"] in TEXT and reply.overruled == ("/v",)
+
+
+def test_what_need_not_be_a_quote_is_left_alone():
+    assert ask(['{"k": "free", "v": "ada"}'], EITHER, **ONCE).value["v"] == "ada"
+    assert ask(['"none"'], {"anyOf": [QUOTE, {"const": "none"}]}, **ONCE).value == "none"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_can_only_quote(seed):
+    text = " ".join(f"слово{n} word{n}, 語{n}" for n in range(60))
+    schema = {"type": "array", "items": QUOTE | {"minLength": 3, "maxLength": 12}, "minItems": 3, "maxItems": 3}
+    reply = rabbet.testing.noise(seed=seed).chat().send(text, schema=schema, max_tokens=2000, **ONCE)
+    assert len(reply.value) == 3 and all(quote in text for quote in reply.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "script"),
+    [
+        ("Qwen-Qwen2.5-7B-Instruct", '<tool_call>\n{"name": "cite", "arguments": {"words": "%s"}}\n</tool_call>'),
+        ("Qwen3-Coder", "<tool_call>\n<function=cite>\n<parameter=words>\n%s\n</parameter>\n</function>\n</tool_call>"),
+        ("LFM2.5-8B-A1B", "<|tool_call_start|>[cite(words='%s')]<|tool_call_end|>"),
+    ],
+)
+def test_arguments_are_held_to_the_text_in_every_notation(name, script):
+    model = scripted([script % "ada  lives", script % "Ada lives in yon"], chat_template=template(name))
+    [careless], [made_up] = (model.chat(tools=[CITE]).send(TEXT, **ONCE).tool_calls for _ in range(2))
+    assert (careless.arguments, careless.overruled) == ({"words": "Ada lives"}, ())
+    assert made_up.arguments["words"] in ("Ada lives in ", "Ada lives in Lyon") and made_up.overruled == ("/words",)
 
 
 def test_an_empty_quote_says_that_there_is_nothing_to_quote():

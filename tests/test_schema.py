@@ -9,7 +9,6 @@ import pydantic
 import pytest
 
 import rabbet
-from rabbet._constraints.matcher import BYTES
 from rabbet.testing import noise, scripted
 
 
@@ -115,7 +114,7 @@ def test_a_bad_schema_is_refused_in_one_line(schema, cause, path):
 
 def test_a_schema_cannot_switch_enforcement_off():
     schema = rabbet.Schema({"items": {"type": "integer"}, "x-guidance": {"whitespace_flexible": True, "lenient": True}})
-    assert schema.accepts("[1, 2]") and not schema.accepts("[1,\n2]")
+    assert schema.accepts("[1, 2]") and not schema.accepts("[1, 2.5]")
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -160,16 +159,17 @@ def test_a_value_that_fits_two_branches_is_told_to_fit_one():
         rabbet.Schema({"oneOf": [{"type": "integer"}, {"minimum": 0}]})._parse("1")
 
 
-def test_a_plain_record_needs_no_guard_and_its_keys_are_dictated():
+def test_a_plain_record_has_its_keys_drafted_and_only_what_all_answers_share_is_forced():
     class Visit(pydantic.BaseModel):
         pet: Pet | None
         when: datetime
         colours: dict[Colour, float]
 
     schema = rabbet.Schema(Visit)
-    matcher = BYTES.start(f"start: {schema._rule}")
-    assert schema._guarded == () and schema.unenforced == []
-    assert matcher.consume(b'{"pet": n') and matcher.forced_text() == b'ull, "when": "'
+    guard = schema._decoder().guard
+    assert schema.unenforced == []
+    assert (guard.feed(b'{"pet": n').likely, guard.feed(b'{"pet": n').certain) == (b'ull, "when": "', b"")
+    assert guard.feed(b'{"pet": null, "w').certain == b'hen":'
 
 
 def test_a_schema_is_compiled_once_and_its_owner_may_change_it():

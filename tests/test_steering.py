@@ -1,7 +1,6 @@
 """Guards, closing, patterns and labels, through the engine."""
 
 import json
-import math
 import re
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ from llama_source import template
 from tiny_models import KINDS, write_model
 
 import rabbet
+from rabbet._schemas.closing import Closers
 from rabbet.testing import noise, scripted
 from rabbet.testing._models import CHATML, fake_model
 
@@ -80,14 +80,17 @@ def test_whitespace_cannot_run_away():
         "additionalProperties": False,
     }
     reply = obsessed("\n").chat().send("?", schema=schema, **ONCE)
-    assert reply.text in ('{"ok": true}', '{"ok": false}') and reply.finish_reason == "stop"
+    assert len(reply.text) < 30 and reply.valid
 
 
-@pytest.mark.parametrize(("kind", "start"), [("number", "1."), ("integer", "1"), ("number", "1e-")])
-def test_digits_cannot_run_away(kind, start):
-    schema = {"type": "object", "properties": {"x": {"type": kind}}, "required": ["x"], "additionalProperties": False}
-    reply = obsessed("0", '{"x": ' + start).chat().send("?", schema=schema, seed=0, temperature=0.8, **ONCE)
-    assert math.isfinite(reply.value["x"]) and len(reply.text) < 100
+@pytest.mark.parametrize(
+    ("number", "start", "tokens"),
+    [({}, "1.", 440), ({"type": "integer"}, "1", 840), ({}, "1e-", 40), ({"type": "integer", "maximum": 500}, "1", 40)],
+)
+def test_digits_cannot_run_away(number, start, tokens):
+    schema = {"type": "object", "properties": {"x": {"type": "number"} | number}, "required": ["x"]}
+    reply = obsessed("0", '{"x": ' + start).chat().send("?", schema=schema, max_tokens=tokens, **ONCE)
+    assert reply.valid and reply.overruled == ("/x",)
 
 
 def test_a_dead_end_is_an_error_and_not_a_hang():
@@ -162,7 +165,8 @@ def test_going_back_leaves_every_kind_of_model_s_state_right(kind, tmp_path):
     with rabbet.load(path, threads=1, cache_type="f32") as model:
         reply = model.chat().send("Count.", schema=schema, **options, **ONCE)
     with rabbet.load(path, threads=1, cache_type="f32") as model:
-        straight = model.chat().send("Count.", schema={"const": reply.value}, **options, **ONCE)
+        written = b"".join(entry.bytes for entry in reply.logprobs).decode()
+        straight = model.chat().send("Count.", grammar=f"root ::= {json.dumps(written)}", **options, **ONCE)
     assert [entry.logprob for entry in reply.logprobs] == pytest.approx(
         [e.logprob for e in straight.logprobs], abs=2e-3
     )
@@ -217,8 +221,8 @@ def test_bad_labels_are_refused(choices):
 
 def test_a_string_whose_end_is_always_refused_does_not_grow_for_ever():
     with pytest.raises(rabbet.InvalidOutput, match="dead end") as caught:
-        obsessed('"').chat().send("?", schema={"type": "string", "pattern": "^(?!ab$)x{3}$"}, temperature=0, **ONCE)
-    assert len(caught.value.text) < 1000
+        obsessed('"').chat().send("?", schema={"type": "string", "pattern": "^(?=a)x+$"}, temperature=0, **ONCE)
+    assert len(caught.value.text) < 3000
 
 
 def test_an_attempt_that_reached_a_dead_end_is_counted_and_its_prompt_reused():
@@ -234,7 +238,7 @@ def test_a_long_chain_of_rules_is_refused_before_it_can_overflow_the_stack():
 
 
 def test_a_value_that_cannot_be_closed_is_never_passed_off_as_closed(monkeypatch):
-    monkeypatch.setattr(rabbet.Schema, "_closer", lambda _: SimpleNamespace(close=lambda begun: None))
+    monkeypatch.setattr(Closers, "start", lambda _: SimpleNamespace(close=lambda begun: None))
     with pytest.raises(rabbet.InvalidOutput, match="no way was found to close"):
         scripted(["12345"]).chat().send("?", schema=int, max_tokens=3, close_on_length=True, **ONCE)
 

@@ -145,12 +145,11 @@ def test_what_cannot_be_enforced_is_relaxed_and_reported():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_what_the_grammar_leaves_out_is_validated_for_a_strict_tool(strict):
+def test_guards_run_on_arguments(strict):
     ids = tool("f", strict=strict, ids={"type": "array", "items": INTEGER, "uniqueItems": True})
-    model = scripted([call("f", ids=[1, 1]), call("f", ids=[1, 2])], chat_template=template(TAGGED))
-    reply = model.chat(tools=[ids]).send("?")
-    assert calls(reply) == [("f", {"ids": [1, 2] if strict else [1, 1]})]
-    assert reply.relaxed == (() if strict else ("f: /properties/ids/uniqueItems",))
+    reply = answer(call("f", ids=[1, 1]), [ids])
+    [made] = reply.tool_calls
+    assert len(set(made.arguments["ids"])) == 2 and (made.overruled, reply.relaxed) == (("/ids/1",), ())
 
 
 def test_a_tool_or_an_answer_that_fits_the_schema():
@@ -262,21 +261,21 @@ def test_markup_that_the_grammar_refuses_never_becomes_part_of_a_string():
 
 @pytest.mark.parametrize("name", [TAGGED, JSON, "google-gemma-4-31B-it"])
 @pytest.mark.parametrize(
-    ("schema", "relaxed"),
+    ("schema", "arguments"),
     [
-        ({"type": "string", "maxLength": 100}, False),
-        ({"type": "string", "minLength": 1, "maxLength": 5000}, False),
-        ({"enum": ["x", *(str(n) for n in range(2500))]}, False),
-        ({"type": "string", "minLength": 3, "maxLength": 2}, True),
+        ({"type": "string", "maxLength": 100}, {"a": "x"}),
+        ({"type": "string", "minLength": 1, "maxLength": 5000}, {"a": "x"}),
+        ({"enum": ["x", *(str(n) for n in range(2500))]}, {"a": "x"}),
+        ({"type": "string", "minLength": 3, "maxLength": 2}, {}),
     ],
 )
-def test_large_and_contradictory_bounds(name, schema, relaxed):
+def test_large_and_contradictory_bounds(name, schema, arguments):
     gemma = '<|tool_call>call:f{a:<|"|>x<|"|>}<tool_call|>'
     output = {TAGGED: call("f", a="x"), JSON: '<tool_call>{"name": "f", "arguments": {"a": "x"}}</tool_call>'}.get(
         name, gemma
     )
     reply = answer(output, [tool("f", a=schema)], name)
-    assert (calls(reply), bool(reply.relaxed)) == ([("f", {"a": "x"})], relaxed)
+    assert (calls(reply), reply.relaxed) == ([("f", arguments)], ())
 
 
 @pytest.mark.parametrize("key", ["city", "name"])

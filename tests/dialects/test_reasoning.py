@@ -42,7 +42,7 @@ def test_reasoning_and_then_the_answer(name, schema):
 def test_a_budget_closes_the_block_and_the_answer_follows(name, schema):
     reply = answer(name, REPLIES[name].format("x" * 500, ""), thinking=10, schema=schema, max_tokens=80)
     assert 9 <= len(reply.reasoning) <= 10
-    assert reply.text == '"done"' if schema else set(reply.text) == {"x"}
+    assert reply.value == "done" if schema else set(reply.text) == {"x"}
 
 
 def test_a_budget_does_not_split_a_character():

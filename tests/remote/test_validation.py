@@ -32,7 +32,7 @@ def test_a_value_that_the_server_s_grammar_let_through_is_asked_for_again(connec
 @pytest.mark.parametrize("grammar", [True, False])
 def test_a_number_that_json_lacks_slips_past_no_bound(connect, number, grammar):
     _, model = connect(says(f'{{"age": {number}}}'), capabilities={"grammar": grammar})
-    with pytest.raises(rabbet.InvalidOutput, match="no NaN or Infinity|greater than the maximum"):
+    with pytest.raises(rabbet.InvalidOutput, match=r"no NaN or Infinity|greater than the maximum"):
         model.chat().send("Ada", schema={"properties": {"age": {"maximum": 150}}}, max_retries=0)
 
 

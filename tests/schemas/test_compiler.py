@@ -1,10 +1,10 @@
 import json
 import random
+from functools import partial
 from itertools import permutations
 
 import jsonschema
 import pytest
-from rabbet._schemas.compiler.writing import write
 
 import rabbet
 from rabbet._constraints.matcher import BYTES
@@ -12,7 +12,6 @@ from rabbet._schemas.compiler.blame import blame
 from rabbet._schemas.compiler.cases import NEGATION
 from rabbet._schemas.compiler.expansion import Expander
 from rabbet._schemas.compiler.keywords import demands, failures
-from rabbet._schemas.compiler.rules import Rule
 from rabbet._schemas.compiler.values import Judge
 from rabbet._schemas.normalise import normalise
 
@@ -22,7 +21,7 @@ TYPES = ["null", "boolean", "integer", "number", "string", "array", "object", "o
 
 
 def in_grammar(schema, text):
-    matcher = BYTES.start(f"start: {schema._rule}")
+    matcher = BYTES.start(f"start: {schema._parts.standard.rule}")
     return matcher.consume(text.encode()) and matcher.accepting
 
 
@@ -40,7 +39,6 @@ EXACT = [  # a schema, values that fit, and values that do not
     (TEXT | {"pattern": "kg"}, ["5 kg net"], ["5 g"]),
     (TEXT, ['\x00\x1f"\\/é😀'], [1]),
     *((record(a=TEXT | {"maxLength": n}), [{"a": "x" * n}], [{"a": "x" * (n + 1)}]) for n in (1999, 2000)),
-    (record(a=TEXT | {"maxLength": 500_000}), [{"a": "x" * 3000}], []),
     ({"type": "array", "maxItems": 5000}, [[1] * 5000], [[1] * 5001]),
     ({"$defs": LISTED, "$ref": "#/$defs/Z"}, ["x"], ["y"]),
     ({"$defs": dict(reversed(LISTED.items())), "$ref": "#/$defs/Z"}, ["x"], ["y"]),
@@ -49,15 +47,18 @@ EXACT = [  # a schema, values that fit, and values that do not
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 3}, [0.04, 3], [0, 3.2]),
     ({"type": "number", "minimum": -1.25, "maximum": 1.25}, [1.2, -1.2], [1.3]),
     ({"type": "number", "multipleOf": 0.125}, [0.5, 0.25, 0.375, 2], [0.1]),
-    (INTEGER | {"minimum": -8, "not": {"enum": [0, 2]}}, [-8, 1, 3], [-9, 0, 2]),
+    (INTEGER | {"maximum": 2**64}, [2**64], [2**64 + 1]),
+    ({"enum": [2**60 + 1]}, [2**60 + 1], [2**60]),
+    ({"type": "number", "multipleOf": 0.123456789}, [0], [1]),
+    ({"exclusiveMinimum": 0, "maximum": 0.5}, [0.1], [0]),
     (TEXT | {"not": {"enum": ["a.", "a.b"]}}, ["", "a", "ab", "a.c", "a.bb"], ["a.", "a.b"]),
     ({"not": {"type": ["string", "null"]}}, [1, []], ["a", None]),
     ({"type": "array", "items": {"enum": ["n", "s"]}, "uniqueItems": True}, [["s", "n"], []], [["n", "n"]]),
     (PAIR | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, [{"a": 1}, {"b": 1}], [{}, {"a": 1, "b": 1}]),
     ({"oneOf": [record(k={"const": n}, v=TEXT) for n in range(300)]}, [{"k": 299, "v": ""}], [{"k": 300, "v": ""}]),
-    ({"oneOf": [{"enum": [1, "a"]}, INTEGER]}, ["a", 2], [1]),
-    ({"if": {"const": 1}, "then": False}, [2, "a"], [1]),
-    (PAIR | {"if": record(a={"const": 1}), "then": {"required": ["b"]}}, [{"a": 2}, {"a": 1, "b": 1}], [{"a": 1}]),
+    ({"oneOf": [{"enum": [1, "a"]}, TEXT]}, [1, "b"], ["a"]),
+    ({"if": {"const": "a"}, "then": False}, [2, "b"], ["a"]),
+    (PAIR | {"if": record(a={"maximum": 1}), "then": {"required": ["b"]}}, [{"a": 2}, {"a": 1, "b": 1}], [{"a": 1}]),
     (PAIR | {"dependencies": {"a": ["b"]}}, [{"b": 1}, {"a": 1, "b": 1}], [{"a": 1}]),
     (PAIR | {"minProperties": 1, "maxProperties": 1}, [{"a": 1}, {"b": 1}], [{}, {"a": 1, "b": 1}]),
     ({"propertyNames": {"pattern": "^x"}, "additionalProperties": INTEGER}, [{"xa": 1}], [{"a": 1}, {"xa": ""}]),
@@ -76,26 +77,26 @@ EXACT = [  # a schema, values that fit, and values that do not
 
 
 @pytest.mark.parametrize(("source", "good", "bad"), EXACT)
-def test_the_grammar_alone_enforces_what_can_be_rewritten(source, good, bad):
+def test_the_rules_alone_enforce_what_can_be_rewritten(source, good, bad):
     schema = rabbet.Schema(source)
     assert schema._guarded == ()
-    assert [value for value in good + bad if in_grammar(schema, json.dumps(value, ensure_ascii=False))] == good
+    takes = schema.accepts if schema._parts.compiled.guarded else partial(in_grammar, schema)  # guards judge numbers
+    assert [value for value in good + bad if takes(json.dumps(value, ensure_ascii=False))] == good
 
 
 @pytest.mark.parametrize(
     ("source", "keywords", "good", "bad"),
     [
         (TEXT | {"pattern": "^(?!x)"}, ["pattern"], "a", "x"),
-        (INTEGER | {"maximum": 2**64}, ["maximum"], 2**64, 2**64 + 1),
-        ({"enum": [2**60 + 1]}, ["enum"], 2**60 + 1, 2**60),
-        ({"type": "number", "multipleOf": 0.123456789}, ["multipleOf"], 0, 1),
-        ({"exclusiveMinimum": 0, "maximum": 0.5}, ["exclusiveMinimum", "maximum"], 0.1, 0),
+        (TEXT | {"maxLength": 500_000}, ["maxLength"], "x" * 3000, "x" * 500_001),
+        (INTEGER | {"not": {"enum": [0, 2]}}, ["not"], 1, 2),
         ({"patternProperties": {"^a": INTEGER, "b$": {"minimum": 1}}}, ["patternProperties"], {"ab": 1}, {"ab": 0}),
         ({"uniqueItems": True}, ["uniqueItems"], [1, 2], [1, 1]),
         ({"contains": TEXT}, ["contains"], [1, "a"], [1]),
         ({"not": {"pattern": "a"}}, ["not"], "b", "a"),
         ({"anyOf": [{"type": "array", "uniqueItems": True}, TEXT]}, ["anyOf"], [1], [1, 1]),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_only_what_the_grammar_cannot_say_is_left_to_guards(source, keywords, good, bad):
     schema = rabbet.Schema(record(a=source, b=INTEGER))
@@ -104,10 +105,10 @@ def test_only_what_the_grammar_cannot_say_is_left_to_guards(source, keywords, go
     assert not in_grammar(schema, json.dumps({"a": good, "b": ""}))
 
 
-def test_after_one_of_two_unique_items_the_other_is_dictated():
+def test_after_one_of_two_unique_items_only_the_other_is_allowed():
     schema = rabbet.Schema({"type": "array", "items": {"enum": ["n", "s"]}, "uniqueItems": True})
-    matcher = BYTES.start(f"start: {schema._rule}")
-    assert matcher.consume(b'["n",') and matcher.forced_text() == b' "s"]'
+    matcher = BYTES.start(f"start: {schema._parts.standard.rule}")
+    assert matcher.consume(b'["n", "') and (matcher.allows(b's"]'), matcher.allows(b"n")) == (3, 0)
 
 
 def test_a_key_that_has_a_name_and_fits_a_recursive_pattern_compiles():
@@ -121,7 +122,7 @@ def test_conditions_that_would_multiply_are_left_to_guards():
     schema = rabbet.Schema(
         {"allOf": [{"if": {"required": [f"p{n}"]}, "then": {"required": [f"q{n}"]}} for n in range(40)]}
     )
-    assert 0 < len(schema._guarded) < 40 and len(schema._rule) < 100_000
+    assert 0 < len(schema._guarded) < 40 and len(schema._parts.standard.rule) < 100_000
     assert schema.accepts("{}") and not schema.accepts('{"p0": 1}') and not schema.accepts('{"p39": 1}')
 
 
@@ -138,11 +139,10 @@ def test_expansion_drops_cases_that_contradict_themselves():
     assert [case.required for case in Expander(Judge()).cases(((root, True),))] == [("b",)]
 
 
-def test_writing_leaves_out_what_has_no_end():
-    endless = Rule((), uses=2)
-    endless.options = [{"type": "array", "minItems": 1, "items": endless}]
-    root = Rule((), [{"type": "array", "items": endless}], uses=1)
-    assert write([root, endless]) == {"type": "array", "items": False}
+def test_what_has_no_end_is_left_out():
+    endless = {"type": "array", "minItems": 1, "items": {"$ref": "#/items"}}
+    matcher = BYTES.start(f"start: {rabbet.Schema({'type': 'array', 'items': endless})._decoder().rule}")
+    assert matcher.consume(b"[") and not matcher.allows(b"[") and matcher.allows(b"]")
 
 
 def test_a_loose_negation_is_blamed_only_where_the_node_is_negated():
@@ -226,8 +226,6 @@ def test_the_decoder_agrees_with_a_reference_validator(seed):
             continue
         for value in values:
             valid = reference.is_valid(value)
-            assert any(map(schema.accepts, spellings(value))) == valid, (source, value)
-            assert schema._guarded or any(in_grammar(schema, text) for text in spellings(value)) == valid, (
-                source,
-                value,
-            )
+            assert set(map(schema.accepts, spellings(value))) == {valid}, (source, value)
+            exact = {in_grammar(schema, text) for text in spellings(value)} == {valid}
+            assert exact or schema._parts.compiled.guarded, (source, value)

@@ -3,10 +3,10 @@ import random
 import re
 
 import pytest
-from rabbet._schemas.patterns import string_terminal
 
 import rabbet
 from rabbet._constraints.matcher import BYTES
+from rabbet._schemas import strings
 from rabbet._schemas.format_regexes import FORMAT_REGEXES, LOOSE_FORMATS
 from rabbet._schemas.formats import FORMATS, is_format
 
@@ -74,12 +74,12 @@ def test_a_regex_is_never_narrower_than_the_validator(name):
 
 def test_an_unknown_format_is_an_annotation():
     assert rabbet.Schema({"type": "string", "format": "shelf-code"}).accepts('"any thing"')
-    assert string_terminal({"type": "string", "format": "shelf-code"}) == ("", [])
 
 
 @pytest.mark.parametrize("name", FORMAT_REGEXES)
 def test_unquoted_text_keeps_to_its_format(name):
-    terminal, left_out = string_terminal({"type": "string", "format": name})
+    [text] = rabbet.Schema({"type": "string", "format": name})._decoder().shape.texts
+    terminal = strings.terminal(text, "raw")
 
     def allows(text):
         matcher = BYTES.start(f"start: TEXT\nTEXT: {terminal}")
@@ -87,7 +87,7 @@ def test_unquoted_text_keeps_to_its_format(name):
 
     valid, invalid = EXAMPLES[name]
     assert all(map(allows, valid))
-    assert left_out == ["format"] if name in LOOSE_FORMATS else not left_out and not allows(invalid)
+    assert name in LOOSE_FORMATS or not allows(invalid)
 
 
 @pytest.mark.parametrize("pattern", [r"\s", r"\S", ".", r"[\s]", r"[^\s]", r"[a\S]", r"[\s\S]", r"[.]", r"\."])
@@ -97,7 +97,4 @@ def test_classes_mean_what_they_do_in_ecma_regexes(pattern):
     for character in "a. \x85\ufeff\xa0\r\n\u2028":
         valid, text = value._validator.is_valid(character), json.dumps(character, ensure_ascii=False)
         assert key.accepts(f"{{{text}: 1}}") == valid
-        if character in "\x85\ufeff":  # spaces to some regex engines only
-            assert value.accepts(text) <= (valid and bool(re.fullmatch(pattern, character)))
-        else:
-            assert value.accepts(text) == valid
+        assert value.accepts(text) == valid

@@ -7,8 +7,10 @@ import pytest
 from rabbet import Schema
 from rabbet._constraints.guard import Objection
 from rabbet._schemas import guards
-from rabbet._schemas.guards.reader import MAX_NESTING
+from rabbet._schemas.grammar import STRICT
+from rabbet._schemas.guards.numbers import MAX_DIGITS
 from rabbet._schemas.guards.rules import walk
+from rabbet._schemas.guards.tracker import MAX_NESTING
 from rabbet._schemas.normalise import normalise
 
 
@@ -16,7 +18,7 @@ def guard_of(schema, only=None):
     """The guard that it needs if the grammar enforces nothing, or all but the keywords in `only`."""
     root = normalise(schema)
     sites = {(node, word) for node in walk(root) for word in node.keywords if only is None or word in only}
-    return guards.start(root, frozenset(sites))
+    return guards.start(root, frozenset(sites), STRICT)
 
 
 def first_objection(guard, text):
@@ -45,11 +47,9 @@ CLOSED = {"anyOf": [pet("cat", lives=True), pet("dog", tricks=True)], "unevaluat
     [
         ({}, '{"a": {"a": 1}, <"a"'),
         ({}, r'{"é\n": 1, <"\u00e9\u000a"'),
-        ({"properties": {"a": True}}, r'{<"\u0061"'),
-        ({"patternProperties": {"^a": True}}, r'{"\u0062": 1, <"\u0061b"'),
-        ({}, "[-" + "1" * 20 + "^1"),
-        ({}, "1." + "0" * 24 + "^0"),
-        ({}, "1e-000^0"),
+        ({}, "[-0." + "1" * MAX_DIGITS + "^1"),
+        ({}, "1" * MAX_DIGITS + "^1"),
+        ({}, "1e-100^0"),
         ({}, "[1e308, 1e30^9"),
         ({}, r'"\ud83e^"'),
         ({}, r'"\ud83e\u^0'),
@@ -136,7 +136,7 @@ def test_what_the_grammar_enforces_is_not_evaluated_again():
     [
         ({}, '{"a": "some tex|'),
         ({}, '{"a": [12|'),
-        ({}, '{"a": 1, |"b'),
+        ({}, '{"a": 1|, "b'),
         ({"uniqueItems": True}, '["a"|'),
         ({"uniqueItems": True}, '["a"|, "b'),
         ({"uniqueItems": True}, '[|{"a": "b'),

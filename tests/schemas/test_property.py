@@ -10,6 +10,7 @@ import pytest
 from rabbet import Schema, SchemaError
 from rabbet._constraints.guard import Objection
 from rabbet._schemas import guards
+from rabbet._schemas.grammar import STRICT
 from rabbet._schemas.guards.rules import walk
 from rabbet._schemas.normalise import normalise
 
@@ -114,7 +115,7 @@ def cases(seed, schemas, values):
 def test_guards_alone_agree_with_the_reference_however_the_text_is_cut(seed):
     for rng, schema, instances in cases(seed, 150, 20):
         root = normalise(schema)
-        guard = guards.start(root, frozenset((node, word) for node in walk(root) for word in node.keywords))
+        guard = guards.start(root, frozenset((node, word) for node in walk(root) for word in node.keywords), STRICT)
         for value, valid in instances:
             text = json.dumps(value, ensure_ascii=False).encode()
             whole = objection(guard, text, text.__len__)
@@ -131,14 +132,14 @@ def test_the_decoder_accepts_just_the_valid_values(seed):
             assert not any(valid for _, valid in instances), source
             continue
         for value, valid in instances:
-            assert any(map(schema.accepts, spellings(value))) == valid, (source, value)
+            assert set(map(schema.accepts, itertools.islice(spellings(value), 6))) == {valid}, (source, value)
 
 
 def test_guards_for_some_keywords_object_to_no_valid_value():
     for rng, schema, instances in cases(7, 150, 10):
         root = normalise(schema)
         sites = frozenset((node, word) for node in walk(root) for word in node.keywords if rng.random() < 0.2)
-        guard = guards.start(root, sites)
+        guard = guards.start(root, sites, STRICT)
         for value, valid in instances:
             text = json.dumps(value, ensure_ascii=False).encode()
             assert objection(guard, text, lambda: 2) is None or not valid, (schema, value)

@@ -10,8 +10,9 @@ DATA = ROOT.parent / "shared" / "schemas"
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="the public schemas are not beside the project")
-@pytest.mark.parametrize(("name", "every", "percent"), [("maskbench", 25, 98), ("suite", 1, 90)])
+@pytest.mark.parametrize(("name", "every", "percent"), [("maskbench", 25, 99), ("suite", 1, 95)])
 def test_public_schemas_are_enforced(name, every, percent):
-    command = [sys.executable, ROOT / "benchmarks" / "score-schemas", DATA / f"{name}.jsonl.gz", f"--every={every}"]
+    flags = [f"--every={every}", "--respell"]
+    command = [sys.executable, ROOT / "benchmarks" / "score-schemas", DATA / f"{name}.jsonl.gz", *flags]
     score = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert score["accepts_invalid"] == 0 and score["percent"] >= percent

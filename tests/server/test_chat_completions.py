@@ -89,7 +89,7 @@ def test_the_choice_of_calls_is_obeyed():
 
 
 def test_relaxed_keywords_are_reported():
-    parameters = {"type": "object", "properties": {"port": {"type": "string", "pattern": "^(?!Cork)"}}}
+    parameters = {"type": "object", "properties": {"port": {"type": "string", "maxLength": "long"}}}
     tools = [{"type": "function", "function": {"name": "tide", "parameters": parameters}}]
     [relaxed] = post([CALL], tools=tools).json()["choices"][0]["relaxed"]
     assert relaxed.startswith("tide: /properties/port")
@@ -119,7 +119,7 @@ def test_usage_has_timings_and_the_source_of_each_token():
     usage = post(['{"name": "Ada"}'], json_schema=schema).json()["usage"]
     extra = usage["extra"]
     counts = [extra.pop(f"{source}_tokens") for source in ("forced", "drafted", "sampled")]
-    assert counts[0] >= len('{"name": "') and sum(counts) == usage["completion_tokens"]
+    assert min(counts) > 0 and sum(counts) == usage["completion_tokens"]
     assert len(extra) == 7 and all(0 < figure < math.inf for figure in extra.values())
     assert extra["time_to_first_token_s"] < extra["e2e_latency_s"]
     assert extra["time_per_output_token_s"] * extra["decode_tokens_per_s"] == pytest.approx(1)

@@ -306,7 +306,7 @@ def test_a_custom_tool_s_regex_is_enforced(serve, regex):
     assert response.output[0].input == "12" and "relaxed" not in response.model_extra
 
 
-@pytest.mark.parametrize(("syntax", "definition"), [("lark", "start: WORD+"), ("regex", "(?=a)a"), ("regex", "(")])
+@pytest.mark.parametrize(("syntax", "definition"), [("lark", "start: WORD+"), ("regex", "(")])
 def test_a_grammar_that_is_not_enforced_is_shown_and_reported(serve, ask, syntax, definition):
     api = serve(call("desk__note", input="a"))
     assert ask(api, tools=[namespace("desk", grammar(syntax, definition))]).relaxed == ["desk.note: /format"]

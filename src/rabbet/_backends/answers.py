@@ -17,6 +17,7 @@ from rabbet._messages import Channel
 from rabbet._prompt import Piece
 from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.decoder import Decoder
+from rabbet._schemas.quotes.passages import Passages
 from rabbet._vocabulary import Vocabulary
 
 BAD_PREFILL = "the last message is the assistant's, and no reply that fits the schema begins so"
@@ -31,15 +32,15 @@ def decoder_of(turn: Turn) -> Decoder | None:
 def steer(turn: Turn, layout: Layout, matchers: Matchers, begun: bytes, limit: int) -> Steering | None:
     decoder, vocabulary = decoder_of(turn), matchers.vocabulary
     if not decoder:
-        finder = partial(_Finder, vocabulary, layout, None)
+        finder = partial(_Finder, vocabulary, layout, turn.passages, None)
         return Steering(matchers=matchers, new_finder=finder) if layout.tools and layout.choice != "none" else None
-    guard = decoder.guard.feed(begun)
+    guard = decoder.guard.quoting(turn.passages).feed(begun)
     if isinstance(guard, Objection):
         raise InvalidRequest(f"{BAD_PREFILL}: {guard.message}", "messages")
     at_once = begun or (layout.start != "reasoning" and not layout.dialect.texts and layout.choice != "required")
     return Steering(
         matchers=matchers,
-        new_finder=partial(_Finder, vocabulary, layout, guard),
+        new_finder=partial(_Finder, vocabulary, layout, turn.passages, guard),
         opening=Opening(guard) if at_once else None,
         begun=begun,
         closer=decoder.closers.start() if turn.options.close_on_length else None,
@@ -81,7 +82,8 @@ def leave_room(
 class _Finder:
     """Has a parser of its own, since the reply's is not given a token until nothing can take it back."""
 
-    def __init__(self, vocabulary: Vocabulary, layout: Layout, answer: Guard | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, layout: Layout, passages: Passages, answer: Guard | None) -> None:
+        self._passages = passages
         self._vocabulary = vocabulary
         self._parser = Parser(vocabulary, layout)
         self._tools = {tool.name: tool for tool in layout.tools}
@@ -97,7 +99,7 @@ class _Finder:
             return [Opening(self._answer), bytes(self._seen[self._seen.rindex(said.encode()) :])]
         for event in events:
             if isinstance(event, ToolCallStart):
-                guard = arguments_of(self._tools[event.name]).decoder.guard
+                guard = arguments_of(self._tools[event.name]).decoder.guard.quoting(self._passages)
                 opening = Opening(guard, event.index, verbatim=self._parser.writes_json)
                 self._awaited = opening if opening.verbatim else None
                 found += [] if opening.verbatim else [opening]

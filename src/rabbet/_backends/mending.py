@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from rabbet._backends.backend import Turn
 from rabbet._events import TextDelta, ToolCallDelta, ToolCallEnd, ToolCallStart, Written
-from rabbet._messages import Tool
 from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.guards.mender import Mender
 
@@ -13,9 +13,10 @@ from rabbet._schemas.guards.mender import Mender
 class Mending:
     """`answer` is for a reply whose text is JSON. `overruled` has the paths of each call, by the time that it ends."""
 
-    def __init__(self, answer: Mender | None, tools: Iterable[Tool], overruled: Mapping[int, tuple[str, ...]]) -> None:
+    def __init__(self, answer: Mender | None, turn: Turn, overruled: Mapping[int, tuple[str, ...]]) -> None:
         self._answer = answer
-        self._tools = {tool.name: tool for tool in tools}
+        self._tools = {tool.name: tool for tool in turn.tools}
+        self._passages = turn.passages
         self._overruled = overruled
         self._call: Mender | None = None
         self._arguments: list[str] = []
@@ -40,7 +41,8 @@ class Mending:
                 yield replace(event, call=replace(event.call, arguments=arguments, overruled=overruled, text=text))
             else:
                 if isinstance(event, ToolCallStart):
-                    self._call, self._arguments = Mender(arguments_of(self._tools[event.name]).decoder.shape), []
+                    shape = arguments_of(self._tools[event.name]).decoder.shape
+                    self._call, self._arguments = Mender(shape, self._passages), []
                 yield event
 
     def rest(self, *, whole: bool) -> list[Written]:

@@ -100,9 +100,8 @@ class Speaker:
         parser = Parser(vocabulary, layout, stops, partial(self._judge, layout))
         budget = math.inf if thinking is None or thinking is True else int(thinking)
         steering = steer(turn, layout, self._matchers, begun, limit)
-        mending = Mending(
-            decoder and Mender(decoder.shape, begun), layout.tools, steering.overruled if steering else {}
-        )
+        mender = Mender(decoder.shape, turn.passages, begun) if decoder else None
+        mending = Mending(mender, turn, steering.overruled if steering else {})
         return Speech(parser, matcher, steering, mending, relaxed, budget, deadline, compiling)
 
     def spell_labels(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:

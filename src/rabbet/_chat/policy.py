@@ -129,7 +129,7 @@ def showing(schema: Schema, messages: Sequence[Message]) -> list[Message]:
 
 
 def _fallible(schema: Schema) -> bool:
-    return bool(schema._adapter or schema.unenforced or schema._guarded)
+    return bool(schema._adapter or schema._guarded or has_quotes(schema._json))
 
 
 def _correction(answer: Message, verdict: Verdict) -> list[Message]:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from rabbet._constraints.guard import Closer, Guard, Objection, Restriction
+from rabbet._constraints.guard import Closer, Objection, Restriction
 from rabbet._constraints.matcher import Mask, Matcher
 from rabbet._constraints.scout import Scout
-from rabbet._constraints.steering import ANSWER, Follower, Steering, Value
+from rabbet._constraints.steering import ANSWER, Follower, Opening, Steering, Value
 from rabbet._constraints.stopwatch import Stopwatch
 from rabbet._errors import InvalidOutput
 from rabbet._events import Usage
@@ -53,7 +53,7 @@ class Course:
         self._steps = self._follower.steps
         self._bans: dict[int, list[int]] = {}
         self._thorough: set[int] = set()  # positions from which only last choices are banned
-        self._restriction: tuple[int, Restriction, Guard] | None = None  # from a position, with its value's first guard
+        self._restriction: tuple[int, Restriction, Opening] | None = None  # from a position, within a value
         self._mask: tuple[int, Mask] | None = None
         self._patience = PATIENCE
         self._longest = self._next_check = 0
@@ -144,8 +144,9 @@ class Course:
     def _restricted(self, mask: Mask) -> Mask:
         if not (self._restriction and self._steering):
             return mask
-        (start, restriction, first), step = self._restriction, self._steps[-1]
-        narrow = restriction.mask(self._steering.matchers, step.guard or first, self.tokens[start:])
+        start, restriction, opening = self._restriction
+        guard, first = self._steps[-1].guard or opening.guard, start == len(self.tokens)
+        narrow = restriction.mask(self._steering.matchers, guard, first=first, verbatim=opening.verbatim)
         return mask if narrow is None else mask & narrow
 
     def _add(self, token: int, *, chosen: bool, wanted: int | None) -> bool:
@@ -204,9 +205,9 @@ class Course:
         start = objection.start + self._follower.text.startswith(b'"', value.base + objection.start)
         first = last if objection.last_byte and value.opening.verbatim else self._follower.token_at(value, start)
         first = min(max(first, self.settled), last)
-        if objection.restriction and (not self._restriction or self._restriction[0] != first):
+        if (narrow := objection.restriction) and (not self._restriction or self._restriction[:2] != (first, narrow)):
             self._go_back(first)
-            self._restriction, self._mask = (first, objection.restriction, value.opening.guard), None
+            self._restriction, self._mask = (first, narrow, value.opening), None
             return
         choices = [index for index in range(first, last + 1) if self._steps[index + 1].free]
         choice = min(choices, key=lambda index: self._steps[index + 1].expected, default=None)

@@ -1,6 +1,5 @@
 """What steers a JSON value beside its grammar. Offsets count the value's bytes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,8 +9,8 @@ from rabbet._constraints.matcher import Mask, Matchers
 class Restriction(Protocol):
     """Narrows the mask while a key or value is written again, so that the model cannot repeat its fault."""
 
-    def mask(self, matchers: Matchers, guard: "Guard", tokens: Sequence[int]) -> Mask | None:
-        """After the tokens that have been written since going back. None once the key or value is over."""
+    def mask(self, matchers: Matchers, guard: "Guard", *, first: bool, verbatim: bool) -> Mask | None:
+        """`first` is for the token that was gone back to. None once the key or value is over."""
 
 
 @dataclass(frozen=True)

@@ -120,10 +120,19 @@ class Follower:
         size = value.base + offset
         index = bisect_left(self.steps, size, lo=value.start, key=lambda step: step.size)
         exact = index < len(self.steps) and self.steps[index].size == size
-        return max(value.start, index if exact else index - 1)
+        index = max(value.start, index if exact else index - 1)
+        while index < len(self._tokens) - 1 and self._is_layout(index):
+            index += 1
+        return index
 
     def guess(self) -> list[int]:
         return [] if not self._steering or self.steps[-1].verbatim else self._finder_after(len(self._tokens)).guess()
+
+    def _is_layout(self, index: int) -> bool:
+        """Whether a token is whitespace that a parser has dropped."""
+        before, after = self.steps[index : index + 2]
+        outside = bool(before.guard and not before.guard.in_string)
+        return outside and before.size == after.size and self._spelling(self._tokens[index]).isspace()
 
     def _find(self) -> list[Opening | bytes]:
         finder, self._found = self._finder_after(len(self._tokens) - 1), len(self._tokens)
@@ -149,7 +158,7 @@ def _diverged(guard: Guard, text: bytes, wanted: bytes, *, banned: bool) -> tupl
     alike = takewhile(lambda pair: pair[0] == pair[1], zip(text, wanted[: len(wanted) - banned], strict=False))
     shared = len(list(alike))
     # A token that is refused for its end leaves the matter open, and a change of case is no change of mind.
-    if not banned and wanted and (shared in (len(text), len(wanted)) or text.lower() == wanted.lower()):
+    if not banned and text and wanted and (shared in (len(text), len(wanted)) or text.lower() == wanted.lower()):
         return guard, text
     after = guard.feed(text[:shared])
     return (

@@ -111,6 +111,10 @@ class CallReader:
             scanner.put_back(end)
             return
         kinds = {"string"} if "string" in syntax.typed else keys.kinds(key)
+        if kinds == {"string", "null"}:  # so that an optional string streams too
+            null = yield from scanner.take(self._marks(*(word + syntax.string_end for word in ("null", "None"))))
+            scanner.put_back(null or "")
+            kinds = kinds if null else {"string"}
         if "string" not in kinds:
             yield from values.value()
         elif kinds == {"string"}:

@@ -5,12 +5,13 @@ from functools import cached_property
 
 import jsonschema_rs
 
-from rabbet._constraints.guard import Guard, Objection
+from rabbet._constraints.guard import Objection
 from rabbet._constraints.matcher import BYTES
 from rabbet._schemas import guards
 from rabbet._schemas.closing import Closers
 from rabbet._schemas.compiler import Compiled
 from rabbet._schemas.grammar import answer_rule
+from rabbet._schemas.guards.tracker import Tracker
 from rabbet._schemas.node import Node
 from rabbet._schemas.shapes import Shape
 
@@ -36,7 +37,7 @@ class Decoder:
         return answer_rule(self.shape)
 
     @cached_property
-    def guard(self) -> Guard:
+    def guard(self) -> Tracker:
         return guards.start(self._root, self.compiled.guarded, self.shape)
 
     @cached_property

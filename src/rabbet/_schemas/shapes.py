@@ -39,6 +39,8 @@ class Shape:
         self.options = [option for rule in rules for option in rule.options]
         self.objects, self.arrays, self.numbers = self._all(Object), self._all(Array), self._all(Number)
         self.texts = self._all(Text)
+        self.quotes = any(text.quote for text in self.texts)
+        self.only_quotes = self.quotes and all(text.quote for text in self.texts)
         self.kinds = set(map(kind_of, self.options))
         self.lenient_inside = lenient and len(rules) == 1
         self.takes_quoted = lenient and "string" not in self.kinds  # "36" for 36, and "true" for true

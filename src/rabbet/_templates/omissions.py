@@ -41,7 +41,8 @@ def omitted(schema: Json, render: Callable[[Json], str]) -> Json:
     for paths in facts.unmarked.values():
         if render(_changed(schema, paths)) == usual:
             missing.update(paths)
-    return _only(schema, (), missing, {path[:size] for path in missing for size in range(len(path))})
+    rest: Json = _only(schema, (), missing, {path[:size] for path in missing for size in range(len(path))})
+    return rest
 
 
 class _Facts:

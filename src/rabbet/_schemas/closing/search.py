@@ -1,6 +1,5 @@
 """Takes the best move at each step. After a fault it departs from that as little as it can, within the faulty value."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from rabbet._constraints.guard import Guard, Objection
 from rabbet._schemas.closing.cursor import Cursor, Path
 from rabbet._schemas.closing.moves import Moves
 from rabbet._schemas.closing.probe import Exhausted, Probe
+from rabbet._schemas.digits import exact_value
 from rabbet._schemas.guards.mender import mended
 from rabbet._schemas.shapes import Shape
 from rabbet._schemas.validator import validate
@@ -115,7 +115,7 @@ class Search:
             return _Fault(whole, objection.start)
         text = self._probe.base + whole.text
         try:
-            validate(self._validator, json.loads(mended(self._shape, text.decode())))
+            validate(self._validator, exact_value(mended(self._shape, text.decode())))
         except jsonschema_rs.ValidationError as error:
             self._probe.spend(_STEP_WORK + len(text) // 20)
             return _Fault(whole, _start_of(tuple(error.instance_path), whole))

@@ -23,7 +23,7 @@ MAX_COMBINED = 5000  # rules for values that several subschemas apply to, which 
 class Compiled(NamedTuple):
     rule: Rule
     inexact: frozenset[Site]  # keywords that the rules allow more than
-    guarded: frozenset[Site]  # those, and the keywords about numbers
+    guarded: frozenset[Site]  # those, and the keywords about numbers and quotes
     judge: Judge
 
 
@@ -40,7 +40,7 @@ def compile(root: Node) -> Compiled:
         else:
             rule.options = _options(rule, lowering)
     prune(lowering.rules)
-    return Compiled(start, blame(root, lowering.loose), blame(root, lowering.loose | lowering.numeric), lowering.judge)
+    return Compiled(start, blame(root, lowering.loose), blame(root, lowering.loose | lowering.guarded), lowering.judge)
 
 
 def _options(rule: Rule, lowering: Lowering) -> list[Option]:

@@ -18,7 +18,7 @@ from rabbet._schemas.compiler.cases import (
     only,
 )
 from rabbet._schemas.node import Node
-from rabbet._schemas.normalise import in_place, reachable
+from rabbet._schemas.normalise import QUOTE, in_place, reachable
 
 _LIMITS = frozenset(LOWER + UPPER)
 _OPPOSITE_BOUND = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
@@ -26,7 +26,7 @@ _OPPOSITE_BOUND |= {opposite: bound for bound, opposite in _OPPOSITE_BOUND.items
 _COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
 _NOT_NEGATED = {
     "multipleOf": "number",
-    **dict.fromkeys(("pattern", "format"), "string"),
+    **dict.fromkeys(("pattern", "format", QUOTE), "string"),
     **dict.fromkeys(("items", "contains", "uniqueItems", "unevaluatedItems"), "array"),
     **dict.fromkeys(("patternProperties", "additionalProperties", "propertyNames", "unevaluatedProperties"), "object"),
 }

@@ -16,7 +16,7 @@ class Lowering:
         self.judge = Judge()
         self.rules: list[Rule] = []
         self.loose: set[Site] = set()  # keywords for which the rules allow more
-        self.numeric: set[Site] = set()  # those that rules say exactly, but that only a guard can hold a number to
+        self.guarded: set[Site] = set()  # those that rules say exactly, but no grammar can: about numbers and quotes
         self._expander = Expander(self.judge)
         self._by_terms: dict[Terms, Rule] = {}
         self._cases: dict[Terms, list[Case]] = {}

@@ -39,6 +39,7 @@ class Text:
     least: int = 0
     most: int | None = None
     format: str = ""  # if a format is all that it asks
+    quote: bool = False  # it must be a passage of the user's text, which a guard sees to
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rabbet._schemas.compiler.cases import NUMBERS, Case, Terms, kind_of
 from rabbet._schemas.compiler.lowering import Lowering, all_sites
 from rabbet._schemas.compiler.rules import MAX_TRACKED, Array, Constant, Number, Object, Option, Text, Words
 from rabbet._schemas.format_regexes import FORMAT_REGEXES, LOOSE_FORMATS
+from rabbet._schemas.normalise import QUOTE
 from rabbet._schemas.strings import is_empty, with_lengths
 
 MAX_LENGTH = 20_000  # llguidance makes a state for each character that it counts
@@ -35,7 +36,7 @@ def lower_values(values: Sequence[Any], terms: Terms, lowering: Lowering) -> lis
             named = {key: lowering.constant(member) for key, member in value.items()}
             options.append(Object(named, frozenset(named), lowering.nothing()))
     if any(map(_needs_guard, values)):
-        lowering.numeric.update(all_sites(terms))
+        lowering.guarded.update(all_sites(terms))
     return options
 
 
@@ -59,7 +60,10 @@ def lower_string(case: Case, lowering: Lowering) -> list[Option]:
     text = Text(tuple(patterns)[:MAX_PATTERNS], words, *lowering.counts(case, "Length", MAX_LENGTH))
     if len(case.formats) == 1 and text == Text(text.patterns[:1]) and not case.patterns:
         text = replace(text, format=case.formats[0])
-    return _within_lexer(text, case, lowering) if text.patterns or words else [text]
+    quoting = [node for node, holds in case.applied if holds and QUOTE in node.keywords]
+    lowering.guarded.update((node, QUOTE) for node in quoting)
+    texts = _within_lexer(text, case, lowering) if text.patterns or words else [text]
+    return [replace(each, quote=bool(quoting)) for each in texts]
 
 
 def lower_number(case: Case, lowering: Lowering) -> list[Option]:
@@ -74,11 +78,11 @@ def lower_number(case: Case, lowering: Lowering) -> list[Option]:
     bounds = {name: case.limits[name] for name in _BOUNDS if name in case.limits}
     if factor and not _has_multiple(factor, bounds):
         return []
-    lowering.numeric.update(case.sites(*_BOUNDS, "multipleOf", *["type"] * ("fraction" not in case.kinds)))
+    lowering.guarded.update(case.sites(*_BOUNDS, "multipleOf", *["type"] * ("fraction" not in case.kinds)))
     return [Number("fraction" not in case.kinds, tuple(bounds.items()), factor)]
 
 
-def _within_lexer(text: Text, case: Case, lowering: Lowering) -> list[Option]:
+def _within_lexer(text: Text, case: Case, lowering: Lowering) -> list[Text]:
     """Gives up the lengths, and then the patterns, if they are too much for the lexer together."""
     spans = [regex.lengths(regex.parse(pattern)[0]) for pattern in text.patterns]
     if any(high < text.least or (text.most is not None and low > text.most) for low, high in spans):

@@ -1,6 +1,5 @@
 """Enforces, while a value is being written, what its grammar cannot say."""
 
-from rabbet._constraints.guard import Guard
 from rabbet._schemas.guards.reader import Reader
 from rabbet._schemas.guards.rules import KNOWN, Rulebook
 from rabbet._schemas.guards.tracker import Tracker
@@ -8,7 +7,7 @@ from rabbet._schemas.node import Node, Site
 from rabbet._schemas.shapes import Shape
 
 
-def start(root: Node, guarded: frozenset[Site], shape: Shape) -> Guard:
+def start(root: Node, guarded: frozenset[Site], shape: Shape) -> Tracker:
     """The guard of an empty answer. Any number of replies can share it."""
     return Reader(shape, Rulebook(root, guarded).rule(root, whole=False)) if guarded else Tracker(shape)
 

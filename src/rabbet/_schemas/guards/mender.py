@@ -2,14 +2,15 @@
 
 from rabbet._constraints.guard import Objection
 from rabbet._schemas.guards.tracker import Edit, Tracker
+from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.shapes import Shape
 
 
 class Mender:
     """The text must be one that the shape's grammar and guards allow. `begun` is a start that stays as it is."""
 
-    def __init__(self, shape: Shape, begun: bytes = b"") -> None:
-        tracker = Tracker(shape).feed(begun)
+    def __init__(self, shape: Shape, passages: Passages | None = None, begun: bytes = b"") -> None:
+        tracker = Tracker(shape).quoting(passages).feed(begun)
         self._tracker = None if isinstance(tracker, Objection) else tracker
         self._held = bytearray()
         self._done = len(begun)  # the offset of what is held

@@ -8,14 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from typing import TYPE_CHECKING, cast
 
 from rabbet._constraints.guard import Guard
 from rabbet._constraints.matcher import BYTES, Mask, Matchers
 from rabbet._errors import SchemaError
 from rabbet._schemas.compiler.rules import Number
 
-MAX_DIGITS = 400  # in each part: any float can be written out in full
+if TYPE_CHECKING:
+    from rabbet._schemas.guards.tracker import Tracker
+
+MAX_DIGITS = 400  # on each side of the point: any float can be written out in full
 MAX_EXPONENT = 999
+_EXPONENT_DIGITS = 6
+_MAX_MANTISSA = 20
 _MAX_FACTOR = 1024  # its digits without the point: llguidance keeps a state for each remainder
 _NUMBER = re.compile(rb"-?(\d*)\.?(\d*)[eE]?([+-]?)(\d*)")
 
@@ -33,14 +39,23 @@ def excess(number: bytes) -> int | None:
         return None
     parts = _NUMBER.match(number)
     assert parts  # every part is optional
-    for group in (1, 2, 4):
-        if len(parts[group]) > MAX_DIGITS:
-            return parts.start(group) + MAX_DIGITS
+    for group, most in ((1, MAX_DIGITS), (2, MAX_DIGITS), (4, _EXPONENT_DIGITS)):
+        if len(parts[group]) > most:
+            return parts.start(group) + most
     for end in range(*parts.span(4 if parts[4] else 2)):
         exponent = int(number[parts.start(4) : end + 1]) if parts[4] else 0
         if exponent > MAX_EXPONENT or (parts[3] != b"-" and math.isinf(float(number[: end + 1]))):
             return end
     return None
+
+
+def runs_away(begun: bytes, options: Sequence[Number]) -> bool:
+    """Whether it has more digits than any model writes ahead of an exponent, and is far beyond all bounds."""
+    if len(begun) <= _MAX_MANTISSA or not begun.lstrip(b"-").isdigit():
+        return False
+    side = "inimum" if begun.startswith(b"-") else "aximum"
+    limits = (option.values or [at for name, at in option.bounds if name.endswith(side)] for option in options)
+    return bool(options) and all(limit and abs(int(begun)) > max(map(abs, limit)) for limit in limits)
 
 
 @dataclass(frozen=True)
@@ -50,16 +65,20 @@ class PlainNumber:
     options: tuple[Number, ...]
     lexemes: int  # before the number
 
-    def mask(self, matchers: Matchers, guard: Guard, tokens: Sequence[int]) -> Mask | None:
-        if guard.lexemes > self.lexemes or not self.options:
+    def mask(self, matchers: Matchers, guard: Guard, *, first: bool, verbatim: bool) -> Mask | None:
+        at, vocabulary = cast("Tracker", guard), matchers.vocabulary
+        if at.lexemes != self.lexemes or at.expects != "value" or at.lexeme not in ("", "number") or not self.options:
             return None
-        matcher = matchers.start(_grammar(" | ".join(dict.fromkeys(map(_plain, self.options)))))
-        return matcher.mask() if matcher.consume(tokens) else None
-
-
-def _grammar(number: str) -> str:
-    """Tokens reach over both ends of the number, where anything goes."""
-    return f"start: /[^0-9-]+/? ({number}) (/[^0-9.eE+-](?s:.*)/ | <[*]>)?"
+        # Tokens reach over both ends of the number, where anything goes but quotes around it.
+        number = " | ".join(dict.fromkeys(map(_plain, self.options)))
+        matcher = matchers.start(f'start: /[^0-9"-]+/? ({number}) /[^0-9.eE+-](?s:.*)/?')
+        if not matcher.consume(vocabulary.encode(at.tail)):
+            return None
+        allowed = matcher.mask()
+        allowed[[special.id for special in vocabulary.specials.values()]] = True
+        if first and not verbatim:  # whitespace would get a banned digit past its ban
+            allowed[vocabulary.blanks] = False
+        return allowed
 
 
 @lru_cache(maxsize=256)

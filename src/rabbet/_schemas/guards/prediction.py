@@ -46,11 +46,13 @@ def _between(at: "Tracker") -> bytes:
     if not frame:
         return _opening(at, at.shape, b"", 0) if at.expects == "value" else b""
     if at.expects == "mark":
-        return _after(at, frame)
+        return _closing(at, frame) if at.gap else _after(at, frame)  # no model puts a space before a comma
     if at.expects == "colon" or (at.expects == "value" and frame.keys):
         return b":" * (at.expects == "colon") + at.after_colon + _opening(at, at.shape, frame.lead or b"", 0)
     lead = _lead(at, frame.parent.lead if frame.parent else b"") if frame.lead is None else _after_comma(at, frame)
-    if frame.lead is None and not lead.startswith(at.gap):
+    if frame.lead is None and not (frame.parent or at.gap) and frame.keys:
+        lead = b"\n" + at.indent  # or the token with the brace would have had the quote too
+    elif frame.lead is None and not lead.startswith(at.gap):
         lead = at.gap + b" " * (b"\n" in at.gap and b"\t" not in at.gap and not at.gap.endswith(b"  "))
     if at.expects == "key":
         key = _next_key(frame, "")
@@ -64,11 +66,13 @@ def _after(at: "Tracker", frame: Frame | None) -> bytes:
         return b""
     if (key := _next_key(frame, "", optional_before=False)) is not None:
         return b"," + _after_comma(at, frame) + _member(at, frame, key, 0)
-    if not frame.shape.closed:
-        return b""
+    return _closing(at, frame) if frame.shape.closed else b""
+
+
+def _closing(at: "Tracker", frame: Frame) -> bytes:
     outer = frame.parent and frame.parent.lead
     closing = (outer if outer and b"\n" in outer else b"\n") if b"\n" in (frame.lead or b"") else frame.lead or b""
-    return closing + b"}" + _after(at, frame.parent)
+    return closing + (b"}" if frame.keys else b"]") + _after(at, frame.parent)
 
 
 def _member(at: "Tracker", frame: Frame, key: str, depth: int) -> bytes:

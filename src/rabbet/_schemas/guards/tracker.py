@@ -8,10 +8,12 @@ from typing import Literal, NamedTuple, Self
 
 from rabbet._constraints.guard import Objection, Restriction
 from rabbet._schemas.compiler.rules import MAX_TRACKED
-from rabbet._schemas.guards import numbers, prediction
+from rabbet._schemas.guards import numbers, prediction, quoting
 from rabbet._schemas.guards.log import Log
 from rabbet._schemas.guards.position import Expects, Frame
-from rabbet._schemas.guards.values import comparable
+from rabbet._schemas.guards.values import Invented, comparable
+from rabbet._schemas.quotes.cursor import Cursor
+from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.shapes import Shape
 
 MAX_NESTING = 128  # the libraries that parse and validate a reply give up at about 200
@@ -22,6 +24,8 @@ _CHARACTERS = re.compile(rb'(?:[^"\\]++|\\[^u]|\\u(?:d[89ab]..\\ud[c-f]..|(?!d[8
 _ESCAPE_BEGUN = re.compile(rb"\\(?:u(?:d(?:[89ab](?:.(?:.(?:\\(?:u(?:d(?:[c-f].?)?)?)?)?)?)?|[0-7].?)?|.{0,3}))?", re.I)
 _LITERALS = {b"t": (b"true", "boolean", True), b"f": (b"false", "boolean", False), b"n": (b"null", "null", None)}
 _VALUE_START = re.compile(rb'\s*(?:["\d\[{-]|null)')
+
+_NO_PASSAGE = "a quote is no passage of the user's text"
 
 _Pieces = tuple["_Pieces", bytes] | None
 
@@ -52,10 +56,12 @@ class Tracker:
         # The key or scalar that is being written:
         self.lexeme: Literal["", "key", "string", "number", "literal"] = ""
         self.rest = b""  # of a literal
+        self.tail = b""  # a number, or an escape that is cut
+        self.cursor: Cursor | None = None  # in the user's text, while a quote follows that
         self._start = 0
         self._pieces: _Pieces = None  # a string's text, last piece outermost
-        self._tail = b""  # a number, or an escape that is cut
         self._quoted = False
+        self._passages: Passages | None = None  # without them, any string is a quote
         self._imposed: Literal["", "member", "key"] = ""  # what the model did not choose of the next member
 
     @property
@@ -74,10 +80,15 @@ class Tracker:
     def certain(self) -> bytes:
         return prediction.certain(self)
 
+    def quoting(self, passages: Passages | None) -> Self:
+        after = self._copy()
+        after._passages = passages
+        return after
+
     def begun(self) -> str | None:
         """The string so far. None if it ends inside a character."""
         try:
-            return None if self._tail else str(json.loads(b'"%b"' % _joined(self._pieces)))
+            return None if self.tail else str(json.loads(b'"%b"' % _joined(self._pieces)))
         except UnicodeDecodeError:
             return None
 
@@ -99,7 +110,9 @@ class Tracker:
         after, frame, first = self._copy(), self.frame, wanted.lstrip()[:1]
         if not self.in_string and (wanted.isspace() or not (verbatim or self.expects == "value")):
             return self
-        if self.lexeme == "number" and not self.end() and (first in b"]}" or not (verbatim or first in b"0123456789.")):
+        may_end = self.lexeme == "number" and self.tail[-1:].isdigit() and not self.end()
+        ends = b"]}" if frame and frame.keys else b",]}"  # in an object, the comma may be that of `1,200`
+        if may_end and (first in ends or not (verbatim or first in b"0123456789.")):
             after.lexeme, after.expects, first = "", "mark", first if verbatim else b"}"
         if after.lexeme not in ("", "key") or after.expects == "quote":
             after._flag()
@@ -160,14 +173,15 @@ class Tracker:
             )
             if self.expects == "key" or droppable:
                 return frame.member
-        editable = self.shape.near_format if self.lexeme == "string" else self.lexeme == "number" and self.shape.whole
+        shape = self.shape
+        editable = shape.near_format or shape.quotes if self.in_string else self.lexeme == "number" and shape.whole
         return self._start if editable else self.offset
 
     def _read(self, text: bytes) -> None:
-        base, at = self.offset - len(self._tail), 0
+        base, at = self.offset - len(self.tail), 0
         self.offset += len(text)
         self.content += len(text) if self.lexeme else 0
-        text, self._tail = self._tail + text, b""
+        text, self.tail = self.tail + text, b""
         while at < len(text) and not self.complete:
             if self.lexeme == "number":
                 at = self._read_number(text, at)
@@ -256,6 +270,7 @@ class Tracker:
             self.edits, self._quoted = (*self.edits, Edit(self._start, self._start + 1, b"")), True
         elif mark == b'"':
             self.lexeme, self._pieces, self.content = "string", None, self.content + (len(self.shape.kinds) > 1)
+            self.cursor = Cursor.start(self._passages.folded) if self._passages and self.shape.quotes else None
             self._on_value("string")
         elif mark in _LITERALS:
             (self.rest, kind, value), self.lexeme = _LITERALS[mark], "literal"
@@ -279,17 +294,14 @@ class Tracker:
         number = text[at:end]
         if (excess := numbers.excess(number)) is not None:
             raise ObjectedError(self._start + excess, "a number is too long or too large", last_byte=True)
+        plain = numbers.PlainNumber(tuple(self.shape.numbers), self.lexemes)
         if end == len(text):
-            self._tail = number
+            if self.shape.generating and numbers.runs_away(number, plain.options):
+                raise ObjectedError(self._start, "a number is out of its bounds", narrow=plain)
+            self.tail = number
             return end
         value = numbers.exact(number)
-        try:
-            self._on_scalar(value)
-        except ObjectedError as error:
-            if error.objection.start != self._start:
-                raise
-            narrow = numbers.PlainNumber(tuple(self.shape.numbers), self.lexemes)
-            raise ObjectedError(self._start, error.objection.message, narrow=narrow) from None
+        self._judge(value, plain)
         if self.shape.whole and isinstance(value, int) and number != b"%d" % value:
             self.edits += (Edit(self._start, self._start + len(number), b"%d" % value),)
         self._end_scalar()
@@ -298,24 +310,51 @@ class Tracker:
     def _read_string(self, text: bytes, at: int, base: int) -> int:
         end = _run(_CHARACTERS, text, at)
         self._pieces = (self._pieces, text[at:end])
-        if text[end : end + 1] != b'"':
+        ends = text[end : end + 1] == b'"'
+        if self.cursor:
+            self._follow_quote(self.cursor, text[at:end], b"" if ends else text[end:], base + at)
+        if not ends:
             if end < len(text) and (bad := _run(_ESCAPE_BEGUN, text, end)) < len(text):
                 raise ObjectedError(base + bad, "a string holds half of a surrogate pair", last_byte=True)
-            self._tail = text[end:]
+            self.tail = text[end:]
             self._check_key_begun()
             return len(text)
         string = json.loads('"%s"' % _joined(self._pieces).decode(errors="replace"), strict=False)  # noqa: UP031
         self._pieces = None
         if self.lexeme == "key":
             self._end_key(string)
-            return end + 1
-        if completed := self.shape.completed(string):
-            string, lacked_zone = completed
-            self.edits += (Edit(self._start, base + end + 1, json.dumps(string).encode()),)
-            self._flag(lacked_zone)
-        self._on_scalar(string)
-        self._end_scalar()
+        else:
+            self._end_string(string, base + end + 1)
         return end + 1
+
+    def _follow_quote(self, cursor: Cursor, text: bytes, tail: bytes, offset: int) -> None:
+        self.cursor = cursor.feed(text)
+        if self.shape.only_quotes and not self.shape.words and not (self.cursor and self.cursor.feed(tail)):
+            raise ObjectedError(offset, _NO_PASSAGE, last_byte=True, narrow=self._copying())
+
+    def _end_string(self, written: str, end: int) -> None:
+        string, lacked_zone = self.shape.completed(written) or (written, False)
+        if self._passages and self.shape.quotes:
+            string, self.cursor = quoting.passage(string, self.shape, self._passages), None
+        if isinstance(string, Invented) and self.shape.only_quotes:
+            raise ObjectedError(self._start, _NO_PASSAGE, narrow=self._copying())
+        if string != written:
+            self.edits += (Edit(self._start, end, json.dumps(string, ensure_ascii=False).encode()),)
+        self._flag(lacked_zone)
+        self._judge(string, self._copying() if isinstance(string, Invented) else None)
+        self._end_scalar()
+
+    def _copying(self) -> Restriction | None:
+        return quoting.Copying(self._passages, self.lexemes) if self._passages else None
+
+    def _judge(self, value: Hashable, narrow: Restriction | None) -> None:
+        """`narrow` is for writing it again, if it is at fault."""
+        try:
+            self._on_scalar(value)
+        except ObjectedError as error:
+            if error.objection.start != self._start or not narrow:
+                raise
+            raise ObjectedError(self._start, error.objection.message, narrow=narrow) from None
 
     def _check_key_begun(self) -> None:
         """Where the grammar has lost count of the keys, the model is kept off those that it has written."""

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from rabbet._schemas.formats import is_format, matches
+from rabbet._schemas.normalise import QUOTE
 from rabbet._schemas.shapes import Kind
 
 KINDS: dict[type, Kind] = {
@@ -16,6 +17,10 @@ KINDS: dict[type, Kind] = {
     float: "number",
     bool: "boolean",
 }
+
+
+class Invented(str):
+    """A string that is no passage of the user's text."""
 
 
 def kind_of(value: object) -> Kind:
@@ -50,4 +55,5 @@ SCALAR_TESTS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
     "maxLength": ("string", lambda text, most: len(text) <= most),
     "pattern": ("string", lambda text, pattern: matches(pattern, text)),
     "format": ("string", lambda text, name: is_format(name, text)),
+    QUOTE: ("string", lambda text, _: not isinstance(text, Invented)),
 }

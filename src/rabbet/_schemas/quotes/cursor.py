@@ -45,6 +45,10 @@ class Cursor(NamedTuple):
             cursor = cursor and cursor._take_byte(byte)
         return cursor
 
+    def without_padding(self) -> "Cursor":
+        """One that takes no character next that folds to nothing, by which a model could put off its choice."""
+        return self._replace(dropped=self.text.longest_gap + _EXTRA_SPACES)
+
     def mask(self, vocabulary: Vocabulary) -> NDArray[np.bool_]:
         """The tokens that `feed` takes. Walks the vocabulary as a trie, so the length of the text hardly counts."""
         spellings, tokens = _SORTED.get(vocabulary) or _SORTED.setdefault(vocabulary, _sorted_tokens(vocabulary))
