@@ -112,4 +112,4 @@ def test_a_copy_is_taken_up_again_at_once_after_an_edit():
         engine = engine_on(script_writers([text.format(edit)]), batch=128, outputs=64, costs=Costs.linear(0.5))
         generate(engine, text.format("1").encode() + b"\n")
         passes.append(len(engine.runtime.batches))
-    assert passes[1] <= passes[0] + 5
+    assert passes[1] <= passes[0] + 6

@@ -1,5 +1,6 @@
 """Follows one reply, learns from what the model chooses, and drafts as far ahead as is likely to pay."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -8,6 +9,7 @@ from rabbet._constraints.course import Course
 from rabbet._constraints.scout import Scout
 from rabbet._engine.costs import Costs
 from rabbet._engine.drafts.guesses import HABIT_TOKENS, Guess, Place, guesses, habit_key, locate
+from rabbet._engine.drafts.length import Run, best_length
 from rabbet._engine.drafts.lessons import Lessons
 from rabbet._engine.drafts.sources import Sources
 from rabbet._vocabulary import Vocabulary
@@ -17,6 +19,7 @@ _VALUE = 96  # bytes of a value that are kept
 _HINT_CHANCE = 0.9
 _LONG_COPY = 8  # tokens
 _EDIT = 32  # bytes
+_WORDS = re.compile(rb"[\w -]*")
 
 
 @dataclass(frozen=True)
@@ -41,22 +44,15 @@ class Drafter:
 
     def propose(self, course: Course, hint: list[int], offer: Offer) -> list[list[int]]:
         """Runs of one guessed token and those that it would force. Logits are needed after each run."""
-        costs, runs = self._costs, []
-        saved = max(0, 1 - costs.token - costs.row) / offer.sequences
-        size, gain, best, length = 0, 0.0, 0.0, 0
+        runs, size, chance = list[Run](), 0, 1.0
         with course.scouting() as scout:
-            for run, chance in islice(self._runs(scout, hint), offer.rows):
-                if (size := size + len(run)) > offer.tokens:
+            for run in islice(self._runs(scout, hint), offer.rows):
+                if (size := size + len(run.tokens)) > offer.tokens:
                     break
                 runs.append(run)
-                gain += chance * (saved + costs.row + costs.token * len(run)) - costs.row
-                net = gain - costs.of(offer.batch + size) + costs.of(offer.batch)
-                if net > best:
-                    best, length = net, len(runs)
-                # The next token may fill a tile for nothing. Those after it cannot make up for this one.
-                elif chance * (saved + costs.token) < costs.token and (len(runs) > length + 1 or chance < costs.row):
+                if (chance := chance * run.chance) < self._costs.token:  # what follows could hardly pay
                     break
-        return runs[:length]
+        return [run.tokens for run in runs[: best_length(runs, self._costs, offer.batch, offer.sequences)]]
 
     def observe(self, token: int, due: bytes, *, chosen: bool) -> None:
         """Takes a token that has just joined the transcript. `due` is what the grammar dictated at that point."""
@@ -64,7 +60,7 @@ class Drafter:
         if not chosen:
             due = place.due or piece
         if due and place.tokens:
-            place = self.close_value()
+            place = self.close_value(due)
         place = _expecting(place, due)
         lessons = self._lessons(place)
         if chosen:
@@ -75,14 +71,17 @@ class Drafter:
         place = self._after(place, token)
         self._place = self._with_source(place) if place.tokens and place.source is None else place
 
-    def close_value(self) -> Place:
+    def close_value(self, due: bytes = b"") -> Place:
         """Learns how the value ended, and where it came from."""
         place, lessons = self._place, self._shared
         if not (place.field and place.tokens):
             return place
-        lessons.endings.add(place.field, place.last)
-        lessons.endings.add(place.field[-1:], place.last)
-        copied = place.value[: max(0, place.size - len(self._spelling(place.last).lstrip(b".")))]
+        if (last := self._spelling(place.last)).isalnum():  # it is one of a list, and the rest of it is due
+            copied = place.value + _WORDS.findall(due)[0]
+        else:
+            lessons.endings.add(place.field, place.last)
+            lessons.endings.add(place.field[-1:], place.last)
+            copied = place.value[: max(0, place.size - len(last.lstrip(b".")))]
         if copied and (found := self._sources.anchor_of(copied, place.cursor)):
             lessons.anchors.put(place.field, found[0])
             return replace(place, reached=found[1])
@@ -101,9 +100,8 @@ class Drafter:
         resumes = left is not None and left < found[0] <= left + _EDIT
         return replace(place, source=found[0], matched=_LONG_COPY if resumes else found[1])
 
-    def _runs(self, scout: Scout, hint: list[int]) -> Iterator[tuple[list[int], float]]:
-        """Each with the chance that it is right, and all before it."""
-        place, chance = self._place, 1.0
+    def _runs(self, scout: Scout, hint: list[int]) -> Iterator[Run]:
+        place = self._place
         while True:
             place = _expecting(place, scout.due())
             rates = self._lessons(place).rates
@@ -114,7 +112,7 @@ class Drafter:
             run = [best[1], *scout.take_forced()]
             if scout.finished:  # what ends a reply is never read
                 return
-            yield run, (chance := chance * best[0])
+            yield Run(run, best[0])
             place = self._after(place, run[0])
             for token in run[1:]:
                 place = self._after(_expecting(place, place.due or self._spelling(token)), token)
@@ -129,13 +127,14 @@ class Drafter:
     def _after(self, place: Place, token: int) -> Place:
         piece = self._spelling(token)
         if not (piece.startswith(place.due) or place.due.startswith(piece)):
-            return replace(place, field=place.field.removesuffix(place.due[-_FIELD:]) + piece, due=b"")
+            return replace(place, field=place.field.removesuffix(_field(place.due)) + _field(piece), due=b"")
         chosen, source = piece[len(place.due) :], place.source
         if not chosen:
             return replace(place, due=place.due[len(piece) :])
         if not place.tokens and (start := locate(place, self._sources, self._shared)):
             source = start[0]
-        copies = source is not None and self._sources.text.startswith(chosen, source)
+        original = b"" if source is None else self._sources.text[source : source + len(chosen)]
+        copies = original == chosen or (bool(place.field) and original == chosen.lower())
         onward = source + len(chosen) if source is not None and copies else None
         return Place(
             cursor=place.cursor if place.field or source is None else source,
@@ -146,6 +145,7 @@ class Drafter:
             last=token,
             source=onward,
             matched=(place.matched + 1 if place.tokens else 2) if copies else 0,  # an anchor is as good as a token
+            capitals=place.capitals + (original != chosen) if copies else 0,
             reached=onward if onward and onward <= self._sources.prompt_end else place.reached,
             broke_off=source if not copies and place.matched >= _LONG_COPY else place.broke_off,
         )
@@ -163,4 +163,9 @@ def _expecting(place: Place, due: bytes) -> Place:
     if due == place.due or not due:
         return place if due or not place.due else replace(place, due=b"")
     added = due.removeprefix(place.due)
-    return Place(place.reached or place.cursor, (place.field + added)[-_FIELD:], due)
+    return Place(place.reached or place.cursor, _field(place.field + added), due)
+
+
+def _field(text: bytes) -> bytes:
+    """So that what is learned in one layout holds in another."""
+    return b"".join(text.split())[-_FIELD:]

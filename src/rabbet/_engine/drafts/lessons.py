@@ -60,6 +60,7 @@ class Anchor:
 
     before: bytes
     ahead: bool  # of where the value before it was found
+    capitalised: bool  # the value has a capital where the prompt has none
 
 
 class Lessons:

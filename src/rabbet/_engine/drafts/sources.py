@@ -23,15 +23,16 @@ class Sources:
         self._encode = encode
         self._tokenized: tuple[bytes, int | None] = b"", None
 
-    def token_at(self, place: int) -> int | None:
+    def token_at(self, place: int, *, capitalised: bool = False) -> int | None:
         """None where there is no text."""
         offsets = self._transcript.offsets
         index = bisect_right(offsets, place) - 1
         if place >= len(self.text) or self.text[offsets[index]] == NOT_TEXT[0]:
             return None
-        if offsets[index] == place:
+        if offsets[index] == place and not capitalised:
             return self._transcript.tokens[index]
         following = bytes(self.text[place : place + _TOKENIZED]).partition(NOT_TEXT)[0]
+        following = following[:2].title() + following[2:] if capitalised else following
         if following != self._tokenized[0]:
             tokens = [] if following[0] & 0xC0 == 0x80 else self._encode(following.decode(errors="ignore").encode())
             self._tokenized = following, next(iter(tokens), None)
@@ -48,9 +49,11 @@ class Sources:
 
     def anchor_of(self, value: bytes, cursor: int) -> tuple[Anchor, int] | None:
         """For a value that stands in the prompt, with the place where it ends there."""
-        if (found := self._nearest(value, cursor, self.prompt_end, whole=True)) < 0:
-            return None
-        return Anchor(bytes(self.text[max(0, found - ANCHOR) : found]), found >= cursor), found + len(value)
+        for spelling in dict.fromkeys([value, value.lower()]):
+            if (found := self._nearest(spelling, cursor, self.prompt_end, whole=True)) >= 0:
+                before = bytes(self.text[max(0, found - ANCHOR) : found])
+                return Anchor(before, found >= cursor, spelling != value), found + len(value)
+        return None
 
     def locate(self, anchor: Anchor, cursor: int) -> tuple[int, int] | None:
         """The place in this prompt that is most like the anchor's, and how many bytes before it are alike."""
