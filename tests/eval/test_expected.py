@@ -7,6 +7,7 @@ import rabbet
 from rabbet._jobs.eval.cases import BadRows, read_cases
 
 TEXT, WHOLE, NUMBER, FLAG = ({"type": name} for name in ("string", "integer", "number", "boolean"))
+DATE = {"type": "string", "format": "date"}
 ADDRESS = {"type": "object", "properties": {"city": TEXT, "zip": TEXT}, "required": ["city"]}
 PERSON = {
     "type": "object",
@@ -53,6 +54,9 @@ def column(read, field, cells, separator=","):
         ),
         (NUMBER, ["1.234", "12,5", "1.000,25"], [1234, 12.5, 1000.25]),
         (NUMBER, ["1,234", ".5"], [1234, 0.5]),
+        (DATE, ["1/2/2024", "3/15/2024"], ["2024-01-02", "2024-03-15"]),
+        (DATE, ["01/02/2024", "15/03/2024"], ["2024-02-01", "2024-03-15"]),
+        (DATE, ["2024-05-01", "01.05.2024", "1 May 2024", "May 1, 2024", "2024-05-01 00:00:00"], ["2024-05-01"] * 5),
         (FLAG, ["TRUE", "no", "1", "null"], [True, False, True, None]),
         ({"enum": ["Fast food", "NA", "mW", "MW", 3]}, ["fast food", "NA", "MW", "3"], ["Fast food", "NA", "MW", 3]),
         ({"type": ["string", "number"]}, ["12.5", "007", "twelve"], [12.5, "007", "twelve"]),
@@ -69,6 +73,7 @@ def test_cells_are_read_by_their_type(read, field, cells, values):
         (NUMBER, "1,234", ",", "x: 1,234 is ambiguous: write 1234 or 1.2340"),
         (NUMBER, "1.234", ";", "x: 1.234 is ambiguous"),
         (WHOLE, "1.000", ",", "x: 1.000 is ambiguous: write 1000 or 1"),
+        (DATE, "1/2/2024", ",", "x: 1/2/2024 is ambiguous: write 2024-01-02 or 2024-02-01"),
         (TEXT, "N/A", ",", 'x: N/A is ambiguous: leave the cell empty for no value, or write "N/A"'),
         (NUMBER, "$5", ",", 'x: "$5" must be a number'),
         (WHOLE, "2.5", ",", "x does not fit the schema"),

@@ -109,7 +109,7 @@ def _open_columns(
     if not header:
         return columns, partial(_from_json, columns, shape)
     readers = {
-        name: Column(shape.at(field), (record.fields.get(name, "") for record in records), header[0])
+        name: Column(shape.at(field), [record.fields.get(name, "") for record in records], header[0])
         for name, field in columns.items()
     }
     return columns, partial(_from_cells, columns, readers)

@@ -1,8 +1,9 @@
 """A table's cells are text. They are read by the types that the schema gives their field."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -20,6 +21,8 @@ _NUMERALS = {  # by their decimal mark
     )
     for mark, other in (".,", ",.")
 }
+_DATES = ["%Y/%m/%d", "%Y-%m-%d 00:00:00", "%d.%m.%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"]
+_DATES += ["%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"]  # a spreadsheet saves dates as its locale has them
 _WANTED = {
     "boolean": "true or false",
     "integer": "a whole number",
@@ -30,11 +33,13 @@ _WANTED = {
 
 
 class Column:
-    def __init__(self, shape: Shape, cells: Iterable[str], separator: str) -> None:
+    def __init__(self, shape: Shape, cells: Sequence[str], separator: str) -> None:
         self._shape = shape
         # 1,234 can be read in two ways. But a column that has 12.5 or 1,234,567 in it has shown which is meant.
         self._marks = {mark for readings in map(_numbers, cells) if len(readings) == 1 for mark in readings}
         self._commas = separator == ","
+        dated = map(_dates, cells) if "date" in shape.formats else ()
+        self._forms = {form for readings in dated if len(readings) == 1 for form in readings}  # likewise for 1/2/2024
 
     def read(self, cell: str) -> Any:
         text, types = cell.strip(), self._shape.types
@@ -42,6 +47,8 @@ class Column:
             return None
         if choices := [each for each in self._shape.choices if isinstance(each, str) and loose(each) == loose(text)]:
             return choices[0] if len(choices) == 1 else text
+        if "date" in self._shape.formats and (days := _dates(text)):
+            return self._date(text, days)
         is_code = "string" in types and re.match(r"0\d", text)
         if types & {"integer", "number"} and not is_code and (readings := _numbers(text)):
             return self._number(text, readings)
@@ -59,6 +66,12 @@ class Column:
             return text
         wanted = " or ".join(phrase for name, phrase in _WANTED.items() if name in types) or "empty"
         raise InvalidRequest(f"{brief(text)} must be {wanted}")
+
+    def _date(self, text: str, readings: dict[str, date]) -> str:
+        days = {day for form, day in readings.items() if form in self._forms} or set(readings.values())
+        if len(days) > 1:
+            raise InvalidRequest(f"{text} is ambiguous: write {min(days)} or {max(days)}")
+        return min(days).isoformat()
 
     def _number(self, text: str, readings: dict[str, Decimal]) -> Decimal | int:
         whole = "number" not in self._shape.types
@@ -85,3 +98,12 @@ def _numbers(cell: str) -> dict[str, Decimal]:
         for mark, numeral in _NUMERALS.items()
         if len(text) < 1000 and numeral.fullmatch(text)
     }
+
+
+def _dates(cell: str) -> dict[str, date]:
+    """What the cell would mean in each form that it has."""
+    readings = {}
+    for form in _DATES:
+        with suppress(ValueError):
+            readings[form] = datetime.strptime(cell.strip(), form).date()
+    return readings
