@@ -258,3 +258,11 @@ def test_a_batch_counts_within_the_row(row, prompt, place, tmp_path):
     settings = Settings(schema=rabbet.Schema(QUOTE), system="Quote.", prompt=prompt)
     run_job(lambda: scripted(['"Bo"']), source, output := tmp_path / "out.jsonl", settings, Quiet())
     assert json.loads(output.read_text())["sources"] == {"": place | {"start": 21, "end": 23}}
+
+
+def test_a_history_without_a_user_keeps_its_indexes():
+    call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    items = [call, {"type": "function_call_output", "call_id": "a", "output": "Ada"}]
+    form = {"type": "json_schema", "name": "a", "schema": {"type": "string"}}
+    response = client_of(scripted(['"Ada"'])).post("/v1/responses", json={"input": items, "text": {"format": form}})
+    assert response.json()["sources"] == {"": {"message": 1, "start": 0, "end": 3}}

@@ -121,7 +121,8 @@ def can_enforce(options: Options, capabilities: Capabilities) -> bool:
 def showing(schema: Schema, messages: Sequence[Message]) -> list[Message]:
     """The schema leads the last user message: earlier turns stay cached, and jobs with other texts share it."""
     shown = list(messages)
-    index = max((index for index, message in enumerate(shown) if message.role == "user"), default=0)
+    first = next((index for index, message in enumerate(shown) if message.role != "assistant"), 0)
+    index = max((index for index, message in enumerate(shown) if message.role == "user"), default=first)
     if shown[index].role == "assistant":
         shown.insert(0, Message("system"))
     shown[index] = replace(shown[index], _preamble=schema._instruction())
