@@ -138,6 +138,8 @@ class Finish:
     _timings: Timings = field(default_factory=Timings, repr=False, compare=False)
     _stopped_short: bool = field(default=False, repr=False)  # a stop string cut a constrained answer
     _written: str = field(default="", repr=False, compare=False)  # a JSON answer before its near misses were put right
+    # A rabbet server's own, since only it knows which tokens stand for a near miss.
+    _confidence: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
     # What a server did wrong about tools: by the call's id, and under "" where there is no call.
     _faults: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     closed: tuple[str, ...] = ()  # paths of the value that were cut short or filled in, to end it in time

@@ -1,5 +1,6 @@
 """Whatever a server sends as a value or as a call is checked here."""
 
+import re
 from datetime import time
 from decimal import Decimal
 
@@ -24,7 +25,9 @@ def test_a_value_that_the_server_s_grammar_let_through_is_asked_for_again(connec
     stream = model.chat().stream("Ada", schema=AGE)
     assert sum(isinstance(event, rabbet.Retry) for event in stream) == 1
     assert (stream.reply.text, stream.reply.usage.prompt_tokens) == ('{"age": 36}', 14)
-    assert all(body["response_format"]["json_schema"]["schema"] == AGE and shows_schema(body) for body in mock.bodies)
+    for body in mock.bodies:
+        assert body["response_format"]["json_schema"]["schema"] == AGE | {"additionalProperties": False}
+        assert shows_schema(body)
     assert "/age" in mock.bodies[1]["messages"][-1]["content"]
 
 
@@ -101,7 +104,7 @@ def test_a_function_s_arguments_are_read_by_its_types(connect):
     reply = model.chat(tools=[pay]).send("?")
     assert paid == [(Decimal("12345678901234567.89"), time(14, 30), 10**23)]
     assert reply.new_messages[-3].tool_calls[0].arguments["times"] == 10**23
-    assert mock.bodies[0]["tools"][0]["function"]["parameters"]["properties"]["at"]["format"] == "time"
+    assert re.match(mock.bodies[0]["tools"][0]["function"]["parameters"]["properties"]["at"]["pattern"], "14:30")
 
 
 def test_a_schema_beside_tools_leaves_the_model_free_to_call(connect):

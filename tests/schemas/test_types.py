@@ -310,6 +310,8 @@ def test_a_decimal_holds_the_digits_that_were_written(quote, use_grammar):
         (list[float | Decimal], f"[1.5, {LONG[0]}]", [1.5, Decimal(LONG[0])]),
         (Annotated[Decimal, pydantic.WithJsonSchema({"type": "number"})], LONG[0], Decimal(LONG[0])),
         (Annotated[Decimal, Field(strict=True, le=Decimal(LONG[0]), decimal_places=2)], LONG[0], Decimal(LONG[0])),
+        (Annotated[Decimal, pydantic.WithJsonSchema({"type": ["number", "string"]})], LONG[0], Decimal(LONG[0])),
+        (Annotated[Decimal, pydantic.BeforeValidator(str, float | str)], LONG[0], Decimal(LONG[0])),
         (Fraction, LONG[1], Fraction(LONG[1])),
         (list[pydantic.StrictInt], "[1e3, 3.0, 1e23, 12345678901234567.0]", [1000, 3, 10**23, 12345678901234567]),
         (list[int | None], f"[1e3, {'7' * 400}]", [1000, int("7" * 400)]),

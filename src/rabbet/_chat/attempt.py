@@ -98,6 +98,9 @@ class Attempt:
         return prose
 
     def _weigh(self, written: str, start: int, end: int) -> None:
+        if self.finish._confidence:
+            self.confidence = dict(self.finish._confidence)
+            return
         logprobs, text = [*self._draft.logprobs, *self.finish.logprobs], self._begun + written
         # The tokens also spell reasoning and markup, which come first.
         found = b"".join(token.bytes for token in logprobs).rfind(written.encode(errors="replace"))

@@ -17,13 +17,14 @@ from rabbet._chat.declarations import checked_name, checked_parameters
 from rabbet._errors import InvalidRequest, SchemaError
 from rabbet._messages import Tool, ToolCall
 from rabbet._schemas.digits import Numbers, dumps, with_digits
-from rabbet._schemas.normalise import normalise
+from rabbet._schemas.normalise import LISTED, ONE, normalise
+from rabbet._schemas.python_types.sent import Sent
 from rabbet._schemas.quotes.keyword import QuoteCheck, has_quotes
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
 from rabbet._schemas.sources import Description, describe_type
 
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf", "not")
+_HOLD_SCHEMAS = ONE | LISTED | {"contentSchema"}
 _NAME_SCHEMAS = ("properties", "patternProperties")
 _NOISE = ("title", "discriminator", "$defs")
 
@@ -50,10 +51,9 @@ class Function:
             raise InvalidRequest(f"{name} cannot be a tool: {error}", where) from error
         self._function, self._adapter = function, described.adapter
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
-        shown, enforced = (
-            checked_parameters(each, name, where) for each in (_plain(described.shown), described.enforced)
-        )
-        self.tool = Tool(name, shown, (doc.description or "").strip(), _as_validated=enforced)
+        forms = _plain(described.shown), described.enforced, _plain(self._adapter.json_schema(schema_generator=Sent))
+        shown, enforced, sent = (checked_parameters(each, name, where) for each in forms)
+        self.tool = Tool(name, shown, (doc.description or "").strip(), _as_validated=enforced, _as_sent=sent)
 
     def bind(self, call: ToolCall, passages: Passages) -> Callable[[], Any]:
         """The call, with its arguments converted. Raises Pydantic's error if they do not fit."""

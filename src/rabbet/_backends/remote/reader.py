@@ -114,9 +114,14 @@ class Reader:
         said = [message for message in self._turn.messages if message.role not in ("system", "developer")]
         dropped = Dropped(tuple(said[: lost.get("messages", 0)]), lost.get("tokens", 0))
         closed, overruled, relaxed = (tuple(choice.get(name, ())) for name in ("closed", "overruled", "relaxed"))
-        cut = choice.get("problem") == STOPPED_SHORT
         self._finish = replace(
-            self._finish, dropped=dropped, closed=closed, overruled=overruled, relaxed=relaxed, _stopped_short=cut
+            self._finish,
+            dropped=dropped,
+            closed=closed,
+            overruled=overruled,
+            relaxed=relaxed,
+            _stopped_short=choice.get("problem") == STOPPED_SHORT,
+            _confidence=dict(choice.get("confidence") or {}),
         )
 
     def _pass_on(self, events: Iterable[Written]) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from rabbet._backends.backend import RawText, Turn
@@ -11,6 +11,7 @@ from rabbet._backends.remote.complaints import Complaint, Json
 from rabbet._backends.remote.discovery import Server
 from rabbet._backends.remote.history import spell_messages
 from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OTHER, RABBET, SGLANG, VLLM
+from rabbet._backends.remote.schemas import response_schema
 from rabbet._backends.sampling import NEUTRAL, is_greedy, wants_right_answer
 from rabbet._constraints.notations import gbnf_rule, regex_rule
 from rabbet._errors import InvalidRequest, SchemaError, Unsupported
@@ -134,7 +135,7 @@ class Request:
 
     def _spell_tool(self, tool: Tool) -> Json:
         """Under `strict`, OpenAI refuses most schemas. Arguments are checked here in any case."""
-        spelled = tool._as_openai()
+        spelled = replace(tool, parameters=tool._as_sent or tool.parameters)._as_openai()
         if tool.strict and self._profile is not OTHER:
             spelled["function"]["strict"] = True
         return spelled
@@ -234,7 +235,7 @@ class Request:
                     raise self._server.refusal(f"{name} together with {obstacle}")
                 self._ask(name, source.removeprefix("\ufeff") if name == "grammar" else source)
         if turn.schema and options.use_grammar:
-            self._add_schema({} if turn.schema._json is True else turn.schema._json)
+            self._add_schema(response_schema(turn.schema, self._profile))
 
     def _add_schema(self, schema: object) -> None:
         raw, profile = self._turn.raw, self._profile

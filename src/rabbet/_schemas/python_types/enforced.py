@@ -43,9 +43,7 @@ class Enforced(Shown):
             return {key: value for key, value in generated.items() if key != "format"} | self._checked({"type": kind})
         while schema["type"] in _WRAPPERS:
             schema = schema["schema"]
-        if schema["type"] == "decimal" and generated.get("type") == "number":  # as `WithJsonSchema` may say
-            return generated | {"format": type_format({"type": "decimal"})}
-        return generated
+        return _wanting_digits(generated) if schema["type"] == "decimal" else generated
 
     def date_schema(self, schema: Any) -> Json:
         return {"type": "string", **self._checked(self._options(schema))}
@@ -150,6 +148,18 @@ class Enforced(Shown):
     def _free_text(self, options: Json) -> Json:
         """For a type that is shown as any string. Behind a validator, there is no telling which of them it takes."""
         return {"type": "string", **({} if self._preprocessed else self._checked(options))}
+
+
+def _wanting_digits(generated: Json) -> Json:
+    """Marks a decimal's numbers also where `WithJsonSchema` or a validator's input type has described them."""
+    kinds = generated.get("type")
+    if kinds == "number":
+        return generated | {"format": type_format({"type": "decimal"})}
+    if isinstance(kinds, list) and "number" in kinds and "anyOf" not in generated:
+        rest = {key: value for key, value in generated.items() if key != "type"}
+        generated = rest | {"anyOf": [{"type": kind} for kind in kinds]}
+    unions = (word for word in ("anyOf", "oneOf") if word in generated)
+    return generated | {word: [*map(_wanting_digits, generated[word])] for word in unions}
 
 
 def _preprocesses(schema: Any) -> bool:

@@ -55,13 +55,16 @@ def outline(pattern: str | re.Pattern[str], *, python: bool, padding: str = "") 
     """`padding` may stand beyond the anchors."""
     flags = ""
     if isinstance(pattern, re.Pattern):
-        flags = "".join(letter for letter, flag in _FLAGS.items() if pattern.flags & flag)
-        pattern, python = pattern.pattern, True
+        flags, pattern, python = flags_of(pattern), pattern.pattern, True
     reader = _Reader(pattern, python, padding)
     try:
         return Outline(reader.group(_Scope((flags,) if flags else ())), reader.exact)
     except (SchemaError, ValueError, RecursionError):
         return Outline("", exact=False)
+
+
+def flags_of(pattern: re.Pattern[str]) -> str:
+    return "".join(letter for letter, flag in _FLAGS.items() if pattern.flags & flag)
 
 
 class _Reader:

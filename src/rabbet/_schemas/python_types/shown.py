@@ -1,17 +1,20 @@
-"""The schema that a model is shown and a server is sent: Pydantic's own, mended where it leads to refused values."""
+"""The schema that a model is shown: Pydantic's own, mended where it leads to refused values."""
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
+from rabbet._schemas.python_types.patterns import flags_of
+
 Json = dict[str, Any]
 Path = list[str | int]
 
 _CLASSES = ("model", "dataclass", "typed-dict")
-_LOCAL_TIME = r"[0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?$"
+DAY, LOCAL_TIME = "[0-9]{4}-[0-9]{2}-[0-9]{2}", r"[0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?"
 _KEYS = {"integer": {"pattern": "^-?[0-9]+$"}, "number": {"pattern": r"^-?[0-9]+(\.[0-9]+)?$"}}
 
 
@@ -27,10 +30,16 @@ class Shown(GenerateJsonSchema):
             self.core_config = outer
 
     def datetime_schema(self, schema: Any) -> Json:
-        return _local(schema, f"^[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}T{_LOCAL_TIME}") or super().datetime_schema(schema)
+        return _local(schema, f"^{DAY}T{LOCAL_TIME}$") or super().datetime_schema(schema)
 
     def time_schema(self, schema: Any) -> Json:
-        return _local(schema, f"^{_LOCAL_TIME}") or super().time_schema(schema)
+        return _local(schema, f"^{LOCAL_TIME}$") or super().time_schema(schema)
+
+    def str_schema(self, schema: Any) -> Json:
+        generated = super().str_schema(schema)
+        if isinstance(pattern := schema.get("pattern"), re.Pattern) and (flags := flags_of(pattern)):
+            generated["pattern"] = f"(?{flags}){pattern.pattern}"  # Pydantic drops them
+        return generated
 
     def decimal_schema(self, schema: Any) -> Json:
         number, _ = super().decimal_schema(schema)["anyOf"]
