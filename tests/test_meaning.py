@@ -239,6 +239,29 @@ def test_a_near_miss_that_is_valid_in_another_branch_stays_as_it_is():
     assert reply_to('{"v": null, "k": "b"}', either).value == {"k": "b"}
 
 
+@pytest.mark.parametrize(
+    "more", [{"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"dependentRequired": {"a": ["c"]}}]
+)
+def test_null_leaves_out_a_key_that_a_condition_is_about(more):
+    reply = reply_to('{"a": null, "b": 1}', record(a=INTEGER, b=INTEGER, c=INTEGER) | more)
+    assert (reply.value, reply.overruled) == ({"b": 1}, ())
+
+
+@pytest.mark.parametrize("written", ["-5", "1e5"])
+def test_a_stop_string_may_cut_a_number_anywhere(written):
+    reply = reply_to(written, NUMBER, stop="5", fallback="raw")
+    assert (reply.text, reply.valid) == (written[:-1], False)
+
+
+def test_thousands_of_words_or_of_properties():
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=20)) for _ in range(8000)]
+    assert reply_to(json.dumps(words[77]), {"enum": words}).value == words[77]
+    value = {word[:12]: word[12:16] for word in (words[1900], words[5])}
+    schema = record(**{word[:12]: {"const": word[12:16]} for word in words[:2000]})
+    assert reply_to(json.dumps(value), schema).value == value
+
+
 def test_an_answer_that_the_caller_began_is_not_changed():
     history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": '{"a":'}]
     reply = scripted([" null}"]).chat(messages=history).send(schema=record(a=INTEGER), **ONCE)

@@ -152,6 +152,23 @@ def test_arguments_are_held_to_the_text_in_every_notation(name, script):
     assert made_up.arguments["words"] in ("Ada lives in ", "Ada lives in Lyon") and made_up.overruled == ("/words",)
 
 
+def test_null_leaves_an_optional_quote_out_where_strings_are_bare():
+    script = "<tool_call>\n<function=cite>\n<parameter=words>\nnull\n</parameter>\n</function>\n</tool_call>"
+    [call] = scripted([script], chat_template=template("Qwen3-Coder")).chat(tools=[CITE]).send(TEXT, **ONCE).tool_calls
+    assert (call.arguments, call.overruled) == ({}, ())
+
+
+@pytest.mark.parametrize("more", [{"minLength": 3}, {"pattern": "^[A-Z][a-z]{3}"}])
+def test_a_close_fills_a_quote_in_from_the_text(more):
+    schema = {
+        "type": "object",
+        "properties": {"note": {"type": "string"}, "words": QUOTE | more},
+        "required": ["words"],
+    }
+    reply = ask(['{"note": "' + "x" * 90], schema, max_tokens=50, close_on_length=True, **ONCE)
+    assert reply.value["note"] and reply.value["words"] in TEXT and "/words" in reply.closed
+
+
 def test_an_empty_quote_says_that_there_is_nothing_to_quote():
     reply = ask(['""'], Quote)
     assert (reply.value, offsets(reply.value), reply.sources) == ("", [(0, 0, 0)], {})

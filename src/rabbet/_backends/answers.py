@@ -17,6 +17,7 @@ from rabbet._messages import Channel
 from rabbet._prompt import Piece
 from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.decoder import Decoder
+from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._vocabulary import Vocabulary
 
@@ -38,12 +39,13 @@ def steer(turn: Turn, layout: Layout, matchers: Matchers, begun: bytes, limit: i
     if isinstance(guard, Objection):
         raise InvalidRequest(f"{BAD_PREFILL}: {guard.message}", "messages")
     at_once = begun or (layout.start != "reasoning" and not layout.dialect.texts and layout.choice != "required")
+    quotable = turn.passages if turn.schema and has_quotes(turn.schema._json) else None
     return Steering(
         matchers=matchers,
         new_finder=partial(_Finder, vocabulary, layout, turn.passages, guard),
         opening=Opening(guard) if at_once else None,
         begun=begun,
-        closer=decoder.closers.start() if turn.options.close_on_length else None,
+        closer=decoder.closers.start(quotable) if turn.options.close_on_length else None,
         limit=limit,
     )
 

@@ -86,14 +86,15 @@ class Course:
         return mask
 
     def add(self, token: int, *, chosen: bool, wanted: int | None = None) -> bool:
-        """False if the token, and perhaps some before it, had to be taken back. The mask refused `wanted`."""
+        """False if it was taken back, or if no more tokens are forced after all. The mask refused `wanted`."""
         with self.stopwatch if self.matcher else nullcontext():
             return self._add(token, chosen=chosen, wanted=wanted)
 
     def forced(self) -> list[int]:
-        guard = self._steps[-1].guard
+        step = self._steps[-1]
         with self.stopwatch if self.matcher else nullcontext():
-            return [] if guard and guard.in_string else Scout(self.matcher, self._steps[-1].verbatim).forced()
+            in_string = step.guard and step.guard.in_string
+            return [] if in_string else Scout(self.matcher, step.verbatim, translated=step.translated).forced()
 
     def due(self) -> bytes:
         """Text that is likely to come next, however the model splits it."""
@@ -127,6 +128,7 @@ class Course:
         if not (close := next(filter(None, closings), self._safe)):
             raise self._dead_end(f"{cause}, and no way was found to close the value")
         self.lowest = min(self.lowest, close.kept)
+        self._follower.report(close.kept)
         self.tokens[close.kept :] = close.tokens
         self.closed, self.settled = close.paths or ("",), len(self.tokens)
         return True
@@ -139,7 +141,8 @@ class Course:
 
     def _scout(self) -> Scout:
         opening = self._steering.opening if self._steering and not self.tokens else None
-        return Scout(self.matcher, opening.guard if opening else self._steps[-1].verbatim)
+        step = self._steps[-1]
+        return Scout(self.matcher, opening.guard if opening else step.verbatim, translated=step.translated)
 
     def _restricted(self, mask: Mask) -> Mask:
         if not (self._restriction and self._steering):
@@ -167,7 +170,7 @@ class Course:
         self._patience += _REWARD * (len(self.tokens) > self._longest and not searching)
         self._longest = max(self._longest, len(self.tokens))
         self._settle()
-        return True
+        return not self._steps[-1].translated
 
     def _settle(self) -> None:
         value, guard = self._steps[-1][:2]

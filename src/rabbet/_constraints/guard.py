@@ -59,8 +59,8 @@ class Guard(Protocol):
 
     def feed(self, text: bytes) -> "Guard | Objection": ...
 
-    def overrule(self, wanted: bytes, *, verbatim: bool) -> "Guard":
-        """Notes that the model was not allowed to go on so. That is JSON if `verbatim`, or else another notation."""
+    def overrule(self, wanted: bytes, *, lagging: bool) -> "Guard":
+        """Notes that the model was not allowed to go on so. `lagging` if markup came first that was not fed."""
 
     def end(self) -> Objection | None:
         """For a whole answer. Only its end completes a bare number."""

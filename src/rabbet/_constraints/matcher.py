@@ -15,8 +15,8 @@ from rabbet._vocabulary import Vocabulary
 Mask = NDArray[np.bool_]
 
 _SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens; no UTF-8 text holds this byte
-# An optional property takes four items in a row of the parser, so the default of 2,000 allows only 500 of them.
-_LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
+_ITEMS_IN_ROW = 20_000  # an optional property takes four of the parser's, so the default allows only 500 of them
+_FUEL_PER_BYTE = 4  # of a grammar: a long list of words is honest work for the lexer
 
 
 class Matcher:
@@ -78,7 +78,7 @@ class Matchers:
         return Matcher(self._compiled(grammar).deep_copy(), self.vocabulary)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_limits(grammar))
         if matcher.is_error():
             raise SchemaError(f"the schema cannot be enforced: {_first_cause(matcher.get_error())}")
         return matcher
@@ -96,6 +96,16 @@ def lark_regex(regex: str) -> str | None:
     except UnicodeEncodeError:  # half of a surrogate pair
         return None
     return None if LLMatcher.validate_grammar(f"start: {literal}") else literal
+
+
+def _limits(grammar: str) -> LLParserLimits:
+    usual, fuel = LLParserLimits(), _FUEL_PER_BYTE * len(grammar)
+    return LLParserLimits(
+        verbose_errors=False,
+        max_items_in_row=_ITEMS_IN_ROW,
+        initial_lexer_fuel=max(usual.initial_lexer_fuel, fuel),
+        step_lexer_fuel=max(usual.step_lexer_fuel, fuel),
+    )
 
 
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:

@@ -5,9 +5,13 @@ from rabbet._constraints.matcher import Matcher
 
 
 class Scout:
-    """Without a matcher, anything goes. `guard` is that of a JSON value which the tokens spell verbatim."""
+    """Without a matcher, anything goes. `guard` is that of a JSON value which the tokens spell verbatim.
 
-    def __init__(self, matcher: Matcher | None, guard: Guard | None) -> None:
+    `translated` is whether they spell one in another notation.
+    """
+
+    def __init__(self, matcher: Matcher | None, guard: Guard | None, *, translated: bool = False) -> None:
+        self._translated = translated
         self.taken = 0
         self.moved = False  # also if the matcher broke on the way
         self._matcher = matcher
@@ -24,7 +28,7 @@ class Scout:
     def forced(self) -> list[int]:
         """In a value the model has the last word even where it has no choice, so that a cut is never silent."""
         if not (self._matcher and self._guard):
-            return self._matcher.forced() if self._matcher else []
+            return self._matcher.forced() if self._matcher and not self._translated else []
         tokens = self._matcher.vocabulary.encode(certain) if (certain := self._guard.certain) else []
         return tokens[: self._matcher.allows(tokens)] if tokens else []
 

@@ -1,9 +1,9 @@
 """Runs guards on the JSON values in a reply's tokens: its answer, or the arguments of its calls."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple, Protocol
 
 from rabbet._constraints.guard import Closer, Guard, Objection
@@ -11,6 +11,8 @@ from rabbet._constraints.matcher import Matchers
 from rabbet._prompt import Piece
 
 ANSWER = -1  # in place of a call's index
+_IN_NUMBER = tuple(bytes([byte]) for byte in b"0123456789.-")
+_CLOSER = re.compile(rb"\s*[)<]|\Z")  # how the other notations end a call; a special token has no text
 
 
 class Opening(NamedTuple):
@@ -57,10 +59,16 @@ class Step(NamedTuple):
     size: int = 0  # of all values
     free: bool = False  # the token was the model's choice, and not just one way to spell or lay out what had to come
     expected: bool = False  # the schema suggested it
+    refused: bytes = b""  # the rest of a refused token, with which the text has agreed so far
 
     @property
     def verbatim(self) -> Guard | None:
         return self.guard if self.value and self.value.opening.verbatim else None
+
+    @property
+    def translated(self) -> bool:
+        """Whether a value is being written in another notation than JSON."""
+        return bool(self.value and not self.value.opening.verbatim)
 
 
 class Follower:
@@ -76,40 +84,40 @@ class Follower:
         self._tokens = tokens  # the owner's
         self._finder: Finder | None = None
         self._found = 0  # tokens that the finder has read
+        # While a token is being read:
+        self._value: Value | None = None
+        self._verdict: Guard | Objection | None = None
 
     def follow(self, *, free: bool, wanted: int | None, banned: bool, last: bool) -> Objection | None:
         """Takes the newest token. `wanted` is the one that the model preferred, if that was not allowed."""
-        before = self.steps[-1]
-        value, guard = before.value, before.guard
         if not self._steering:
             self.steps.append(Step(free=free))
             return None
-        piece = self._spelling(self._tokens[-1])
-        verdict: Guard | Objection | None = guard
-        for part in [piece] if before.verbatim else self._find():
-            if isinstance(part, Opening):
-                value, verdict = Value(part, len(self._tokens) - 1, len(self.text)), part.guard
-            elif value and verdict and not isinstance(verdict, Objection):
-                self.text += part
-                if wanted is not None and value.opening.verbatim and (guard or value.opening.call == ANSWER):
-                    verdict, part = _diverged(verdict, part, self._spelling(wanted), banned=banned)
-                elif wanted is not None and guard and not self._spelling(wanted).startswith(piece):
-                    verdict, wanted = verdict.overrule(self._spelling(wanted), verbatim=False), None
-                verdict = verdict.feed(part)
+        before, piece = self.steps[-1], self._spelling(self._tokens[-1])
+        if wanted is not None and (banned or not before.refused.strip()):
+            refused = self._read_token(self._spelling(wanted), banned=banned)
+        else:
+            refused = self._read_token(before.refused or None, banned=False)
+        value, verdict, guard = self._value, self._verdict, before.verbatim
         if last and verdict and not isinstance(verdict, Objection):
             verdict = verdict.end() or verdict
-        if before.verbatim and guard and not isinstance(verdict, Objection):
+        if guard and not isinstance(verdict, Objection):
             free = free and bool((verdict and verdict.content > guard.content) or last)
-        expected = bool(before.verbatim and guard and piece and guard.likely.startswith(piece))
+        expected = bool(guard and piece and guard.likely.startswith(piece))
         if isinstance(verdict, Objection):
             self.steps.append(Step(value, None, len(self.text), free, expected))
             return verdict
-        if value and verdict:
-            self._steering.overruled[value.opening.call] = verdict.overruled
-            if verdict.complete and value.opening.call != ANSWER:
-                value = verdict = None
-        self.steps.append(Step(value, verdict, len(self.text), free, expected))
+        self.steps.append(Step(value, verdict, len(self.text), free, expected, refused))
+        self.report(len(self._tokens))
+        if value and verdict and verdict.complete and value.opening.call != ANSWER:
+            self.steps[-1] = Step(None, None, len(self.text), free, expected)
         return None
+
+    def report(self, length: int) -> None:
+        """Tells the owner what is overruled in the value that is open after so many tokens."""
+        (value, guard), latest = self.steps[length][:2], self.steps[-1].value
+        if self._steering and (value := value or latest):
+            self._steering.overruled[value.opening.call] = guard.overruled if guard else ()
 
     def cut(self, length: int) -> None:
         del self.steps[length + 1 :], self.text[self.steps[length].size :]
@@ -134,9 +142,88 @@ class Follower:
         outside = bool(before.guard and not before.guard.in_string)
         return outside and before.size == after.size and self._spelling(self._tokens[index]).isspace()
 
-    def _find(self) -> list[Opening | bytes]:
-        finder, self._found = self._finder_after(len(self._tokens) - 1), len(self._tokens)
-        return finder.read(self._pieces[self._tokens[-1]]) or [b""]
+    def _read_token(self, refused: bytes | None, *, banned: bool) -> bytes:
+        """Returns what is still open of the text that was refused."""
+        before, piece = self.steps[-1], self._pieces[self._tokens[-1]]
+        self._value, self._verdict = before.value, before.guard
+        if not before.verbatim:
+            self._finder_after(len(self._tokens) - 1)
+            self._found += 1
+        if not before.value:
+            match parts := self._find(piece):
+                case [Opening() as opening, bytes() as text] if opening.call == ANSWER:
+                    self._take([opening])
+                    piece = text
+                case _:
+                    self._take(parts)
+                    return b""
+        if refused is None:
+            self._read(piece)
+            return b""
+        return self._compare(piece, refused, banned=banned)
+
+    def _compare(self, piece: Piece, refused: bytes, *, banned: bool) -> bytes:
+        """Reads the piece, and tells the guard where it departs from what was refused, but for layout and case.
+
+        A model that is given `15` for `150` may well be content, so a piece that ends first leaves the matter open.
+        """
+        text, undecided = piece if isinstance(piece, bytes) else b"", bool(refused) and not banned
+        written = self._spelling(self._tokens[-2]) if len(self._tokens) > 1 else b""
+        while text and (guard := self._guard):
+            shared = _shared(text.lower(), refused[: len(refused) - banned].lower())
+            step, refused = shared, refused[shared:]
+            if undecided and not (shared or guard.in_string or written.endswith(_IN_NUMBER)):
+                step = len(text) - len(text.lstrip())
+                if refused[:1].isspace():
+                    refused = refused.lstrip()
+                    continue
+            if not step:
+                break
+            written, text = text[:step], text[step:]
+            self._read(written)
+        undecided = undecided and isinstance(piece, bytes) and not (text and refused)
+        if not undecided:
+            self._overrule(refused, written[-1:])
+        self._read(text if isinstance(piece, bytes) else piece)
+        return refused if undecided else b""
+
+    def _overrule(self, refused: bytes, previous: bytes) -> None:
+        """`previous` is the last byte that was written."""
+        if not (self._value and (guard := self._guard)):
+            return
+        if self._value.opening.verbatim:
+            self._verdict = guard.overrule(refused, lagging=False)
+            return
+        closes = previous == b"<" or _CLOSER.match(refused)
+        abreast = previous.strip() and self.text.endswith(previous.replace(b"'", b'"'))
+        self._verdict = guard.overrule(b"}" if closes else refused, lagging=not abreast)
+
+    @property
+    def _guard(self) -> Guard | None:
+        return None if isinstance(self._verdict, Objection) else self._verdict
+
+    def _read(self, piece: Piece) -> None:
+        text = piece if isinstance(piece, bytes) else b""
+        if self._value and self._value.opening.verbatim:
+            self._take([text])
+        elif piece:
+            self._take(self._find(piece))
+            # The JSON for what ends a number may come much later, with the next key.
+            digit, guard = bytes(self.text[-1:]), self._guard
+            if guard and not guard.in_string and digit.isdigit() and not text.endswith(digit):
+                self._take([b" "])
+
+    def _take(self, parts: list[Opening | bytes]) -> None:
+        for part in parts:
+            if isinstance(part, Opening) and not isinstance(self._verdict, Objection):
+                self._value, self._verdict = Value(part, len(self._tokens) - 1, len(self.text)), part.guard
+            elif isinstance(part, bytes) and (guard := self._guard):
+                self.text += part
+                self._verdict = guard.feed(part)
+
+    def _find(self, piece: Piece) -> list[Opening | bytes]:
+        assert self._finder
+        return self._finder.read(piece)
 
     def _finder_after(self, length: int) -> Finder:
         """A finder need not read a verbatim value until that is over."""
@@ -153,16 +240,6 @@ class Follower:
         return piece if isinstance(piece, bytes) else b""
 
 
-def _diverged(guard: Guard, text: bytes, wanted: bytes, *, banned: bool) -> tuple[Guard, bytes]:
-    """The guard once it has read what both share and heard what was wanted there, and the rest of the text."""
-    alike = takewhile(lambda pair: pair[0] == pair[1], zip(text, wanted[: len(wanted) - banned], strict=False))
-    shared = len(list(alike))
-    # A token that is refused for its end leaves the matter open, and a change of case is no change of mind.
-    if not banned and text and wanted and (shared in (len(text), len(wanted)) or text.lower() == wanted.lower()):
-        return guard, text
-    after = guard.feed(text[:shared])
-    return (
-        (guard, text)
-        if isinstance(after, Objection)
-        else (after.overrule(wanted[shared:], verbatim=True), text[shared:])
-    )
+def _shared(one: bytes, other: bytes) -> int:
+    """The length of what both begin with."""
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -36,14 +36,12 @@ class ArgumentRules(JsonGrammar):
     def _argument(self, rule: Rule, shape: Shape, droppable: bool) -> str:
         syntax, rules = self._syntax, self._rules
         options = rule.options
+        # Free text spells every other value too, and the parser tells them apart.
         if syntax.bare_strings and "string" not in syntax.typed and Text() in options:
-            options, droppable = (
-                [Text()],
-                False,
-            )  # free text spells every other value too, and the parser tells them apart
+            options, droppable = [Text()], False
         ways = [way for option in options for way in self._assigned(option, shape)]
         if droppable:
-            ways.append(self._assignment("null", rules.terminal(f"/{self._word(None)}/")))
+            ways.append(self._assignment("null", self._null()))
         return rules.any_of(ways)
 
     def _assigned(self, option: Option, shape: Shape) -> list[str]:
@@ -78,7 +76,7 @@ class ArgumentRules(JsonGrammar):
 
     def _key(self, option: Text | Words) -> str:
         if self._syntax.notation == "python":
-            return "(" + " | ".join(f"({strings.terminal(option, quote)})" for quote in strings.PYTHON) + ")"
+            return "(" + " | ".join(f"({self._spelled(option, quote)})" for quote in strings.PYTHON) + ")"
         return _bare_key(option) if self._syntax.notation == "fenced" else super()._key(option)
 
     def _string(self, option: Text | Words) -> str:

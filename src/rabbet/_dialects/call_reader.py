@@ -166,7 +166,8 @@ class _Keys:
             spelled = values.respell(text)
         except ValueError:
             return as_string
-        value = json.loads(spelled)
+        if (value := json.loads(spelled)) is None and self._shape.member(key).only_quotes:
+            return spelled if "null" in self.kinds(key) else as_string
         return (
             as_string if isinstance(value, str) or (self._fits(key, text) and not self._fits(key, value)) else spelled
         )

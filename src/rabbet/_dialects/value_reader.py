@@ -13,6 +13,7 @@ from rabbet._schemas.extract import is_json
 MAX_DEPTH = 128
 _SPACE, _SCALAR = re.compile(r"\s*"), re.compile(r"[A-Za-z0-9.+-]*")
 _WORDS = {"True": "true", "False": "false", "None": "null"}
+_LITERALS = Delimiters([*_WORDS, *_WORDS.values()])
 _OPENERS, _COLON = Delimiters("{["), Delimiters(":")
 _MARKS = {closer: (Delimiters(closer), Delimiters("," + closer)) for closer in "}]"}
 _NUMBER_STARTS = Delimiters("-0123456789")
@@ -58,7 +59,7 @@ class ValueReader:
         elif start := (yield from scanner.take(_NUMBER_STARTS)):
             self._write(start)
             yield from scanner.run(_SCALAR, self._write)
-        elif word := (yield from scanner.run(_SCALAR)):
+        elif word := (yield from scanner.take(_LITERALS)) or (yield from scanner.run(_SCALAR)):
             self._write(_WORDS.get(word, word))
         else:
             raise Cut

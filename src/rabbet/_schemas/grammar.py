@@ -80,9 +80,9 @@ class JsonGrammar:
     def object(self, option: Object, shape: Shape, form: Form) -> list[str]:
         """Each named key has a bit, which is set once it has been written. The required ones come first."""
         lark, needed = self._lark, min(len(option.required), MAX_TRACKED)
-        keys = sorted(
-            (key for key, rule in option.named.items() if rule.options), key=lambda k: k not in option.required
-        )
+        # A key that only another branch allows may still be left out by a `null`.
+        keys = [key for key, rule in option.named.items() if rule.options or shape.drops_null(key)]
+        keys.sort(key=lambda key: key not in option.required)
         values = {
             key: form.value(option.named[key], shape.member(key), key not in option.required and shape.drops_null(key))
             for key in keys
@@ -150,12 +150,13 @@ class JsonGrammar:
         opener, colon, comma, closer = map(self._mark, "{:,}")
 
         def value(rule: Rule, shape: Shape, droppable: bool) -> str:
-            return f"{colon} {self._or_null(self.value(rule, shape), droppable)}"
+            ways = [self.value(rule, shape)] if rule.options else []
+            return f"{colon} {self._lark.any_of([*ways, self._null()]) if droppable else ways[0]}"
 
         return Form(opener, f'{opener} "}}"', comma, closer, self._key, value)
 
-    def _or_null(self, value: str, droppable: bool) -> str:
-        return self._lark.any_of([value, self._lark.terminal(f"/{self._word(None)}/")]) if droppable else value
+    def _null(self) -> str:
+        return self._lark.terminal(f"/{self._word(None)}/")
 
     def _mark(self, mark: str) -> str:
         """With its whitespace. An empty container ends in a bare bracket, so that no gap commits a model to it."""
@@ -163,10 +164,15 @@ class JsonGrammar:
         return self._lark.terminal(f"/{before}[\\{mark}]{after}/" if mark in "[]" else f"/{before}[{mark}]{after}/")
 
     def _key(self, option: Text | Words) -> str:
-        return strings.terminal(option)
+        return self._spelled(option, "json")
+
+    def _spelled(self, option: Text | Words, quoting: strings.Quoting) -> str:
+        if isinstance(option, Words):
+            return strings.listed(self._lark, option, quoting)
+        return strings.terminal(option, quoting)
 
     def _string(self, option: Text | Words) -> str:
-        return self._lark.terminal(strings.terminal(option))
+        return self._lark.terminal(self._spelled(option, "json"))
 
     def _quoted(self, spelled: str) -> str:
         return self._lark.terminal(f'/"(?:{spelled})"/')

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Literal
 
+from rabbet._constraints.lark import Lark
 from rabbet._constraints.matcher import BYTES
 from rabbet._errors import SchemaError
 from rabbet._schemas import regex
@@ -14,6 +15,7 @@ Quoting = Literal["json", "python'", 'python"', "raw"]
 
 PYTHON: tuple[Quoting, ...] = ("python'", 'python"')
 
+_QUOTES: dict[Quoting, str] = {"json": '"', "python'": "'", 'python"': '"', "raw": ""}
 _ALL = Characters(((0, LAST),))
 _NOTHING = r"[^\x00-\x{10FFFF}]"
 _SURROGATES = ((0xD800, 0xDFFF),)
@@ -26,6 +28,14 @@ def terminal(option: Text | Words, quoting: Quoting = "json") -> str:
         return f"/{_enclosed(_any_word(option.values, quoting), quoting)}/"
     parts = [f"/{_enclosed(_spelled(tree, quoting), quoting)}/" for tree in with_lengths(option)]
     return " & ".join([*parts, *([f"~{terminal(Words(option.excluded), quoting)}"] if option.excluded else [])])
+
+
+def listed(lark: Lark, words: Words, quoting: Quoting) -> str:
+    """As `terminal`, with a terminal for each letter, which is several times quicker to compile."""
+    quote = f"/{_QUOTES[quoting]}/"
+    letters = {letter: lark.terminal(f"/{_letter(letter, quoting)}/") for letter in sorted({*"".join(words.values)})}
+    spelled = (" ".join(map(letters.__getitem__, word)) or '""' for word in words.values)
+    return f"({quote} ({' | '.join(spelled)}) {quote})"
 
 
 def any_character(quoting: Quoting) -> str:
@@ -55,8 +65,7 @@ def is_empty(text: Text) -> bool | None:
 
 
 def _enclosed(inside: str, quoting: Quoting) -> str:
-    quote = {"json": '"', "raw": ""}.get(quoting, quoting[-1])
-    return f"{quote}(?:{inside}){quote}"
+    return f"{_QUOTES[quoting]}(?:{inside}){_QUOTES[quoting]}"
 
 
 def _any_word(words: Iterable[str], quoting: Quoting) -> str:

@@ -5,14 +5,16 @@ from itertools import pairwise
 
 import jsonschema_rs
 
-from rabbet._constraints.guard import Closer, Closing, Guard, Objection
+from rabbet._constraints.guard import Closer, Closing, Objection
 from rabbet._schemas.closing.cursor import Cursor, Path
 from rabbet._schemas.closing.hints import hints_by_path
 from rabbet._schemas.closing.moves import Moves
 from rabbet._schemas.closing.probe import Probe
 from rabbet._schemas.closing.search import Search, State
+from rabbet._schemas.guards.tracker import Tracker
 from rabbet._schemas.node import Node
 from rabbet._schemas.pointers import pointer
+from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.shapes import Shape
 
 # In probes of the grammar, which take a few microseconds each.
@@ -21,27 +23,28 @@ _WORK_FOR_SHORTEST = 100_000
 
 
 class Closers:
-    def __init__(self, root: Node, rule: str, shape: Shape, guard: Guard, validator: jsonschema_rs.Validator) -> None:
+    def __init__(self, root: Node, rule: str, shape: Shape, guard: Tracker, validator: jsonschema_rs.Validator) -> None:
         self.rule, self.shape, self.guard, self.validator = rule, shape, guard, validator
         self.hints = hints_by_path(root)
 
     @cached_property
     def shortest(self) -> Closing | None:
-        return _Closer(self, None).search(b"", _WORK_FOR_SHORTEST)
+        return _Closer(self, None, None).search(b"", _WORK_FOR_SHORTEST)
 
-    def start(self) -> Closer:
-        """The first call finds the shortest value, so that the engine's thread need not."""
-        return _Closer(self, self.shortest)
+    def start(self, passages: Passages | None = None) -> Closer:
+        """The first call finds the shortest value, so that the engine's thread need not. With quotes, each does."""
+        shortest = _Closer(self, None, passages).search(b"", _WORK_FOR_SHORTEST) if passages else self.shortest
+        return _Closer(self, shortest, passages)
 
 
 class _Closer:
-    def __init__(self, closers: Closers, shortest: Closing | None) -> None:
+    def __init__(self, closers: Closers, shortest: Closing | None, passages: Passages | None) -> None:
         self._shortest = shortest
         self._validator, self._shape = closers.validator, closers.shape
         self._probe = Probe(closers.rule)
-        self._moves = Moves(self._probe, closers.hints)
+        self._moves = Moves(self._probe, closers.hints, passages)
         self._text = b""
-        self._marks = [(0, Cursor(), closers.guard)]  # at each length of `_text` that was asked about
+        self._marks = [(0, Cursor(), closers.guard.quoting(passages))]  # at each length that was asked about
 
     def close(self, begun: bytes) -> Closing | None:
         if not begun:

@@ -1,6 +1,7 @@
 """What to write next, the most promising first. A move ends a key or scalar, or is punctuation."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, product
@@ -8,22 +9,27 @@ from itertools import chain, islice, product
 from rabbet._schemas.closing.cursor import Cursor, Frame, Path
 from rabbet._schemas.closing.hints import Hints
 from rabbet._schemas.closing.probe import Probe
+from rabbet._schemas.closing.sizes import spell
+from rabbet._schemas.quotes.passages import Passages
+from rabbet._schemas.shapes import Shape
 
 _DIGITS = [b"%d" % digit for digit in range(10)]
 _PLAIN = b"a0A1bcdefghijklmnopqrstuvwxyz23456789BCDEFGHIJKLMNOPQRSTUVWXYZ"
 _SEPARATORS = b".:@/-_"
 _WORDS = (b"null", b"true", b"false")
 _LONGEST_WALK = 80  # bytes
+_MAX_PASSAGES = 1000
 
 
 class Moves:
     """Its iterators ask the probe as they go, so it must be at the cursor's text whenever one is advanced."""
 
-    def __init__(self, probe: Probe, hints: Callable[[Path], Hints]) -> None:
+    def __init__(self, probe: Probe, hints: Callable[[Path], Hints], passages: Passages | None) -> None:
+        self._passages = passages
         self._probe = probe
         self._hints = hints
 
-    def at(self, cursor: Cursor) -> Iterator[bytes]:
+    def at(self, cursor: Cursor, shape: Shape) -> Iterator[bytes]:
         frame = cursor.frame
         if not cursor.begun and cursor.previous in (b",", b":"):
             return iter([b" "])
@@ -35,7 +41,8 @@ class Moves:
         hints = self._hints(cursor.path)
         if frame and cursor.expects == "key":
             return _once(chain(empty, (key + b": " for key in self._keys(cursor.begun, frame, hints))))
-        return _once(chain(empty, self._values(cursor.begun, frame, hints)))
+        quotes = self._quotes(cursor.begun, hints) if shape.only_quotes and "null" not in shape.kinds else ()
+        return _once(chain(empty, quotes, self._values(cursor.begun, frame, hints)))
 
     def may_lack_members(self, frame: Frame) -> bool:
         hints = self._hints(frame.path)
@@ -72,6 +79,18 @@ class Moves:
             yield from self._strings(begun, hints)
         if not begun:
             yield from self._allowed(hints.brackets)
+
+    def _quotes(self, begun: bytes, hints: Hints) -> Iterator[bytes]:
+        """The quote as far as it has got, or else the shortest passages that begin a word."""
+        yield from self._allowed([b'"' if begun else b'""'])
+        least, texts = max([1, *hints.lengths]), self._passages.texts if self._passages else ()
+        found = (
+            text[word.start() : end]
+            for text in reversed(texts)
+            for word in re.finditer(r"\S+", text)
+            for end in (word.start() + least, word.end())
+        )
+        yield from self._allowed(_rests(begun, map(spell, islice(found, _MAX_PASSAGES))))
 
     def _numbers(self, rests: Iterable[bytes], frame: Frame | None) -> Iterator[bytes]:
         """Only what follows a number shows that it is whole, so that is part of the move."""

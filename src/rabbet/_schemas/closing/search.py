@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import jsonschema_rs
 
-from rabbet._constraints.guard import Guard, Objection
+from rabbet._constraints.guard import Objection
 from rabbet._schemas.closing.cursor import Cursor, Path
 from rabbet._schemas.closing.moves import Moves
 from rabbet._schemas.closing.probe import Exhausted, Probe
 from rabbet._schemas.digits import exact_value
 from rabbet._schemas.guards.mender import mended
+from rabbet._schemas.guards.tracker import Tracker
 from rabbet._schemas.shapes import Shape
 from rabbet._schemas.validator import validate
 
@@ -26,7 +27,7 @@ _PATIENCE = 32  # faults in one value, before the one around it is changed inste
 class State(NamedTuple):
     text: bytes  # what the search has added
     cursor: Cursor
-    guard: Guard
+    guard: Tracker
     before: "State | None" = None
 
     def trail(self) -> list["State"]:
@@ -82,7 +83,7 @@ class Search:
                 return self._check(state)
             if frame and len(frame.path) > len(self._start.cursor.path) + _DEEPEST:
                 return _Fault(state, 0)
-            self._open.append(_Choice(state, self._moves.at(state.cursor), cost))
+            self._open.append(_Choice(state, self._moves.at(state.cursor, state.guard.shape), cost))
             state = self._step(self._open[-1]) or _Fault(state, frame.start if frame else 0)
         return state
 

@@ -22,8 +22,8 @@ class Mender:
         return self._release(self._tracker.settled if self._tracker and not self._tracker.complete else None)
 
     def finish(self, *, whole: bool = True) -> str:
-        """Only the end of a whole text completes a bare number."""
-        self._follow(b" " * whole)
+        """Only the end of a whole text completes a bare number. A stop string may have cut one to `-` or `1e`."""
+        self._follow(b" " if whole and self._tracker and self._tracker.tail[-1:].isdigit() else b"")
         return self._release(None)
 
     def _follow(self, data: bytes) -> None:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from rabbet._constraints.guard import Objection, Restriction
 from rabbet._schemas.compiler.rules import MAX_TRACKED
-from rabbet._schemas.guards import numbers, prediction, quoting
+from rabbet._schemas.guards import numbers, overruling, prediction, quoting
 from rabbet._schemas.guards.log import Log
 from rabbet._schemas.guards.position import Expects, Frame
 from rabbet._schemas.guards.values import Invented, comparable
@@ -23,7 +23,6 @@ _DIGITS = re.compile(rb"[0-9.eE+-]*")
 _CHARACTERS = re.compile(rb'(?:[^"\\]++|\\[^u]|\\u(?:d[89ab]..\\ud[c-f]..|(?!d[89a-f])....))*+', re.IGNORECASE)
 _ESCAPE_BEGUN = re.compile(rb"\\(?:u(?:d(?:[89ab](?:.(?:.(?:\\(?:u(?:d(?:[c-f].?)?)?)?)?)?)?|[0-7].?)?|.{0,3}))?", re.I)
 _LITERALS = {b"t": (b"true", "boolean", True), b"f": (b"false", "boolean", False), b"n": (b"null", "null", None)}
-_VALUE_START = re.compile(rb'\s*(?:["\d\[{-]|null)')
 
 _NO_PASSAGE = "a quote is no passage of the user's text"
 
@@ -58,11 +57,11 @@ class Tracker:
         self.rest = b""  # of a literal
         self.tail = b""  # a number, or an escape that is cut
         self.cursor: Cursor | None = None  # in the user's text, while a quote follows that
+        self.quoted = False  # a number or a boolean stands in quotes
         self._start = 0
         self._pieces: _Pieces = None  # a string's text, last piece outermost
-        self._quoted = False
         self._passages: Passages | None = None  # without them, any string is a quote
-        self._imposed: Literal["", "member", "key"] = ""  # what the model did not choose of the next member
+        self._imposed: overruling.Imposed = ""
 
     @property
     def complete(self) -> bool:
@@ -106,31 +105,11 @@ class Tracker:
         after = self.feed(b" ") if self.lexeme == "number" else None
         return after if isinstance(after, Objection) else None
 
-    def overrule(self, wanted: bytes, *, verbatim: bool) -> Self:
-        after, frame, first = self._copy(), self.frame, wanted.lstrip()[:1]
-        if not self.in_string and (wanted.isspace() or not (verbatim or self.expects == "value")):
-            return self
-        may_end = self.lexeme == "number" and self.tail[-1:].isdigit() and not self.end()
-        ends = b"]}" if frame and frame.keys else b",]}"  # in an object, the comma may be that of `1,200`
-        if may_end and (first in ends or not (verbatim or first in b"0123456789.")):
-            after.lexeme, after.expects, first = "", "mark", first if verbatim else b"}"
-        if after.lexeme not in ("", "key") or after.expects == "quote":
-            after._flag()
-        elif not frame:
-            after._flag(bool(self.expects == "value" and _VALUE_START.match(wanted)))
-        elif not frame.keys and first in (b",", b"]"):
-            after._flag(path=frame.parent.path if frame.parent else "")
-        elif after.expects == "value":
-            after._flag()
-        elif frame.keys and first in b"}" and not after.lexeme:
-            after._imposed = "member"
-        elif after.expects == "mark":
-            after._flag(first not in b",]}")  # as with the `kg` of `5kg`, or a quote that was meant to be inside
-        elif after.expects == "key" and first.isdigit() and not (after.lexeme or self.gap):
-            after._flag(frame.kept and "number" in self.shape.kinds)  # `1,200`
-        elif after.expects == "key":
-            after._imposed = after._imposed or "key"
-        after.lexeme, after.expects = self.lexeme, self.expects
+    def overrule(self, wanted: bytes, *, lagging: bool) -> Self:
+        after = self._copy()
+        path, imposed = overruling.effect(self, wanted, lagging=lagging)
+        after._imposed = "member" if self._imposed == "member" else imposed or self._imposed
+        after._flag(path is not None, path)
         return after
 
     # What a subclass hears of the value as it is meant, without its near misses.
@@ -161,7 +140,7 @@ class Tracker:
 
     def _flag(self, wanted: bool = True, path: str | None = None) -> None:
         path = (self.frame.path if self.frame else "") if path is None else path
-        if wanted and path not in self.overruled[-1:]:
+        if wanted and path not in self.overruled:
             self.overruled += (path,)
 
     def _open_from(self) -> int:
@@ -203,11 +182,11 @@ class Tracker:
         if self.expects == "colon":
             self.expects = "value"
         elif self.expects == "quote":
-            self.edits, self._quoted = (*self.edits, Edit(offset, offset + 1, b"")), False
+            self.edits, self.quoted = (*self.edits, Edit(offset, offset + 1, b"")), False
             self._end_scalar()
         elif frame and mark in b"]}":
             self._on_close(offset)
-            self.frame, self.shape = frame.parent, frame.shape
+            self.frame, self.shape, self._imposed = frame.parent, frame.shape, ""
             self._end_scalar()
         elif frame and mark == b",":
             self._next_member(frame, offset, comma=True)
@@ -215,7 +194,7 @@ class Tracker:
             if frame and frame.member is None:
                 self.indent = gap.lstrip(b"\r\n") if b"\n" in gap and not frame.parent else self.indent
                 self._next_member(frame._replace(lead=gap), offset, comma=False)
-            elif frame and frame.keys and self.expects == "value" and not self._quoted and b"\n" not in gap:
+            elif frame and frame.keys and self.expects == "value" and not self.quoted and b"\n" not in gap:
                 self.after_colon = gap
             self._start = offset
             return self._begin_key() if self.expects == "key" else self._begin_value(mark)
@@ -254,8 +233,8 @@ class Tracker:
         self.lexeme, self.expects, self.lexemes = "", "colon", self.lexemes + 1
 
     def _begin_value(self, mark: bytes) -> int:
-        frame, imposed, self._imposed = self.frame, self._imposed, ""
-        if frame and frame.keys and frame.member is not None:
+        if (frame := self.frame) and frame.keys and frame.member is not None:
+            imposed, self._imposed = self._imposed, ""
             if mark == b"n" and frame.shape.drops_null(str(frame.step)):
                 self.edits += (Edit(frame.member, self._start + len(b"null"), b""),)
                 self.lexeme, self.rest = "literal", b"null"
@@ -267,7 +246,7 @@ class Tracker:
         if mark in b"[{":
             self._begin_container(is_array=mark == b"[")
         elif mark == b'"' and self.shape.takes_quoted:
-            self.edits, self._quoted = (*self.edits, Edit(self._start, self._start + 1, b"")), True
+            self.edits, self.quoted = (*self.edits, Edit(self._start, self._start + 1, b"")), True
         elif mark == b'"':
             self.lexeme, self._pieces, self.content = "string", None, self.content + (len(self.shape.kinds) > 1)
             self.cursor = Cursor.start(self._passages.folded) if self._passages and self.shape.quotes else None
@@ -366,7 +345,7 @@ class Tracker:
 
     def _end_scalar(self) -> None:
         self.lexeme, self.lexemes = "", self.lexemes + 1
-        self.expects = "quote" if self._quoted else "mark" if self.frame else "nothing"
+        self.expects = "quote" if self.quoted else "mark" if self.frame else "nothing"
 
 
 def _run(pattern: re.Pattern[bytes], text: bytes, at: int) -> int:
