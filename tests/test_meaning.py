@@ -219,6 +219,7 @@ def test_a_near_miss_is_understood(properties, written, meant):
     reply = stream.reply
     assert (streamed, reply.text, reply.value, reply.overruled) == (meant, meant, json.loads(meant), ())
     assert all(reply.confidence[f"/{key}"] > 0.99 for key in reply.value)
+    assert {path[1:] for path in reply.confidence if path.count("/") == 1} == set(reply.value)
     assert rabbet.Schema(record(**properties)).accepts(written) == (json.loads(written) == reply.value)
     call = call_of(json_call(written), record(**properties))
     assert (call.text, call.arguments, call.overruled) == (json.dumps(reply.value), reply.value, ())

@@ -107,4 +107,12 @@ class Attempt:
         if logprobs and found >= 0:
             lead = len(text[:start].encode(errors="replace")) - len(self._begun.encode(errors="replace"))
             fields = confidence(text[start:end], logprobs, found + lead)
-            self.confidence = {path: chance for path, chance in fields.items() if path not in self.finish.closed}
+            # A `null` that left its key out was written, but is no part of the value.
+            reader = ValueReader()
+            kept = {
+                span.path
+                for span in [*reader.feed(self.answer.text[slice(*self.verdict.place or (0, 0))]), *reader.finish()]
+            }
+            self.confidence = {
+                path: chance for path, chance in fields.items() if path in kept and path not in self.finish.closed
+            }

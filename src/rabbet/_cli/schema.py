@@ -23,7 +23,8 @@ def schema(
     if gbnf:
         terminal.write(compiled.gbnf(), sys.stdout)
         return
-    late, inexact = set(compiled.unenforced), set(compiled._guarded)
+    late = set(compiled.unenforced)
+    guarded = {f"{node.path}/{keyword}" for node, keyword in compiled._parts.compiled.guarded}
     every = {
         f"{node.path}/{keyword}"
         for node in nodes(compiled._root)
@@ -32,8 +33,8 @@ def schema(
     }
     idle = lookalikes(compiled._json, compiled._root)
     sections = {
-        "Enforced by the grammar": _by_place(every - inexact - late),
-        "Enforced by guards, during generation": _by_place(inexact - late),
+        "Enforced by the grammar": _by_place(every - guarded - late),
+        "Enforced by guards, during generation": _by_place(guarded - late),
         "Left to the validator, once the reply is whole": _by_place(late),
         "Not constraints, though they look so": [f"{_one_line(path)}: {why}" for path, why in sorted(idle.items())],
     }
