@@ -229,6 +229,15 @@ def test_titles_that_only_repeat_their_key_are_not_shown():
     assert "Full Name" not in shown and '"title": {"title": "Job", "const": {"a": {"title": "A"}}}' in shown
 
 
+def test_the_model_is_told_to_write_a_default_and_not_to_invent():
+    class Invoice(pydantic.BaseModel):
+        lines: list[str] = pydantic.Field(default_factory=list)
+
+    told = rabbet.Schema(Invoice)._instruction()
+    assert '"default": []' in told and "write the default" in told
+    assert "default" not in rabbet.Schema(list[str])._instruction()
+
+
 def test_an_object_can_have_a_thousand_optional_properties():
     schema = {"type": "object", "properties": {f"field{n}": {"type": "integer"} for n in range(1000)}}
     assert scripted(['{"field7": 1}'], context=65536).chat().send("Go.", schema=schema).value == {"field7": 1}

@@ -1,6 +1,5 @@
 """A schema, compiled."""
 
-import json
 import os
 import time
 from collections.abc import Mapping
@@ -17,15 +16,13 @@ from rabbet._schemas import compiler, guards
 from rabbet._schemas.decoder import Decoder
 from rabbet._schemas.digits import Numbers, exact_value
 from rabbet._schemas.gbnf.export import export
-from rabbet._schemas.normalise import QUOTE, normalise
+from rabbet._schemas.instruction import instruction
+from rabbet._schemas.normalise import normalise
 from rabbet._schemas.pointers import pointer
-from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.sources import describe_type, read_file
 from rabbet._schemas.validator import cause_of, checked_schema, graph_validator, json_text, validate
 
 T = TypeVar("T", default=Any)
-
-_DATA_KEYWORDS = ("const", "enum", "default", "examples")
 
 
 class _Parts:
@@ -47,9 +44,7 @@ class _Parts:
 
     @cached_property
     def instruction(self) -> str:
-        shown = json.dumps(_without_echoes(self.json), ensure_ascii=False)
-        note = f'Copy each "{QUOTE}" string word for word from the text.\n' if has_quotes(self.json) else ""
-        return f"Answer with JSON that follows this schema:\n{shown}\n{note}\n"
+        return instruction(self.json)
 
 
 _cached_parts = lru_cache(maxsize=64)(_Parts)
@@ -124,20 +119,6 @@ class Schema(Generic[T]):
 
 def as_schema(source: object) -> Schema[Any] | None:
     return source if source is None or isinstance(source, Schema) else Schema(source)
-
-
-def _without_echoes(part: Any, key: str = "") -> Any:
-    """Pydantic titles the property `full_name` "Full Name", and small models take that for its value."""
-    if isinstance(part, list):
-        return [_without_echoes(item) for item in part]
-    if not isinstance(part, dict):
-        return part
-    echo = ("title", key.title().replace("_", " ")) if key else None
-    return {
-        name: value if name in _DATA_KEYWORDS and key != "properties" else _without_echoes(value, name)
-        for name, value in part.items()
-        if (name, value) != echo
-    }
 
 
 def _misfit(path: str, cause: str, text: str) -> InvalidOutput:

@@ -59,6 +59,8 @@ class Shown(GenerateJsonSchema):
 
     def default_schema(self, schema: Any) -> Json:
         generated = super().default_schema(schema)
+        if schema.get("default_factory") in (list, set):  # which Pydantic does not show
+            generated["default"] = []
         if isinstance(default := generated.get("default"), float) and not math.isfinite(default):
             del generated["default"]  # JSON cannot spell it
         return generated

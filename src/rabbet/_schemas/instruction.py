@@ -1,0 +1,35 @@
+"""What a model is told of the schema that its answer must fit."""
+
+import json
+from typing import Any
+
+from rabbet._schemas.normalise import QUOTE
+from rabbet._schemas.quotes.keyword import has_quotes
+from rabbet._schemas.sources import JsonSchema
+
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+_ON_QUOTES = f'Copy each "{QUOTE}" string word for word from the text.\n'
+# Without this, a model that has begun a list invents items for it.
+_ON_DEFAULTS = (
+    "Where the text gives nothing for a field that has a default, write the default, such as [] for a list.\n"
+)
+
+
+def instruction(schema: JsonSchema) -> str:
+    shown = json.dumps(_without_echoes(schema), ensure_ascii=False)
+    notes = _ON_QUOTES * has_quotes(schema) + _ON_DEFAULTS * ('"default": ' in shown)
+    return f"Answer with JSON that follows this schema:\n{shown}\n{notes}\n"
+
+
+def _without_echoes(part: Any, key: str = "") -> Any:
+    """Pydantic titles the property `full_name` "Full Name", and small models take that for its value."""
+    if isinstance(part, list):
+        return [_without_echoes(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    echo = ("title", key.title().replace("_", " ")) if key else None
+    return {
+        name: value if name in _DATA_KEYWORDS and key != "properties" else _without_echoes(value, name)
+        for name, value in part.items()
+        if (name, value) != echo
+    }
