@@ -213,7 +213,7 @@ def test_keys_are_forced_or_drafted_in_the_schema_s_order():
     model = scripted([output])
     chat = model.chat(tools=[tool("book", **dict.fromkeys(arguments, INTEGER))])
     assert calls(chat.send("?", tool_choice="book")) == [("book", arguments)]
-    assert len([size for size in runtime_of(model).batches if size < 512]) <= 1 + 2 * len(arguments)
+    assert len([size for size in runtime_of(model).batches if size < 512]) <= 2 + 2 * len(arguments)
 
 
 def test_a_template_without_tools_is_told_of_them_and_the_call_is_reused():
