@@ -191,6 +191,16 @@ def test_no_spelling_gets_a_character_past_a_pattern(pattern, text):
     assert not schema.accepts(text) and schema._guarded == ()
 
 
+@pytest.mark.parametrize("count", [63, 64, 65])
+@pytest.mark.parametrize("limit", [None, "minProperties", "maxProperties", "required"])
+def test_keys_are_counted_up_to_the_last_bit(count, limit):
+    value = {f"k{n}": n for n in range(count)}
+    schema = record(**dict.fromkeys(value, INTEGER)) | {"additionalProperties": False}
+    compiled = rabbet.Schema(schema | ({limit: list(value) if limit == "required" else count} if limit else {}))
+    assert compiled.accepts(json.dumps(value))
+    assert compiled.accepts(json.dumps(dict(list(value.items())[1:]))) == (limit in (None, "maxProperties"))
+
+
 def test_a_long_string_is_not_cut_short_of_its_limit():
     assert rabbet.Schema(TEXT | {"maxLength": 500_000}).accepts(json.dumps("x" * 499_999))
     assert not rabbet.Schema(TEXT | {"maxLength": 500_000}).accepts(json.dumps("x" * 500_001))

@@ -107,9 +107,8 @@ class JsonGrammar:
         most = len(tracked) if option.most is None else min(option.most, len(tracked))
         more = [] if free else _fewer(0, len(tracked), most)
         enough = [f"is_ones([0:{needed}])"] if needed else []
-        enough += (
-            [f"bit_count_ge([0:{len(tracked)}], {option.least})"] if option.least > max(1, len(option.required)) else []
-        )
+        if option.least > max(1, len(option.required)):
+            enough += [f"not({few})" for few in _fewer(0, len(tracked), option.least)]
         lark.define(f"{rest}::_", [f"{form.separator} {member}::_{_only_if(*more)}", form.closer + _only_if(*enough)])
         return [f"{form.opener} {member}::0x0", *empty]
 
@@ -183,7 +182,10 @@ class JsonGrammar:
 
 def _fewer(start: int, end: int, count: int | None) -> list[str]:
     """The condition that fewer than so many of these bits are set."""
-    return [] if count is None or start == end else [f"bit_count_lt([{start}:{end}], {count})"]
+    if count is None or start == end or count > end - start:
+        return []
+    # llguidance takes no count of 64.
+    return [f"not(is_ones([{start}:{end}]))" if count == end - start else f"bit_count_lt([{start}:{end}], {count})"]
 
 
 def _only_if(*conditions: str) -> str:
