@@ -201,6 +201,31 @@ def test_keys_are_counted_up_to_the_last_bit(count, limit):
     assert compiled.accepts(json.dumps(dict(list(value.items())[1:]))) == (limit in (None, "maxProperties"))
 
 
+@pytest.mark.parametrize("fence", ["```json\n", "```\n", "```json", "```json\r\n"])
+@pytest.mark.parametrize("value", [{"a": "```"}, [1], None, 12])
+@pytest.mark.parametrize("lead", ["", "<think>\nHm.\n</think>\n\n"])
+def test_a_model_may_open_its_usual_code_fence(lead, fence, value):
+    model = scripted([f"{lead}{fence}{json.dumps(value)}\n```"] * 2, chat_template=template("Qwen-Qwen3-0.6B"))
+    for _ in range(2):
+        reply = model.chat().send("?", schema=True, logprobs=True, **ONCE)
+        assert (reply.text.strip(), reply.overruled) == (json.dumps(value), ()) and reply.confidence[""] > 0.99
+        assert all(token.logprob > -0.01 for token in reply.logprobs[: len(fence)])
+
+
+@pytest.mark.parametrize("lead", ["```json\n", "<think>\nHm.\n</think>\n\n"])
+def test_drafts_learn_what_comes_before_the_answer(lead):
+    model = scripted([lead + '{"a": 1}'] * 6, chat_template=template("Qwen-Qwen3-0.6B"))
+    for _ in range(6):
+        runtime_of(model).batches.clear()
+        assert model.chat().send("?", schema=record(a=INTEGER), **ONCE).value == {"a": 1}
+    assert len(runtime_of(model).batches) < len(lead)
+
+
+@pytest.mark.parametrize("limit", range(9, 24, 2))
+def test_a_fence_leaves_room_to_close_the_value(limit):
+    assert reply_to('```json\n{"a": "' + "x" * 50, record(["a"], a=TEXT), max_tokens=limit, close_on_length=True).valid
+
+
 def test_a_long_string_is_not_cut_short_of_its_limit():
     assert rabbet.Schema(TEXT | {"maxLength": 500_000}).accepts(json.dumps("x" * 499_999))
     assert not rabbet.Schema(TEXT | {"maxLength": 500_000}).accepts(json.dumps("x" * 500_001))

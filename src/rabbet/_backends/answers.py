@@ -10,7 +10,7 @@ from rabbet._constraints.steering import Opening, Steering
 from rabbet._dialects.description import Span
 from rabbet._dialects.layout import Layout
 from rabbet._dialects.parser import Parser
-from rabbet._dialects.rules import MAX_SPACE
+from rabbet._dialects.rules import FENCE, MAX_SPACE
 from rabbet._errors import InvalidRequest
 from rabbet._events import TextDelta, ToolCallDelta, ToolCallStart
 from rabbet._messages import Channel
@@ -44,6 +44,7 @@ def steer(turn: Turn, layout: Layout, matchers: Matchers, begun: bytes, limit: i
         matchers=matchers,
         new_finder=partial(_Finder, vocabulary, layout, turn.passages, guard),
         opening=Opening(guard) if at_once else None,
+        fence=FENCE.encode() * layout.fenced,
         begun=begun,
         closer=decoder.closers.start(quotable) if turn.options.close_on_length else None,
         limit=limit,
@@ -76,9 +77,11 @@ def leave_room(
     spans: list[Channel | Span] = [*layout.channels, *filter(None, [dialect.reasoning])]
     spare = limit - needed - sum(size(span.opener, span.closer, span.closer) + 2 * MAX_SPACE + 3 for span in spans)
     spare -= sum(map(typing, spans)) + max(map(typing, dialect.texts), default=0)
+    if (fence := len(FENCE) + 1) <= spare:
+        return layout, spare - fence * layout.fenced
     if spare >= 0:
-        return layout, spare
-    return replace(layout, channels=(), start="answer" if layout.start == "fresh" else layout.start), 0
+        return replace(layout, fenced=False), spare
+    return replace(layout, channels=(), fenced=False, start="answer" if layout.start == "fresh" else layout.start), 0
 
 
 class _Finder:

@@ -137,7 +137,7 @@ class Speaker:
             if answer:  # nothing can come before an answer that has begun
                 channels, tools = (), ()
         parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
-        return Layout(
+        layout = Layout(
             dialect=dialect,
             start=start,
             channels=channels,
@@ -147,6 +147,10 @@ class Speaker:
             answer=answer,
             answers_in_json=decoder_of(turn) is not None,
         )
+        # A model that is kept from its usual fence gives other answers.
+        openers = [*(channel.opener for channel in channels), *(trigger.markup for trigger in layout.triggers)]
+        clashes = any(opener.startswith("`") for opener in openers)
+        return replace(layout, fenced=layout.answers_in_json and not prefill and not clashes)
 
     def _judge(self, layout: Layout, pieces: list[Piece]) -> Literal["whole", "begun", "no"]:
         only_calls = replace(layout, start="answer", channels=(), choice="required", answer="", answers_in_json=False)

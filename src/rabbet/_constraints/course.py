@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rabbet._constraints.guard import Closer, Objection, Restriction
 from rabbet._constraints.matcher import Mask, Matcher
-from rabbet._constraints.scout import Scout
+from rabbet._constraints.scout import Lead, Scout
 from rabbet._constraints.steering import ANSWER, Follower, Opening, Steering, Value
 from rabbet._constraints.stopwatch import Stopwatch
 from rabbet._errors import InvalidOutput
@@ -140,9 +140,12 @@ class Course:
         return self._steering.closer if self._steering and value and value.opening.call == ANSWER else None
 
     def _scout(self) -> Scout:
-        opening = self._steering.opening if self._steering and not self.tokens else None
-        step = self._steps[-1]
-        return Scout(self.matcher, opening.guard if opening else step.verbatim, translated=step.translated)
+        step, steering = self._steps[-1], self._steering
+        if steering and steering.opening and not step.value and len(self.tokens) <= len(steering.fence):
+            lead = self._vocabulary.spell(self.tokens).encode().lstrip()
+            if steering.fence.startswith(lead):
+                return Scout(self.matcher, steering.opening.guard, lead=Lead(lead, steering.fence))
+        return Scout(self.matcher, step.verbatim, translated=step.translated)
 
     def _restricted(self, mask: Mask) -> Mask:
         if not (self._restriction and self._steering):

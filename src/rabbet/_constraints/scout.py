@@ -1,7 +1,19 @@
 """Tries tokens ahead of a reply."""
 
+import re
+from typing import NamedTuple
+
 from rabbet._constraints.guard import Guard, Objection
 from rabbet._constraints.matcher import Matcher
+
+_JSON_START = re.compile(rb'\s*[-\d"\[{tfn]')
+
+
+class Lead(NamedTuple):
+    """What stands before an answer that is likely to begin."""
+
+    written: bytes
+    fence: bytes  # that it may become
 
 
 class Scout:
@@ -10,7 +22,10 @@ class Scout:
     `translated` is whether they spell one in another notation.
     """
 
-    def __init__(self, matcher: Matcher | None, guard: Guard | None, *, translated: bool = False) -> None:
+    def __init__(
+        self, matcher: Matcher | None, guard: Guard | None, *, translated: bool = False, lead: Lead | None = None
+    ) -> None:
+        self._lead = lead
         self._translated = translated
         self.taken = 0
         self.moved = False  # also if the matcher broke on the way
@@ -23,6 +38,8 @@ class Scout:
 
     def due(self) -> bytes:
         """Text that is likely to come next, however the model splits it."""
+        if self._guard and self._lead and self._lead.written:
+            return self._lead.fence[len(self._lead.written) :] + self._guard.likely
         return self._guard.likely if self._guard else self._matcher.forced_text() if self._matcher else b""
 
     def forced(self) -> list[int]:
@@ -44,9 +61,14 @@ class Scout:
 
     def _consume(self, tokens: list[int]) -> bool:
         assert self._matcher
-        if self._guard:
-            pieces = map(self._matcher.vocabulary.pieces.__getitem__, tokens)
-            after = self._guard.feed(b"".join(piece for piece in pieces if isinstance(piece, bytes)))
+        pieces = map(self._matcher.vocabulary.pieces.__getitem__, tokens)
+        text = b"".join(piece if isinstance(piece, bytes) else b"\xff" for piece in pieces)
+        if self._lead and self._lead.fence.startswith(written := (self._lead.written + text).lstrip()):
+            self._lead = self._lead._replace(written=written)
+        elif self._lead and not _JSON_START.match(text):
+            self._lead = self._guard = None
+        elif self._guard:
+            self._lead, after = None, self._guard.feed(text.replace(b"\xff", b""))
             if isinstance(after, Objection):
                 return False
             self._guard = None if after.complete else after

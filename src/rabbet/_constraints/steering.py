@@ -38,6 +38,7 @@ class Steering:
     matchers: Matchers
     new_finder: Callable[[], Finder]
     opening: Opening | None = None  # of the answer, if that has begun or is likely to begin at once
+    fence: bytes = b""  # that may come before it
     begun: bytes = b""  # what the prompt holds of it, which its guard has read
     closer: Closer | None = None
     limit: int = 0  # tokens within which the closer must end it

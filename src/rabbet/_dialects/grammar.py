@@ -8,7 +8,7 @@ from rabbet._dialects.argument_rules import ArgumentRules
 from rabbet._dialects.description import Arguments, Calls
 from rabbet._dialects.layout import Layout, Trigger
 from rabbet._dialects.markup import NAME
-from rabbet._dialects.rules import ANY, SPACE, Rules
+from rabbet._dialects.rules import ANY, ANY_FENCE, SPACE, Rules
 from rabbet._errors import InvalidRequest
 from rabbet._messages import Tool
 from rabbet._prompt import Special
@@ -112,8 +112,8 @@ class _Turn:
         return rules.any_of([*(f"{opener} {way}" for way in inside), *blocks])
 
     def _answer(self) -> list[str]:
-        answer = self._layout.answer
-        return [self.rules.any_of([answer])] if answer and self._layout.choice != "required" else []
+        answer, fence = self._layout.answer, f"{ANY_FENCE}? " * self._layout.fenced
+        return [fence + self.rules.any_of([answer])] if answer and self._layout.choice != "required" else []
 
     def _blocks(self) -> list[str]:
         """Calls, with no text among them."""

@@ -33,6 +33,7 @@ class Layout:
     parallel: bool = True
     answer: str = ""  # the rule that the answer must follow; empty for prose
     answers_in_json: bool = False
+    fenced: bool = False  # whether a code fence may open the answer; it is no part of the text
 
     @property
     def has_prose(self) -> bool:

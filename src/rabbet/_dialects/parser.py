@@ -9,7 +9,7 @@ from rabbet._dialects.call_reader import CallReader
 from rabbet._dialects.description import Calls, Span
 from rabbet._dialects.held import HeldCalls, Judge, Trimmer
 from rabbet._dialects.layout import Layout
-from rabbet._dialects.rules import MAX_SPACE
+from rabbet._dialects.rules import FENCE, MAX_SPACE
 from rabbet._dialects.scanner import Cut, Delimiters, Reading, Scanner
 from rabbet._dialects.symbols import Symbols, rest_of, typed
 from rabbet._errors import InvalidOutput
@@ -22,6 +22,7 @@ Section = Callable[[str], Reading[None]]
 """Reads what its opener opened, up to and including the end."""
 
 _SPACE, _LEADING, _NEWLINES = re.compile(r"\s*"), re.compile(r"[ \n]*"), re.compile(r"\n*")
+_FENCES = Delimiters([FENCE.strip(), "```"])
 
 
 class Parser:
@@ -199,6 +200,8 @@ class Parser:
             if prose:
                 found = yield from scanner.until(delimiters, self._text.add)
             elif not (found := (yield from self._next_section(delimiters))):
+                if self._layout.fenced and (yield from scanner.take(_FENCES)):
+                    yield from scanner.run(_SPACE)
                 found = yield from scanner.until(Delimiters(self._stops), self._emit_text)
                 self.stopped = self.stopped_short = found is not None
             if found is None or found == closer:

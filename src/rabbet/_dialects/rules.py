@@ -9,6 +9,8 @@ from rabbet._prompt import Piece, Special
 from rabbet._vocabulary import Vocabulary
 
 ANY = "/(?s:.*)/"
+FENCE = "```json\n"  # as most models spell it
+ANY_FENCE = r"/```(json)?[ \r\n]{0,2}/"
 MAX_SPACE = 4
 SPACE = rf"/[ \n]{{0,{MAX_SPACE}}}/"
 ID_CHARACTERS = r"[A-Za-z0-9_-]"
