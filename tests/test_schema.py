@@ -229,13 +229,13 @@ def test_titles_that_only_repeat_their_key_are_not_shown():
     assert "Full Name" not in shown and '"title": {"title": "Job", "const": {"a": {"title": "A"}}}' in shown
 
 
-def test_the_model_is_told_to_write_a_default_and_not_to_invent():
+def test_the_model_is_told_not_to_invent_items_for_a_list_with_a_default():
     class Invoice(pydantic.BaseModel):
         lines: list[str] = pydantic.Field(default_factory=list)
 
     told = rabbet.Schema(Invoice)._instruction()
-    assert '"default": []' in told and "write the default" in told
-    assert "default" not in rabbet.Schema(list[str])._instruction()
+    assert '"default": []' in told and "Never make up items" in told
+    assert "make up" not in rabbet.Schema(list[str])._instruction()
 
 
 def test_an_object_can_have_a_thousand_optional_properties():

@@ -9,15 +9,13 @@ from rabbet._schemas.sources import JsonSchema
 
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _ON_QUOTES = f'Copy each "{QUOTE}" string word for word from the text.\n'
-# Without this, a model that has begun a list invents items for it.
-_ON_DEFAULTS = (
-    "Where the text gives nothing for a field that has a default, write the default, such as [] for a list.\n"
-)
+# Without this, a model invents items for a list that has a default. Stronger words make it skip real ones.
+_ON_LISTS = "Use [] for a list if the text has no items for it. Never make up items, unless you are asked to.\n"
 
 
 def instruction(schema: JsonSchema) -> str:
     shown = json.dumps(_without_echoes(schema), ensure_ascii=False)
-    notes = _ON_QUOTES * has_quotes(schema) + _ON_DEFAULTS * ('"default": ' in shown)
+    notes = _ON_QUOTES * has_quotes(schema) + _ON_LISTS * ('"default": []' in shown)
     return f"Answer with JSON that follows this schema:\n{shown}\n{notes}\n"
 
 
