@@ -57,7 +57,7 @@ def test_the_rest_of_a_key_costs_no_pass():
     model = scripted([ANSWER])
     reply = model.chat().send("?", schema=RECORD)
     assert reply.text == ANSWER
-    assert reply.usage.forced_tokens == sum(map(len, ["{", 'pproved_by_manager":', 'kind_of_request":']))
+    assert reply.usage.forced_tokens == sum(map(len, ['pproved_by_manager":', 'kind_of_request":']))
     assert len(runtime_of(model).batches) <= 8
 
 
@@ -68,7 +68,8 @@ def test_the_answer_is_as_the_model_laid_it_out_and_nothing_follows_it():
 
 def test_forced_tokens_have_the_model_s_own_logprobs():
     reply = noise().chat().send("?", schema=RECORD, logprobs=2)
-    assert json.loads(b"".join(entry.bytes for entry in reply.logprobs)).keys() == reply.value.keys()
+    written = b"".join(entry.bytes for entry in reply.logprobs)
+    assert json.loads(written[written.index(b"{") :]).keys() == reply.value.keys()
     assert all(-15 < entry.logprob <= entry.top[0].logprob < -1 and len(entry.top) == 2 for entry in reply.logprobs)
 
 

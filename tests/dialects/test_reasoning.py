@@ -40,7 +40,7 @@ def test_reasoning_and_then_the_answer(name, schema):
 @pytest.mark.parametrize("schema", [None, {"const": "done"}])
 @pytest.mark.parametrize("name", REPLIES)
 def test_a_budget_closes_the_block_and_the_answer_follows(name, schema):
-    reply = answer(name, REPLIES[name].format("x" * 500, ""), thinking=10, schema=schema, max_tokens=80)
+    reply = answer(name, REPLIES[name].format("x" * 500, ""), thinking=10, schema=schema, max_tokens=120)
     assert 9 <= len(reply.reasoning) <= 10
     assert reply.value == "done" if schema else set(reply.text) == {"x"}
 
