@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from rabbet._schemas.guards.log import Log
@@ -34,8 +35,11 @@ class Frame(NamedTuple):
         return pointer(reversed(steps))
 
     def unwritten(self, begun: str) -> Iterator[str]:
-        """The named keys that begin so, and may yet be written."""
-        return (key for key in beginning_with(self.shape.sorted_keys, begun) if not (self.keys and key in self.keys))
+        """The named keys that begin so, and may yet be written. The next in order come first, to spare a search."""
+        start = self.shape.places.get(self.step, -1) + 1
+        following = [key for key in self.shape.order[start : start + 2] if key.startswith(begun)]
+        others = (key for key in beginning_with(self.shape.sorted_keys, begun) if key not in following)
+        return (key for key in chain(following, others) if not (self.keys and key in self.keys))
 
 
 def beginning_with(words: list[str], begun: str) -> Iterator[str]:

@@ -102,8 +102,10 @@ def _next_key(frame: Frame, begun: str, *, optional_before: bool = True) -> str 
     shape, written = frame.shape, frame.keys or ()
     start = shape.places.get(frame.step, -1) + 1
     if begun:
-        fitting = islice(frame.unwritten(begun), 64)
-        return min(fitting, key=lambda key: (shape.places[key] < start, shape.places[key]), default=None)
+        fitting = frame.unwritten(begun)
+        if (first := next(fitting, None)) is None or shape.places[first] == start:
+            return first
+        return min([first, *islice(fitting, 64)], key=lambda key: (shape.places[key] < start, shape.places[key]))
     later = (shape.order[index] for index in range(start, len(shape.order)))
     earlier = shape.order if optional_before else shape.required
     return next(

@@ -70,7 +70,8 @@ def _assert(rule: Rule, word: str, argument: Any, facts: Facts) -> Verdict:
             kinds, values = rule.choices
             return so_far and (facts.value in values or Fault(rule, word)) if facts.kind in kinds else Fault(rule, word)
         case "required":
-            return _enough(all(name in facts.keys for name in argument), rule, word, facts)
+            met = facts.keys.size >= len(set(argument)) and all(name in facts.keys for name in argument)
+            return _enough(met, rule, word, facts)
         case "dependentRequired":
             met = all(name in facts.keys for key, names in argument.items() if key in facts.keys for name in names)
             return so_far and _enough(met, rule, word, facts)
@@ -79,7 +80,7 @@ def _assert(rule: Rule, word: str, argument: Any, facts: Facts) -> Verdict:
         case "maxProperties" | "maxItems":
             return so_far if facts.count <= argument else Fault(rule, word)
         case "properties":
-            return so_far or all(name in facts.keys for name in argument) or None
+            return so_far or (facts.keys.size >= len(argument) and all(name in facts.keys for name in argument)) or None
         case "prefixItems":
             return so_far or facts.count >= len(argument) or None
         case "contains":
