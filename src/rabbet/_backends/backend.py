@@ -32,6 +32,10 @@ class Turn:
     patient: bool = False  # one of many rows, where the rate matters and not how soon this one starts
 
     @property
+    def is_structured(self) -> bool:
+        return self.schema is not None or self.options.grammar is not None or self.options.regex is not None
+
+    @property
     def prefill(self) -> Message | None:
         """The assistant's message that this turn continues."""
         return self.messages[-1] if self.messages and self.messages[-1].role == "assistant" else None

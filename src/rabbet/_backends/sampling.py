@@ -23,8 +23,8 @@ NEUTRAL: dict[str, Any] = {
 def wants_right_answer(turn: Turn) -> bool:
     """Whether all that the reply holds besides reasoning is an answer. Otherwise only its calls are."""
     options = turn.options
-    constrained = turn.schema is not None or options.regex is not None or options.grammar is not None
-    return constrained or options.tool_choice not in ("auto", "none") or turn.patient or bool(options.greedy_answer)
+    must_call = options.tool_choice not in ("auto", "none")
+    return turn.is_structured or must_call or turn.patient or bool(options.greedy_answer)
 
 
 def is_greedy(turn: Turn) -> bool:

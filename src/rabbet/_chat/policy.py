@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rabbet._backends.backend import Capabilities, RawText, Turn
 from rabbet._chat.toolbox import result_of
-from rabbet._chat.verdict import Verdict, is_structured
+from rabbet._chat.verdict import Verdict
 from rabbet._errors import InvalidOutput, SchemaError, Unsupported
 from rabbet._events import Retry
 from rabbet._messages import Message
@@ -73,7 +73,7 @@ class Policy:
         """Whether an attempt could fail by the model's fault, and would be followed by another."""
         if not self._has_attempts_left:
             return False
-        if not self._capabilities.exact and (is_structured(self._turn) or self._turn.tools):
+        if not self._capabilities.exact and (self._turn.is_structured or self._turn.tools):
             return True
         if any(has_quotes(tool.parameters) for tool in self._turn.tools):
             return True

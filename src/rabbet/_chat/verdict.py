@@ -40,7 +40,7 @@ def judge(turn: Turn, answer: Message, finish: Finish) -> Verdict:
         return Verdict(problem=next(iter(finish._faults.values())), failed=True, refused_calls=refused)
     if reason == "tool_calls" and (refused := dict(_refused_calls(turn, answer))):
         return Verdict(problem=next(iter(refused.values())), failed=True, refused_calls=refused)
-    if not is_structured(turn):
+    if not turn.is_structured:
         return Verdict(problem="no schema was given, so the reply has no value")
     if finish._stopped_short:
         return Verdict(problem=STOPPED_SHORT, failed=True)
@@ -51,10 +51,6 @@ def judge(turn: Turn, answer: Message, finish: Finish) -> Verdict:
     if turn.options.use_grammar:
         return _read(turn.schema, answer.text, (0, len(answer.text)), turn.passages)
     return _search(turn.schema, answer.text, turn.passages)
-
-
-def is_structured(turn: Turn) -> bool:
-    return turn.schema is not None or turn.options.grammar is not None or turn.options.regex is not None
 
 
 def _matched(turn: Turn, text: str) -> Verdict:

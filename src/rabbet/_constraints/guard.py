@@ -42,10 +42,6 @@ class Guard(Protocol):
         """Grows with each byte that says something, as whitespace and colons do not."""
 
     @property
-    def lexemes(self) -> int:
-        """How many keys and scalars have ended, and containers begun."""
-
-    @property
     def likely(self) -> bytes:
         """The text that the schema and the layout so far suggest, up to the next free value."""
 

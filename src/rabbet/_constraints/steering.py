@@ -171,7 +171,7 @@ class Follower:
         text, undecided = piece if isinstance(piece, bytes) else b"", bool(refused) and not banned
         written = self._spelling(self._tokens[-2]) if len(self._tokens) > 1 else b""
         while text and (guard := self._guard):
-            shared = _shared(text.lower(), refused[: len(refused) - banned].lower())
+            shared = shared_length(text.lower(), refused[: len(refused) - banned].lower())
             step, refused = shared, refused[shared:]
             if undecided and not (shared or guard.in_string or written.endswith(_IN_NUMBER)):
                 step = len(text) - len(text.lstrip())
@@ -241,6 +241,9 @@ class Follower:
         return piece if isinstance(piece, bytes) else b""
 
 
-def _shared(one: bytes, other: bytes) -> int:
-    """The length of what both begin with."""
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+def shared_length(one: bytes, other: bytes) -> int:
+    """Of what both begin with."""
+    length = min(len(one), len(other))
+    if one[:length] == other[:length]:
+        return length
+    return length - ((int.from_bytes(one[:length]) ^ int.from_bytes(other[:length])).bit_length() + 7) // 8

@@ -8,7 +8,7 @@ from rabbet._errors import SchemaError
 from rabbet._messages import Tool
 from rabbet._schemas.decoder import Decoder
 from rabbet._schemas.normalise import LISTED, NAMED, normalise
-from rabbet._schemas.pointers import steps_of
+from rabbet._schemas.pointers import part_at, steps_of
 from rabbet._schemas.schema import Schema
 
 _MAX_RELAXED = 64  # places, each of which costs another reading of the schema
@@ -53,8 +53,7 @@ def _compiled(text: str) -> Arguments:
 def _leave_out(part: Any, steps: list[str]) -> bool:
     """Drops a keyword, or lets a subschema allow anything."""
     try:
-        for step in steps[:-1]:
-            part = part[int(step) if isinstance(part, list) else step]
+        part = part_at(part, steps[:-1])
         last: Any = int(steps[-1]) if isinstance(part, list) else steps[-1]
         is_subschema = len(steps) > 1 and steps[-2] in NAMED | LISTED | {"$defs", "definitions"}
         if (is_subschema or isinstance(part, list)) and part[last] is not True:

@@ -11,7 +11,7 @@ from rabbet._backends.remote.complaints import Json
 from rabbet._backends.remote.profiles import RABBET, Profile
 from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import in_place, reachable, subschemas
-from rabbet._schemas.pointers import steps_of
+from rabbet._schemas.pointers import part_at, steps_of
 from rabbet._schemas.python_types.checks import checked_kind
 from rabbet._schemas.python_types.enforced import Enforced
 from rabbet._schemas.python_types.sent import Sent
@@ -51,10 +51,7 @@ def _closed(schema: Schema) -> object:
     shared = reachable(Node("", {"allOf": combined}), lambda node: (part for _, part in subschemas(node)))[1:]
     copy = json.loads(json.dumps(schema._json))
     for path in {node.path for node in alone if _lists_its_keys(node)} - {node.path for node in shared}:
-        part = copy
-        for step in steps_of(path):
-            part = part[int(step) if isinstance(part, list) else step]
-        part["additionalProperties"] = False
+        part_at(copy, steps_of(path))["additionalProperties"] = False
     return copy
 
 

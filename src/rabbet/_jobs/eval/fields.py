@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import TYPES, reachable
-from rabbet._schemas.pointers import steps_of
+from rabbet._schemas.pointers import part_at, steps_of
 from rabbet._schemas.schema import Schema
 
 
@@ -159,9 +159,7 @@ class Shape:
         """The graph has only what asserts something, so this is looked up in the schema as it was given."""
         if len(self._roots) != 1:
             return None
-        part = self._document
-        for step in steps_of(self._roots[0].path):
-            part = part[int(step) if isinstance(part, list) else step]
+        part = part_at(self._document, steps_of(self._roots[0].path))
         return part.get("default") if isinstance(part, dict) else None
 
 

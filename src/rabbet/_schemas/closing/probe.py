@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rabbet._constraints.matcher import BYTES
+from rabbet._constraints.steering import shared_length
 
 T = TypeVar("T")
 
@@ -65,13 +66,6 @@ class Probe:
         return answer
 
     def _move(self, old: bytes, new: bytes) -> bool:
-        kept = _shared_length(old, new)
+        kept = shared_length(old, new)
         went_back = kept == len(old) or self._matcher.take_back(len(old) - kept)
         return went_back and (kept == len(new) or self._matcher.consume(new[kept:]))
-
-
-def _shared_length(one: bytes, other: bytes) -> int:
-    length = min(len(one), len(other))
-    if one[:length] == other[:length]:
-        return length
-    return length - ((int.from_bytes(one[:length]) ^ int.from_bytes(other[:length])).bit_length() + 7) // 8

@@ -44,7 +44,8 @@ class Tracker:
     """A `Guard` for what holds under every schema. `feed` changes only the copy that it returns."""
 
     def __init__(self, shape: Shape) -> None:
-        self.offset = self.settled = self.content = self.lexemes = 0
+        self.offset = self.settled = self.content = 0
+        self.lexemes = 0  # how many keys and scalars have ended, and containers begun
         self.edits: tuple[Edit, ...] = ()  # that the last piece called for, in order
         self.overruled: tuple[str, ...] = ()
         self.frame: Frame | None = None
