@@ -10,7 +10,7 @@ class StandIn:
 
     def __init__(self, logits, *, template=CHATML, vocabulary=None, context=1 << 21):
         self.model = fake_model(lambda _: logits, template, context=context, vocabulary=vocabulary)
-        self._engine = self.model._backend._engine
+        self._engine = self.model.backend._engine
         self._runtime = runtime = self._engine.runtime
         self._inside = 0.0
         runtime._read = self._read

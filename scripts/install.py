@@ -11,7 +11,7 @@ def main():
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("rabbet needs Python 3.11 or newer")
     sys.path.insert(0, str(ROOT / "src"))
-    from rabbet._errors import RabbetError
+    from rabbet._core.errors import RabbetError
     from rabbet._install import builds, environment, installer, progress
 
     parser = argparse.ArgumentParser(description=__doc__)

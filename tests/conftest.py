@@ -13,7 +13,7 @@ import pytest
 
 import rabbet
 from rabbet._models.resolve import resolve
-from rabbet._runtimes import importing
+from rabbet._runtimes.llama_cpp import importing
 
 # A run in the background starts with Ctrl-C ignored, and would pass that on to the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -6,7 +6,7 @@ The names in `__all__` and in `rabbet.testing` are public. Whatever begins with 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from rabbet._errors import (
+from rabbet._core.errors import (
     BackendError,
     ContextOverflow,
     InvalidOutput,
@@ -17,7 +17,7 @@ from rabbet._errors import (
     TemplateError,
     Unsupported,
 )
-from rabbet._events import (
+from rabbet._core.events import (
     ChannelDelta,
     Dropped,
     Event,
@@ -32,7 +32,7 @@ from rabbet._events import (
     Usage,
     ValueUpdate,
 )
-from rabbet._messages import Channel, Image, Message, Source, ToolCall
+from rabbet._core.messages import Channel, Image, Message, Source, ToolCall
 
 __all__ = [
     "BackendError",

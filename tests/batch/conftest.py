@@ -1,10 +1,10 @@
 import json
 
 import pytest
-from echo import Quiet, echo_model
+from support.echo import Quiet, echo_model
 
-from rabbet._jobs.batch.job import run_job
-from rabbet._jobs.batch.settings import Settings
+from rabbet._batch.job import run_job
+from rabbet._batch.settings import Settings
 
 
 class Job:
@@ -12,7 +12,7 @@ class Job:
 
     def __init__(self, folder):
         self.source, self.output = folder / "in.jsonl", folder / "out.jsonl"
-        self.before = lambda text, mailbox: None
+        self.before = lambda text, queue: None
 
     def write(self, *rows):
         self.source.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -29,7 +29,7 @@ class Job:
     def finish(self, *, model="echo", retry_failed=False, **settings):
         """`model` is one, or the name of one that echoes."""
         self.asked, self.watcher = [], Quiet()
-        echo = echo_model(lambda text, mailbox: self.asked.append(text) or self.before(text, mailbox), name=model)
+        echo = echo_model(lambda text, queue: self.asked.append(text) or self.before(text, queue), name=model)
         loaded = echo if isinstance(model, str) else model
         self.progress = run_job(
             lambda: loaded, self.source, self.output, Settings(**settings), self.watcher, retry_failed=retry_failed

@@ -14,7 +14,7 @@ TESTS = Path(__file__).parents[1]
 # on entering its nth line of the job's code, so that a seed gives the moments, and tidying is hit as well as answering.
 FORKER = """
 import json, os, resource, signal, sys
-import echo, rabbet, rabbet._jobs.batch.job, rabbet._jobs.batch.parquet
+import support.echo as echo, rabbet, rabbet._batch.job, rabbet._batch.parquet
 from rabbet._cli.app import dispatch
 
 WRITERS = ("batch/output.py", "batch/export.py")

@@ -6,8 +6,8 @@ import PIL.Image
 import pytest
 
 from rabbet import InvalidRequest
-from rabbet._jobs.batch import text
-from rabbet._jobs.batch.template import PromptTemplate
+from rabbet._batch import text
+from rabbet._batch.template import PromptTemplate
 
 LINES = '{"id": "a", "prompt": "Zoë"}\n{"id": 2, "prompt": "x,\\ny"}\n'
 TABLE = 'id,text\na,Zoë\n2,"x,\ny"\n'

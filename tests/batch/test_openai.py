@@ -4,8 +4,8 @@ import json
 
 import httpx2
 import pytest
-from echo import answer, echo_model
-from serving import serving
+from support.echo import answer, echo_model
+from support.serving import serving
 
 import rabbet
 import rabbet.testing
@@ -75,14 +75,14 @@ def test_a_line_that_is_no_request_fails_alone(job):
 
 def test_a_reply_that_is_cut_off_counts_as_failed(job):
     job.write(request("a"))
-    job.before = lambda text, mailbox: answer(mailbox, "Once", "length") or True
+    job.before = lambda text, queue: answer(queue, "Once", "length") or True
     job.finish()
     assert job.progress.failed == 1 and content(job.rows()[0]) == "Once"
 
 
 def test_only_a_backend_that_fails_for_all_stops_the_job(job):
     def failing(texts):
-        def before(text, mailbox):
+        def before(text, queue):
             if texts(text):
                 raise rabbet.BackendError("it broke")
 

@@ -12,7 +12,7 @@ import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from echo import answer
+from support.echo import answer
 
 import rabbet
 import rabbet.testing
@@ -35,7 +35,7 @@ ADA = '{"name": "Zoë", "age": -36, "height": 2, "address": {"city": "Lyon"}, "t
 def answered(job, name, **settings):
     """Each prompt is its own reply."""
     job.output = job.output.with_name(name)
-    job.before = lambda text, mailbox: answer(mailbox, text) or True
+    job.before = lambda text, queue: answer(queue, text) or True
     job.finish(**settings)
     if name.endswith(".parquet"):
         return pq.read_table(job.output)
@@ -108,7 +108,7 @@ def test_parquet_rounds_no_value(job, values, kept):
 
 
 def test_parquet_is_read_and_its_columns_keep_their_types(job, monkeypatch):
-    monkeypatch.setattr("rabbet._jobs.batch.parquet._ROWS", 2)
+    monkeypatch.setattr("rabbet._batch.parquet._ROWS", 2)
     columns = {
         "ID": pa.array([7, 8, 9], pa.int8()),
         "day": [date(2024, 3, 15), None, None],
@@ -158,7 +158,7 @@ def test_a_table_that_somebody_else_wrote_or_edited_is_left_alone(job, after_a_j
 def test_a_table_is_not_written_beside_rows_that_have_moved(job):
     job.write("a", "b")
     job.output = job.output.with_name("out.csv")
-    job.before = lambda text, mailbox: text == "b" and job.write("new", "a", "b")
+    job.before = lambda text, queue: text == "b" and job.write("new", "a", "b")
     with pytest.raises(InvalidRequest, match="changed while the job ran"):
         job.finish()
     assert [row[1:3] for row in answered(job, "out.csv")[1:]] == [["new"] * 2, ["a"] * 2, ["b"] * 2]

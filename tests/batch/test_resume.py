@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from echo import SCHEMA, Echo, answer
+from support.echo import SCHEMA, Echo, answer
 
 import rabbet
 from rabbet import InvalidRequest, Schema
-from rabbet._jobs.batch.progress import Progress
+from rabbet._batch.progress import Progress
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
@@ -18,7 +18,7 @@ def row(row_id, prompt):
 
 
 def refusing(*texts):
-    def before(text, mailbox):
+    def before(text, queue):
         if text in texts:
             raise rabbet.ContextOverflow(9, 9)
 
@@ -39,7 +39,7 @@ def test_only_new_and_changed_rows_are_asked_and_no_answer_is_thrown_away(job):
 
 def test_numbers_keep_the_model_s_digits_even_when_their_line_is_written_again(job):
     digits = f"[12345678901234567.89, 0.1000000000000000055511, 19.90, 1e-7, {'7' * 40}]"
-    job.before = lambda text, mailbox: answer(mailbox, f'{{"a": {digits},\n"n": 1e3}}') or True
+    job.before = lambda text, queue: answer(queue, f'{{"a": {digits},\n"n": 1e3}}') or True
     for prompts in (["x"], ["y", "x"]):  # the row gets another id
         job.write(*prompts)
         job.run(schema=Schema({"properties": {"n": {"type": "integer"}}}))
@@ -69,7 +69,7 @@ def test_failed_rows_are_asked_again_only_on_request(job):
 
 def test_a_row_that_was_cut_off_can_be_retried_with_more_tokens(job):
     job.write("a")
-    job.before = lambda text, mailbox: answer(mailbox, '{"echo', "length") or True
+    job.before = lambda text, queue: answer(queue, '{"echo', "length") or True
     job.run(schema=Schema(SCHEMA), options={"max_tokens": 2})
     assert "cut off" in job.rows()[0]["error"] and job.rows()[0]["text"] == '{"echo'
     job.before = refusing()
@@ -78,7 +78,7 @@ def test_a_row_that_was_cut_off_can_be_retried_with_more_tokens(job):
 
 def test_text_that_was_cut_off_is_no_value_and_can_be_retried_with_more_tokens(job):
     job.write("a")
-    job.before = lambda text, mailbox: answer(mailbox, "Once", "length") or True
+    job.before = lambda text, queue: answer(queue, "Once", "length") or True
     assert job.run(options={"max_tokens": 1}) == [(0, "the reply was cut off at its token limit")]
     assert job.rows()[0]["text"] == "Once" and job.progress.failed == 1
     job.before = refusing()
@@ -166,7 +166,7 @@ def test_a_file_that_is_edited_under_a_job_holds_up_no_other(job):
     job.source.mkdir()
     for number in range(100, 200):
         (job.source / str(number)).write_text(str(number))
-    job.before = lambda text, mailbox: text == "100" and not (job.source / "150").write_text("new")
+    job.before = lambda text, queue: text == "100" and not (job.source / "150").write_text("new")
     with pytest.raises(InvalidRequest, match="texts changed while"):
         job.run()
     assert len(job.rows()) == 99
@@ -183,7 +183,7 @@ def test_the_input_is_no_output(job):
 def test_a_second_job_on_the_output_is_refused(job):
     refusals = []
 
-    def second(text, mailbox):
+    def second(text, queue):
         with pytest.raises(InvalidRequest, match="another job is writing") as refusal:
             type(job)(job.source.parent).run()
         refusals.append(refusal)
@@ -194,7 +194,7 @@ def test_a_second_job_on_the_output_is_refused(job):
 
 
 def test_a_dead_backend_stops_the_job_and_marks_no_row(job):
-    def dead(text, mailbox):
+    def dead(text, queue):
         raise rabbet.BackendError("the key was refused")
 
     job.write(*map(str, range(500)))
@@ -207,11 +207,11 @@ def test_a_dead_backend_stops_the_job_and_marks_no_row(job):
 def test_files_that_change_under_a_job_are_noticed(job):
     prompts = [f"{number:999}" for number in range(200)]
     job.write(*prompts)
-    job.before = lambda text, mailbox: text == prompts[0] and job.write(*prompts[:-1], "new")
+    job.before = lambda text, queue: text == prompts[0] and job.write(*prompts[:-1], "new")
     with pytest.raises(InvalidRequest, match=r"in\.jsonl changed while"):
         job.run()
     job.write(*prompts)
-    job.before = lambda text, mailbox: text == prompts[-1] and job.output.unlink()
+    job.before = lambda text, queue: text == prompts[-1] and job.output.unlink()
     with pytest.raises(InvalidRequest, match=r"out\.jsonl was changed while"):
         job.run()
 

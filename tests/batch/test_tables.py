@@ -5,10 +5,10 @@ import io
 import random
 
 import pytest
-from echo import Echo
+from support.echo import Echo
 
 from rabbet import InvalidRequest
-from rabbet._jobs.batch.source import Source
+from rabbet._batch.source import Source
 
 REVIEWS = [("a", '"Great phone, I said'), ("b", "Awful battery"), ("c", 'The screen is 6"'), ("d", "Fine")]
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from serving import serving
+from support.serving import serving
 
 from rabbet.testing import scripted
 

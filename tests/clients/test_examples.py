@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from client_scripts import ADA_TEXT
+from support.client_scripts import ADA_TEXT
 
 from rabbet import Chat
 from rabbet.testing import scripted

@@ -1,10 +1,10 @@
 """LangChain's agents and chat model, told only where the server is."""
 
 import pytest
-from client_scripts import ADA, ADA_TEXT, BOTH_PORTS, TIDES, Contact, call, reasoner, shows_both_tides, tide
-from fakes import recording_prompts
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
+from support.client_scripts import ADA, ADA_TEXT, BOTH_PORTS, TIDES, Contact, call, reasoner, shows_both_tides, tide
+from support.fakes import recording_prompts
 
 from rabbet.testing import scripted
 

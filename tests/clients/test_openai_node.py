@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from client_scripts import ADA, ADA_TEXT, BOTH_PORTS, shows_both_tides
-from fakes import recording_prompts
+from support.client_scripts import ADA, ADA_TEXT, BOTH_PORTS, shows_both_tides
+from support.fakes import recording_prompts
 
 from rabbet.testing import scripted
 

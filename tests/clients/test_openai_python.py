@@ -5,8 +5,8 @@ import asyncio
 import openai
 import pydantic
 import pytest
-from client_scripts import ADA, ADA_TEXT, BOTH_PORTS, TIDES, Contact, shows_both_tides, tide
-from fakes import recording_prompts
+from support.client_scripts import ADA, ADA_TEXT, BOTH_PORTS, TIDES, Contact, shows_both_tides, tide
+from support.fakes import recording_prompts
 
 from rabbet.testing import scripted
 

@@ -3,11 +3,11 @@
 import asyncio
 
 import pytest
-from client_scripts import ADA, ADA_TEXT, BOTH_PORTS, Contact, call, reasoner, shows_both_tides, tide
-from fakes import recording_prompts
 from pydantic_ai import Agent, ModelRetry, NativeOutput
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
+from support.client_scripts import ADA, ADA_TEXT, BOTH_PORTS, Contact, call, reasoner, shows_both_tides, tide
+from support.fakes import recording_prompts
 
 from rabbet.testing import scripted
 

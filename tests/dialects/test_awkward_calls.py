@@ -3,14 +3,14 @@
 from functools import cache
 
 import pytest
-from dialect_table import paths, rendered_reply
+from constraints.test_overruled import yielding
 from dialects.test_spellings import GEMMA, GLM, Speller, calls, spellings
-from fakes import recording_prompts
-from llama_source import template
-from test_overruled import yielding
+from support.dialect_table import paths, rendered_reply
+from support.fakes import recording_prompts
+from support.llama_source import template
 
 import rabbet
-from rabbet._messages import ToolCall
+from rabbet._core.messages import ToolCall
 from rabbet.testing import noise, scripted
 
 M3, CODER, CDATA = "MiniMax-M3", "Qwen3-Coder", "openbmb-MiniCPM5-1B"
@@ -33,7 +33,7 @@ def speller(name, *, tags=True):
 
 
 def dialect_of(speller):
-    return speller.model._backend._speaker.finding().dialect
+    return speller.model.backend._planner.finding().dialect
 
 
 @cache
@@ -41,14 +41,19 @@ def families():
     """One template for each way to write calls."""
     found = {}
     for name in (path.stem for path in paths() if "tts" not in path.stem):
-        backend = speller(name, tags=False).model._backend
-        if backend._prompter.template.habits.writes_calls and (dialect := backend._speaker.finding().dialect).calls:
+        backend = speller(name, tags=False).model.backend
+        if (
+            backend._prompt_builder.template.capabilities.writes_calls
+            and (dialect := backend._planner.finding().dialect).calls
+        ):
             found.setdefault(repr(dialect.calls), name)
     return list(found.values())
 
 
 def written(speller, *made):
-    return rendered_reply(speller.model._backend._prompter.template, [ToolCall("call00001", *call) for call in made])
+    return rendered_reply(
+        speller.model.backend._prompt_builder.template, [ToolCall("call00001", *call) for call in made]
+    )
 
 
 def trip(speller, tools, *made, value=None, **options):
@@ -254,7 +259,7 @@ def test_noise_makes_valid_nested_calls(name):
     model = noise(chat_template=template(name))
     for _ in range(5):
         [call] = model.chat(tools=[tool(schema)]).send("Go.", tool_choice="f", thinking=3, max_tokens=2000).tool_calls
-        assert call.complete and rabbet.Schema(schema)._validator.is_valid(call.arguments), call.text
+        assert call.complete and rabbet.Schema(schema).compiled.validator.is_valid(call.arguments), call.text
 
 
 @pytest.mark.parametrize("name", INKLINGS)

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from fakes import evaluated, recording_prompts, runtime_of
-from llama_source import template
+from support.fakes import evaluated, recording_prompts, runtime_of
+from support.llama_source import template
 
 import rabbet
 from rabbet.testing import scripted

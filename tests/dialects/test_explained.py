@@ -2,8 +2,8 @@
 
 import pytest
 from dialects.test_calls import TIDE, calls
-from fakes import recording_prompts
-from llama_source import template
+from support.fakes import recording_prompts
+from support.llama_source import template
 
 from rabbet.testing import scripted
 

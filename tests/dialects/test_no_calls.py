@@ -4,17 +4,17 @@ import json
 import re
 
 import pytest
-from dialect_table import some
 from dialects.test_awkward_calls import CODER, M3, STRING, dialect_of, families, of, speller, tool, written
 from dialects.test_round_trip import with_added_tokens
 from dialects.test_spellings import GLM, QWEN, spellings
-from fakes import recording_prompts
-from llama_source import template
-from templates.support import shown
+from support.dialect_table import some
+from support.fakes import recording_prompts
+from support.llama_source import template
+from support.templates import shown
 
 import rabbet
+from rabbet._core.vocabulary import Special
 from rabbet._dialects.layout import start_of
-from rabbet._prompt import Special
 from rabbet.testing import scripted
 from rabbet.testing._models import fake_model
 from rabbet.testing._writers import Script
@@ -72,7 +72,9 @@ def ask(model, **options):
 def replies(name):
     """A call and an answer, each from where the prompt leaves off."""
     dialect = dialect_of(speller(name))
-    start = start_of(shown(speller(name).model._backend._prompter.template, "Tide?", tools=tuple(TOOLS)), "", dialect)
+    start = start_of(
+        shown(speller(name).model.backend._prompt_builder.template, "Tide?", tools=tuple(TOOLS)), "", dialect
+    )
     call = written(speller(name), ("tide", {"port": "Brest"}))
     call = call[call.index(dialect.calls[0].opener if dialect.texts else dialect.calls[0].opener.strip()) :]
     lead = dialect.marks[1] if start == "reasoning" else ""

@@ -5,14 +5,26 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
-from dialect_table import ARGUMENTS, CALLS, PAGE, REASONS, TABLE, TOOLS, paths, rendered_reply, round_trip, some, table
-from llama_source import models_folder, template, vocabulary
+from support.dialect_table import (
+    ARGUMENTS,
+    CALLS,
+    PAGE,
+    REASONS,
+    TABLE,
+    TOOLS,
+    paths,
+    rendered_reply,
+    round_trip,
+    some,
+    table,
+)
+from support.llama_source import models_folder, template, vocabulary
 
 import rabbet
+from rabbet._core.messages import Tool, ToolCall
+from rabbet._core.vocabulary import Special
 from rabbet._dialects.layout import Layout
-from rabbet._dialects.parser import Parser
-from rabbet._messages import Tool, ToolCall
-from rabbet._prompt import Special
+from rabbet._dialects.parser.stream import Parser
 from rabbet.testing import noise, scripted
 from rabbet.testing._models import fake_model
 from rabbet.testing._writers import script_writers
@@ -51,10 +63,10 @@ def test_any_chunking_gives_the_same_calls_and_any_cut_gives_no_wrong_one():
     chance = random.Random(0)
     for trip in trips():
         model = scripted([], chat_template=models_folder() / "templates" / f"{trip.name}.jinja")
-        words, finding = model._backend._vocabulary, model._backend._speaker.finding()
+        words, finding = model.backend._vocabulary, model.backend._planner.finding()
         if finding.fault:
             continue
-        written = rendered_reply(model._backend._prompter.template, [MILD])
+        written = rendered_reply(model.backend._prompt_builder.template, [MILD])
         layout = Layout(dialect=finding.dialect, tools=PARSED)
         tokens = words.encode_pieces(words.parse(written))
         tokens = tokens[: next((n for n, token in enumerate(tokens) if token in words.ends), None)]
@@ -88,13 +100,13 @@ def test_delimiters_that_are_special_tokens(name, words):
     model = fake_model(
         script_writers(iter(script.pop, None)), template(name), context=4096, vocabulary=with_added_tokens(words)
     )
-    dialect = model._backend._speaker.finding().dialect
+    dialect = model.backend._planner.finding().dialect
     quoting = ToolCall("call00001", "file_note", {**ARGUMENTS, "quote": f"cut at {dialect.calls[0].trailer} here"})
     opener = "" if "3.5" in name else dialect.reasoning.opener
-    calls = rendered_reply(model._backend._prompter.template, [quoting, CALLS[1]])
+    calls = rendered_reply(model.backend._prompt_builder.template, [quoting, CALLS[1]])
     calls = calls[calls.index(dialect.calls[0].opener) :]
     script.append(f"{opener}Hm.{dialect.reasoning.closer}One moment.\n{calls}")
-    assert dialect.reasoning.closer.strip() in model._backend._vocabulary.specials
+    assert dialect.reasoning.closer.strip() in model.backend._vocabulary.specials
     reply = model.chat(tools=TOOLS).send("Go.", thinking=True)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "One moment.", "tool_calls")
     assert [call.arguments for call in reply.tool_calls] == [quoting.arguments, {}]
@@ -120,7 +132,7 @@ BOOK = [{"type": "function", "function": {"name": "book", "description": "Books.
     "name", [*FAMILIES, "GLM-4.7-Flash", "Kimi-K3", "deepseek-ai-DeepSeek-V3.2", "ByteDance-Seed-OSS"]
 )
 def test_even_noise_makes_valid_calls(name):
-    model, validator = noise(chat_template=template(name)), rabbet.Schema(SEAT)._validator
+    model, validator = noise(chat_template=template(name)), rabbet.Schema(SEAT).compiled.validator
     for _ in range(15):
         [call] = model.chat(tools=BOOK).send("Go.", tool_choice="book", thinking=3, max_tokens=1500).tool_calls
         assert call.complete and validator.is_valid(call.arguments), call.text
@@ -133,4 +145,4 @@ def test_real_weights_make_valid_calls_in_each_family(smollm, name):
             reply = model.chat(tools=BOOK).send(
                 "Row 7.", tool_choice="book", thinking=False, max_tokens=150, seed=seed, temperature=0.8
             )
-            assert rabbet.Schema(SEAT)._validator.is_valid(reply.tool_calls[0].arguments) and not reply.text
+            assert rabbet.Schema(SEAT).compiled.validator.is_valid(reply.tool_calls[0].arguments) and not reply.text

@@ -4,17 +4,17 @@ import random
 from dataclasses import replace
 
 import pytest
-from dialect_table import TOOLS, paths, rendered_reply, some
 from dialects.test_reasoning import NUMBER, REPLIES
 from dialects.test_round_trip import BOOK, FAMILIES, SEAT
-from fakes import runtime_of
-from llama_source import template
+from support.dialect_table import TOOLS, paths, rendered_reply, some
+from support.fakes import runtime_of
+from support.llama_source import template
 
 from rabbet import Schema
+from rabbet._core.messages import ToolCall
+from rabbet._core.vocabulary import Special
 from rabbet._dialects.markup import TAG
-from rabbet._dialects.parser import Parser
-from rabbet._messages import ToolCall
-from rabbet._prompt import Special
+from rabbet._dialects.parser.stream import Parser
 from rabbet.testing._models import byte_vocabulary, fake_model
 from rabbet.testing._writers import Script, noise_writers
 
@@ -75,12 +75,16 @@ def test_every_family_s_calls_in_any_spelling():
     tried = 0
     for path in some(paths()):
         speller = Speller(path.stem)
-        backend = speller.model._backend
-        if not backend._prompter.template.habits.writes_calls or "tts" in path.stem or backend._speaker.finding().fault:
+        backend = speller.model.backend
+        if (
+            not backend._prompt_builder.template.capabilities.writes_calls
+            or "tts" in path.stem
+            or backend._planner.finding().fault
+        ):
             continue
         tried += 1
-        made = [NOTE] * (2 if backend._speaker.finding().dialect.calls[0].several else 1)
-        written = rendered_reply(backend._prompter.template, made)
+        made = [NOTE] * (2 if backend._planner.finding().dialect.calls[0].several else 1)
+        written = rendered_reply(backend._prompt_builder.template, made)
         for types in spellings(path.stem):
             reply = speller.freely(written, types, thinking="</think>" in written or None)
             assert (reply.text, calls(reply)) == ("", [(NOTE.name, NOTE.arguments)] * len(made)), path.stem
@@ -91,7 +95,7 @@ def test_every_family_s_calls_in_any_spelling():
 @pytest.mark.parametrize("name", REPLIES)
 def test_reasoning_in_any_spelling(name, schema):
     speller, output = Speller(name), REPLIES[name].format("a < b", '{"n": 12}')
-    for end in speller.model._backend._speaker.finding().dialect.ends:
+    for end in speller.model.backend._planner.finding().dialect.ends:
         output = output.removesuffix(end)
     for types in spellings(name):
         reply = speller.freely(output, types, tools=(), thinking=True, schema=schema)
@@ -176,4 +180,4 @@ def test_noise_that_mixes_the_spellings_makes_valid_calls(name):
     model = fake_model(noise_writers(0), template(name), context=8192, vocabulary=Speller(name).words)
     for _ in range(6):
         [call] = model.chat(tools=BOOK).send("Go.", tool_choice="book", thinking=3, max_tokens=1500).tool_calls
-        assert call.complete and Schema(SEAT)._validator.is_valid(call.arguments), call.text
+        assert call.complete and Schema(SEAT).compiled.validator.is_valid(call.arguments), call.text

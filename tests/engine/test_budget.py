@@ -1,7 +1,7 @@
 """What stays when there is little or no memory for idle chats."""
 
 import pytest
-from fakes import VOCABULARY, HashingRuntime, engine_on, generate, start
+from support.fakes import VOCABULARY, HashingRuntime, engine_on, generate, start
 
 from rabbet._engine.request import Owner
 

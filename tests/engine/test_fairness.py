@@ -4,13 +4,13 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from fakes import VOCABULARY, Collector, HashingRuntime, engine_on, generate, hashed_logits
+from support.fakes import VOCABULARY, Collector, HashingRuntime, engine_on, generate, hashed_logits
 
+from rabbet._core.options import Sampling
 from rabbet._engine import eviction
-from rabbet._engine.costs import Costs
-from rabbet._engine.pictures import stand_ins
+from rabbet._engine.images import placeholder_tokens
 from rabbet._engine.request import Owner, Request
-from rabbet._options import Sampling
+from rabbet._engine.runtime import Costs
 from rabbet.testing import scripted
 
 END = min(VOCABULARY.ends)
@@ -47,7 +47,7 @@ def run(*arrivals, **capacity):
     due = engine.runtime.arrivals = {}
     replies = [Timed(engine.runtime, at) for at, _, _ in arrivals]
     for (at, prompt, fields), reply in zip(arrivals, replies, strict=True):
-        request = Request(prompt=list(prompt), listener=reply, sampling=Sampling(temperature=0), **fields)
+        request = Request(prompt=list(prompt), output_processor=reply, sampling=Sampling(temperature=0), **fields)
         due.setdefault(at, []).append(lambda request=request: engine.submit(request))
     engine._between_steps(lambda: [submit() for submit in due.pop(0)])
     assert [reply.wait().error for reply in replies] == [None] * len(replies)
@@ -104,8 +104,8 @@ def test_one_client_s_images_do_not_hold_up_another_s():
             SimpleNamespace(digest=name.encode(), cells=4, positions=4, encode=lambda name=name: reads.append(name))
             for name in names
         ]
-        prompt = [*(cell for picture in pictures for cell in stand_ins(picture)), 10]
-        return 0, prompt, {"max_tokens": 1, "owner": owner, "pictures": {stand_ins(p)[0]: p for p in pictures}}
+        prompt = [*(cell for picture in pictures for cell in placeholder_tokens(picture)), 10]
+        return 0, prompt, {"max_tokens": 1, "owner": owner, "images": {placeholder_tokens(p)[0]: p for p in pictures}}
 
     run(looking("abcdef", GREEDY), looking("ghijkl", GREEDY), looking("XY", MODEST))
     assert reads.index("Y") == 3
@@ -157,7 +157,7 @@ def test_a_flood_pushes_out_its_own_state_and_what_nobody_uses(capacity, idle_fo
 def test_a_stream_tells_the_engine_whose_it_is():
     model = scripted(["ok"])
     stream = model.chat().stream("Hi", cache_salt="salt")
-    stream._on_behalf_of("client")
+    stream.on_behalf_of("client")
     assert stream.reply.text == "ok"
-    engine = model._backend._engine
+    engine = model.backend._engine
     assert engine._between_steps(lambda: [entry.owner for entry in engine._cache.idle]) == [Owner("client", "salt")]

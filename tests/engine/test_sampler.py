@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from rabbet import BackendError
+from rabbet._core.options import Sampling
 from rabbet._engine.sampler import Sampler, score
-from rabbet._options import Sampling
 
 LOGITS = np.log(np.array([0.5, 0.25, 0.15, 0.07, 0.03], np.float32))
 

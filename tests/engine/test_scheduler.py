@@ -2,12 +2,12 @@ import random
 import threading
 
 import pytest
-from fakes import VOCABULARY, HashingRuntime, engine_on, generate, hashed_logits, start
+from support.fakes import VOCABULARY, HashingRuntime, engine_on, generate, hashed_logits, start
 
 from rabbet import BackendError, ContextOverflow
-from rabbet._engine.costs import Costs
-from rabbet._engine.writer import Writer
-from rabbet._options import Sampling
+from rabbet._core.options import Sampling
+from rabbet._engine.runtime import Costs
+from rabbet._engine.token_generator import TokenGenerator
 from rabbet.testing._writers import script_writers
 
 END = min(VOCABULARY.ends)
@@ -151,8 +151,10 @@ def test_a_failure_reaches_the_caller_and_the_next_request_works():
 
 
 def test_a_fault_in_one_reply_s_draft_spares_the_others(monkeypatch):
-    ahead = Writer.ahead
-    monkeypatch.setattr(Writer, "ahead", lambda self, offer: 1 / 0 if len(self.written) == 4 else ahead(self, offer))
+    ahead = TokenGenerator.ahead
+    monkeypatch.setattr(
+        TokenGenerator, "ahead", lambda self, offer: 1 / 0 if len(self.written) == 4 else ahead(self, offer)
+    )
     engine = engine_on(runtime=GatedRuntime, costs=Costs.linear(1))
     broken, sound = start(engine, b"p", max_tokens=9), start(engine, b"q" * 20, max_tokens=4)
     engine.runtime.gate.release(1000)
@@ -183,7 +185,7 @@ def test_beside_a_reply_under_way_a_prompt_is_read_in_small_pieces():
     ("token_cost", "patient", "at_once"), [(0.5, True, 4), (0.03, True, 12), (0.5, False, 12)], ids=str
 )
 def test_patient_requests_run_only_as_many_as_make_a_pass_worthwhile(token_cost, patient, at_once, monkeypatch):
-    monkeypatch.setattr(Writer, "ahead", lambda self, offer: [])
+    monkeypatch.setattr(TokenGenerator, "ahead", lambda self, offer: [])
     engine = engine_on(runtime=GatedRuntime, slots=16, costs=Costs.linear(token_cost))
     replies = [start(engine, [number], max_tokens=20, patient=patient) for number in range(65, 77)]
     engine.runtime.gate.release(1000)

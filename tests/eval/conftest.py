@@ -3,13 +3,13 @@ import math
 import re
 
 import pytest
-from echo import Echo
+from support.echo import Echo
 
 import rabbet
 from rabbet._backends.backend import Capabilities
 from rabbet._chat.model import Model
 from rabbet._cli.app import dispatch
-from rabbet._events import Finish, Logprob, TextDelta, Usage
+from rabbet._core.events import Finish, Logprob, TextDelta, Usage
 
 
 class Oracle(Echo):
@@ -20,7 +20,7 @@ class Oracle(Echo):
         self._name, self._evaluation = name, evaluation
         evaluation.log.append(f"load {name}")
 
-    def start(self, turn, mailbox):
+    def start(self, turn, queue):
         self._evaluation.turns.append(turn)
         answer = self._evaluation.answers[self._name].get(turn.messages[-1].text, "no JSON")
         if isinstance(answer, BaseException):
@@ -28,8 +28,8 @@ class Oracle(Echo):
         answer, overruled = answer if isinstance(answer, tuple) else (answer, ())
         tokens = re.findall(r"(?:<(0\.\d+)>)?(.)", answer if isinstance(answer, str) else json.dumps(answer))
         logprobs = (Logprob(token=text, bytes=text.encode(), logprob=math.log(float(p or 1))) for p, text in tokens)
-        mailbox.put(TextDelta("".join(text for _, text in tokens), logprobs=tuple(logprobs)))
-        mailbox.put(Finish("stop", Usage(), overruled=overruled))
+        queue.put(TextDelta("".join(text for _, text in tokens), logprobs=tuple(logprobs)))
+        queue.put(Finish("stop", Usage(), overruled=overruled))
 
     def close(self):
         self._evaluation.log.append(f"close {self._name}")

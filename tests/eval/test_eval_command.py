@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from mock_server import error, mock_server, says
+from support.mock_server import error, mock_server, says
 
 from rabbet._cli.app import dispatch
 
@@ -36,7 +36,7 @@ def test_prompts_system_messages_and_schemas_are_compared_on_one_load(evaluation
     runs = json.loads(evaluation.run(SCHEMA, ROWS, *shlex.split(flags)))["runs"]
     assert [(run["system"], run["right"]) for run in runs] == [(None, 20), (None, 5), ("Count", 20), ("Count", 5)] * 2
     assert runs[1]["paired"]["records"]["worse"] == 15 and evaluation.log == ["load m", "close m"]
-    asked = [(len(turn.messages), "description" in turn.schema._json) for turn in evaluation.turns[::40]]
+    asked = [(len(turn.messages), "description" in turn.schema.compiled.json) for turn in evaluation.turns[::40]]
     assert asked == [(1, False), (2, False), (1, True), (2, True)]
 
 

@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 import rabbet
-from rabbet._jobs.eval.cases import BadRows, read_cases
+from rabbet._eval.cases import BadRows, read_cases
 
 TEXT, WHOLE, NUMBER, FLAG = ({"type": name} for name in ("string", "integer", "number", "boolean"))
 DATE = {"type": "string", "format": "date"}

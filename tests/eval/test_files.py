@@ -10,7 +10,7 @@ import pytest
 
 import rabbet
 import rabbet.testing
-from rabbet._jobs.eval.cases import read_cases
+from rabbet._eval.cases import read_cases
 
 SCHEMA = {"properties": {"price": {"type": "number"}, "day": {"type": "string", "format": "date"}}}
 

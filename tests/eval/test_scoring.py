@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from rabbet._jobs.eval.statistics import auroc, sign_test, wilson_interval
+from rabbet._eval.statistics import auroc, sign_test, wilson_interval
 
 TEXT, NUMBER = {"type": ["string", "null"]}, {"type": "number"}
 LINE = {"type": "object", "properties": {"item": TEXT, "price": NUMBER}}

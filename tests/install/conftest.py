@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from fake_installs import PC, Index, library, wheel
+from support.fake_installs import PC, Index, library, wheel
 
 from rabbet._install import environment, installer, machine, native
 

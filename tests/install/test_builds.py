@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from fake_installs import AVX2, ILLEGAL, MAC, MANYLINUX, NVIDIA, PC, library
+from support.fake_installs import AVX2, ILLEGAL, MAC, MANYLINUX, NVIDIA, PC, library
 
 from rabbet._install import builds, cuda, environment, gpus, index, machine
 from rabbet._install.gpus import CudaGpu, VulkanGpu

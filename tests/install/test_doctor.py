@@ -10,9 +10,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from fake_installs import AVX2, GPU, ILLEGAL, NVIDIA, PC, library, wheel
 from filelock import FileLock
 from gguf import GGUFWriter
+from support.fake_installs import AVX2, GPU, ILLEGAL, NVIDIA, PC, library, wheel
 
 from rabbet._cli.app import dispatch
 from rabbet._cli.doctor import build, report
@@ -162,7 +162,9 @@ def test_rabbet_itself_finds_nvidias_packages(site):
     binding = "import ctypes\nctypes.CDLL(__path__[0] + '/lib/libllama.so')\nraise RuntimeError('it was loaded')"
     (site.folder / "llama_cpp/__init__.py").write_text(binding)
     site.install("", "nvidia-cuda-runtime")
-    done = subprocess.run([sys.executable, "-c", "import rabbet._runtimes.mtmd"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", "import rabbet._runtimes.llama_cpp.mtmd"], capture_output=True, text=True
+    )
     assert "(it was loaded); `rabbet doctor`" in done.stderr
 
 

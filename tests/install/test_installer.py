@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from fake_installs import GPU, ILLEGAL, NVIDIA, library, wheel
+from support.fake_installs import GPU, ILLEGAL, NVIDIA, library, wheel
 
 from rabbet import InvalidRequest
 from rabbet._install import environment, installer, progress

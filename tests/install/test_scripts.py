@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pip
 import pytest
-from fake_installs import library, package, wheel
+from support.fake_installs import library, package, wheel
 
 ROOT = Path(__file__).parents[2]
 

@@ -1,6 +1,6 @@
 import pytest
 from huggingface_hub import constants
-from models.fake_hub import FakeHub
+from support.fake_hub import FakeHub
 
 
 @pytest.fixture(autouse=True)

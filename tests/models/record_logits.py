@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from models import families, tiny
+from support import checkpoints, families
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [
@@ -47,7 +47,7 @@ def record_smollm():
 
 def record_tiny(write, overrides):
     with tempfile.TemporaryDirectory() as folder:
-        return rounded(logits(write(Path(folder), **overrides), tiny.TOKENS)[-4:, :16])
+        return rounded(logits(write(Path(folder), **overrides), checkpoints.TOKENS)[-4:, :16])
 
 
 def record_image():
@@ -60,7 +60,9 @@ def record_image():
 if __name__ == "__main__":
     record = {"versions": {"transformers": transformers.__version__, "torch": torch.__version__}}
     record["smollm"] = record_smollm()
-    record |= {name: record_tiny(tiny.write_model, overrides) for name, overrides in tiny.VARIANTS.items()}
+    record |= {
+        name: record_tiny(checkpoints.write_model, overrides) for name, overrides in checkpoints.VARIANTS.items()
+    }
     record |= {name: record_tiny(families.write_model, overrides) for name, overrides in families.VARIANTS.items()}
     record["gemma3 image"] = record_image()
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in record.items())

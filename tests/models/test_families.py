@@ -8,20 +8,20 @@ import numpy as np
 import PIL.Image
 import pytest
 from gguf import GGUFReader
-from models import families, tiny
-from models.families import GEMMA3, MINISTRAL3, MISTRAL, QWEN2, QWEN3, VARIANTS, YARN
-from models.support import refusal, weights
 from models.test_logits import RECORDED, TOLERANCE, tiny_error
+from support import checkpoints, families
+from support.families import GEMMA3, MINISTRAL3, MISTRAL, QWEN2, QWEN3, VARIANTS, YARN
+from support.models import refusal, weights
 
 import rabbet
-from rabbet._images import read_image
+from rabbet._core.images import read_image
+from rabbet._core.options import LoadOptions
 from rabbet._models.header import read_header
 from rabbet._models.importer.gemma3 import read_gemma3, read_gemma3_text
 from rabbet._models.importer.source import Source
 from rabbet._models.resolve import resolve
-from rabbet._options import LoadOptions
-from rabbet._runtimes import importing
-from rabbet._runtimes.llama import LlamaRuntime
+from rabbet._runtimes.llama_cpp import importing
+from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 MISTRAL3 = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"]}
 
@@ -47,7 +47,7 @@ def test_the_tolerance_would_notice_an_ignored_option():
 
 @pytest.mark.parametrize("prefixes", families.PREFIXES)
 def test_gemma_3_sees_what_it_sees_in_transformers(folder, prefixes):
-    tokenizer = tiny.byte_level_tokenizer(specials=["<start_of_image>", "<end_of_image>"])
+    tokenizer = checkpoints.byte_level_tokenizer(specials=["<start_of_image>", "<end_of_image>"])
     files = resolve(families.write_wrapped(folder, GEMMA3 | {"tokenizer": tokenizer}, prefixes), importing)
     assert tiny_error(folder, "gemma3") < TOLERANCE
     PIL.Image.fromarray(families.PIXELS).save(file := io.BytesIO(), "PNG")
@@ -63,9 +63,9 @@ def test_the_processors_pixel_statistics_are_found_in_either_file(folder):
         return GGUFReader(resolve(folder, importing).projector).fields["clip.vision.image_mean"].contents()
 
     families.write_wrapped(folder, GEMMA3)
-    tiny.write_json(folder / "preprocessor_config.json", {"image_mean": [0.25] * 3, "size": {"height": 32}})
+    checkpoints.write_json(folder / "preprocessor_config.json", {"image_mean": [0.25] * 3, "size": {"height": 32}})
     assert mean() == [0.25] * 3
-    tiny.write_json(folder / "processor_config.json", {"image_processor": {"image_mean": [0.75] * 3}})
+    checkpoints.write_json(folder / "processor_config.json", {"image_processor": {"image_mean": [0.75] * 3}})
     assert mean() == [0.75] * 3
 
 
@@ -144,7 +144,7 @@ def test_a_tied_head_is_kept_only_if_it_has_moved(folder, change, has_head):
         (QWEN3 | {"attention_bias": True}, "no biases"),
         (QWEN3 | {"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
         (QWEN3 | {"rope_scaling": YARN | {"beta_fast": 16}}, "a ramp of its own"),
-        (QWEN3 | {"rope_scaling": tiny.LLAMA3_SCALING}, "llama3, not linear or yarn"),
+        (QWEN3 | {"rope_scaling": checkpoints.LLAMA3_SCALING}, "llama3, not linear or yarn"),
         (QWEN3 | {"quantization_config": {"quant_method": "bitsandbytes"}}, "save it in 16 bits"),
         (MISTRAL | {"sliding_window": 8, "layer_types": [families.FULL]}, "lists 1 layers, not 2"),
         (MINISTRAL3, "has YaRN scaling"),
@@ -164,5 +164,5 @@ def test_a_wrapper_is_checked_too(folder):
     assert "Gemma3Model" in refusal(families.write_wrapped(folder, GEMMA3, architectures=["Gemma3Model"]))
     assert "groups of patches" in refusal(families.write_wrapped(folder, GEMMA3, mm_tokens_per_image=256))
     config = json.loads((folder / "config.json").read_bytes())
-    tiny.write_json(folder / "config.json", config | {"text_config": None})
+    checkpoints.write_json(folder / "config.json", config | {"text_config": None})
     assert "text_config" in refusal(folder)

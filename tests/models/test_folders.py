@@ -3,17 +3,19 @@
 import shutil
 
 import pytest
-from models import tiny
-from models.support import files_in, refusal, weights
+from support import checkpoints
+from support.models import files_in, refusal, weights
 
 from rabbet._cli.serve import _shown_name
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.header import read_header
 from rabbet._models.resolve import remove, stored_sizes
 
 
 def test_a_folder_takes_a_tag_and_each_is_a_model_of_its_own(tmp_path, hub, home):
-    folder = tiny.write_model(tmp_path / "runs" / "v1.5", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    folder = checkpoints.write_model(
+        tmp_path / "runs" / "v1.5", hidden_size=256, intermediate_size=256, num_hidden_layers=1
+    )
     (path,) = weights("runs/v1.5:q4_k_m")
     assert (path.name, read_header(path).metadata["general.file_type"]) == ("v1.5-Q4_K_M.gguf", 15)
     written = path.stat().st_mtime_ns
@@ -44,7 +46,7 @@ def test_a_dot_does_not_cut_the_served_name(tmp_path):
 
 
 def test_a_wrong_tag_lists_the_right_ones(tmp_path):
-    tiny.write_model(tmp_path / "m")
+    checkpoints.write_model(tmp_path / "m")
     assert "cannot import to Q4: " in refusal("m:Q4")
     assert "Q4_K_M" in refusal("m:latest")
     assert "there is no file or folder ./gone:Q4_K_M" in refusal("./gone:Q4_K_M")
@@ -53,8 +55,8 @@ def test_a_wrong_tag_lists_the_right_ones(tmp_path):
 
 
 def test_a_colon_may_be_part_of_a_name(tmp_path):
-    tiny.write_model(tmp_path / "m")
-    assert weights(tiny.write_model(tmp_path / "m:F16"))[0].name == "m:F16-Q8_0.gguf"
+    checkpoints.write_model(tmp_path / "m")
+    assert weights(checkpoints.write_model(tmp_path / "m:F16"))[0].name == "m:F16-Q8_0.gguf"
 
 
 def test_a_clone_of_ggufs_does_not_hide_its_repositorys_tags(tmp_path, hub):
@@ -64,12 +66,12 @@ def test_a_clone_of_ggufs_does_not_hide_its_repositorys_tags(tmp_path, hub):
 
 
 def test_what_a_trainer_leaves_is_explained(tmp_path, hub):
-    checkpoint = tiny.write_model(tmp_path / "out" / "checkpoint-500")
+    checkpoint = checkpoints.write_model(tmp_path / "out" / "checkpoint-500")
     assert f"name a checkpoint, such as {checkpoint}" in refusal("out")
     (checkpoint / "tokenizer.json").unlink()
     assert "save_pretrained" in refusal(checkpoint)
     (checkpoint / "model.safetensors").rename(checkpoint / "adapter_model.safetensors")
-    tiny.write_json(checkpoint / "adapter_config.json", {})
+    checkpoints.write_json(checkpoint / "adapter_config.json", {})
     hub.add_folder("Org/Lora", checkpoint)
     for name in (checkpoint, "Org/Lora"):
         assert "merge_and_unload" in refusal(name)

@@ -5,8 +5,8 @@ import llama_cpp
 import numpy as np
 import pytest
 from gguf import GGUFReader
-from models import tiny
-from models.support import files_in, open_llama, refusal, weights
+from support import checkpoints
+from support.models import files_in, open_llama, refusal, weights
 
 from rabbet._models.importer.output import write_gguf
 from rabbet._models.importer.source import Source
@@ -21,7 +21,7 @@ SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 @pytest.fixture
 def folder(tmp_path):
-    return tiny.write_model(tmp_path / "tiny")
+    return checkpoints.write_model(tmp_path / "tiny")
 
 
 def metadata(folder):
@@ -31,7 +31,7 @@ def metadata(folder):
 
 def split_by(pattern):
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return {"type": "Sequence", "pretokenizers": [split, tiny.BYTE_LEVEL | {"use_regex": False}]}
+    return {"type": "Sequence", "pretokenizers": [split, checkpoints.BYTE_LEVEL | {"use_regex": False}]}
 
 
 def test_a_folder_is_imported_once_and_again_when_it_changes(folder):
@@ -44,15 +44,15 @@ def test_a_folder_is_imported_once_and_again_when_it_changes(folder):
 
 
 def test_matrices_are_q8_0_where_their_rows_allow(folder):
-    tiny.write_model(folder, hidden_size=64)
+    checkpoints.write_model(folder, hidden_size=64)
     types = {tensor.name: tensor.tensor_type.name for tensor in GGUFReader(weights(folder)[0]).tensors}
     assert [types[f"blk.0.ffn_{name}.weight"] for name in ("up", "down", "norm")] == ["Q8_0", "F16", "F32"]
 
 
 def test_smollm3_has_defaults_of_its_own(folder):
-    config = json.loads((tiny.write_model(folder, **tiny.SMOLLM3) / "config.json").read_bytes())
+    config = json.loads((checkpoints.write_model(folder, **checkpoints.SMOLLM3) / "config.json").read_bytes())
     del config["tie_word_embeddings"]
-    tiny.write_json(folder / "config.json", config)
+    checkpoints.write_json(folder / "config.json", config)
     found = metadata(folder)
     assert (found["general.architecture"], found["smollm3.rope.freq_base"]) == ("smollm3", 2e6)
 
@@ -63,9 +63,11 @@ def test_the_publishers_sampling_is_recorded(folder):
 
     assert recorded() == {}
     sampling = {"top_k": 20, "top_p": 0.75, "min_p": 0}
-    tiny.write_json(folder / "generation_config.json", sampling | {"temperature": 0.5, "repetition_penalty": 1.25})
+    checkpoints.write_json(
+        folder / "generation_config.json", sampling | {"temperature": 0.5, "repetition_penalty": 1.25}
+    )
     assert recorded() == sampling | {"temp": 0.5, "penalty_repeat": 1.25}
-    tiny.write_json(folder / "generation_config.json", {"temperature": 1e99})
+    checkpoints.write_json(folder / "generation_config.json", {"temperature": 1e99})
     assert "generation_config.json" in refusal(folder)
 
 
@@ -83,18 +85,18 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
 @pytest.mark.parametrize(
     ("tokenizer", "expected"),
     [
-        (tiny.byte_level_tokenizer(), {"pre": "gpt-2"}),
-        (tiny.byte_level_tokenizer(split_by(LLAMA3_WORDS)), {"pre": "dbrx"}),
-        (tiny.byte_level_tokenizer(split_by(LLAMA3_WORDS.replace("{1,3}", ""))), {"pre": "qwen2"}),
-        (tiny.sentencepiece_tokenizer(normalizer=SPACES), {"model": "llama", "add_space_prefix": False}),
+        (checkpoints.byte_level_tokenizer(), {"pre": "gpt-2"}),
+        (checkpoints.byte_level_tokenizer(split_by(LLAMA3_WORDS)), {"pre": "dbrx"}),
+        (checkpoints.byte_level_tokenizer(split_by(LLAMA3_WORDS.replace("{1,3}", ""))), {"pre": "qwen2"}),
+        (checkpoints.sentencepiece_tokenizer(normalizer=SPACES), {"model": "llama", "add_space_prefix": False}),
         (
-            tiny.sentencepiece_tokenizer(
+            checkpoints.sentencepiece_tokenizer(
                 normalizer={"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, SPACES]}
             ),
             {"model": "llama", "add_space_prefix": True},
         ),
         (
-            tiny.sentencepiece_tokenizer(
+            checkpoints.sentencepiece_tokenizer(
                 pre_tokenizer={"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
             ),
             {"metaspace.prepend_scheme": "first"},
@@ -102,7 +104,7 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
     ],
 )
 def test_the_matching_tokenizer_is_found_and_spells_text_back(folder, tokenizer, expected):
-    tiny.write_model(folder, tokenizer=tokenizer)
+    checkpoints.write_model(folder, tokenizer=tokenizer)
     assert expected.items() <= metadata(folder).items()
     text = "Hello the world\n é🙂".encode()
     with open_llama(weights(folder)[0]) as model:
@@ -111,10 +113,13 @@ def test_the_matching_tokenizer_is_found_and_spells_text_back(folder, tokenizer,
 
 @pytest.mark.parametrize(
     "tokenizer",
-    [tiny.byte_level_tokenizer(normalizer={"type": "Lowercase"}), tiny.byte_level_tokenizer(split_by("."))],
+    [
+        checkpoints.byte_level_tokenizer(normalizer={"type": "Lowercase"}),
+        checkpoints.byte_level_tokenizer(split_by(".")),
+    ],
 )
 def test_a_tokenizer_that_llama_cpp_cannot_match_is_refused(folder, home, tokenizer):
-    tiny.write_model(folder, tokenizer=tokenizer)
+    checkpoints.write_model(folder, tokenizer=tokenizer)
     assert "no tokenizer in llama.cpp matches its tokenizer.json" in refusal(folder)
     assert files_in(home) == []
 
@@ -128,23 +133,23 @@ def test_bos_is_added_only_if_the_tokenizer_adds_it(folder):
         "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
         "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
     }
-    tiny.write_model(folder, tokenizer=tiny.byte_level_tokenizer(post_processor=processor))
+    checkpoints.write_model(folder, tokenizer=checkpoints.byte_level_tokenizer(post_processor=processor))
     assert {"add_bos_token": True, "bos_token_id": 1}.items() <= metadata(folder).items()
 
 
 def test_every_end_token_ends_generation(folder):
     specials = ["<|eot_id|>", "<|eom_id|>", "<done>", "<over>", "<other>"]
-    tiny.write_model(folder, tokenizer=tiny.byte_level_tokenizer(specials=specials))
-    tiny.write_json(folder / "generation_config.json", {"eos_token_id": [3, 4, 5, 6]})
+    checkpoints.write_model(folder, tokenizer=checkpoints.byte_level_tokenizer(specials=specials))
+    checkpoints.write_json(folder / "generation_config.json", {"eos_token_id": [3, 4, 5, 6]})
     with open_llama(weights(folder)[0]) as model:
         vocab = llama_cpp.llama_model_get_vocab(model.model)
         assert [token for token in range(20) if llama_cpp.llama_vocab_is_eog(vocab, token)] == [2, 3, 4, 5, 6]
-    tiny.write_json(folder / "generation_config.json", {"eos_token_id": [5, 6, 7]})
+    checkpoints.write_json(folder / "generation_config.json", {"eos_token_id": [5, 6, 7]})
     assert "more than a GGUF can record" in refusal(folder)
 
 
 def test_named_templates_and_tokens_from_the_tokenizer_config(folder):
-    new_id = len(tiny.byte_level_tokenizer()["model"]["vocab"])
+    new_id = len(checkpoints.byte_level_tokenizer()["model"]["vocab"])
     config = {
         "eos_token": {"content": "<stop>"},
         "added_tokens_decoder": {new_id: {"content": "<stop>", "special": True}},
@@ -168,19 +173,19 @@ def test_named_templates_and_tokens_from_the_tokenizer_config(folder):
         ({"partial_rotary_factor": 0.5}, "a part of each"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
-        (tiny.SMOLLM3 | {"architectures": ["SmolLM3ForTokenClassification"]}, "SmolLM3ForTokenClassification"),
-        (tiny.SMOLLM3 | {"no_rope_layers": [1, 0]}, "every fourth layer"),
-        (tiny.SMOLLM3 | {"no_rope_layer_interval": 2}, "every fourth layer"),
-        (tiny.SMOLLM3 | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
-        (tiny.SMOLLM3 | {"mlp_bias": True}, "biases"),
-        (tiny.SMOLLM3 | {"rope_scaling": tiny.LLAMA3_SCALING}, "llama3"),
+        (checkpoints.SMOLLM3 | {"architectures": ["SmolLM3ForTokenClassification"]}, "SmolLM3ForTokenClassification"),
+        (checkpoints.SMOLLM3 | {"no_rope_layers": [1, 0]}, "every fourth layer"),
+        (checkpoints.SMOLLM3 | {"no_rope_layer_interval": 2}, "every fourth layer"),
+        (checkpoints.SMOLLM3 | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding window"),
+        (checkpoints.SMOLLM3 | {"mlp_bias": True}, "biases"),
+        (checkpoints.SMOLLM3 | {"rope_scaling": checkpoints.LLAMA3_SCALING}, "llama3"),
         ({"vocab_size": 100}, "hold 100 tokens"),
         ({"dtype": "I8"}, "is I8"),
         ({"edit_weights": lambda w: w.update({"model.extra": w["model.norm.weight"]})}, "model.extra"),
     ],
 )
 def test_what_cannot_be_represented_points_to_gguf_repositories(folder, overrides, cause):
-    message = refusal(tiny.write_model(folder, **overrides))
+    message = refusal(checkpoints.write_model(folder, **overrides))
     assert cause in message
     assert "GGUF repository" in message
 
@@ -194,7 +199,7 @@ def test_what_cannot_be_represented_points_to_gguf_repositories(folder, override
     ],
 )
 def test_wrong_weights_are_named(folder, home, edit, cause):
-    assert cause in refusal(tiny.write_model(folder, edit_weights=edit))
+    assert cause in refusal(checkpoints.write_model(folder, edit_weights=edit))
     assert files_in(home) == []
 
 
@@ -223,6 +228,6 @@ def test_a_damaged_file_is_named(folder, filename, damage, cause):
     "filename", ["config.json", "tokenizer.json", "model.safetensors.index.json", "model-00002-of-00002.safetensors"]
 )
 def test_a_missing_file_is_named(tmp_path, filename):
-    folder = tiny.write_model(tmp_path / "sharded", shards=2)
+    folder = checkpoints.write_model(tmp_path / "sharded", shards=2)
     (folder / filename).unlink()
     assert filename in refusal(folder)

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from models.support import refusal, weights
+from support.models import refusal, weights
 
 
 def gguf(path: Path) -> Path:

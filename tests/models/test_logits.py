@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from models import tiny
-from models.support import open_llama, weights
+from support import checkpoints
+from support.models import open_llama, weights
 
 RECORDED = json.loads(Path(__file__).with_name("logits.json").read_bytes())
 # Between the noise of each number type and the difference that an ignored option makes.
@@ -21,7 +21,7 @@ def logits(path, tokens):
 
 
 def tiny_error(folder, variant):
-    return np.abs(logits(weights(folder)[0], tiny.TOKENS)[-4:, :16] - RECORDED[variant]).max()
+    return np.abs(logits(weights(folder)[0], checkpoints.TOKENS)[-4:, :16] - RECORDED[variant]).max()
 
 
 def test_smollm_agrees_with_transformers(smollm):
@@ -37,33 +37,38 @@ def test_smollm_agrees_with_transformers(smollm):
     assert (ours.argmax(axis=1) == top_ids[:, 0]).mean() > 0.9
 
 
-@pytest.mark.parametrize("variant", tiny.VARIANTS)
+@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
 def test_architecture_options_agree_with_transformers(tmp_path, variant):
     tolerance = COARSE_TOLERANCE if variant == "quantised" else TOLERANCE
-    assert tiny_error(tiny.write_model(tmp_path / "m", **tiny.VARIANTS[variant]), variant) < tolerance
+    assert tiny_error(checkpoints.write_model(tmp_path / "m", **checkpoints.VARIANTS[variant]), variant) < tolerance
 
 
-@pytest.mark.parametrize("variant", sorted(tiny.VARIANTS.keys() - {"plain"}))
+@pytest.mark.parametrize("variant", sorted(checkpoints.VARIANTS.keys() - {"plain"}))
 def test_the_tolerance_would_notice_an_ignored_option(variant):
     assert np.abs(np.array(RECORDED[variant]) - RECORDED["plain"]).max() > COARSE_TOLERANCE
 
 
 def test_smollm3_is_a_llama_up_to_its_fourth_layer(tmp_path):
-    assert tiny_error(tiny.write_model(tmp_path / "two", **tiny.SMOLLM3, rope_theta=1e4), "tied") < TOLERANCE
+    assert (
+        tiny_error(checkpoints.write_model(tmp_path / "two", **checkpoints.SMOLLM3, rope_theta=1e4), "tied") < TOLERANCE
+    )
     four = {"num_hidden_layers": 4, "rope_theta": 1e4, "tie_word_embeddings": True}
-    llama = tiny.write_model(tmp_path / "llama", **four)
-    smollm3 = tiny.write_model(tmp_path / "smollm3", **four | tiny.SMOLLM3, no_rope_layers=[1, 1, 1, 0])
-    assert np.abs(logits(weights(llama)[0], tiny.TOKENS) - logits(weights(smollm3)[0], tiny.TOKENS)).max() > TOLERANCE
+    llama = checkpoints.write_model(tmp_path / "llama", **four)
+    smollm3 = checkpoints.write_model(tmp_path / "smollm3", **four | checkpoints.SMOLLM3, no_rope_layers=[1, 1, 1, 0])
+    assert (
+        np.abs(logits(weights(llama)[0], checkpoints.TOKENS) - logits(weights(smollm3)[0], checkpoints.TOKENS)).max()
+        > TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("storage", [{"dtype": "BF16"}, {"dtype": "F16"}, {"shards": 3}], ids=str)
 def test_storage_does_not_matter(tmp_path, storage):
-    assert tiny_error(tiny.write_model(tmp_path / "m", **storage), "plain") < COARSE_TOLERANCE
+    assert tiny_error(checkpoints.write_model(tmp_path / "m", **storage), "plain") < COARSE_TOLERANCE
 
 
 def test_tied_embeddings_may_be_stored_as_the_head(tmp_path):
     def rename(tensors):
         tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
 
-    folder = tiny.write_model(tmp_path / "m", tie_word_embeddings=True, edit_weights=rename)
+    folder = checkpoints.write_model(tmp_path / "m", tie_word_embeddings=True, edit_weights=rename)
     assert tiny_error(folder, "tied") < TOLERANCE

@@ -9,22 +9,22 @@ import numpy as np
 import PIL.Image
 import pytest
 from gguf import GGUFReader
-from models import tiny, tiny_vision
-from models.support import files_in, refusal
-from models.tiny_vision import TILE, TILE_CELLS
+from support import checkpoints, vision_checkpoints
+from support.models import files_in, refusal
+from support.vision_checkpoints import TILE, TILE_CELLS
 
+from rabbet._core.errors import BackendError, InvalidRequest, ModelError
+from rabbet._core.images import read_image
+from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
-from rabbet._errors import BackendError, InvalidRequest, ModelError
-from rabbet._images import read_image
 from rabbet._models.resolve import remove, resolve, stored_sizes
-from rabbet._options import LoadOptions
-from rabbet._runtimes import importing, vision
-from rabbet._runtimes.llama import LlamaRuntime
+from rabbet._runtimes.llama_cpp import importing, vision
+from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 
 @pytest.fixture
 def files(tmp_path):
-    return resolve(tiny_vision.write_idefics(tmp_path / "vlm"), importing)
+    return resolve(vision_checkpoints.write_idefics(tmp_path / "vlm"), importing)
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def start(files, tmp_path):
     with ExitStack() as stack:
 
         def start(kind=None, *, path=files.projector):
-            path = tiny_vision.write_projector(tmp_path / "other.gguf", kind) if kind else path
+            path = vision_checkpoints.write_projector(tmp_path / "other.gguf", kind) if kind else path
             return stack.enter_context(closing(LlamaRuntime(files.weights, LoadOptions(context=1024, threads=1), path)))
 
         yield start
@@ -50,12 +50,12 @@ def pictures(projector, image):
 
 def logits_after(runtime, picture):
     assert runtime.rewind(0, 0)
-    runtime.read_picture(0, 0, picture)
+    runtime.prefill_image(0, 0, picture)
     return runtime.decode([Feed(0, picture.positions, [70], [0])])[0][0].copy()
 
 
 def test_a_gguf_repository_comes_with_its_projector(hub, home, tmp_path):
-    projector = tiny_vision.write_projector(tmp_path / "p.gguf", "gemma3").read_bytes()
+    projector = vision_checkpoints.write_projector(tmp_path / "p.gguf", "gemma3").read_bytes()
     hub.repos["Org/V"] = {"v-Q4_0.gguf": b"GGUF of a model", "mmproj-F32.gguf": b"unused", "mmproj-F16.gguf": projector}
     files = resolve("Org/V", importing)
     assert files.projector.read_bytes() == projector
@@ -69,7 +69,7 @@ def test_a_gguf_repository_comes_with_its_projector(hub, home, tmp_path):
 
 
 def test_a_projector_that_cannot_see_is_dropped_and_a_cut_one_refused(hub, tmp_path):
-    projector = tiny_vision.write_projector(tmp_path / "p.gguf", "gemma3", sees=False).read_bytes()
+    projector = vision_checkpoints.write_projector(tmp_path / "p.gguf", "gemma3", sees=False).read_bytes()
     hub.repos["Org/Speech"] = {"m.gguf": b"GGUF of a model", "mmproj.gguf": projector}
     hub.repos["Org/Cut"] = {"m.gguf": b"GGUF of a model", "mmproj.gguf": projector[:-500]}
     assert resolve("Org/Speech", importing).projector is None
@@ -77,8 +77,8 @@ def test_a_projector_that_cannot_see_is_dropped_and_a_cut_one_refused(hub, tmp_p
 
 
 def test_an_import_keeps_its_projector_and_prefers_the_processors_template(hub, tmp_path):
-    folder = tiny_vision.write_idefics(tmp_path / "vlm")
-    tiny.write_json(folder / "chat_template.json", {"chat_template": "sees"})
+    folder = vision_checkpoints.write_idefics(tmp_path / "vlm")
+    checkpoints.write_json(folder / "chat_template.json", {"chat_template": "sees"})
     hub.add_folder("Org/Vlm", folder)
     for name in (folder, "Org/Vlm"):
         files = resolve(name, importing)
@@ -99,7 +99,7 @@ def test_an_import_keeps_its_projector_and_prefers_the_processors_template(hub, 
     ],
 )
 def test_an_encoder_that_cannot_be_imported_is_named(tmp_path, home, overrides, cause):
-    assert cause in refusal(tiny_vision.write_idefics(tmp_path / "vlm", **overrides))
+    assert cause in refusal(vision_checkpoints.write_idefics(tmp_path / "vlm", **overrides))
     assert files_in(home) == []
 
 
@@ -109,8 +109,8 @@ def test_a_wrong_projector_file_is_named(start, files, tmp_path):
         tmp_path / "absent": "No such file",
         tmp_path / "vlm" / "config.json": "not a GGUF",
         files.weights[0]: "not a vision projector",
-        tiny_vision.write_projector(tmp_path / "wide.gguf", "gemma3", 48): "belongs to another model",
-        tiny_vision.write_projector(tmp_path / "new.gguf", "unheard-of"): "does not load: .*unheard-of",
+        vision_checkpoints.write_projector(tmp_path / "wide.gguf", "gemma3", 48): "belongs to another model",
+        vision_checkpoints.write_projector(tmp_path / "new.gguf", "unheard-of"): "does not load: .*unheard-of",
     }
     for size in (4, 30, 300, len(whole) // 2, len(whole) - 100):
         (tmp_path / f"cut-{size}").write_bytes(whole[:size])
@@ -186,7 +186,7 @@ def test_digests_tell_tiles_images_and_details_apart_in_any_projector(start):
 
 
 def test_the_least_recently_seen_image_is_forgotten_first(start, monkeypatch):
-    encoded, waiting = 4 * TILE_CELLS * tiny_vision.TEXT_WIDTH, 12 * TILE * TILE
+    encoded, waiting = 4 * TILE_CELLS * vision_checkpoints.TEXT_WIDTH, 12 * TILE * TILE
     monkeypatch.setattr(vision, "CACHE_BYTES", 2 * encoded + waiting)
     projector, counts = start().projector, []
     for colour in ("red", "blue", "green", "red", "white", "red", "blue"):

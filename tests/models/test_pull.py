@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
-from models import tiny
-from models.fake_hub import COMMIT
-from models.support import files_in, refusal, weights
+from support import checkpoints
+from support.fake_hub import COMMIT
+from support.models import files_in, refusal, weights
 
 from rabbet._cli import models as commands
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.importer.output import write_header
 from rabbet._models.resolve import remove, stored_sizes
 
@@ -23,7 +23,7 @@ PARTS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
 @pytest.fixture(autouse=True)
 def repos(hub, tmp_path):
     hub.repos["Org/M-GGUF"] = {name: b"GGUF" + name.encode() for name in ["m-Q4_K_M.gguf", "m-Q2_K.gguf", *PARTS]}
-    hub.add_folder("Org/Tiny", tiny.write_model(tmp_path / "tiny", shards=2))
+    hub.add_folder("Org/Tiny", checkpoints.write_model(tmp_path / "tiny", shards=2))
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_a_safetensors_repository_leaves_only_its_gguf(hub, home):
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, tmp_path):
-    hub.add_folder("Org/Other", tiny.write_model(tmp_path / "other", model_type="mamba"))
+    hub.add_folder("Org/Other", checkpoints.write_model(tmp_path / "other", model_type="mamba"))
     assert "GGUF repository" in refusal("Org/Other")
     assert hub.downloads == ["config.json"]
 

@@ -3,19 +3,19 @@
 import numpy as np
 import pytest
 from gguf import GGUFReader, LlamaFileType, dequantize
-from models import tiny
-from models.support import files_in, open_llama, refusal, weights
+from support import checkpoints
+from support.models import files_in, open_llama, refusal, weights
 
 from rabbet._models.importer.source import QUANTS
 from rabbet._models.resolve import stored_sizes
-from rabbet._runtimes import importing
+from rabbet._runtimes.llama_cpp import importing
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}  # K-quants take rows of 256.
 
 
 @pytest.fixture
 def publish(hub, tmp_path):
-    return lambda **overrides: hub.add_folder("Org/M", tiny.write_model(tmp_path / "m", **WIDE | overrides))
+    return lambda **overrides: hub.add_folder("Org/M", checkpoints.write_model(tmp_path / "m", **WIDE | overrides))
 
 
 def tensors(name):
@@ -24,12 +24,12 @@ def tensors(name):
 
 def logits(name):
     with open_llama(weights(name)[0]) as model:
-        model.eval(tiny.TOKENS)
-        return model.scores[: len(tiny.TOKENS)].ravel().copy()
+        model.eval(checkpoints.TOKENS)
+        return model.scores[: len(checkpoints.TOKENS)].ravel().copy()
 
 
 def test_a_tag_is_a_model_of_its_own_and_leaves_only_its_gguf(publish, hub, home):
-    publish(dtype="BF16", **tiny.SMOLLM3)
+    publish(dtype="BF16", **checkpoints.SMOLLM3)
     found = tensors("Org/M:q4_k_m")
     assert files_in(home) == ["M-Q4_K_M.gguf", "entry.json"]
     types = [found[f"{name}.weight"].tensor_type.name for name in ("blk.0.attn_q", "token_embd", "output_norm")]

@@ -3,16 +3,15 @@
 import json
 from contextlib import closing
 
-import llama_source
 import pytest
-from models import tiny
-from models.support import refusal, weights
 from models.test_importer import LLAMA3_WORDS, SPACES, metadata, split_by
+from support import checkpoints, llama_source
+from support.models import refusal, weights
 from tokenizers import Tokenizer as Reference
 
 import rabbet
-from rabbet._runtimes.vocabulary import Tokenizer
-from rabbet._runtimes.weights import Weights
+from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
+from rabbet._runtimes.llama_cpp.weights import Weights
 
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 TEKKEN_WORDS = (
@@ -31,23 +30,25 @@ def with_added(tokenizer, *texts, special=False):
 
 
 def qwen():
-    return tiny.byte_level_tokenizer(split_by(LLAMA3_WORDS.replace("{1,3}", "")), normalizer={"type": "NFC"})
+    return checkpoints.byte_level_tokenizer(split_by(LLAMA3_WORDS.replace("{1,3}", "")), normalizer={"type": "NFC"})
 
 
 def tekken():
-    tokenizer = tiny.byte_level_tokenizer(split_by(TEKKEN_WORDS), ["[INST]", *(f"<SPECIAL_{n}>" for n in range(50))])
+    tokenizer = checkpoints.byte_level_tokenizer(
+        split_by(TEKKEN_WORDS), ["[INST]", *(f"<SPECIAL_{n}>" for n in range(50))]
+    )
     tokenizer["model"]["ignore_merges"] = True
     return tokenizer
 
 
 def metaspace(scheme):
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
-    return with_added(tiny.sentencepiece_tokenizer(pre_tokenizer=spaces), "[INST]", special=True)
+    return with_added(checkpoints.sentencepiece_tokenizer(pre_tokenizer=spaces), "[INST]", special=True)
 
 
 def gemma():
     words = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
-    tokenizer = tiny.sentencepiece_tokenizer(normalizer=SPACES, pre_tokenizer=words)
+    tokenizer = checkpoints.sentencepiece_tokenizer(normalizer=SPACES, pre_tokenizer=words)
     return with_added(tokenizer, "▁▁", "\n", "\n\n", "<table>", "<unused0>")
 
 
@@ -67,7 +68,7 @@ def opened(folder):
 )
 def test_a_prompt_gets_the_models_own_ids_and_spells_its_spaces(folder, tokenizer):
     reference = Reference.from_str(json.dumps(tokenizer)).compile()
-    with opened(tiny.write_model(folder, tokenizer=tokenizer)) as imported:
+    with opened(checkpoints.write_model(folder, tokenizer=tokenizer)) as imported:
         vocabulary = imported.vocabulary()
         for text in (f"<s>[INST] {APART}</s>the\n\n<table>12345", " Hello</s> world</s>user", "a    b"):
             assert vocabulary.tokenize(vocabulary.parse(text)) == reference.encode(text).ids
@@ -75,7 +76,7 @@ def test_a_prompt_gets_the_models_own_ids_and_spells_its_spaces(folder, tokenize
 
 
 def test_a_reply_is_never_normalised(folder):
-    with rabbet.load(tiny.write_model(folder, tokenizer=qwen()), context=256, threads=1) as model:
+    with rabbet.load(checkpoints.write_model(folder, tokenizer=qwen()), context=256, threads=1) as model:
         schema = {"const": APART}
         assert model.chat().send(APART, schema=schema, include_schema_in_prompt=False).value == APART
 
@@ -89,23 +90,25 @@ def test_a_qwen_that_was_converted_elsewhere_is_normalised_too():
 
 def test_other_normal_forms_are_refused(folder):
     for form in ("NFD", "NFKC"):
-        assert "no tokenizer" in refusal(tiny.write_model(folder, tokenizer=qwen() | {"normalizer": {"type": form}}))
+        assert "no tokenizer" in refusal(
+            checkpoints.write_model(folder, tokenizer=qwen() | {"normalizer": {"type": form}})
+        )
 
 
 def test_padding_rows_are_never_sampled(folder):
-    size = len(tiny.byte_level_tokenizer()["model"]["vocab"])
-    with opened(tiny.write_model(folder)) as imported:
-        assert imported.vocabulary().suppressed == tuple(range(size, tiny.VOCAB_SIZE))
+    size = len(checkpoints.byte_level_tokenizer()["model"]["vocab"])
+    with opened(checkpoints.write_model(folder)) as imported:
+        assert imported.vocabulary().suppressed == tuple(range(size, checkpoints.VOCAB_SIZE))
 
 
 def test_a_token_without_a_row_is_dropped_unless_something_would_use_it(folder):
     size = len(gemma()["model"]["vocab"])
-    tiny.write_model(folder, vocab_size=size, tokenizer=with_added(gemma(), "<image_soft_token>", special=True))
+    checkpoints.write_model(folder, vocab_size=size, tokenizer=with_added(gemma(), "<image_soft_token>", special=True))
     assert len(metadata(folder)["tokens"]) == size
     (folder / "chat_template.jinja").write_text("<image_soft_token>")
     assert "resize_token_embeddings" in refusal(folder)
     assert f"hold {size} tokens" in refusal(
-        tiny.write_model(folder, vocab_size=size, tokenizer=with_added(gemma(), "é"))
+        checkpoints.write_model(folder, vocab_size=size, tokenizer=with_added(gemma(), "é"))
     )
 
 
@@ -117,12 +120,12 @@ def test_an_html_strikethrough_does_not_end_a_qwens_reply():
 
 
 def test_named_templates_as_transformers_5_saves_them(folder):
-    (tiny.write_model(folder) / "additional_chat_templates").mkdir()
+    (checkpoints.write_model(folder) / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "tool_use.jinja").write_text("B")
     (folder / "chat_template.jinja").write_text("A")
     assert {"chat_template": "A", "chat_template.tool_use": "B"}.items() <= metadata(folder).items()
 
 
 def test_an_ordinary_token_may_end_a_reply(folder):
-    letter = tiny.byte_level_tokenizer()["model"]["vocab"]["h"]
-    assert metadata(tiny.write_model(folder, eos_token_id=[2, letter]))["eot_token_id"] == letter
+    letter = checkpoints.byte_level_tokenizer()["model"]["vocab"]["h"]
+    assert metadata(checkpoints.write_model(folder, eos_token_id=[2, letter]))["eot_token_id"] == letter

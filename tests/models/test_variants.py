@@ -1,6 +1,6 @@
 import pytest
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.names import HubName
 from rabbet._models.variants import choose_projector, choose_variant, find_variants
 

@@ -6,9 +6,9 @@ from itertools import count
 from unittest.mock import patch
 
 import pytest
-from browsing import DESK
 from playwright.sync_api import expect, sync_playwright
-from serving import serving
+from support.browsing import DESK
+from support.serving import serving
 
 from rabbet._server import playground
 from rabbet._server.serve import listen

@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from browsing import (
+from playwright.sync_api import expect
+from support.browsing import (
     PERSON,
     THINKER,
     TOOLS,
@@ -26,7 +27,6 @@ from browsing import (
     texts,
     use_key,
 )
-from playwright.sync_api import expect
 
 from rabbet._server import chat
 from rabbet.testing import scripted

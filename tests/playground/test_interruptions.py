@@ -2,7 +2,8 @@
 
 import re
 
-from browsing import (
+from playwright.sync_api import expect
+from support.browsing import (
     BEGUN,
     COMPLETIONS,
     PHONE,
@@ -19,7 +20,6 @@ from browsing import (
     texts,
     use_key,
 )
-from playwright.sync_api import expect
 
 from rabbet.testing import scripted
 

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from browsing import (
+from playwright.sync_api import expect
+from support.browsing import (
     PERSON,
     THINKER,
     TOOLS,
@@ -22,8 +23,7 @@ from browsing import (
     texts,
     use_key,
 )
-from fakes import overruling
-from playwright.sync_api import expect
+from support.fakes import overruling
 
 from rabbet.testing import scripted
 

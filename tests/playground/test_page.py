@@ -5,7 +5,8 @@ import re
 from contextlib import nullcontext
 
 import httpx
-from browsing import (
+from playwright.sync_api import expect
+from support.browsing import (
     MARKUP,
     PERSON,
     PHONE,
@@ -21,9 +22,8 @@ from browsing import (
     say,
     use_key,
 )
-from fakes import overruling
-from playwright.sync_api import expect
-from serving import serving
+from support.fakes import overruling
+from support.serving import serving
 
 from rabbet.testing import scripted
 

@@ -4,10 +4,10 @@ import io
 import re
 
 import PIL.Image
-from browsing import attach, button, contents, field, hand_over, image_part, png, say, seeing
 from playwright.sync_api import expect
+from support.browsing import attach, button, contents, field, hand_over, image_part, png, say, seeing
 
-from rabbet import _images
+from rabbet._core import images as _images
 from rabbet._server import body
 from rabbet.testing import scripted
 

@@ -21,7 +21,7 @@ TYPES = ["null", "boolean", "integer", "number", "string", "array", "object", "o
 
 
 def in_grammar(schema, text):
-    matcher = BYTES.start(f"start: {schema._parts.standard.rule}")
+    matcher = BYTES.start(f"start: {schema.compiled.standard.rule}")
     return matcher.consume(text.encode()) and matcher.accepting
 
 
@@ -79,8 +79,8 @@ EXACT = [  # a schema, values that fit, and values that do not
 @pytest.mark.parametrize(("source", "good", "bad"), EXACT)
 def test_the_rules_alone_enforce_what_can_be_rewritten(source, good, bad):
     schema = rabbet.Schema(source)
-    assert schema._guarded == ()
-    takes = schema.accepts if schema._parts.compiled.guarded else partial(in_grammar, schema)  # guards judge numbers
+    assert schema.compiled.guarded == ()
+    takes = schema.accepts if schema.compiled.rules.guarded else partial(in_grammar, schema)  # guards judge numbers
     assert [value for value in good + bad if takes(json.dumps(value, ensure_ascii=False))] == good
 
 
@@ -100,14 +100,16 @@ def test_the_rules_alone_enforce_what_can_be_rewritten(source, good, bad):
 )
 def test_only_what_the_grammar_cannot_say_is_left_to_guards(source, keywords, good, bad):
     schema = rabbet.Schema(record(a=source, b=INTEGER))
-    assert schema._guarded == tuple(f"/properties/a/{keyword}" for keyword in keywords) and not schema.unenforced
+    assert (
+        schema.compiled.guarded == tuple(f"/properties/a/{keyword}" for keyword in keywords) and not schema.unenforced
+    )
     assert schema.accepts(json.dumps({"a": good, "b": 1})) and not schema.accepts(json.dumps({"a": bad, "b": 1}))
     assert not in_grammar(schema, json.dumps({"a": good, "b": ""}))
 
 
 def test_after_one_of_two_unique_items_only_the_other_is_allowed():
     schema = rabbet.Schema({"type": "array", "items": {"enum": ["n", "s"]}, "uniqueItems": True})
-    matcher = BYTES.start(f"start: {schema._parts.standard.rule}")
+    matcher = BYTES.start(f"start: {schema.compiled.standard.rule}")
     assert matcher.consume(b'["n", "') and (matcher.allows(b's"]'), matcher.allows(b"n")) == (3, 0)
 
 
@@ -122,7 +124,7 @@ def test_conditions_that_would_multiply_are_left_to_guards():
     schema = rabbet.Schema(
         {"allOf": [{"if": {"required": [f"p{n}"]}, "then": {"required": [f"q{n}"]}} for n in range(40)]}
     )
-    assert 0 < len(schema._guarded) < 40 and len(schema._parts.standard.rule) < 100_000
+    assert 0 < len(schema.compiled.guarded) < 40 and len(schema.compiled.standard.rule) < 100_000
     assert schema.accepts("{}") and not schema.accepts('{"p0": 1}') and not schema.accepts('{"p39": 1}')
 
 
@@ -141,7 +143,7 @@ def test_expansion_drops_cases_that_contradict_themselves():
 
 def test_what_has_no_end_is_left_out():
     endless = {"type": "array", "minItems": 1, "items": {"$ref": "#/items"}}
-    matcher = BYTES.start(f"start: {rabbet.Schema({'type': 'array', 'items': endless})._decoder().rule}")
+    matcher = BYTES.start(f"start: {rabbet.Schema({'type': 'array', 'items': endless}).compiled.decoder().rule}")
     assert matcher.consume(b"[") and not matcher.allows(b"[") and matcher.allows(b"]")
 
 
@@ -228,4 +230,4 @@ def test_the_decoder_agrees_with_a_reference_validator(seed):
             valid = reference.is_valid(value)
             assert set(map(schema.accepts, spellings(value))) == {valid}, (source, value)
             exact = {in_grammar(schema, text) for text in spellings(value)} == {valid}
-            assert exact or schema._parts.compiled.guarded, (source, value)
+            assert exact or schema.compiled.rules.guarded, (source, value)

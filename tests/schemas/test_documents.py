@@ -69,13 +69,13 @@ def file(tmp_path):
     ],
 )
 def test_what_holds_one_schema_is_unwrapped(document, file):
-    assert rabbet.Schema(document)._json == rabbet.Schema(file(document, "schema.json"))._json == PERSON
+    assert rabbet.Schema(document).compiled.json == rabbet.Schema(file(document, "schema.json")).compiled.json == PERSON
 
 
 def test_a_wrapper_keeps_its_description_and_its_schema_s_own_references():
     tree = {"properties": {"kids": {"items": {"$ref": "#"}}, "name": {"$ref": "#/$defs/name"}}, "$defs": {"name": TEXT}}
     schema = rabbet.Schema({"type": "function", "function": {"name": "f", "description": "A tree", "parameters": tree}})
-    assert schema._json == {"description": "A tree", **tree}
+    assert schema.compiled.json == {"description": "A tree", **tree}
     assert schema.accepts('{"kids": [{"name": "x"}]}') and not schema.accepts('{"kids": [{"name": 1}]}')
 
 
@@ -133,14 +133,17 @@ def test_a_schema_is_chosen_from_a_file_with_only_what_it_refers_to(file, fragme
     schema = rabbet.Schema(file(OPENAPI) + fragment)
     assert schema.accepts('{"tag": "cat", "mother": {"tag": "owl", "age": null}}')
     assert not schema.accepts('{"tag": "cat", "mother": {"tag": "dog"}}')
-    assert list(schema._json["$defs"]) == ["Tag"] and "Invoice" not in schema._instruction()
+    assert list(schema.compiled.json["$defs"]) == ["Tag"] and "Invoice" not in schema.compiled.instruction
 
 
 def test_any_part_of_a_file_can_be_chosen(file):
     pets = rabbet.Schema(file(OPENAPI) + "#/paths/~1pets/get/responses/200/content/application~1json/schema")
     assert pets.accepts('["cat"]') and not pets.accepts('["dog"]')
     tools = file([{"type": "function", "function": FUNCTION}, {"name": "b", "input_schema": TEXT}], "a#b.json")
-    assert (rabbet.Schema(tools + "#add_person")._json, rabbet.Schema(tools + "#/1")._json) == (PERSON, TEXT)
+    assert (rabbet.Schema(tools + "#add_person").compiled.json, rabbet.Schema(tools + "#/1").compiled.json) == (
+        PERSON,
+        TEXT,
+    )
 
 
 @pytest.mark.parametrize(
@@ -164,7 +167,7 @@ def test_yaml_is_read_as_json_would_have_it(file, name, encoding):
     text = "enum: [no, NO, on, y, 2024-01-31, 12:30, 007, 1e3, -1.5, 12, '12', !!str 1, true, ~, é, {on: 1, 200: 2}]"
     words = ["no", "NO", "on", "y", "2024-01-31", "12:30", "007"]
     values = [*words, 1000.0, -1.5, 12, "12", "1", True, None, "é", {"on": 1, "200": 2}]
-    assert json.dumps(rabbet.Schema(file(text, name, encoding))._json) == json.dumps({"enum": values})
+    assert json.dumps(rabbet.Schema(file(text, name, encoding)).compiled.json) == json.dumps({"enum": values})
 
 
 def test_yaml_has_aliases_merges_and_words_for_truth(file):
@@ -189,7 +192,7 @@ properties:
     ],
 )
 def test_a_file_as_it_is_pasted_or_edited(file, text, name):
-    assert rabbet.Schema(file(text, name))._json == {"enum": ["a//b,]", 'c"/*']}
+    assert rabbet.Schema(file(text, name)).compiled.json == {"enum": ["a//b,]", 'c"/*']}
 
 
 BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))

@@ -57,7 +57,7 @@ def test_a_format_is_enforced_as_the_validator_sees_it(name):
     schema = rabbet.Schema({"type": "string", "format": name})
     valid, invalid = EXAMPLES[name]
     assert all(is_format(name, text) for text in valid) and not is_format(name, invalid)
-    assert schema._guarded == (("/format",) if name in LOOSE_FORMATS else ())
+    assert schema.compiled.guarded == (("/format",) if name in LOOSE_FORMATS else ())
     texts = [*valid, invalid, *mutations(name)]
     assert [
         text for text in texts if schema.accepts(json.dumps(text, ensure_ascii=False)) != is_format(name, text)
@@ -78,7 +78,7 @@ def test_an_unknown_format_is_an_annotation():
 
 @pytest.mark.parametrize("name", FORMAT_REGEXES)
 def test_unquoted_text_keeps_to_its_format(name):
-    [text] = rabbet.Schema({"type": "string", "format": name})._decoder().shape.texts
+    [text] = rabbet.Schema({"type": "string", "format": name}).compiled.decoder().shape.texts
     terminal = strings.terminal(text, "raw")
 
     def allows(text):
@@ -95,6 +95,6 @@ def test_classes_mean_what_they_do_in_ecma_regexes(pattern):
     value = rabbet.Schema({"type": "string", "pattern": f"^{pattern}$"})
     key = rabbet.Schema({"patternProperties": {f"^{pattern}$": {}}, "additionalProperties": False})
     for character in "a. \x85\ufeff\xa0\r\n\u2028":
-        valid, text = value._validator.is_valid(character), json.dumps(character, ensure_ascii=False)
+        valid, text = value.compiled.validator.is_valid(character), json.dumps(character, ensure_ascii=False)
         assert key.accepts(f"{{{text}: 1}}") == valid
         assert value.accepts(text) == valid

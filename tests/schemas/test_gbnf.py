@@ -9,14 +9,14 @@ from pathlib import Path
 
 import jsonschema_rs
 import pytest
-from llama_source import models_folder
+from support.llama_source import models_folder
 
 import rabbet
 from rabbet._cli.app import dispatch
+from rabbet._constraints.lark import gbnf_rule
 from rabbet._constraints.matcher import BYTES
-from rabbet._constraints.notations import gbnf_rule
-from rabbet._runtimes.library import llama
-from rabbet._runtimes.weights import Weights
+from rabbet._runtimes.llama_cpp.library import llama
+from rabbet._runtimes.llama_cpp.weights import Weights
 from rabbet._schemas.formats import is_format
 from rabbet._schemas.gbnf import formats
 from rabbet._schemas.gbnf.export import export

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rabbet import Schema
-from rabbet._constraints.guard import Objection
+from rabbet._constraints.guard import Violation
 from rabbet._schemas import guards
 from rabbet._schemas.grammar import STRICT
 from rabbet._schemas.guards.numbers import MAX_DIGITS
@@ -25,7 +25,7 @@ def first_objection(guard, text):
     """With the count of bytes that it took."""
     for count, byte in enumerate(text, 1):
         after = guard.feed(bytes([byte]))
-        if isinstance(after, Objection):
+        if isinstance(after, Violation):
             assert after.start >= guard.settled
             return after, count
         guard = after
@@ -159,7 +159,7 @@ def test_a_guard_can_be_fed_again_after_going_back():
     fork = guard_of({"uniqueItems": True}).feed(b'["a", ')
     first, second = fork.feed(b'"b", "c", '), fork.feed(b'"c", ')
     refused = [
-        [isinstance(g.feed(item), Objection) for item in (b'"a"', b'"b"', b'"c"')] for g in (fork, first, second)
+        [isinstance(g.feed(item), Violation) for item in (b'"a"', b'"b"', b'"c"')] for g in (fork, first, second)
     ]
     assert refused == [[True, False, False], [True, True, True], [True, False, True]]
 

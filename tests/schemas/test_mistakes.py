@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 import rabbet
-from rabbet._schemas.spelling import nearest
+from rabbet._core.misspellings import nearest
 from rabbet.testing import scripted
 
 DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#"
@@ -22,7 +22,7 @@ def field(subschema, **more):
 def written(schema, value):
     """Whether a model that wants to write this value gets to, and whether the final check takes it."""
     compiled, text = rabbet.Schema(schema), json.dumps(value)
-    return compiled._decoder(lenient=False).accepts(text.encode()), compiled._validator.is_valid(value)
+    return compiled.compiled.decoder(lenient=False).accepts(text.encode()), compiled.compiled.validator.is_valid(value)
 
 
 def refusal(schema):
@@ -156,7 +156,7 @@ DEFINED = {"definitions": {"text": TEXT}}
 )
 def test_what_has_one_plain_meaning_is_enforced(schema, good, bad):
     assert (written(schema, {"a": good}), written(schema, {"a": bad})) == ((True, True), (False, False))
-    sent = jsonschema.Draft202012Validator(rabbet.Schema(schema)._respelled._json)
+    sent = jsonschema.Draft202012Validator(rabbet.Schema(schema).standardized.compiled.json)
     assert sent.is_valid({"a": good}) and ("format" in json.dumps(sent.schema) or not sent.is_valid({"a": bad}))
 
 

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 from rabbet import Source
-from rabbet._prompt import Special
+from rabbet._core.vocabulary import Special, Vocabulary
 from rabbet._schemas.quotes import suffixes
 from rabbet._schemas.quotes.cursor import Cursor
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.quotes.suffixes import SuffixArray
-from rabbet._vocabulary import Vocabulary
 
 SCRIPTS = 'ab A \n\t\xa0"\\/“é́ßﬁ…\u200b北京、한ไม้אב🪚👩‍🔧\x00'
 MIXED = "Le “café”\r\nferme à 5\xa0h. 北京大学\n很大。🪚 a/b \\ ﬁn"

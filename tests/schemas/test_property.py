@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from rabbet import Schema, SchemaError
-from rabbet._constraints.guard import Objection
+from rabbet._constraints.guard import Violation
 from rabbet._schemas import guards
 from rabbet._schemas.grammar import STRICT
 from rabbet._schemas.guards.rules import walk
@@ -93,7 +93,7 @@ def objection(guard, text, sizes):
     while at < len(text):
         size = sizes()
         after = guard.feed(text[at : at + size])
-        if isinstance(after, Objection):
+        if isinstance(after, Violation):
             assert after.start >= guard.settled
             return after
         at += size

@@ -1,7 +1,7 @@
 """The server reads a schema as the library does."""
 
 import pytest
-from requesting import post
+from support.requesting import post
 
 PERSON = {"type": "object", "properties": {"name": {"type": "string"}}}
 

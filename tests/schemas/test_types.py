@@ -21,7 +21,7 @@ import pytest
 from pydantic import AliasChoices, AliasPath, ConfigDict, Field, StringConstraints, TypeAdapter
 
 import rabbet
-from rabbet._chat.toolbox import Toolbox
+from rabbet._chat.tools import Toolbox
 from rabbet._schemas.formats import matches
 from rabbet._schemas.python_types.patterns import outline
 from rabbet.testing import scripted
@@ -220,14 +220,14 @@ def test_the_model_is_shown_the_ordinary_schema():
         "name": {"type": "string", "pattern": r"^[\w ]+$"},
         "price": {"anyOf": [{"type": "number"}, {"type": "string", "format": "decimal"}]},
     }
-    assert json.loads(rabbet.Schema(Order)._instruction().split("\n")[1]) == tool.parameters | {"title": "Order"}
+    assert json.loads(rabbet.Schema(Order).compiled.instruction.split("\n")[1]) == tool.parameters | {"title": "Order"}
     arguments = '{"when": "2031-05-01 14:30", "name": "Jürgen", "price": "5500"}'
-    enforced = rabbet.Schema(tool._enforced)
+    enforced = rabbet.Schema(tool.enforced)
     assert enforced.accepts(arguments) and not enforced.accepts(arguments.replace("5500", "$5500"))
 
 
 def test_a_json_schema_cannot_ask_for_a_type_s_check():
-    name = Toolbox.of([order], None).tools[0]._enforced["properties"]["name"]["format"]
+    name = Toolbox.of([order], None).tools[0].enforced["properties"]["name"]["format"]
     guessed = re.sub("[0-9a-f]{16}", "0" * 16, name)
     assert [rabbet.Schema({"format": each}).accepts('"€"') for each in (name, guessed)] == [False, True]
 
@@ -242,14 +242,14 @@ def test_a_json_schema_cannot_ask_for_a_type_s_check():
 )
 def test_a_refusal_is_explained_in_the_type_s_terms(kind, value, cause):
     with pytest.raises(rabbet.InvalidOutput, match=re.escape(cause)):
-        rabbet.Schema(kind)._parse(spelled(value))
+        rabbet.Schema(kind).parse(spelled(value))
 
 
 def test_many_fields_go_by_their_aliases_or_by_their_names():
     config = ConfigDict(alias_generator=str.upper, populate_by_name=True)
     schema = rabbet.Schema(pydantic.create_model("Many", __config__=config, **dict.fromkeys("abcdefgh", (int, ...))))
     accepted = [schema.accepts(spelled(dict.fromkeys(keys, 1))) for keys in ("ABCDEFGH", "abcdefgh", "ABCDEFG")]
-    assert accepted == [True, True, False] and schema._guarded == ()
+    assert accepted == [True, True, False] and schema.compiled.guarded == ()
 
 
 def test_a_tag_picks_its_branch_under_any_of_its_names():
@@ -344,7 +344,7 @@ def test_a_number_arrives_as_its_schema_says(schema, written, value):
 )
 def test_rounding_makes_no_number_valid(schema, written):
     with pytest.raises(rabbet.InvalidOutput):
-        rabbet.Schema(schema)._parse(written)
+        rabbet.Schema(schema).parse(written)
 
 
 def test_a_function_gets_the_digits_that_were_written():

@@ -9,13 +9,13 @@ import httpx
 import openai
 import pydantic
 import pytest
-from fakes import recording_prompts
-from llama_source import template
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from PIL import Image
-from requesting import CALL, HELLO, THINKER, TIDE, chunks, client_of, deltas, post, post_to
+from support.fakes import recording_prompts
+from support.llama_source import template
+from support.requesting import CALL, HELLO, THINKER, TIDE, chunks, client_of, deltas, post, post_to
 
-from rabbet._chat.openai import MAX_ARGUMENT_DEPTH
+from rabbet._openai.messages import MAX_ARGUMENT_DEPTH
 from rabbet._server import limits
 from rabbet.testing import noise, scripted
 
@@ -201,7 +201,7 @@ def test_an_effort_becomes_the_template_s_own_setting(effort, shown):
     ],
 )
 def test_the_efforts_of_real_templates_are_learned(name, efforts):
-    assert scripted([], chat_template=template(name))._backend._prompter.template.habits.efforts == efforts
+    assert scripted([], chat_template=template(name)).backend._prompt_builder.template.capabilities.efforts == efforts
 
 
 @pytest.mark.parametrize(("effort", "length"), [("none", 0), ("minimal", 256), ("high", 300)])

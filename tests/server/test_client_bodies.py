@@ -1,7 +1,7 @@
 """What clients send unasked, after their sources, is taken for no mistake."""
 
 import pytest
-from requesting import HELLO, TIDE, client_of
+from support.requesting import HELLO, TIDE, client_of
 
 from rabbet.testing import scripted
 

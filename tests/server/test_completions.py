@@ -1,7 +1,7 @@
 import pytest
-from fakes import recording_prompts
 from openai.types import Completion
-from requesting import chunks, client_of
+from support.fakes import recording_prompts
+from support.requesting import chunks, client_of
 
 from rabbet.testing import scripted
 

@@ -4,8 +4,8 @@ import json
 import random
 
 import pytest
-from fakes import recording_prompts
-from requesting import client_of
+from support.fakes import recording_prompts
+from support.requesting import client_of
 
 from rabbet._constraints.matcher import BYTES
 from rabbet._schemas.formats import matches

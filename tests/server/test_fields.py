@@ -6,10 +6,10 @@ import time
 
 import openai
 import pytest
-from fakes import recording_prompts
 from fastapi.testclient import TestClient
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
-from requesting import CALL, HELLO, THINKER, TIDE, chunks, client_of, deltas, post, post_to
+from support.fakes import recording_prompts
+from support.requesting import CALL, HELLO, THINKER, TIDE, chunks, client_of, deltas, post, post_to
 
 from rabbet._server import aliases, known_fields
 from rabbet._server.app import create_app
@@ -27,8 +27,8 @@ def text_of(response):
 
 
 def recording_requests(model):
-    requests, start = [], model._backend.start
-    model._backend.start = lambda turn, mailbox: (requests.append(turn.options), start(turn, mailbox))[1]
+    requests, start = [], model.backend.start
+    model.backend.start = lambda turn, mailbox: (requests.append(turn.options), start(turn, mailbox))[1]
     return requests
 
 
@@ -256,8 +256,8 @@ def test_clients_that_compact_recognise_an_overflow(stream):
 
 def test_they_recognise_it_in_a_stream_that_has_begun():
     model = scripted([], context=512)
-    start = model._backend.start
-    model._backend.start = lambda *arguments: (time.sleep(0.05), start(*arguments))
+    start = model.backend.start
+    model.backend.start = lambda *arguments: (time.sleep(0.05), start(*arguments))
     http = TestClient(create_app(model, Settings(name="fake", keep_alive=0.005)), base_url="http://localhost")
     event = chunks(http.post("/v1/chat/completions", json=TOO_LONG | {"stream": True}))[-1]
     assert (event["type"], event["error"]["code"]) == ("error", "context_length_exceeded")  # as opencode reads it

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 import httpx
 import openai
 import pytest
-from fakes import runtime_of
-from requesting import CALL, HELLO, TIDE
-from serving import serving
-from waiting import Brake, until
+from support.fakes import runtime_of
+from support.requesting import CALL, HELLO, TIDE
+from support.serving import serving
+from support.waiting import Brake, until
 
 from rabbet._schemas import compiler
 from rabbet._server import chat
@@ -39,13 +39,13 @@ def unread(url, **body):
 
 
 def sequences(model):
-    engine = model._backend._engine
+    engine = model.backend._engine
     return [*engine._running, *engine._waiting]
 
 
 def cancels(model):
     """Gains an event for each request that the engine is given, which is set when that is cancelled."""
-    events, engine = [], model._backend._engine
+    events, engine = [], model.backend._engine
     submit = engine.submit
 
     def recording(request):

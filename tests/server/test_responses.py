@@ -9,9 +9,9 @@ import openai
 import PIL.Image
 import pydantic
 import pytest
-from fakes import recording_prompts, runtime_of
 from openai.types.responses import Response, ResponseStreamEvent
-from serving import serving
+from support.fakes import recording_prompts, runtime_of
+from support.serving import serving
 
 import rabbet
 from rabbet.testing._models import CHATML, fake_model

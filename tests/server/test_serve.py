@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from serving import serving
+from support.serving import serving
 
 import rabbet
 from rabbet._cli.app import dispatch
@@ -32,7 +32,7 @@ import rabbet, rabbet.testing
 from rabbet._cli.main import main
 
 model, hurry = rabbet.testing.scripted(itertools.repeat("la" * 150)), threading.Event()
-runtime = model._backend._engine.runtime
+runtime = model.backend._engine.runtime
 runtime.decode = lambda feeds, decode=runtime.decode: (hurry.wait(0.2), decode(feeds))[1]
 threading.Thread(target=lambda: (os.read(0, 1), hurry.set()), daemon=True).start()
 rabbet.load = lambda *_, **__: model

@@ -12,9 +12,9 @@ from itertools import repeat
 
 import httpx
 import pytest
-from requesting import HELLO
-from serving import serving
-from waiting import Brake, until
+from support.requesting import HELLO
+from support.serving import serving
+from support.waiting import Brake, until
 
 from rabbet._server import body as bodies
 from rabbet._server import chat, connection, serve
@@ -219,7 +219,7 @@ def test_clients_that_never_let_up_end_with_equal_shares_of_a_bounded_queue():
 @contextmanager
 def slow_starts(model):
     """A list that gains an entry as each reply with a regex begins to be prepared, which lasts to the end."""
-    start, begun, done = model._backend.start, [], threading.Event()
+    start, begun, done = model.backend.start, [], threading.Event()
 
     def slow(turn, mailbox):
         if turn.options.regex:
@@ -227,7 +227,7 @@ def slow_starts(model):
             assert done.wait(60)
         start(turn, mailbox)
 
-    model._backend.start = slow
+    model.backend.start = slow
     try:
         yield begun
     finally:
@@ -261,7 +261,7 @@ def test_a_flood_of_long_replies_does_not_keep_another_client_from_the_engine():
         for _ in range(4):
             stack.enter_context(connected(client, request(regex="[a-z]{900}", n=16)))
         until(lambda: holds(client, 4) and brake.holding.is_set())
-        engine = model._backend._engine
+        engine = model.backend._engine
         submit, names = engine.submit, []
         engine.submit = lambda asked: (names.append(asked.owner.client), submit(asked))[-1]
         modest = stack.enter_context(connected(client, request("modest", max_tokens=2)))

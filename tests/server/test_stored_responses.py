@@ -11,10 +11,10 @@ import httpx
 import openai
 import pydantic
 import pytest
-from fakes import recording_prompts
 from openai.types.responses import ResponseItem
-from serving import serving
-from waiting import Brake, until
+from support.fakes import recording_prompts
+from support.serving import serving
+from support.waiting import Brake, until
 
 from rabbet._server import body as bodies
 from rabbet._server.responses import store as stores

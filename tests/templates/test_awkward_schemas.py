@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from templates.support import load, real, shown
+from support.templates import load, real, shown
 from templates.test_real_templates import NAMES
 
 KEYWORDS = [
@@ -83,7 +83,7 @@ def prompt(template, schema, **described):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_schema_renders_whole(name):
     template, faults = real(name), {}
-    if not template.habits.shows_tools:  # then the briefing lists them, as JSON
+    if not template.capabilities.shows_tools:  # then the tool_prompt lists them, as JSON
         assert "w1x" not in prompt(template, of(a=TEXT))
         return
     for title, schema in SCHEMAS.items():

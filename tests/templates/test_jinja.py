@@ -2,10 +2,10 @@ import copy
 import re
 from dataclasses import replace
 
-import llama_source
 import pytest
-from fakes import recording_prompts
-from templates.support import (
+from support import llama_source
+from support.fakes import recording_prompts
+from support.templates import (
     BLUE,
     CHATML,
     RED,
@@ -23,11 +23,11 @@ from templates.support import (
     vocabulary,
 )
 
-from rabbet._errors import InvalidRequest, TemplateError
-from rabbet._messages import Channel, Message
-from rabbet._prompt import Special
+from rabbet._core.errors import InvalidRequest, TemplateError
+from rabbet._core.messages import Channel, Message
+from rabbet._core.vocabulary import Special
+from rabbet._templates.loading import load_template
 from rabbet._templates.sandbox import Sandbox
-from rabbet._templates.source import load_template
 from rabbet.testing import scripted
 
 QWEN, GPT_OSS, GEMMA_2 = "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "google-gemma-2-2b-it"
@@ -232,14 +232,14 @@ def test_habits_are_learned_once_and_only_when_needed(monkeypatch):
 
 def test_habits_say_what_a_template_can_show():
     def abilities(name):
-        habits = real(name).habits
-        return habits.shows_tools, habits.writes_calls, habits.several_calls, habits.reasoning
+        capabilities = real(name).capabilities
+        return capabilities.shows_tools, capabilities.writes_calls, capabilities.several_calls, capabilities.reasoning
 
     assert abilities(QWEN) == (True, True, True, "reasoning_content")
     assert abilities(GPT_OSS) == (True, True, False, "thinking")
     assert abilities("deepseek-ai-DeepSeek-V3.1") == (False, True, True, None)
     assert abilities(GEMMA_2) == (False, False, False, None)
-    assert real(MINISTRAL).habits.keeps_old_reasoning and not real(QWEN).habits.keeps_old_reasoning
+    assert real(MINISTRAL).capabilities.keeps_old_reasoning and not real(QWEN).capabilities.keeps_old_reasoning
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 import json
 
 import pytest
-from templates.support import BLUE, RED, TIDE, call, chat, reply, result, shown, specials, system, vocabulary
+from support.templates import BLUE, RED, TIDE, call, chat, reply, result, shown, specials, system, vocabulary
 
-from rabbet._errors import InvalidRequest, TemplateError, Unsupported
-from rabbet._messages import Message
-from rabbet._templates.source import load_template
+from rabbet._core.errors import InvalidRequest, TemplateError, Unsupported
+from rabbet._core.messages import Message
+from rabbet._templates.loading import load_template
 
 WORDS = vocabulary(adds_bos=True)
 BASE = {

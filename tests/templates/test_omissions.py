@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from templates.support import TIDE, load, real, shown
+from support.templates import TIDE, load, real, shown
 from templates.test_real_templates import LOOSE, NAMES
 
 NOTE = "The parameters also follow this schema: "
@@ -43,7 +43,7 @@ def but(**properties):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_template_that_shows_tools_shows_all_of_them(name):
     template = real(name)
-    if not template.habits.shows_tools:
+    if not template.capabilities.shows_tools:
         assert NOTE not in prompt(template, VOYAGE)
         return
     text = prompt(template, VOYAGE)

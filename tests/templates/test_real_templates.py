@@ -6,9 +6,9 @@ import re
 from itertools import count
 
 import jinja2
-import llama_source
 import pytest
-from templates.support import (
+from support import llama_source
+from support.templates import (
     BLUE,
     NOW,
     RED,
@@ -25,9 +25,9 @@ from templates.support import (
     vocabulary,
 )
 
-from rabbet._errors import TemplateError
-from rabbet._messages import Image, Message, ToolCall
-from rabbet._templates.source import load_template
+from rabbet._core.errors import TemplateError
+from rabbet._core.messages import Image, Message, ToolCall
+from rabbet._templates.loading import load_template
 
 ALL = sorted(path.stem for path in (llama_source.models_folder() / "templates").glob("*.jinja"))
 NOT_FOR_CHAT = [name for name in ALL if name.endswith("-tts") or "translategemma" in name]
@@ -75,7 +75,7 @@ def plain_jinja(source, messages):
 
 def test_the_collection_is_whole():
     assert len(NAMES) == 77
-    assert sum(real(name).habits.writes_calls for name in NAMES) == 69
+    assert sum(real(name).capabilities.writes_calls for name in NAMES) == 69
 
 
 @pytest.mark.parametrize("name", NOT_FOR_CHAT)
@@ -87,7 +87,7 @@ def test_a_template_that_is_not_for_chat_says_so(name):
 @every_template
 def test_a_plain_chat_is_what_plain_jinja_writes(name):
     messages = [Message("user", " Is 1 < 2, [é]?\n"), reply("Yes: <b>1</b>.\n"), Message("user", '"Why" & {how}?')]
-    if real(name).habits.has_system:
+    if real(name).capabilities.has_system:
         messages.insert(0, system("Be brief."))
     dicts = [{"role": message.role, "content": message.content} for message in messages]
     assert shown(real(name), *messages) == plain_jinja(llama_source.template(name), dicts)
@@ -123,7 +123,7 @@ def test_everything_said_is_shown_once(name):
 def test_system_and_developer_texts_keep_their_order(name):
     messages = [system("w1x"), Message("developer", "w2x"), "w3x", reply("w4x"), system("w5x"), "w6x"]
     said = re.findall(r"w(\d)x", shown(real(name), *messages))
-    assert "".join(said) == ("341256" if real(name).habits.system_in_last_turn else "123456")
+    assert "".join(said) == ("341256" if real(name).capabilities.system_in_last_turn else "123456")
 
 
 @every_template

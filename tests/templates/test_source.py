@@ -1,10 +1,10 @@
 import json
 
 import pytest
-from templates.support import CHATML, load, shown
+from support.templates import CHATML, load, shown
 
-from rabbet._errors import TemplateError
-from rabbet._templates.source import read_template
+from rabbet._core.errors import TemplateError
+from rabbet._templates.loading import read_template
 
 MLC = {
     "conv_template": {

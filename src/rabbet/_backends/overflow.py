@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from rabbet._backends.backend import Turn
-from rabbet._backends.prompts import CHARACTERS_PER_TOKEN, Prompter, Tokenized
-from rabbet._engine.window import slide
-from rabbet._errors import ContextOverflow, InvalidRequest
-from rabbet._events import Dropped
-from rabbet._messages import Message
+from rabbet._backends.local.prompt import CHARACTERS_PER_TOKEN, PromptBuilder, Tokenized
+from rabbet._core.errors import ContextOverflow, InvalidRequest
+from rabbet._core.events import Dropped
+from rabbet._core.messages import Message
+from rabbet._engine.kv.sliding_window import slide
 
 _SINKS = 4  # models lean on their very first tokens, whatever those say
 _NEAR = 8  # contexts
@@ -25,14 +25,14 @@ class Fitted:
     head: int | None = None  # the tokens that a sliding window keeps
 
 
-def fit(prompter: Prompter, turn: Turn) -> Fitted:
+def fit(prompt_builder: PromptBuilder, turn: Turn) -> Fitted:
     """A policy leaves a quarter of the context to the reply. Going by `max_tokens` would move the cut between turns."""
-    limit = _limit(prompter.context)
+    limit = _limit(prompt_builder.context)
     if turn.overflow == "drop_turns":
-        return _drop_turns(prompter, turn, limit, step=prompter.context // 4)
+        return _drop_turns(prompt_builder, turn, limit, step=prompt_builder.context // 4)
     if turn.overflow == "slide":
-        return _slide(prompter, turn, limit)
-    return Fitted(turn, prompter.tokenize(turn))
+        return _slide(prompt_builder, turn, limit)
+    return Fitted(turn, prompt_builder.tokenize(turn))
 
 
 def drop_turns(turn: Turn, context: int, count: Callable[[Turn], int]) -> tuple[Turn, Dropped]:
@@ -44,22 +44,24 @@ def drop_turns(turn: Turn, context: int, count: Callable[[Turn], int]) -> tuple[
     return kept, replace(dropped, tokens=whole - count(kept))
 
 
-def boundaries(prompter: Prompter, fitted: Fitted) -> list[int]:
+def boundaries(prompt_builder: PromptBuilder, fitted: Fitted) -> list[int]:
     """Where later prompts are likely to part from this one: after the system message, and at the last user message."""
     if fitted.head is not None and fitted.dropped:
         return [fitted.head]
     users = [index for index, message in enumerate(fitted.turn.messages) if message.role == "user"]
-    return [prompter.shared_length(fitted.turn, fitted.prompt.tokens, index) for index in {*users[:1], *users[-1:]}]
+    return [
+        prompt_builder.shared_length(fitted.turn, fitted.prompt.tokens, index) for index in {*users[:1], *users[-1:]}
+    ]
 
 
 def _limit(context: int) -> int:
     return context - max(1, context // 4)
 
 
-def _drop_turns(prompter: Prompter, turn: Turn, limit: int, *, step: int) -> Fitted:
-    sizes = [prompter.size_of(index, message) for index, message in enumerate(turn.messages)]
-    kept, dropped = _cut(turn, sizes, lambda each: len(prompter.tokenize(each).tokens), limit, step)
-    return Fitted(kept, prompter.tokenize(kept), dropped)
+def _drop_turns(prompt_builder: PromptBuilder, turn: Turn, limit: int, *, step: int) -> Fitted:
+    sizes = [prompt_builder.size_of(index, message) for index, message in enumerate(turn.messages)]
+    kept, dropped = _cut(turn, sizes, lambda each: len(prompt_builder.tokenize(each).tokens), limit, step)
+    return Fitted(kept, prompt_builder.tokenize(kept), dropped)
 
 
 def _cut(turn: Turn, sizes: list[int], count: Callable[[Turn], int], limit: int, step: int) -> tuple[Turn, Dropped]:
@@ -94,18 +96,18 @@ def _cuts(messages: tuple[Message, ...], sizes: list[int], step: int) -> list[in
     return cuts if cuts[-1] == last else [*cuts, last]
 
 
-def _slide(prompter: Prompter, turn: Turn, limit: int) -> Fitted:
+def _slide(prompt_builder: PromptBuilder, turn: Turn, limit: int) -> Fitted:
     # Turns that lie far outside the window go whole, so that the history can grow without end.
-    near = _drop_turns(prompter, turn, _NEAR * prompter.context, step=_NEAR * prompter.context // 2)
+    near = _drop_turns(prompt_builder, turn, _NEAR * prompt_builder.context, step=_NEAR * prompt_builder.context // 2)
     turn, prompt = near.turn, near.prompt
     opening = next((index for index, message in enumerate(turn.messages) if not _instructs(message)), 0)
-    head = max(prompter.shared_length(turn, prompt.tokens, opening), min(_SINKS, prompter.context // 4))
+    head = max(prompt_builder.shared_length(turn, prompt.tokens, opening), min(_SINKS, prompt_builder.context // 4))
     while head < len(prompt.tokens) and prompt.tokens[head - 1] < 0 and prompt.tokens[head] < 0:
         head += 1
-    if head > prompter.context // 2:
-        cause = f"the system message takes {head} tokens, more than half of a context of {prompter.context}"
+    if head > prompt_builder.context // 2:
+        cause = f"the system message takes {head} tokens, more than half of a context of {prompt_builder.context}"
         raise InvalidRequest(f"{cause}, which leaves a window no room to slide", "overflow")
-    tokens = slide(prompt.tokens, head, limit, prompter.context)
+    tokens = slide(prompt.tokens, head, limit, prompt_builder.context)
     dropped = replace(near.dropped, tokens=near.dropped.tokens + len(prompt.tokens) - len(tokens))
     return Fitted(turn, replace(prompt, tokens=tokens), dropped, head)
 

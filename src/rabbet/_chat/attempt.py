@@ -5,12 +5,12 @@ from functools import cached_property
 
 from rabbet._backends.backend import Turn
 from rabbet._chat.reply import Fold
-from rabbet._chat.verdict import Verdict, judge
-from rabbet._errors import InvalidOutput
-from rabbet._events import Finish, TextDelta, ToolCallEnd, ToolCallStart, Usage, ValueUpdate, Written
-from rabbet._messages import Message, Source, ToolCall
+from rabbet._chat.validation import Validation, judge
+from rabbet._core.errors import InvalidOutput
+from rabbet._core.events import Finish, OutputEvent, TextDelta, ToolCallEnd, ToolCallStart, Usage, ValueUpdate
+from rabbet._core.messages import Message, Source, ToolCall
+from rabbet._json.partial import PartialParser
 from rabbet._schemas.confidence import confidence
-from rabbet._schemas.partial import ValueReader
 from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.quotes.passages import strings_of
 
@@ -30,16 +30,16 @@ class Attempt:
         self._begun = turn.prefill.text if turn.prefill else ""
         self._searches = bool(turn.schema) and not turn.options.use_grammar
         self._prose: list[TextDelta] = []
-        self._reader: ValueReader | None = None
+        self._reader: PartialParser | None = None
         if turn.schema and not self._searches:
             self._follow(self._begun)
 
     @cached_property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Validation:
         """Until `end` sets it, that of a cancelled reply."""
         return judge(self._turn, self.answer, self.finish)
 
-    def take(self, event: Written) -> list[Written]:
+    def take(self, event: OutputEvent) -> list[OutputEvent]:
         """The events that can be passed on."""
         if isinstance(event, ToolCallEnd):
             event = replace(event, call=self._with_sources(event.call))
@@ -60,13 +60,13 @@ class Attempt:
         self.finish = finish
         self.answer = replace(written, content=self._begun + written.text) if self._begun else written
         if dead_end:
-            self.verdict = Verdict(problem=str(dead_end), failed=True)
+            self.verdict = Validation(problem=str(dead_end), failed=True)
         else:
             self.verdict = judge(self._turn, self.answer, finish)
         if not self.verdict.place:
             return self._release()
         (start, end), text = self.verdict.place, self.answer.text
-        spelled = finish._written or written.text
+        spelled = finish.raw_answer or written.text
         self._weigh(spelled, start, end + len(spelled) - len(written.text))
         self.sources = self._turn.passages.locate(strings_of(text[start:end]))
         if not self._searches:
@@ -75,7 +75,7 @@ class Attempt:
         self._draft.replace_text(found := text[max(start, len(self._begun)) : end])
         return [TextDelta(found, logprobs=tuple(token for event in self._release() for token in event.logprobs))]
 
-    def updates(self, event: Written | None) -> list[ValueUpdate]:
+    def updates(self, event: OutputEvent | None) -> list[ValueUpdate]:
         """What an event adds to the value; with none, what the end of the text does."""
         if not (reader := self._reader):
             return []
@@ -90,7 +90,7 @@ class Attempt:
         return call
 
     def _follow(self, begun: str) -> None:
-        self._reader = ValueReader()
+        self._reader = PartialParser()
         self._reader.feed(begun)
 
     def _release(self) -> list[TextDelta]:
@@ -98,8 +98,8 @@ class Attempt:
         return prose
 
     def _weigh(self, written: str, start: int, end: int) -> None:
-        if self.finish._confidence:
-            self.confidence = dict(self.finish._confidence)
+        if self.finish.confidence:
+            self.confidence = dict(self.finish.confidence)
             return
         logprobs, text = [*self._draft.logprobs, *self.finish.logprobs], self._begun + written
         # The tokens also spell reasoning and markup, which come first.
@@ -108,7 +108,7 @@ class Attempt:
             lead = len(text[:start].encode(errors="replace")) - len(self._begun.encode(errors="replace"))
             fields = confidence(text[start:end], logprobs, found + lead)
             # A `null` that left its key out was written, but is no part of the value.
-            reader = ValueReader()
+            reader = PartialParser()
             kept = {
                 span.path
                 for span in [*reader.feed(self.answer.text[slice(*self.verdict.place or (0, 0))]), *reader.finish()]

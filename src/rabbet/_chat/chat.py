@@ -11,23 +11,22 @@ from pathlib import Path
 from typing import Any, BinaryIO, Unpack, overload
 
 from rabbet._backends.backend import Backend, Turn
-from rabbet._backends.spelling import to_openai
-from rabbet._chat.exchange import Exchange
-from rabbet._chat.mapping import map_rows
-from rabbet._chat.pending import answers, pending_calls
-from rabbet._chat.policy import can_enforce, showing
+from rabbet._chat.history import answers, pending_calls
+from rabbet._chat.map import Row, map_rows, user_message
 from rabbet._chat.reply import Reply, T
-from rabbet._chat.rows import Row, user_message
+from rabbet._chat.retry import can_enforce, showing
 from rabbet._chat.scoring import score_labels
 from rabbet._chat.setup import Setup
 from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
-from rabbet._chat.toolbox import result_of
-from rabbet._errors import InvalidRequest, RabbetError
-from rabbet._messages import Message
-from rabbet._options import AnswerArguments, Options, SendArguments
-from rabbet._salt import salted
-from rabbet._schemas.schema import Schema, as_schema
+from rabbet._chat.tools import result_of
+from rabbet._chat.turn_loop import TurnLoop
+from rabbet._core.errors import InvalidRequest, RabbetError
+from rabbet._core.messages import Message
+from rabbet._core.options import AnswerArguments, Options, SendArguments
+from rabbet._core.salt import salted
+from rabbet._openai.messages import to_openai
+from rabbet._schemas.schema import Schema, compile_schema
 
 
 class Chat:
@@ -36,9 +35,9 @@ class Chat:
     def __init__(self, backend: Backend, messages: Sequence[Message], setup: Setup) -> None:
         self._backend = backend
         self._messages = list(messages)
-        self._setup = setup
+        self.setup = setup
         self._options = Options()  # the last turn's, which can shape the whole prompt
-        self._exchange: weakref.ref[Exchange] | None = None  # weak, so that a dropped stream frees the chat
+        self._exchange: weakref.ref[TurnLoop] | None = None  # weak, so that a dropped stream frees the chat
         self._changing = threading.Lock()
 
     @property
@@ -67,7 +66,7 @@ class Chat:
     async def asend(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Reply:
         """`send`, without blocking the event loop."""
         stream = self.stream(text, schema=schema, **options)
-        async for _ in stream._for_the_reply():
+        async for _ in stream.reply_only():
             pass
         return stream.reply
 
@@ -88,7 +87,7 @@ class Chat:
     def regenerate(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Reply: ...
     def regenerate(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Reply:
         """Answers the last user message again, with these options. The old reply stays if the new one fails."""
-        return self._restream(schema=schema, **options).reply
+        return self.stream_again(schema=schema, **options).reply
 
     @overload
     def map(
@@ -111,7 +110,7 @@ class Chat:
         settings.check_constraint(has_schema=compiled is not None)
         with self._changing:
             self._check_idle()
-            setup = replace(self._setup, shown=self._setup.shown or _this_hour())
+            setup = replace(self.setup, shown=self.setup.shown or _this_hour())
             shared = Chat(self._backend, known := self._messages, setup)
 
         def turn_of(added: list[Message]) -> Turn:
@@ -151,7 +150,7 @@ class Chat:
 
     def fork(self) -> "Chat":
         """A chat with the same history, which goes its own way. What both have read is shared."""
-        fork = Chat(self._backend, self._messages, self._setup)
+        fork = Chat(self._backend, self._messages, self.setup)
         fork._options = self._options
         return fork
 
@@ -170,21 +169,21 @@ class Chat:
             self._check_idle()
             roles = [message.role in ("system", "developer") for message in self._messages]
             self._messages = self._messages[: [*roles, False].index(False)]
-            self._setup = replace(self._setup, shown=None)
+            self.setup = replace(self.setup, shown=None)
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
         """With `cache`, the file also holds the model's state, so that loading it rereads nothing."""
         messages = self._messages
-        write_chat(Path(path), messages, self._setup, partial(self._write_cache, messages if cache else []))
+        write_chat(Path(path), messages, self.setup, partial(self._write_cache, messages if cache else []))
 
-    def _restream(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Stream:
+    def stream_again(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Stream:
         return self._start([], *self._read(schema, options), again=True)
 
     def _read(self, schema: object, arguments: Mapping[str, Any]) -> tuple[Schema | None, Options]:
         options = Options.of(arguments)
-        options = replace(options, cache_salt=options.cache_salt or self._setup.cache_salt)
+        options = replace(options, cache_salt=options.cache_salt or self.setup.cache_salt)
         with salted(options.cache_salt):
-            return as_schema(schema), options
+            return compile_schema(schema), options
 
     def _start(
         self,
@@ -200,23 +199,23 @@ class Chat:
             known = self._messages
             if again:
                 asked = _last_user(known)
-                known = [] if asked is None else [*known[:asked], replace(known[asked], _preamble="")]
+                known = [] if asked is None else [*known[:asked], replace(known[asked], preamble="")]
             if not known and not added:
                 raise InvalidRequest("there is no message to answer", "messages")
             turn = self._turn(self._extended(known, results, added), schema, options)
-            exchange = Exchange(self._backend, turn, self._setup.toolbox, len(known), self._commit)
+            exchange = TurnLoop(self._backend, turn, self.setup.toolbox, len(known), self._commit)
             # The salt stays, since later prompts hold this one's text.
-            self._setup, self._options = replace(self._setup, shown=turn.now, cache_salt=options.cache_salt), options
+            self.setup, self._options = replace(self.setup, shown=turn.now, cache_salt=options.cache_salt), options
             self._exchange = weakref.ref(exchange)
         return Stream(exchange)
 
     def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
-        return [*known, *answers(known, results, self._setup.toolbox, moves_on=bool(added)), *added]
+        return [*known, *answers(known, results, self.setup.toolbox, moves_on=bool(added)), *added]
 
     def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
         if schema and (options.include_schema_in_prompt or not can_enforce(options, self._backend.capabilities)):
             messages = showing(schema, messages)
-        setup = self._setup
+        setup = self.setup
         return Turn(
             messages=tuple(messages),
             now=setup.now or setup.shown or _this_hour(),
@@ -233,7 +232,7 @@ class Chat:
     def _write_cache(self, messages: list[Message], file: BinaryIO) -> None:
         if messages := _with_blank_results(messages):
             following = [Message("user", "?")] if messages[-1].role == "assistant" else []
-            options = replace(self._options, cache_salt=self._setup.cache_salt)
+            options = replace(self._options, cache_salt=self.setup.cache_salt)
             try:
                 with salted(options.cache_salt):
                     self._backend.write_cache(self._turn([*messages, *following], None, options), file)

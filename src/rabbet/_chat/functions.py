@@ -13,9 +13,9 @@ import pydantic
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
-from rabbet._chat.declarations import checked_name, checked_parameters
-from rabbet._errors import InvalidRequest, SchemaError
-from rabbet._messages import Tool, ToolCall
+from rabbet._core.errors import InvalidRequest, SchemaError
+from rabbet._core.messages import Tool, ToolCall
+from rabbet._openai.tools import checked_name, checked_parameters
 from rabbet._schemas.digits import Numbers, dumps, with_digits
 from rabbet._schemas.normalise import normalise
 from rabbet._schemas.python_types.sent import Sent
@@ -54,7 +54,7 @@ class Function:
         self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
         forms = _plain(described.shown), described.enforced, _plain(self._adapter.json_schema(schema_generator=Sent))
         shown, enforced, sent = (checked_parameters(each, name, where) for each in forms)
-        self.tool = Tool(name, shown, (doc.description or "").strip(), _as_validated=enforced, _as_sent=sent)
+        self.tool = Tool(name, shown, (doc.description or "").strip(), as_validated=enforced, as_sent=sent)
 
     def bind(self, call: ToolCall, passages: Passages) -> Callable[[], Any]:
         """The call, with its arguments converted. Raises Pydantic's error if they do not fit."""
@@ -62,13 +62,13 @@ class Function:
         values = self._adapter.validate_json(self._numbers.for_type(text))
         if has_quotes(self.tool.parameters):
             with QuoteCheck(passages) as quotes:
-                Schema(self.tool._enforced)._parse(text)
+                Schema(self.tool.enforced).parse(text)
             values = quotes.with_quotes(values, text)
         return partial(self._function, *[values.pop(name) for name in self._positional], **values)
 
     @cached_property
     def _numbers(self) -> Numbers:
-        return Numbers(normalise(self.tool._enforced))
+        return Numbers(normalise(self.tool.enforced))
 
 
 def _layers(function: Any) -> Iterator[Any]:

@@ -9,17 +9,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rabbet._backends.local import LocalBackend
+from rabbet._backends.local.backend import LocalBackend
 from rabbet._chat.model import Model
-from rabbet._dialects.source import DialectSource, read_dialect
+from rabbet._core.errors import InvalidRequest, TemplateError
+from rabbet._core.options import CacheType, LoadOptions, check_number
+from rabbet._core.vocabulary import Vocabulary
+from rabbet._dialects.loading import DialectSource, read_dialect
 from rabbet._engine.scheduler import Engine
-from rabbet._errors import InvalidRequest, TemplateError
 from rabbet._models.names import is_url
 from rabbet._models.resolve import resolve
-from rabbet._options import CacheType, LoadOptions, check_number
-from rabbet._templates.source import load_template, read_templates
+from rabbet._templates.loading import load_template, read_templates
 from rabbet._templates.template import Template
-from rabbet._vocabulary import Vocabulary
 
 _TIMEOUT = 600  # seconds
 
@@ -85,8 +85,8 @@ def _open(
     projector: str | os.PathLike[str] | None,
 ) -> Model:
     # Imported here, so that `rabbet.testing` works where the llama.cpp library does not load.
-    from rabbet._runtimes import importing
-    from rabbet._runtimes.llama import LlamaRuntime
+    from rabbet._runtimes.llama_cpp import importing
+    from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
     source, tool_source = (None, None) if chat_template is None else read_templates(chat_template)
     described = None if dialect is None else read_dialect(dialect)

@@ -9,31 +9,31 @@ from typing import Any, BinaryIO, Self, Unpack, overload
 
 from rabbet._backends.backend import Backend, RawText, Turn
 from rabbet._chat.chat import Chat
-from rabbet._chat.exchange import Exchange
 from rabbet._chat.history import with_declared_order
-from rabbet._chat.openai import from_openai
 from rabbet._chat.reply import Reply, T
 from rabbet._chat.setup import Setup
 from rabbet._chat.storage import read_chat
 from rabbet._chat.stream import Stream
-from rabbet._chat.toolbox import Approve, Toolbox, ToolSource
-from rabbet._errors import InvalidRequest, Unsupported
-from rabbet._messages import Channel, Message
-from rabbet._options import CompleteArguments, Options, Overflow, SamplingArguments, check_flag
-from rabbet._salt import salted
-from rabbet._schemas.schema import Schema, as_schema
+from rabbet._chat.tools import Approve, Toolbox, ToolSource
+from rabbet._chat.turn_loop import TurnLoop
+from rabbet._core.errors import InvalidRequest, Unsupported
+from rabbet._core.messages import Channel, Message
+from rabbet._core.options import CompleteArguments, Options, Overflow, SamplingArguments, check_flag
+from rabbet._core.salt import salted
+from rabbet._openai.messages import from_openai
+from rabbet._schemas.schema import Schema, compile_schema
 
 
 class Model:
     """Made by `load`. Any number of chats and threads can share it."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self.backend = backend
 
     @property
     def capabilities(self) -> dict[str, Any]:
         """What the model, or the server that has it, is taken to be able to do."""
-        return asdict(self._backend.capabilities)
+        return asdict(self.backend.capabilities)
 
     def chat(
         self,
@@ -50,14 +50,14 @@ class Model:
         """Starts a conversation. `messages` is its history so far, as OpenAI dicts."""
         if not isinstance(system, str | None):
             raise InvalidRequest(f"system must be a string, not {type(system).__name__}", "system")
-        if now is not None and self._backend.capabilities.server:
+        if now is not None and self.backend.capabilities.server:
             raise Unsupported("now is for a model on this machine: a server fills in its template's date itself")
         opening = [] if system is None else [Message("system", system)]
         history = opening + from_openai(messages)
         with salted(cache_salt):
             toolbox = Toolbox.of(tools, approve)
         setup = Setup(channels=tuple(channels), toolbox=toolbox, overflow=overflow, now=now, cache_salt=cache_salt)
-        return Chat(self._backend, with_declared_order(history, toolbox.tools), setup)
+        return Chat(self.backend, with_declared_order(history, toolbox.tools), setup)
 
     def load_chat(
         self,
@@ -71,12 +71,12 @@ class Model:
 
         def read_cache(file: BinaryIO, saved_salt: str | None) -> None:
             with salted(cache_salt or saved_salt):
-                self._backend.read_cache(file)
+                self.backend.read_cache(file)
 
         with salted(cache_salt):
             toolbox = Toolbox.of(tools, approve)
         messages, setup = read_chat(Path(path), read_cache)
-        return Chat(self._backend, messages, replace(setup, toolbox=toolbox, cache_salt=cache_salt or setup.cache_salt))
+        return Chat(self.backend, messages, replace(setup, toolbox=toolbox, cache_salt=cache_salt or setup.cache_salt))
 
     @overload
     def complete(self, text: str, *, schema: type[T] | Schema[T], **options: Unpack[CompleteArguments]) -> Reply[T]: ...
@@ -84,11 +84,11 @@ class Model:
     def complete(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Reply: ...
     def complete(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Reply:
         """Continues a text as it is, with no chat template."""
-        return self._stream_completion(text, schema=schema, **options).reply
+        return self.stream_completion(text, schema=schema, **options).reply
 
     def close(self) -> None:
         """Ends the replies under way and frees the model's memory, or its connections."""
-        self._backend.close()
+        self.backend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -96,13 +96,13 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream_completion(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Stream:
+    def stream_completion(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Stream:
         if not isinstance(text, str):
             raise InvalidRequest(f"the text must be a string, not {type(text).__name__}", "text")
         if (parse_special := options.pop("parse_special", None)) is not None:
             check_flag("parse_special", parse_special)
         settings = Options.of(options, SamplingArguments)
         with salted(settings.cache_salt):
-            compiled = as_schema(schema)
+            compiled = compile_schema(schema)
         turn = Turn(raw=RawText(text, parse_special), now=datetime.now(), options=settings, schema=compiled)
-        return Stream(Exchange(self._backend, turn, Toolbox(), 0, lambda *_: None))
+        return Stream(TurnLoop(self.backend, turn, Toolbox(), 0, lambda *_: None))

@@ -7,21 +7,21 @@ from typing import Any, Generic, cast
 
 from typing_extensions import TypeVar
 
-from rabbet._errors import InvalidOutput
-from rabbet._events import (
+from rabbet._core.errors import InvalidOutput
+from rabbet._core.events import (
     ChannelDelta,
     Dropped,
     Finish,
     FinishReason,
     Logprob,
+    OutputEvent,
     TextDelta,
     Timings,
     ToolCallEnd,
     ToolResult,
     Usage,
-    Written,
 )
-from rabbet._messages import REASONING, Message, Source, ToolCall
+from rabbet._core.messages import REASONING, Message, Source, ToolCall
 
 T = TypeVar("T", default=Any)
 
@@ -41,10 +41,10 @@ class Reply(Generic[T]):
     dropped: Dropped = field(repr=False)
     logprobs: tuple[Logprob, ...] = field(default=(), repr=False)
     new_messages: tuple[Message, ...] = field(default=(), repr=False)  # what this reply added to the chat
-    _timings: Timings = field(default_factory=Timings, repr=False, compare=False)
+    timings: Timings = field(default_factory=Timings, repr=False, compare=False)
     _value: T | None = field(default=None, repr=False)
-    _problem: str = field(default="", repr=False)
-    _failed: bool = field(default=False, repr=False)  # invalid output, which the raw fallback let through
+    problem: str = field(default="", repr=False)
+    failed: bool = field(default=False, repr=False)  # invalid output, which the raw fallback let through
 
     @property
     def reasoning(self) -> str:
@@ -53,12 +53,12 @@ class Reply(Generic[T]):
     @property
     def valid(self) -> bool:
         """Whether the reply holds a value that fits its schema."""
-        return not self._problem
+        return not self.problem
 
     @property
     def value(self) -> T:
-        if self._problem:
-            raise InvalidOutput(self._problem, self.text)
+        if self.problem:
+            raise InvalidOutput(self.problem, self.text)
         return cast(T, self._value)
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ class Fold:
     def has_content(self) -> bool:
         return bool(self._text or self._channels)
 
-    def add(self, event: Written | ToolResult | Finish) -> None:
+    def add(self, event: OutputEvent | ToolResult | Finish) -> None:
         self.logprobs += () if isinstance(event, ToolResult) else event.logprobs
         match event:
             case TextDelta(text):
@@ -99,7 +99,7 @@ class Fold:
         copy._channels.update((name, parts[:]) for name, parts in self._channels.items())
         return copy
 
-    def replay(self) -> list[Written]:
+    def replay(self) -> list[OutputEvent]:
         """Events that give the same text and channels."""
         whole = self.message()
         channels = (ChannelDelta(name, text) for name, text in whole.channels.items())

@@ -4,17 +4,17 @@ import time
 from dataclasses import fields, replace
 from typing import TypeVar
 
-from rabbet._events import (
+from rabbet._core.events import (
     ChannelDelta,
     Finish,
     FinishReason,
+    OutputEvent,
     TextDelta,
     Timings,
     ToolCallDelta,
     ToolCallEnd,
     ToolCallStart,
     Usage,
-    Written,
 )
 
 Figures = TypeVar("Figures", Usage, Timings)
@@ -33,7 +33,7 @@ class Rounds:
         self._kept: set[str | None] = set()  # those that earlier generations wrote
         self._break_due: set[str | None] = set()
 
-    def join(self, event: Written) -> list[Written]:
+    def join(self, event: OutputEvent) -> list[OutputEvent]:
         if carried := self._total.logprobs:
             event, self._total = replace(event, logprobs=carried + event.logprobs), replace(self._total, logprobs=())
         if isinstance(event, ToolCallStart | ToolCallDelta | ToolCallEnd):
@@ -60,11 +60,11 @@ class Rounds:
         self._written, self._break_due = set(self._kept), set(self._kept)
 
     def finish(self, reason: FinishReason) -> Finish:
-        timings = replace(self._total._timings, first_token=self._first_token, whole=self._elapsed())
-        return replace(self._total, reason=reason, _timings=timings)
+        timings = replace(self._total.timings, first_token=self._first_token, whole=self._elapsed())
+        return replace(self._total, reason=reason, timings=timings)
 
     def _note_first_token(self, finish: Finish) -> None:
-        self._first_token = self._first_token or max(0, self._elapsed() - finish._timings.writing)
+        self._first_token = self._first_token or max(0, self._elapsed() - finish.timings.writing)
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self.asked_at
@@ -77,7 +77,7 @@ def _followed_by(total: Finish, finish: Finish) -> Finish:
 
 def _charged(finish: Finish, other: Finish) -> Finish:
     """With what the other cost on top."""
-    return replace(finish, usage=add_up(finish.usage, other.usage), _timings=add_up(finish._timings, other._timings))
+    return replace(finish, usage=add_up(finish.usage, other.usage), timings=add_up(finish.timings, other.timings))
 
 
 def add_up(first: Figures, second: Figures) -> Figures:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from rabbet._backends.backend import Backend, Turn
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 
 MAX_CHOICES = 1000
 

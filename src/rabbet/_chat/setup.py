@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import get_args
 
-from rabbet._chat.toolbox import Toolbox
-from rabbet._errors import InvalidRequest
-from rabbet._messages import Channel
-from rabbet._options import Overflow, check_choice
-from rabbet._salt import check_salt
+from rabbet._chat.tools import Toolbox
+from rabbet._core.errors import InvalidRequest
+from rabbet._core.messages import Channel
+from rabbet._core.options import Overflow, check_choice
+from rabbet._core.salt import check_salt
 
 MAX_CHANNELS = 32
 

@@ -13,11 +13,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rabbet._backends.spelling import to_openai
-from rabbet._chat.openai import from_openai
 from rabbet._chat.setup import Setup
-from rabbet._errors import InvalidRequest
-from rabbet._messages import Channel, Message
+from rabbet._core.errors import InvalidRequest
+from rabbet._core.messages import Channel, Message
+from rabbet._openai.messages import from_openai, to_openai
 
 FORMAT = 1
 _UNFINISHED = ".rabbet-saving"
@@ -32,7 +31,7 @@ def write_chat(path: Path, messages: Sequence[Message], setup: Setup, write_cach
         "overflow": setup.overflow,
         **({"cache_salt": setup.cache_salt} if setup.cache_salt else {}),
         "channels": [asdict(channel) for channel in setup.channels],
-        "messages": [to_openai(m) | ({"preamble": m._preamble} if m._preamble else {}) for m in messages],
+        "messages": [to_openai(m) | ({"preamble": m.preamble} if m.preamble else {}) for m in messages],
     }
     try:
         if (target := path.expanduser().resolve()).exists() and not target.is_file():
@@ -106,9 +105,7 @@ def _parse(line: bytes, path: Path) -> tuple[list[Message], Setup]:
 
 def _from_record(record: Any) -> tuple[list[Message], Setup]:
     saved = record["messages"]
-    messages = [
-        replace(m, _preamble=str(s.get("preamble", ""))) for m, s in zip(from_openai(saved), saved, strict=True)
-    ]
+    messages = [replace(m, preamble=str(s.get("preamble", ""))) for m, s in zip(from_openai(saved), saved, strict=True)]
     return messages, Setup(
         channels=tuple(Channel(**channel) for channel in record["channels"]),
         overflow=record["overflow"],

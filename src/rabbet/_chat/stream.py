@@ -2,49 +2,49 @@
 
 from typing import Generic, Self
 
-from rabbet._chat.exchange import Exchange
+from rabbet._chat.drivers import anext_event, next_event
 from rabbet._chat.reply import Reply, T
-from rabbet._chat.steps import anext_event, next_event
-from rabbet._errors import BackendError
-from rabbet._events import Event
+from rabbet._chat.turn_loop import TurnLoop
+from rabbet._core.errors import BackendError
+from rabbet._core.events import Event
 
 
 class Stream(Generic[T]):
     """Events, for `for` or `async for`. Work starts with the first read, and stops if the stream is dropped."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, exchange: TurnLoop) -> None:
+        self.turn_loop = exchange
         self._steps = exchange.steps()
 
     @property
     def reply(self) -> Reply[T]:
         """The whole reply. Waits for the events that have not been read."""
-        for _ in self._for_the_reply():
+        for _ in self.reply_only():
             pass
-        if self._exchange.reply is None:
+        if self.turn_loop.reply is None:
             raise BackendError("the stream failed or was closed, so it has no reply")
-        return self._exchange.reply
+        return self.turn_loop.reply
 
     def cancel(self) -> None:
         """Stops the work, from any thread, and leaves the chat as it was, but for the calls that have run."""
-        self._exchange.cancel()
+        self.turn_loop.cancel()
 
-    def _irrevocable(self) -> Self:
+    def append_only(self) -> Self:
         """For a reader who passes text on for good: what may yet be retried is held back."""
-        self._exchange.irrevocable, self._exchange.reads_values = True, False
+        self.turn_loop.irrevocable, self.turn_loop.reads_values = True, False
         return self
 
-    def _time_from(self, moment: float) -> None:
+    def time_from(self, moment: float) -> None:
         """For a caller whose own wait began earlier, by `time.perf_counter`."""
-        self._exchange.rounds.asked_at = moment
+        self.turn_loop.rounds.asked_at = moment
 
-    def _on_behalf_of(self, client: str) -> None:
+    def on_behalf_of(self, client: str) -> None:
         """For a caller who serves several, so that each gets a fair share of the model. Before the first read."""
-        self._exchange.client = client
+        self.turn_loop.client = client
 
-    def _for_the_reply(self) -> Self:
+    def reply_only(self) -> Self:
         """For a reader who has no use for the events as they come."""
-        self._exchange.reads_values = self._exchange.reads_early = False
+        self.turn_loop.reads_values = self.turn_loop.reads_early = False
         return self
 
     def __iter__(self) -> Self:

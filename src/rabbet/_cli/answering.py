@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import rabbet
-from rabbet._options import AnswerArguments, Fallback, Options
+from rabbet._core.options import AnswerArguments, Fallback, Options
 
 TEMPERATURE_HELP = "0 picks the likeliest token. Default: 0 for structured answers and rows, or else the model's own."
 
@@ -37,11 +37,11 @@ class Answering:
 
     def read(self) -> "tuple[rabbet.Schema | None, AnswerArguments]":
         """The schema and the options, checked now rather than after a long download."""
-        from rabbet._schemas.schema import as_schema
+        from rabbet._schemas.schema import compile_schema
 
         if self.thinking is False and self.thinking_budget is not None:
             raise rabbet.InvalidRequest("--no-thinking leaves nothing for --thinking-budget to limit: give one of them")
-        schema = as_schema(self.schema)
+        schema = compile_schema(self.schema)
         options: AnswerArguments = {
             "include_schema_in_prompt": self.schema_in_prompt,
             "regex": self.regex,

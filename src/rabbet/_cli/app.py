@@ -8,7 +8,7 @@ from rabbet._cli import batch, bench, inspect, models, run, schema, serve, termi
 from rabbet._cli.chat.command import chat
 from rabbet._cli.doctor.command import doctor, install
 from rabbet._cli.eval import evaluate
-from rabbet._errors import RabbetError
+from rabbet._core.errors import RabbetError
 
 app = typer.Typer(
     help="Language-model conversations on your own machine.",

@@ -13,7 +13,7 @@ from rabbet._cli.loading import Loading, loads_a_model
 from rabbet._models.names import is_url
 
 if TYPE_CHECKING:
-    from rabbet._jobs.batch.progress import Progress
+    from rabbet._batch.progress import Progress
 
 _ROWS_FAILED = 3  # an exit status, apart from those of a job that could not finish
 _FAILURES_SHOWN = 10
@@ -50,8 +50,8 @@ def batch(
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Ask again for the rows that failed.")] = False,
 ) -> None:
     """Answer every row of a file, and go on where an earlier run stopped."""
-    from rabbet._jobs.batch.job import run_job
-    from rabbet._jobs.batch.settings import Settings
+    from rabbet._batch.job import run_job
+    from rabbet._batch.settings import Settings
 
     schema, options = answering.read()
     settings = Settings(

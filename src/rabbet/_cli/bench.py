@@ -9,7 +9,7 @@ import typer
 
 from rabbet._cli import terminal
 from rabbet._cli.loading import Loading, loads_a_local_model
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 from rabbet._models.names import is_url
 
 
@@ -33,11 +33,11 @@ def bench(
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    from rabbet._jobs.bench.client import read_server
-    from rabbet._jobs.bench.run import count_requests, measure
-    from rabbet._jobs.bench.workloads import Name
+    from rabbet._bench.client import read_server
+    from rabbet._bench.run import count_requests, measure
+    from rabbet._bench.workloads import Name
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes import importing
+    from rabbet._runtimes.llama_cpp import importing
 
     if is_url(loading.model):
         raise InvalidRequest("bench measures a model on this machine: give a server's URL with --against")

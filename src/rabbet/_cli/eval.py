@@ -48,10 +48,10 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Measure how often a model's records are right, and compare models or prompts."""
-    from rabbet._jobs.eval import figures, report
-    from rabbet._jobs.eval.cases import BadRows, read_cases
-    from rabbet._jobs.eval.compare import Rules
-    from rabbet._jobs.eval.run import Run, evaluate
+    from rabbet._eval import figures, report
+    from rabbet._eval.cases import BadRows, read_cases
+    from rabbet._eval.compare import Rules
+    from rabbet._eval.run import Run, evaluate
 
     _, options = replace(answering, schema=schema[0]).read()
     schemas = [(str(path), rabbet.Schema(path)) for path in schema]
@@ -85,7 +85,7 @@ def evaluate(
 def _models(first: Loading, against: list[str]) -> "list[tuple[str, Callable[[], rabbet.Model]]]":
     """Each with a name that is fit to be shown. A mistake in a later one is found before the first is run."""
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes import importing
+    from rabbet._runtimes.llama_cpp import importing
 
     models = [first, *(_rival(first, text) for text in against)]
     if len({is_url(each.model) for each in models}) > 1:  # each kind gets the flags that it takes
@@ -101,7 +101,7 @@ def _models(first: Loading, against: list[str]) -> "list[tuple[str, Callable[[],
 
 def _rival(first: Loading, text: str) -> Loading:
     """What describes MODEL is not passed on, and its key goes to no other server."""
-    from rabbet._jobs.bench.client import read_server
+    from rabbet._bench.client import read_server
 
     rival = replace(first, chat_template=None, dialect=None, projector=None, name=None, api_key=None, capability=None)
     if not is_url(text):

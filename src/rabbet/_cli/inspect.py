@@ -8,7 +8,7 @@ import typer
 
 from rabbet._cli import terminal
 from rabbet._cli.loading import Loading, loads_a_model
-from rabbet._errors import Unsupported
+from rabbet._core.errors import Unsupported
 
 
 @loads_a_model
@@ -19,7 +19,7 @@ def inspect(
     ] = False,
 ) -> None:
     """Show how a model spells reasoning and tool calls, or what a server can do."""
-    report = loading.load()._backend.inspect()
+    report = loading.load().backend.inspect()
     facts = "".join(f"{name}: {fact}\n" for name, fact in report.facts.items())
     if report.dialect is None:
         if dialect_only:

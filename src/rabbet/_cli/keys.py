@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 
 API_VARIABLE = "RABBET_API_KEY"
 METRICS_VARIABLE = "RABBET_METRICS_KEY"

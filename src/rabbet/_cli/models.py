@@ -10,7 +10,7 @@ def pull(
 ) -> None:
     """Download or import a model, and print the path of its GGUF."""
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes import importing
+    from rabbet._runtimes.llama_cpp import importing
 
     typer.echo(resolve(model, importing, verify=True).weights[0])
 

@@ -13,7 +13,7 @@ from rabbet._cli import terminal
 from rabbet._cli.answering import Answering, answers_prompts
 from rabbet._cli.caveats import caveats
 from rabbet._cli.loading import Loading, loads_a_model
-from rabbet._images import read_image
+from rabbet._core.images import read_image
 
 
 @loads_a_model
@@ -31,7 +31,7 @@ def run(
     chat = loading.load().chat(system=answering.system)
     began = time.perf_counter()
     stream = chat.stream(text, images=images, schema=schema, **options)
-    _show(stream._irrevocable())
+    _show(stream.append_only())
     if schema or answering.grammar or answering.regex is not None:
         _ = stream.reply.value  # raises if there is none
     for line in caveats(stream.reply):

@@ -17,16 +17,16 @@ def schema(
 ) -> None:
     """Show what the decoder enforces of a schema, and what is left to the validator."""
     from rabbet._schemas.normalise import reachable, subschemas
-    from rabbet._schemas.schema import Schema, as_schema
+    from rabbet._schemas.schema import Schema, compile_schema
 
     compiled = Schema(file)
-    as_schema(compiled)  # refuses what no reply can fit
+    compile_schema(compiled)  # refuses what no reply can fit
     if gbnf:
         terminal.write(compiled.gbnf(), sys.stdout)
         return
-    late, idle = set(compiled.unenforced), compiled._parts.misplaced
-    guarded = {f"{node.path}/{keyword}" for node, keyword in compiled._parts.compiled.guarded}
-    nodes = reachable(compiled._root, lambda node: (part for _, part in subschemas(node)))
+    late, idle = set(compiled.unenforced), compiled.compiled.misplaced
+    guarded = {f"{node.path}/{keyword}" for node, keyword in compiled.compiled.rules.guarded}
+    nodes = reachable(compiled.compiled.root, lambda node: (part for _, part in subschemas(node)))
     every = {
         f"{node.path}/{keyword}"
         for node in nodes
@@ -43,7 +43,7 @@ def schema(
         "Enforced by the grammar": _by_place(every - guarded - late - idle.keys()),
         "Enforced by guards, during generation": _by_place(guarded - late - idle.keys()),
         "Left to the validator, once the reply is whole": _by_place(late),
-        "Read as it was meant, beyond the standard": _by_path(compiled._parts.liberties),
+        "Read as it was meant, beyond the standard": _by_path(compiled.compiled.liberties),
         "Formats that are only annotations": _by_path(formats),
         **({"Keywords that have no effect": _by_path(idle)} if idle else {}),
     }

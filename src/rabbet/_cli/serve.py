@@ -9,7 +9,7 @@ import typer
 
 from rabbet._cli import keys, terminal
 from rabbet._cli.loading import Loading, loads_a_local_model
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 from rabbet._models.names import HubName, is_url, parse_name, split_tag
 from rabbet._server.settings import Settings
 
@@ -45,7 +45,7 @@ def serve(
     name: Annotated[str | None, typer.Option(help="The model's name, as clients see it.")] = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
-    from rabbet._server import gate
+    from rabbet._server import access_control as gate
     from rabbet._server import serve as server
     from rabbet._server.heap import keep_heap_small
 

@@ -7,7 +7,7 @@ import stat
 import sys
 from typing import TextIO
 
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MAX_PIPED = 64 << 20

@@ -14,7 +14,7 @@ class Restriction(Protocol):
 
 
 @dataclass(frozen=True)
-class Objection:
+class Violation:
     start: int  # of the key or value that is at fault, which is written again
     message: str
     # True if only the last byte is at fault, as a digit too many is. Another token is then picked in its place.
@@ -53,22 +53,22 @@ class Guard(Protocol):
     def overruled(self) -> tuple[str, ...]:
         """JSON Pointers to the values that are not what the model wanted."""
 
-    def feed(self, text: bytes) -> "Guard | Objection": ...
+    def feed(self, text: bytes) -> "Guard | Violation": ...
 
     def overrule(self, wanted: bytes, *, lagging: bool) -> "Guard":
         """Notes that the model was not allowed to go on so. `lagging` if markup came first that was not fed."""
 
-    def end(self) -> Objection | None:
+    def end(self) -> Violation | None:
         """For a whole answer. Only its end completes a bare number."""
 
 
 @dataclass(frozen=True)
-class Closing:
+class Completion:
     text: bytes  # completes the answer to a valid value
     paths: tuple[str, ...]  # JSON Pointers to what it cuts short or fills in
 
 
-class Closer(Protocol):
+class Completer(Protocol):
     """Belongs to one reply, whose texts mostly extend one another."""
 
-    def close(self, begun: bytes) -> Closing | None: ...
+    def close(self, begun: bytes) -> Completion | None: ...

@@ -8,10 +8,9 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from numpy.typing import NDArray
 
-from rabbet._errors import SchemaError
-from rabbet._prompt import Special
-from rabbet._salt import salted_cache
-from rabbet._vocabulary import Vocabulary
+from rabbet._core.errors import SchemaError
+from rabbet._core.salt import salted_cache
+from rabbet._core.vocabulary import Special, Vocabulary
 
 Mask = NDArray[np.bool_]
 

@@ -9,11 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rabbet._dialects.description import Calls
+from rabbet._core.vocabulary import Special, Vocabulary
+from rabbet._dialects.dialect import Calls
 from rabbet._dialects.layout import Layout
 from rabbet._dialects.markup import FIELD, NAME, TAG, atoms, first_atom
-from rabbet._prompt import Special
-from rabbet._vocabulary import Vocabulary
 
 # No UTF-8 text holds these bytes. One follows the text of a special token that opens a call, and one is an end token.
 OPENS, ENDS = b"\xfe", b"\xff"

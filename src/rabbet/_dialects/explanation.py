@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 
-from rabbet._dialects.description import Calls
+from rabbet._core.errors import TemplateError
+from rabbet._core.messages import Message, Tool
+from rabbet._dialects.dialect import Calls
 from rabbet._dialects.markup import NAME, TAG
-from rabbet._errors import TemplateError
-from rabbet._messages import Message, Tool
 from rabbet._templates.jinja import JinjaTemplate
 from rabbet._templates.template import Conversation
 
@@ -32,7 +32,7 @@ class Explanation:
 def explanation(template: JinjaTemplate) -> Explanation | None:
     def prompt(*systems: Message) -> str:
         messages = (*systems, Message("user", "Go."))
-        conversation = Conversation(messages=messages, now=datetime(2025, 1, 1), tools=(_TOOL._as_openai(),))
+        conversation = Conversation(messages=messages, now=datetime(2025, 1, 1), tools=(_TOOL.as_openai(),))
         return template.text(conversation, generation_prompt=True)
 
     try:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from rabbet._dialects.description import Calls, Dialect
+from rabbet._core.messages import Channel, Tool
+from rabbet._dialects.dialect import Calls, Dialect
 from rabbet._dialects.markup import FIELD, NAME, TAG, first_atom
-from rabbet._messages import Channel, Tool
 
 Start = Literal["fresh", "reasoning", "answer", "text"]
 """Where the prompt leaves off: before the reply, inside its reasoning, after its reasoning, or inside its text."""

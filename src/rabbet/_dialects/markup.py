@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from itertools import takewhile
 
-from rabbet._prompt import Special
-from rabbet._vocabulary import Vocabulary
+from rabbet._core.vocabulary import Special, Vocabulary
 
 NAME, ID, INDEX = "$name", "$id", "$index"  # fields of a header
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_][A-Z_ ]+\]")

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rabbet._dialects.scanner import Reading
-from rabbet._dialects.value_reader import ValueReader
+from rabbet._dialects.parser.scanner import Reading
+from rabbet._dialects.parser.values import ValueReader
 from rabbet._schemas import separators
 from rabbet._schemas.compiler.rules import Text
 from rabbet._schemas.shapes import Kind, Shape

@@ -8,8 +8,7 @@ import codecs
 import re
 from collections.abc import Iterable
 
-from rabbet._prompt import Piece, Special
-from rabbet._vocabulary import Vocabulary
+from rabbet._core.vocabulary import Piece, Special, Vocabulary
 
 _OPEN, _CLOSE, _FIRST_BYTE = "\ud800", "\ud801", 0xDC00
 TOKEN = re.compile(f"({_OPEN}[^{_CLOSE}]*{_CLOSE})")

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from rabbet._constraints.matcher import Matchers
-from rabbet._dialects.description import Dialect
-from rabbet._dialects.grammar import turn_grammar
-from rabbet._dialects.inference import Probe
+from rabbet._core.errors import RabbetError
+from rabbet._core.events import OutputEvent, TextDelta, ToolCallEnd
+from rabbet._core.messages import Tool, ToolCall
+from rabbet._dialects.detection import Probe
+from rabbet._dialects.dialect import Dialect
+from rabbet._dialects.grammar.turn import turn_grammar
 from rabbet._dialects.layout import Layout
-from rabbet._dialects.parser import Parser
-from rabbet._errors import RabbetError
-from rabbet._events import TextDelta, ToolCallEnd, Written
-from rabbet._messages import Tool, ToolCall
+from rabbet._dialects.parser.stream import Parser
 from rabbet._templates.jinja import JinjaTemplate
 
 _KINDS = {"a": "string", "b": "integer", "c": "boolean", "d": "array", "e": "object"}
@@ -37,7 +37,7 @@ def fault_in_calls(dialect: Dialect, template: JinjaTemplate, matchers: Matchers
 def _fault(dialect: Dialect, written: str, calls: Sequence[ToolCall], matchers: Matchers) -> str:
     vocabulary, layout = matchers.vocabulary, Layout(dialect=dialect, tools=_TOOLS)
     matcher, parser = matchers.start(turn_grammar(vocabulary, layout).source), Parser(vocabulary, layout)
-    events: list[Written] = []
+    events: list[OutputEvent] = []
     for token in vocabulary.encode_pieces(vocabulary.parse(written)):
         if token in vocabulary.ends or parser.stopped or matcher.finished:
             break

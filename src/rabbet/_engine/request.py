@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from rabbet._constraints.guard_runner import GuardPlan
 from rabbet._constraints.matcher import Matcher
-from rabbet._constraints.steering import Steering
-from rabbet._engine.pictures import Picture
+from rabbet._core.events import Finish
+from rabbet._core.options import Sampling
+from rabbet._engine.images import ImageChunk
 from rabbet._engine.sampler import Scores
-from rabbet._events import Finish
-from rabbet._options import Sampling
 
 
 class Owner(NamedTuple):
@@ -17,13 +17,13 @@ class Owner(NamedTuple):
     salt: str | None = None  # only requests with the same one share any state
 
 
-class Listener(Protocol):
+class OutputProcessor(Protocol):
     """Called on the engine's thread, so it must be quick and must not block."""
 
-    def hear(self, token: int, scores: Scores | None) -> bool:
+    def process_token(self, token: int, scores: Scores | None) -> bool:
         """Takes the reply's next token, once nothing can take it back. False ends the reply there."""
 
-    def dictate(self) -> list[int]:
+    def forced_tokens(self) -> list[int]:
         """Tokens that must come next, whatever the model wants."""
 
     def finish(self, finish: Finish) -> None: ...
@@ -34,14 +34,14 @@ class Listener(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Sequence[int]
-    pictures: Mapping[int, Picture] = field(default_factory=dict)  # by their first stand-in
-    listener: Listener
+    images: Mapping[int, ImageChunk] = field(default_factory=dict)  # by their first stand-in
+    output_processor: OutputProcessor
     sampling: Sampling = field(default_factory=Sampling)
     next_sampling: Callable[[], Sampling] | None = None  # in its place for the next token, but for seed and bias
     max_tokens: int | None = None
     logprobs: int | None = None
     matcher: Matcher | None = None
-    steering: Steering | None = None
+    guard_plan: GuardPlan | None = None
     boundaries: Sequence[int] = ()  # lengths of the prompt at which a checkpoint would pay
     window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start
     reuse: bool = True  # whether it may start from state that another request left

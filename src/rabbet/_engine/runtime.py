@@ -1,5 +1,6 @@
 """What the engine needs of whatever does the arithmetic."""
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +9,40 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet._engine.costs import Costs
-from rabbet._engine.pictures import Picture
-from rabbet._vocabulary import Vocabulary
+from rabbet._core.vocabulary import Vocabulary
+from rabbet._engine.images import ImageChunk
+
+TILE = 4  # kernels work on up to this many tokens at once, so beyond a few the costs repeat with that period
+_CLEAR_WIN = 0.97
+_AMPLE = 0.8
+
+
+@dataclass(frozen=True)
+class Costs:
+    passes: tuple[float, ...]  # of 1, 2, ... tokens, with one row of logits; at least a tile's worth
+    token: float  # each token beyond those
+    row: float  # each further row of logits
+
+    @classmethod
+    def linear(cls, token: float, row: float = 0) -> "Costs":
+        return cls(tuple(1 + token * extra for extra in range(TILE)), token, row)
+
+    def of(self, tokens: int) -> float:
+        return self._unpadded(self.padded(tokens))
+
+    def is_ample(self, tokens: int) -> bool:
+        """Whether a pass of this size goes mostly on its tokens, so that a larger one would save little."""
+        return tokens > 0 and tokens * self.token >= _AMPLE * self.of(tokens)
+
+    def padded(self, tokens: int) -> int:
+        """The size to make the pass: a kernel can be quicker with whole tiles, even if filler completes the last."""
+        whole = TILE * math.ceil(tokens / TILE)
+        return whole if self._unpadded(whole) < _CLEAR_WIN * self._unpadded(tokens) else tokens
+
+    def _unpadded(self, tokens: int) -> float:
+        beyond = TILE * max(0, math.ceil((tokens - len(self.passes)) / TILE))
+        return self.passes[tokens - beyond - 1] + beyond * self.token
+
 
 Logits = NDArray[np.float32]
 State = NDArray[np.uint8]
@@ -65,7 +97,7 @@ class Runtime(Protocol):
     def fingerprint(self) -> str:
         """Equal only for runtimes that can read each other's saved state."""
 
-    def read_picture(self, slot: int, position: int, picture: Picture) -> None: ...
+    def prefill_image(self, slot: int, position: int, picture: ImageChunk) -> None: ...
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         """One forward pass. Gives each feed's logits, which last until the next call."""

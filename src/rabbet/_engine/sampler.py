@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet._core.errors import BackendError
+from rabbet._core.options import Sampling
 from rabbet._engine.runtime import Logits
-from rabbet._errors import BackendError
-from rabbet._options import Sampling
 
 Mask = NDArray[np.bool_]
 

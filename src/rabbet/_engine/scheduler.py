@@ -7,16 +7,16 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
-from rabbet._engine.cache import Cache, Match
-from rabbet._engine.drafts.drafter import Offer
-from rabbet._engine.drafts.lessons import LessonsBySalt
+from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, RabbetError
+from rabbet._core.salt import salted
 from rabbet._engine.fairness import Loads, divide, rotated
+from rabbet._engine.kv.cache import Cache, Match
+from rabbet._engine.kv.snapshot import Snapshot
 from rabbet._engine.request import Owner, Request
 from rabbet._engine.runtime import Feed, Runtime
 from rabbet._engine.sequence import Sequence
-from rabbet._engine.snapshot import Snapshot
-from rabbet._errors import BackendError, ContextOverflow, InvalidRequest, RabbetError
-from rabbet._salt import salted
+from rabbet._engine.speculative.drafter import Offer
+from rabbet._engine.speculative.lessons import LessonsBySalt
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ class Engine:
             except Exception as error:  # whatever went wrong, the callers must hear of it and the thread must live
                 self._fail_running(error)
         for sequence in [*self._running, *self._waiting]:
-            sequence.request.listener.fail(BackendError("the model is closed"))
+            sequence.request.output_processor.fail(BackendError("the model is closed"))
         self._cache.idle.clear()
         self.runtime.close()
 
@@ -193,7 +193,7 @@ class Engine:
                 while self._cache.free_cells() < picture.cells and sequence in self._running:
                     self._suspend(Loads(self._running).heaviest())
                 if sequence in self._running:
-                    self._attempt(sequence, sequence.read_picture)
+                    self._attempt(sequence, sequence.prefill_image)
                 return
         self._picture_turns = []
 
@@ -266,12 +266,12 @@ class Engine:
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         """One reply's fault is no reason to end the others."""
         self._retire(sequence)
-        sequence.request.listener.fail(error if isinstance(error, RabbetError) else _as_backend_error(error))
+        sequence.request.output_processor.fail(error if isinstance(error, RabbetError) else _as_backend_error(error))
         self._cache.discard(sequence.entry)
 
     def _fail_running(self, cause: Exception) -> None:
         for sequence in self._running:
-            sequence.request.listener.fail(_as_backend_error(cause))
+            sequence.request.output_processor.fail(_as_backend_error(cause))
         self._running.clear()
         self._cache.reset()
 

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, chain, takewhile
 
-from rabbet._engine.cache import Entry
-from rabbet._engine.drafts.drafter import Offer
-from rabbet._engine.drafts.lessons import Lessons
-from rabbet._engine.parking import clip
-from rabbet._engine.pictures import Picture
+from rabbet._core.events import Dropped, Finish, Timings, Usage
+from rabbet._engine.images import ImageChunk
+from rabbet._engine.kv.cache import Entry
+from rabbet._engine.kv.offload import clip
+from rabbet._engine.kv.sliding_window import slide
 from rabbet._engine.request import Request
 from rabbet._engine.runtime import Feed, Logits, Runtime
+from rabbet._engine.speculative.drafter import Offer
+from rabbet._engine.speculative.lessons import Lessons
+from rabbet._engine.token_generator import TokenGenerator
 from rabbet._engine.transcript import Transcript
-from rabbet._engine.window import slide
-from rabbet._engine.writer import Writer
-from rabbet._events import Dropped, Finish, Timings, Usage
 
 
 class Sequence:
@@ -24,7 +24,7 @@ class Sequence:
         self.request = request
         self.owner = request.owner
         self.entry = Entry(prompt)  # not in the cache until `resume`
-        self.writer = Writer(request, prompt, runtime)
+        self.writer = TokenGenerator(request, prompt, runtime)
         self.cancelled = threading.Event()
         self.boundaries: list[int] = []  # where checkpoints are due
         self._runtime = runtime
@@ -57,9 +57,9 @@ class Sequence:
         return len(self.entry.transcript) >= self._runtime.capacity.context
 
     @property
-    def picture(self) -> Picture | None:
+    def picture(self) -> ImageChunk | None:
         """The image that is next to be read."""
-        return self.request.pictures.get(self.entry.transcript.tokens[self.entry.read])
+        return self.request.images.get(self.entry.transcript.tokens[self.entry.read])
 
     def finish(self) -> None:
         writer = self.writer
@@ -73,13 +73,13 @@ class Sequence:
         )
         if writer.dead_end:
             writer.dead_end.usage = usage
-            self.request.listener.fail(writer.dead_end)
+            self.request.output_processor.fail(writer.dead_end)
             return
         assert writer.reason
         closed = writer.course.closed if writer.reason == "length" else None
         dropped = Dropped(tokens=self._slid)
-        self.request.listener.finish(
-            Finish(writer.reason, usage, dropped=dropped, closed=closed or (), _timings=self._timings())
+        self.request.output_processor.finish(
+            Finish(writer.reason, usage, dropped=dropped, closed=closed or (), timings=self._timings())
         )
 
     def resume(self, entry: Entry, lessons: Lessons) -> None:
@@ -103,10 +103,10 @@ class Sequence:
             self._slid, self.boundaries, tokens = self._slid + len(tokens) - len(kept), [], kept
         self.entry = Entry(transcribe(tokens), reply_from=self.entry.reply_from)
 
-    def read_picture(self) -> None:
+    def prefill_image(self) -> None:
         entry, picture = self.entry, self.picture
         assert picture and entry.slot is not None
-        self._runtime.read_picture(entry.slot, entry.transcript.position(entry.read), picture)
+        self._runtime.prefill_image(entry.slot, entry.transcript.position(entry.read), picture)
         entry.read += picture.cells
 
     def feed(self, offer: Offer) -> Feed:

@@ -7,8 +7,8 @@ from itertools import accumulate, islice
 
 import numpy as np
 
-from rabbet._engine.pictures import takes_no_position
-from rabbet._vocabulary import Vocabulary
+from rabbet._core.vocabulary import Vocabulary
+from rabbet._engine.images import takes_no_position
 
 NOT_TEXT = b"\xff"  # begins the spelling of every token that is not text; no UTF-8 holds this byte
 

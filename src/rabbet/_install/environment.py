@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rabbet._errors import RabbetError
+from rabbet._core.errors import RabbetError
 from rabbet._install.builds import NATIVE, PACKAGE
 from rabbet._install.progress import Progress, say
 

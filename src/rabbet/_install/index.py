@@ -16,7 +16,7 @@ from urllib.error import HTTPError
 from urllib.parse import unquote, urljoin, urlsplit
 from urllib.request import Request, urlopen
 
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 from rabbet._install.builds import PACKAGE, Build, wheel_fits
 from rabbet._install.machine import Machine
 from rabbet._install.progress import Progress

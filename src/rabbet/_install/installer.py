@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 from rabbet._install import builds, cuda, environment, index, native
 from rabbet._install.builds import AUTO, CHOICES, NATIVE, PACKAGE, VERSION, Build
 from rabbet._install.environment import Installed, InstallError, Origin

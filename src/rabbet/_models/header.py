@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 
 _VERSIONS = (2, 3)
 _STRING, _ARRAY = 8, 9

@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx2
 from huggingface_hub import HfApi, errors, hf_hub_download
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.files import first_line
 from rabbet._models.store import Interrupted
 

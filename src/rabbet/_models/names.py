@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.importer.source import CONFIG
 
 _HUB_NAME = re.compile(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models import hub, store
 from rabbet._models.files import Toolkit, find_damage, require_whole
 from rabbet._models.header import read_header

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models import store
 from rabbet._models.files import ModelFiles, Toolkit, find_damage, local_gguf, os_errors_reported
 from rabbet._models.importer import source

@@ -18,8 +18,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from rabbet._errors import ModelError
-from rabbet._home import home
+from rabbet._core.errors import ModelError
+from rabbet._core.home import home
 from rabbet._models.files import ModelFiles, find_damage
 
 # Raise this when an older release would misread an entry, and go on reading every earlier format.

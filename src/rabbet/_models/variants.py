@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.files import gguf_stem, part_names
 from rabbet._models.names import HubName
 

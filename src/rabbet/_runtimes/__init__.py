@@ -1,1 +1,1 @@
-"""The engine's `Runtime` on llama.cpp. Nothing else imports `llama_cpp`."""
+"""Implementations of the engine's `Runtime`."""

@@ -3,13 +3,13 @@
 import json
 from typing import Any, NamedTuple
 
-from rabbet._errors import SchemaError
-from rabbet._messages import Tool
-from rabbet._salt import salted_cache
+from rabbet._core.errors import SchemaError
+from rabbet._core.messages import Tool
+from rabbet._core.salt import salted_cache
+from rabbet._json.pointers import part_at, steps_of
 from rabbet._schemas.decoder import Decoder
 from rabbet._schemas.errors import InvalidSchema
 from rabbet._schemas.intent import NULLABLE
-from rabbet._schemas.pointers import part_at, steps_of
 from rabbet._schemas.references import LATEST_URI, declares_draft
 from rabbet._schemas.schema import Schema
 from rabbet._schemas.vocabulary import LISTED, NAMED
@@ -27,7 +27,7 @@ class Arguments(NamedTuple):
 def arguments_of(tool: Tool) -> Arguments:
     """Raises SchemaError if the parameters hold a mistake."""
     try:
-        return _compiled(json.dumps(tool._enforced))
+        return _compiled(json.dumps(tool.enforced))
     except InvalidSchema as error:
         raise SchemaError(f"the tool {tool.name}: {error}", error.path) from error
 
@@ -49,17 +49,17 @@ def _compiled(text: str) -> Arguments:
             if not _leave_out(parameters, steps_of(error.path)):
                 break
         else:
-            if not schema._decoder().shape.objects:
+            if not schema.compiled.decoder().shape.objects:
                 break
-            idle = parameters.get("properties") == {} and schema._root.keywords.keys() <= {
+            idle = parameters.get("properties") == {} and schema.compiled.root.keywords.keys() <= {
                 "type",
                 "properties",
                 "required",
             }
             decoded = Schema(_NO_PARAMETERS) if idle and not parameters.get("required") else schema
-            return Arguments(schema, decoded._decoder(), tuple(relaxed))
+            return Arguments(schema, decoded.compiled.decoder(), tuple(relaxed))
     anything = Schema({"type": "object"})
-    return Arguments(anything, anything._decoder(), ("",))
+    return Arguments(anything, anything.compiled.decoder(), ("",))
 
 
 def _leave_out(part: Any, steps: list[str]) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rabbet._schemas.pointers import step, steps_of
+from rabbet._json.pointers import step, steps_of
 from rabbet._schemas.references import BY_NAME, DATA, Document, Place, declares_draft
 
 _DEFINITIONS = ("$defs", "definitions")

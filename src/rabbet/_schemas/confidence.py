@@ -5,8 +5,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from rabbet._events import Logprob
-from rabbet._schemas.partial import Span, ValueReader
+from rabbet._core.events import Logprob
+from rabbet._json.partial import PartialParser, Span
 
 
 def confidence(text: str, logprobs: Sequence[Logprob], offset: int) -> dict[str, float]:
@@ -14,7 +14,7 @@ def confidence(text: str, logprobs: Sequence[Logprob], offset: int) -> dict[str,
 
     The offset is negative if the caller began the text. Values that the model had no part in are left out.
     """
-    data, reader = text.encode(errors="replace"), ValueReader()
+    data, reader = text.encode(errors="replace"), PartialParser()
     bounds = list(accumulate((len(token.bytes) for token in logprobs), initial=-offset))
     spelling = [0.0] * len(logprobs)  # the logprobs of the tokens that spell values
     ranges = {}

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import jsonschema_rs
 
-from rabbet._constraints.guard import Objection
+from rabbet._constraints.guard import Violation
 from rabbet._constraints.matcher import BYTES
 from rabbet._schemas import guards
-from rabbet._schemas.closing import Closers
 from rabbet._schemas.compiler import Compiled
+from rabbet._schemas.completion import Completers
 from rabbet._schemas.grammar import answer_rule
 from rabbet._schemas.guards.tracker import Tracker
 from rabbet._schemas.node import Node
@@ -46,12 +46,12 @@ class Decoder:
         return guards.start(self._root, self.compiled.guarded | self.compiled.counted, self.shape)
 
     @cached_property
-    def closers(self) -> Closers:
-        return Closers(self._root, self.rule, self.shape, self.guard, self._validator())
+    def completers(self) -> Completers:
+        return Completers(self._root, self.rule, self.shape, self.guard, self._validator())
 
     def accepts(self, text: bytes) -> bool:
         matcher = BYTES.start(f"start: {self.rule}")
         if not (matcher.consume(text) and matcher.accepting):
             return False
         guard = self.guard.feed(text)
-        return not isinstance(guard, Objection) and guard.end() is None
+        return not isinstance(guard, Violation) and guard.end() is None

@@ -2,11 +2,11 @@
 
 from typing import Any, cast
 
+from rabbet._json.pointers import part_at, step, steps_of
 from rabbet._schemas.bundling import bundled
 from rabbet._schemas.errors import InvalidSchema, brief, shown
 from rabbet._schemas.formats import is_known
 from rabbet._schemas.intent import intents, is_typed
-from rabbet._schemas.pointers import part_at, step, steps_of
 from rabbet._schemas.references import declares_draft
 from rabbet._schemas.sources import JsonSchema
 from rabbet._schemas.vocabulary import ANNOTATIONS, FORMS, is_vendors

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
 
 
 class InvalidSchema(SchemaError):

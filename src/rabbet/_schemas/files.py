@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
+from rabbet._json.pointers import steps_of
 from rabbet._schemas.documents import choices, chosen, schema_in
 from rabbet._schemas.errors import brief
 from rabbet._schemas.mistakes import suggestion
-from rabbet._schemas.pointers import steps_of
 from rabbet._schemas.sources import JsonSchema
 
 _FENCED = re.compile(r"(\s*```\w*)(.*)```", re.DOTALL)  # as copied from Markdown

@@ -4,7 +4,7 @@ from functools import cache
 
 import jsonschema_rs
 
-from rabbet._salt import salted_cache
+from rabbet._core.salt import salted_cache
 from rabbet._schemas.python_types.checks import checked_kind, objection
 
 FORMATS = frozenset({

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from pydantic.alias_generators import to_snake
 
-from rabbet._salt import salted_cache
+from rabbet._core.misspellings import nearest
+from rabbet._core.salt import salted_cache
 from rabbet._schemas.formats import FORMATS, is_known
-from rabbet._schemas.spelling import nearest
 from rabbet._schemas.vocabulary import (
     ANNOTATIONS,
     BOUNDS,

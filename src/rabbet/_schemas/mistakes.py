@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
+from rabbet._core.misspellings import nearest
+from rabbet._json.pointers import part_at, step, steps_of
 from rabbet._schemas.errors import InvalidSchema, brief, shown
 from rabbet._schemas.node import Node
-from rabbet._schemas.pointers import part_at, step, steps_of
-from rabbet._schemas.spelling import nearest
 from rabbet._schemas.vocabulary import CONSTRAINTS, FORMS, TYPES
 
 _UNBALANCED = ("unterminated", "missing )", "unbalanced")  # Python's words for what no dialect of regex takes

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
+from rabbet._json.pointers import step
 from rabbet._schemas import mistakes
 from rabbet._schemas.errors import InvalidSchema, brief, shown
 from rabbet._schemas.formats import is_known, pattern_validator
 from rabbet._schemas.intent import NULLABLE, Intent, format_as_type, intents, renamed, shorthand, stray_properties
 from rabbet._schemas.node import Node
-from rabbet._schemas.pointers import step
 from rabbet._schemas.references import Document, Place, declares_draft, dynamic_anchor
 from rabbet._schemas.vocabulary import BOUNDS, COUNTS, FORMS, LISTED, NAMED, ONE, QUOTE, REFERENCES, TYPES
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin
 
-from rabbet._schemas.pointers import step, steps_of
+from rabbet._json.pointers import step, steps_of
 
 LATEST = 2020
 LATEST_URI = "https://json-schema.org/draft/2020-12/schema"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 
-from rabbet._salt import salted_cache
+from rabbet._core.salt import salted_cache
 from rabbet._schemas.formats import matches
 
 Ranges = tuple[tuple[int, int], ...]

@@ -12,8 +12,9 @@ import pydantic
 from typing_extensions import TypeVar
 
 from rabbet._constraints.matcher import BYTES
-from rabbet._errors import InvalidOutput, SchemaError
-from rabbet._salt import salted_cache
+from rabbet._core.errors import InvalidOutput, SchemaError
+from rabbet._core.salt import salted_cache
+from rabbet._json.pointers import pointer
 from rabbet._schemas import compiler, guards
 from rabbet._schemas.decoder import Decoder
 from rabbet._schemas.digits import Numbers, exact_value
@@ -24,7 +25,6 @@ from rabbet._schemas.gbnf.export import export
 from rabbet._schemas.instruction import instruction
 from rabbet._schemas.mistakes import misplaced
 from rabbet._schemas.normalise import reachable, read, subschemas
-from rabbet._schemas.pointers import pointer
 from rabbet._schemas.references import LATEST_URI, declares_draft
 from rabbet._schemas.rendering import render
 from rabbet._schemas.sources import describe_type
@@ -33,7 +33,7 @@ from rabbet._schemas.validator import cause_of, checked_schema, graph_validator,
 T = TypeVar("T", default=Any)
 
 
-class _Parts:
+class CompiledSchema:
     """All that follows from a schema's JSON. What only some replies need is made when it is first used."""
 
     def __init__(self, shown: bytes, enforced: bytes | None) -> None:
@@ -41,8 +41,8 @@ class _Parts:
         self._enforced = self.json if enforced is None else checked_schema(enforced)
         self.root, self.liberties = read(self._enforced)
         self.numbers = Numbers(self.root)
-        self.compiled = compiler.compile(self.root)
-        decoder = partial(Decoder, self.root, self.compiled, lambda: self.validator)
+        self.rules = compiler.compile(self.root)
+        decoder = partial(Decoder, self.root, self.rules, lambda: self.validator)
         self.lenient, self.exact = decoder(), decoder(lenient=False)
         BYTES.start(f"start: {self.lenient.rule}")
 
@@ -53,7 +53,7 @@ class _Parts:
     @cached_property
     def standard(self) -> Decoder:
         """For the schema as its draft reads it, unless only what was meant makes sense."""
-        root, compiled = self.root, self.compiled
+        root, compiled = self.root, self.rules
         if self.liberties:
             with suppress(SchemaError):
                 literal = read(self._enforced, literal=True).root
@@ -68,8 +68,17 @@ class _Parts:
     def instruction(self) -> str:
         return instruction(self.json)
 
+    @property
+    def guarded(self) -> tuple[str, ...]:
+        """JSON Pointers to the keywords that the grammar does not enforce exactly."""
+        return tuple(sorted({f"{node.path}/{keyword}" for node, keyword in self.rules.inexact}))
 
-_cached_parts = salted_cache(64)(_Parts)
+    def decoder(self, *, lenient: bool = True) -> Decoder:
+        """A `lenient` one takes near misses."""
+        return self.lenient if lenient else self.exact
+
+
+_compile = salted_cache(64)(CompiledSchema)
 _described_class = lru_cache(maxsize=64)(describe_type)  # only classes: unions in another order compare equal
 
 
@@ -82,7 +91,7 @@ class Schema(Generic[T]):
     def __init__(self: "Schema[Any]", source: object, /) -> None: ...
     def __init__(self, source: object, /) -> None:
         began = time.perf_counter()
-        self._adapter: pydantic.TypeAdapter[Any] | None = None
+        self.adapter: pydantic.TypeAdapter[Any] | None = None
         enforced = None
         if isinstance(source, str | os.PathLike):
             schema = read_file(source)
@@ -90,53 +99,36 @@ class Schema(Generic[T]):
             schema = source if isinstance(source, bool) else dict(source)
         else:
             described = _described_class(source) if isinstance(source, type) else describe_type(source)
-            schema, enforced, self._adapter = described.shown, json_text(described.enforced), described.adapter
-        self._parts = parts = _cached_parts(json_text(schema), enforced)
-        self._json, self._root, self._inexact = parts.json, parts.root, parts.compiled.inexact
-        self._seconds_to_compile = time.perf_counter() - began
+            schema, enforced, self.adapter = described.shown, json_text(described.enforced), described.adapter
+        self.compiled = _compile(json_text(schema), enforced)
+        self.compile_seconds = time.perf_counter() - began
 
     @property
     def unenforced(self) -> list[str]:
         """JSON Pointers to the keywords that are checked only once a reply is whole."""
-        return guards.unguarded(self._root, self._inexact)
+        return guards.unguarded(self.compiled.root, self.compiled.rules.inexact)
 
     def accepts(self, text: str) -> bool:
         """Whether the grammar and the guards take this text as it stands, for a value that the standard calls valid."""
-        return self._parts.standard.accepts(text.strip(" \t\r\n").encode(errors="replace"))
+        return self.compiled.standard.accepts(text.strip(" \t\r\n").encode(errors="replace"))
 
     def gbnf(self) -> str:
         """A grammar for llama.cpp. Comments at its top name the keywords that it does not enforce."""
-        return export(self._root)
-
-    @property
-    def _guarded(self) -> tuple[str, ...]:
-        """JSON Pointers to the keywords that the grammar does not enforce exactly."""
-        return tuple(sorted({f"{node.path}/{keyword}" for node, keyword in self._inexact}))
-
-    @property
-    def _validator(self) -> jsonschema_rs.Validator:
-        return self._parts.validator
+        return export(self.compiled.root)
 
     @cached_property
-    def _respelled(self) -> "Schema[Any]":
+    def standardized(self) -> "Schema[Any]":
         """For another program's decoder: one that the standard reads as this one was meant."""
-        if not self._parts.liberties:
+        if not self.compiled.liberties:
             return self
-        return Schema({"$schema": LATEST_URI} | render(self._root, plain_unions=False))
+        return Schema({"$schema": LATEST_URI} | render(self.compiled.root, plain_unions=False))
 
-    def _decoder(self, *, lenient: bool = True) -> Decoder:
-        """A `lenient` one takes near misses."""
-        return self._parts.lenient if lenient else self._parts.exact
-
-    def _instruction(self) -> str:
-        return self._parts.instruction
-
-    def _parse(self, text: str) -> T:
+    def parse(self, text: str) -> T:
         """The value that `text` holds, of the schema's own type if it has one."""
         try:
-            validate(self._validator, exact_value(text))
-            numbers = self._parts.numbers
-            parsed: T = self._adapter.validate_json(numbers.for_type(text)) if self._adapter else numbers.plain(text)
+            validate(self.compiled.validator, exact_value(text))
+            numbers = self.compiled.numbers
+            parsed: T = self.adapter.validate_json(numbers.for_type(text)) if self.adapter else numbers.plain(text)
         except jsonschema_rs.ValidationError as error:
             raise _misfit(pointer(error.instance_path), cause_of(error), text) from error
         except pydantic.ValidationError as error:
@@ -146,14 +138,14 @@ class Schema(Generic[T]):
         return parsed
 
 
-def as_schema(source: object) -> Schema[Any] | None:
+def compile_schema(source: object) -> Schema[Any] | None:
     """For a reply to fit."""
     if source is None:
         return None
     schema = source if isinstance(source, Schema) else Schema(source)
-    compiler.check_record(schema._root, schema._parts.compiled)
-    if not (schema._adapter or declares_draft(schema._json)):
-        for path, cause in schema._parts.misplaced.items():
+    compiler.check_record(schema.compiled.root, schema.compiled.rules)
+    if not (schema.adapter or declares_draft(schema.compiled.json)):
+        for path, cause in schema.compiled.misplaced.items():
             raise InvalidSchema(f"the schema is mistaken at {shown(path)}: {cause}", path)
     return schema
 

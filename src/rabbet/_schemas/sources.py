@@ -7,7 +7,7 @@ from unittest import mock
 
 import pydantic
 
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
 from rabbet._schemas.python_types.enforced import Enforced
 from rabbet._schemas.python_types.shown import Shown
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from rabbet._constraints.lark import Lark
 from rabbet._constraints.matcher import BYTES
-from rabbet._errors import SchemaError
-from rabbet._salt import salted_cache
+from rabbet._core.errors import SchemaError
+from rabbet._core.salt import salted_cache
 from rabbet._schemas import regex
 from rabbet._schemas.compiler.rules import Text, Words
 from rabbet._schemas.regex import LAST, Characters, Either, Ranges, Regex, Repeat, Row, invert, merge, ranges_of

@@ -9,14 +9,14 @@ from typing import Any
 
 import jsonschema_rs
 
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
+from rabbet._json.pointers import pointer
 from rabbet._schemas.documents import choices, only_annotates, schema_in
 from rabbet._schemas.errors import shown
 from rabbet._schemas.formats import is_format
 from rabbet._schemas.intent import plain_value
 from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import normalise
-from rabbet._schemas.pointers import pointer
 from rabbet._schemas.python_types.checks import checked_kind, objection
 from rabbet._schemas.quotes.keyword import QuoteKeyword
 from rabbet._schemas.rendering import render

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rabbet._chat.near_misses import misplaced, refuse_near_misses
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
+from rabbet._core.misspellings import misplaced, refuse_misspellings
 from rabbet._server.errors import Json
 
 _Reader = Callable[[Any, str], tuple[str, object] | None]  # a value and its path become a field and its value
@@ -50,7 +50,7 @@ def _members(name: str, value: object) -> list[tuple[str, object]]:
         return [(name, value)]
     if not isinstance(value, dict):
         raise InvalidRequest(f"{name} must be an object", name)
-    refuse_near_misses(value, keys, name)
+    refuse_misspellings(value, keys, name)
     if name == "structured_outputs":
         for key in (key for key in value if key not in keys and value[key]):
             raise misplaced(f"{name}.{key}", f"{name}.json, .regex, .choice or .grammar")

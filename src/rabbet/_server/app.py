@@ -12,12 +12,12 @@ from starlette.routing import Route
 
 from rabbet._chat.model import Model
 from rabbet._server import chat, completions, playground, responses, utilities
+from rabbet._server.access_control import AccessControl
 from rabbet._server.admission import Quota
 from rabbet._server.clients import Client
+from rabbet._server.encoder import Job
 from rabbet._server.endpoint import Endpoint, Reader
 from rabbet._server.errors import Json, Refusal, error_response, json_response
-from rabbet._server.gate import Gate
-from rabbet._server.job import Job
 from rabbet._server.limits import MAX_BODY
 from rabbet._server.metrics import CONTENT_TYPE, Monitor
 from rabbet._server.responses import stored
@@ -64,7 +64,7 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
         return error_response(Refusal(error.status_code, message, headers=error.headers))
 
     app.include_router(playground.router)
-    app.add_middleware(Gate, settings)
+    app.add_middleware(AccessControl, settings)
     return app
 
 

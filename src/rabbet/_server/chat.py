@@ -6,21 +6,22 @@ from dataclasses import dataclass
 from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
-from rabbet._errors import InvalidRequest
-from rabbet._events import (
+from rabbet._core.errors import InvalidRequest
+from rabbet._core.events import (
     ChannelDelta,
     Event,
     Finish,
     Logprob,
+    OutputEvent,
     TextDelta,
     ToolCallDelta,
     ToolCallEnd,
     ToolCallStart,
-    Written,
 )
-from rabbet._messages import REASONING
-from rabbet._options import MAX_TOP_LOGPROBS, check_count
+from rabbet._core.messages import REASONING
+from rabbet._core.options import MAX_TOP_LOGPROBS, check_count
 from rabbet._server.choices import Choices
+from rabbet._server.encoder import Job
 from rabbet._server.errors import Json
 from rabbet._server.fields import (
     answer_options,
@@ -32,7 +33,6 @@ from rabbet._server.fields import (
     response_schema,
     verbosity_instruction,
 )
-from rabbet._server.job import Job
 from rabbet._server.known_fields import ANSWER, read_fields
 from rabbet._server.usage import Positions, call_caveats, logprob_entries
 
@@ -130,7 +130,7 @@ class _Messages:
         delta = _delta(event, self.positions)
         if not self.reports_reasoning:
             delta.pop("reasoning_content", None)
-        if isinstance(event, Finish) or (isinstance(event, Written) and (delta or event.logprobs)):
+        if isinstance(event, Finish) or (isinstance(event, OutputEvent) and (delta or event.logprobs)):
             return {"delta": delta, "logprobs": _logprobs(event.logprobs) if event.logprobs else None}
         return None
 

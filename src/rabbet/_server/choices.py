@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rabbet._chat.near_misses import refuse_near_misses
 from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
-from rabbet._errors import InvalidRequest, RabbetError
-from rabbet._events import Event, Finish
-from rabbet._options import check_flag
+from rabbet._core.errors import InvalidRequest, RabbetError
+from rabbet._core.events import Event, Finish
+from rabbet._core.misspellings import refuse_misspellings
+from rabbet._core.options import check_flag
 from rabbet._server.body import without_nulls
+from rabbet._server.encoder import frame
 from rabbet._server.errors import Json, failure
 from rabbet._server.fields import blame, flag
-from rabbet._server.job import frame
 from rabbet._server.usage import Positions, caveats, completion_usage
 
 
@@ -51,7 +51,7 @@ class Choices:
         self.choices: int = self.body.get("n", 1)
         if not isinstance(options := self.body.get("stream_options", {}), dict):
             raise InvalidRequest("stream_options must be an object", "stream_options")
-        refuse_near_misses(options, ["include_usage"], "stream_options")
+        refuse_misspellings(options, ["include_usage"], "stream_options")
         self._reports_usage = without_nulls(options).get("include_usage", False)
         check_flag("stream_options.include_usage", self._reports_usage)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from rabbet._salt import check_salt
+from rabbet._core.salt import check_salt
 from rabbet._server.errors import Json
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
-from rabbet._errors import InvalidRequest
-from rabbet._events import Event, Finish, Logprob, TextDelta
+from rabbet._core.errors import InvalidRequest
+from rabbet._core.events import Event, Finish, Logprob, TextDelta
 from rabbet._server.choices import Choices
+from rabbet._server.encoder import Job
 from rabbet._server.errors import Json
 from rabbet._server.fields import blaming, choices_of, flag, refuse_unsupported, response_schema, sampling_options
-from rabbet._server.job import Job
 from rabbet._server.known_fields import read_fields
 from rabbet._server.limits import MAX_CHOICES, check_limit
 
@@ -42,7 +42,7 @@ def _job(model: Model, name: str, body: Json) -> Job:
     options |= {"schema": schema, "logprobs": logprobs, "parse_special": flag(body, "parse_special", True)}
     prompts, choices = _prompts(body.get("prompt")), choices_of(body, options)
     check_limit("prompt", len(prompts) * len(choices), _MAX_PROMPT_CHOICES, "choices in all")
-    streams = [model._stream_completion(prompt, **choice) for prompt in prompts for choice in choices]
+    streams = [model.stream_completion(prompt, **choice) for prompt in prompts for choice in choices]
     spelling = _Texts([prompt for prompt in prompts for _ in choices], echoes, logprobs is not False)
     return Choices(streams, spelling, name, body)
 

@@ -11,16 +11,16 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from rabbet._errors import RabbetError
-from rabbet._salt import salted
+from rabbet._core.errors import RabbetError
+from rabbet._core.salt import salted
 from rabbet._server.admission import Quota
 from rabbet._server.body import parse_body, receive_body
 from rabbet._server.clients import Client, with_tenant_salt
-from rabbet._server.delivery import Delivery
+from rabbet._server.encoder import Job
 from rabbet._server.errors import Json, error_response
-from rabbet._server.job import Job
 from rabbet._server.metrics import Monitor
 from rabbet._server.settings import Settings
+from rabbet._server.sse import Delivery
 from rabbet._server.workers import Workers
 
 Reader = Callable[[Client, Json], Json | Job]
@@ -72,8 +72,8 @@ class Endpoint:
             await delivery.whole(lambda: result)
             return
         for stream in result.streams:
-            stream._time_from(received)
-            stream._on_behalf_of(client.name)
+            stream.time_from(received)
+            stream.on_behalf_of(client.name)
         await delivery.run(result)
         for metrics in self.monitor.recording(client):
             metrics.observe([stream.reply for stream in result.streams], result.choices)

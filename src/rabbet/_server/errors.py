@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
-from rabbet._errors import BackendError, ContextOverflow, InvalidOutput, RabbetError, SchemaError
+from rabbet._core.errors import BackendError, ContextOverflow, InvalidOutput, RabbetError, SchemaError
 
 Json = dict[str, Any]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
-from rabbet._chat.near_misses import misplaced, refuse_near_misses
-from rabbet._chat.openai import from_openai
 from rabbet._chat.setup import MAX_CHANNELS
-from rabbet._errors import BackendError, InvalidOutput, InvalidRequest, RabbetError, SchemaError
-from rabbet._messages import Channel, Message
-from rabbet._options import RANDOM_SEED, SamplingArguments, check_choice, check_count, check_flag
+from rabbet._core.errors import BackendError, InvalidOutput, InvalidRequest, RabbetError, SchemaError
+from rabbet._core.messages import Channel, Message
+from rabbet._core.misspellings import misplaced, refuse_misspellings
+from rabbet._core.options import RANDOM_SEED, SamplingArguments, check_choice, check_count, check_flag
+from rabbet._openai.messages import from_openai
 from rabbet._schemas.schema import Schema
 from rabbet._server.aliases import aliases_in, read_schema
 from rabbet._server.body import without_nulls
@@ -93,9 +93,9 @@ def choices_of(body: Json, options: Json) -> list[Json]:
 def schema_of(form: object, field: str) -> Schema | None:
     """Only ever data: the library would take a string for a file's name. The Responses API's flat form does too."""
     if isinstance(form, dict):
-        refuse_near_misses(form := without_nulls(form), _FORMAT_KEYS, field)
+        refuse_misspellings(form := without_nulls(form), _FORMAT_KEYS, field)
         if isinstance(inner := form.get("json_schema"), dict):
-            refuse_near_misses(inner, _FORMAT_KEYS, f"{field}.json_schema")
+            refuse_misspellings(inner, _FORMAT_KEYS, f"{field}.json_schema")
     match form:
         case None | {} if not form:
             return None
@@ -120,7 +120,7 @@ def response_schema(body: Json) -> Schema | None:
     if "json_schema" not in body:
         return formatted
     schema = _compiled(read_schema(body["json_schema"], "json_schema"), "json_schema")
-    if formatted and formatted._json not in (schema._json, {"type": "object"}):
+    if formatted and formatted.compiled.json not in (schema.compiled.json, {"type": "object"}):
         raise InvalidRequest("response_format has another schema: give one of them", "json_schema")
     return schema
 
@@ -231,7 +231,7 @@ def _channels(described: object) -> list[Channel]:
     check_limit("channels", len(described), MAX_CHANNELS, "channels")
     channels: list[Any] = [without_nulls(each) for each in described]
     for each in channels:
-        refuse_near_misses(each, ("name", "opener", "closer", "in_prompt"), "channels")
+        refuse_misspellings(each, ("name", "opener", "closer", "in_prompt"), "channels")
         check_flag("channels.in_prompt", each.get("in_prompt", False))
     return [
         Channel(each.get("name"), each.get("opener"), each.get("closer"), in_prompt=each.get("in_prompt", False))

@@ -1,6 +1,6 @@
 """What one request may hold. docs/server.md states them."""
 
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 
 MAX_BODY = 32 << 20  # bytes
 MAX_MARKS = 1_000_000  # commas and opening brackets, which bound the number of values

@@ -14,7 +14,7 @@ from types import FrameType
 import uvicorn
 
 from rabbet._chat.model import Model
-from rabbet._errors import BackendError, InvalidRequest
+from rabbet._core.errors import BackendError, InvalidRequest
 from rabbet._server.app import create_app
 from rabbet._server.connection import ACCEPT_BATCH, Connection, connection_limit
 from rabbet._server.heap import keep_sweeping
@@ -132,7 +132,7 @@ def serve(model: Model, settings: Settings, listener: socket.socket, announce: C
     logging.basicConfig(handlers=[log], level=logging.ERROR, force=True)
     server = new_server(model, settings)
     with server.capture_signals(), model:  # signals are caught first, since one may follow the announcement at once
-        model._backend.warm_up()
+        model.backend.warm_up()
         keep_sweeping()
         announce()
         server.run([listener])

@@ -6,8 +6,8 @@ from functools import reduce
 
 from rabbet._chat.reply import Reply
 from rabbet._chat.rounds import add_up
-from rabbet._events import Logprob, Usage
-from rabbet._messages import Source, ToolCall
+from rabbet._core.events import Logprob, Usage
+from rabbet._core.messages import Source, ToolCall
 from rabbet._server.errors import Json
 
 Positions = Mapping[int, int]  # of the chat's messages in the request, where that counts otherwise
@@ -26,7 +26,7 @@ def total(replies: Sequence[Reply], choices: int | None = None) -> Usage:
 
 def extra(replies: Sequence[Reply]) -> Json:
     """WebLLM's timings, and where the tokens came from. Choices run side by side, so their times overlap."""
-    usage, timings = reduce(add_up, (reply.usage for reply in replies)), [reply._timings for reply in replies]
+    usage, timings = reduce(add_up, (reply.usage for reply in replies)), [reply.timings for reply in replies]
     written, writing = usage.completion_tokens, max(timing.writing for timing in timings)
     return {
         "e2e_latency_s": max(timing.whole for timing in timings),
@@ -65,7 +65,7 @@ def caveats(reply: Reply, positions: Positions | None = None) -> Json:
         "confidence": reply.confidence,
         "dropped": dropped,
     }
-    invalid = {"valid": False, "problem": reply._problem} if reply._failed else {}
+    invalid = {"valid": False, "problem": reply.problem} if reply.failed else {}
     return {name: value for name, value in said.items() if value} | invalid
 
 

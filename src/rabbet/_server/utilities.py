@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from rabbet._chat.model import Model
-from rabbet._errors import InvalidRequest, SchemaError
+from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._schemas.schema import Schema
 from rabbet._server.errors import Json, naming
 
 
 def describe(model: Model, name: str, created: int) -> Json:
-    able = model._backend.capabilities
+    able = model.backend.capabilities
     meta = {"context": able.context, "images": able.images, "slots": able.slots}
     return {"id": name, "object": "model", "created": created, "owned_by": "rabbet", "meta": meta}
 

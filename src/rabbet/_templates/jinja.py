@@ -9,19 +9,17 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rabbet._errors import InvalidRequest, TemplateError
-from rabbet._messages import Message
-from rabbet._prompt import Prompt
-from rabbet._salt import current_salt, salted_cache
-from rabbet._templates.habits import Habits
+from rabbet._core.errors import InvalidRequest, TemplateError
+from rabbet._core.messages import Message
+from rabbet._core.salt import current_salt, salted_cache
+from rabbet._core.vocabulary import Prompt, Vocabulary
+from rabbet._templates.detection import learn
+from rabbet._templates.escaping import END_MARK, IMAGE_MARK, Draft, Shield
 from rabbet._templates.omissions import omitted
-from rabbet._templates.probe import learn
+from rabbet._templates.roles import arrange, is_prefill
 from rabbet._templates.sandbox import Sandbox
-from rabbet._templates.shapes import Json, completed, inputs
-from rabbet._templates.shield import END_MARK, IMAGE_MARK, Draft, Shield
-from rabbet._templates.template import Conversation
-from rabbet._templates.turns import arrange, is_prefill
-from rabbet._vocabulary import Vocabulary
+from rabbet._templates.template import Conversation, TemplateCapabilities
+from rabbet._templates.variables import Json, completed, inputs
 
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
 _NOTE = "The parameters also follow this schema:"
@@ -45,7 +43,7 @@ class JinjaTemplate:
         self._notes: dict[bytes, _Note] = {}  # by a digest of the tool
 
     @cached_property
-    def _own_habits(self) -> Habits | None:
+    def _own_habits(self) -> TemplateCapabilities | None:
         return learn(self._sandbox, {})
 
     @property
@@ -54,12 +52,12 @@ class JinjaTemplate:
         return self._own_habits is not None
 
     @property
-    def habits(self) -> Habits:
-        return self._own_habits or Habits()
+    def capabilities(self) -> TemplateCapabilities:
+        return self._own_habits or TemplateCapabilities()
 
     def render(self, conversation: Conversation) -> Prompt:
         draft = Draft(self._shield, conversation.channels)
-        messages = draft.messages(conversation.messages, conversation.briefing)
+        messages = draft.messages(conversation.messages, conversation.tool_prompt)
         if is_prefill(messages):
             return draft.prompt(self._continue(conversation, messages))
         return draft.prompt(self._run(conversation, messages, generation_prompt=True))
@@ -67,7 +65,7 @@ class JinjaTemplate:
     def text(self, conversation: Conversation, *, generation_prompt: bool) -> str:
         """What the template writes, with every message closed. To read, never to tokenise: it is no longer shielded."""
         draft = Draft(self._shield, conversation.channels)
-        messages = draft.messages(conversation.messages, conversation.briefing)
+        messages = draft.messages(conversation.messages, conversation.tool_prompt)
         return draft.text(self._run(conversation, messages, generation_prompt=generation_prompt))
 
     def _continue(self, conversation: Conversation, messages: list[Message]) -> str:
@@ -86,49 +84,56 @@ class JinjaTemplate:
         own = self._shield.data(conversation.variables)
         # The caller's variables count only for a template that cannot render without them.
         learned = self._own_habits or (self._habits_with(json.dumps(own)) if own else None)
-        habits = learned or Habits()
-        turns = arrange(messages, habits, conversation.briefing)
-        tools = [self._whole(self._shield.tool(tool), habits, own) for tool in conversation.tools]
-        settings = {**_switches(conversation, habits), **own, "add_generation_prompt": generation_prompt}
-        rendered = self._write(turns, tools, habits, settings, conversation.now)
+        capabilities = learned or TemplateCapabilities()
+        turns = arrange(messages, capabilities, conversation.tool_prompt)
+        tools = [self._whole(self._shield.tool(tool), capabilities, own) for tool in conversation.tools]
+        settings = {**_switches(conversation, capabilities), **own, "add_generation_prompt": generation_prompt}
+        rendered = self._write(turns, tools, capabilities, settings, conversation.now)
         if not learned:
             raise TemplateError("the chat template does not show the user's messages")
-        if habits.image_placeholder:
-            return re.sub(f"{re.escape(habits.image_placeholder)}(?={IMAGE_MARK.pattern})", "", rendered)
+        if capabilities.image_placeholder:
+            return re.sub(f"{re.escape(capabilities.image_placeholder)}(?={IMAGE_MARK.pattern})", "", rendered)
         return rendered
 
-    def _write(self, turns: Sequence[Message], tools: list[Json], habits: Habits, settings: Json, now: datetime) -> str:
+    def _write(
+        self,
+        turns: Sequence[Message],
+        tools: list[Json],
+        capabilities: TemplateCapabilities,
+        settings: Json,
+        now: datetime,
+    ) -> str:
         try:
-            return self._sandbox.run(inputs(turns, tools, habits) | settings, now)
+            return self._sandbox.run(inputs(turns, tools, capabilities) | settings, now)
         except TemplateError:
             # Which schemas a template chokes on cannot be probed in advance, and the others should stay as given.
             if not tools:
                 raise
-            return self._sandbox.run(inputs(turns, [*map(completed, tools)], habits) | settings, now)
+            return self._sandbox.run(inputs(turns, [*map(completed, tools)], capabilities) | settings, now)
 
-    def _whole(self, tool: Json, habits: Habits, variables: Json) -> Json:
+    def _whole(self, tool: Json, capabilities: TemplateCapabilities, variables: Json) -> Json:
         """The tool, with what the template leaves out of its schema, or cannot take, in its description."""
         key = hashlib.sha256(ascii((current_salt(), tool, variables)).encode()).digest()
         if (note := self._notes.get(key)) is None:
             if len(self._notes) > _NOTED_TOOLS:
                 self._notes.clear()
-            note = self._notes[key] = self._note(tool, habits, variables)
+            note = self._notes[key] = self._note(tool, capabilities, variables)
         if note.replaces_schema:
             tool = _with_function(tool, parameters=_no_parameters())
         description = f"{tool['function'].get('description') or ''} {note.text}".lstrip()
         return _with_function(tool, description=description) if note.text else tool
 
-    def _note(self, tool: Json, habits: Habits, variables: Json) -> _Note:
+    def _note(self, tool: Json, capabilities: TemplateCapabilities, variables: Json) -> _Note:
         def render(schema: Json) -> str:
             tools, settings = [_with_function(tool, parameters=schema)], {**variables, "add_generation_prompt": True}
             try:
-                return self._write([Message("user", "?")], tools, habits, settings, datetime(2025, 1, 1))
+                return self._write([Message("user", "?")], tools, capabilities, settings, datetime(2025, 1, 1))
             except TemplateError:
                 return ""
 
         schema = tool["function"].get("parameters") or {}
         usual = render(schema)
-        rest = habits.shows_tools and (omitted(schema, usual, render) if usual else schema)
+        rest = capabilities.shows_tools and (omitted(schema, usual, render) if usual else schema)
         text = self._shield.text(f"{_NOTE} {json.dumps(rest, ensure_ascii=False)}") if rest else ""
         return _Note(text, replaces_schema=not usual)
 
@@ -141,10 +146,13 @@ def _with_function(tool: Json, **fields: Any) -> Json:
     return {**tool, "function": {**tool["function"], **fields}}
 
 
-def _switches(conversation: Conversation, habits: Habits) -> dict[str, Any]:
+def _switches(conversation: Conversation, capabilities: TemplateCapabilities) -> dict[str, Any]:
     switches: dict[str, Any] = {}
     if (thinking := conversation.thinking) is not None:
-        switches = {"enable_thinking": thinking, **(habits.thinking_on if thinking else habits.thinking_off)}
+        switches = {
+            "enable_thinking": thinking,
+            **(capabilities.thinking_on if thinking else capabilities.thinking_off),
+        }
     if conversation.tools and conversation.tool_choice != "auto":
         switches["tool_choice"] = "none" if conversation.tool_choice == "none" else "required"
     return switches

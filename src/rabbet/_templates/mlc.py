@@ -8,14 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
-from rabbet._errors import InvalidRequest, TemplateError, Unsupported
-from rabbet._messages import Message
-from rabbet._prompt import Piece, Prompt
-from rabbet._templates.habits import Habits
-from rabbet._templates.shield import END_MARK, IMAGE_MARK, Draft, Shield
-from rabbet._templates.template import Conversation
-from rabbet._templates.turns import arrange, is_prefill
-from rabbet._vocabulary import Vocabulary
+from rabbet._core.errors import InvalidRequest, TemplateError, Unsupported
+from rabbet._core.messages import Message
+from rabbet._core.vocabulary import Piece, Prompt, Vocabulary
+from rabbet._templates.escaping import END_MARK, IMAGE_MARK, Draft, Shield
+from rabbet._templates.roles import arrange, is_prefill
+from rabbet._templates.template import Conversation, TemplateCapabilities
 
 _EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
@@ -55,7 +53,7 @@ class MlcTemplate:
         # A token that this model lacks can never come, so it does no harm.
         self.ends = frozenset(token for token in config.stop_token_ids if token < len(vocabulary.pieces))
         forms = [config.system_template, *config.role_templates.values()]
-        self.habits = Habits(
+        self.capabilities = TemplateCapabilities(
             has_system="{system_message}" in config.system_template,
             several_systems=False,
             late_system=False,
@@ -67,10 +65,10 @@ class MlcTemplate:
 
     def render(self, conversation: Conversation) -> Prompt:
         config, draft = self._config, Draft(self._shield, conversation.channels)
-        messages = draft.messages(map(_images_first, conversation.messages), conversation.briefing)
+        messages = draft.messages(map(_images_first, conversation.messages), conversation.tool_prompt)
         opening = _EMPTY_THOUGHT if _thinking(conversation) is False else ""
         prefill = messages.pop().text if is_prefill(messages) else ""
-        turns = arrange(messages, self.habits, conversation.briefing)
+        turns = arrange(messages, self.capabilities, conversation.tool_prompt)
         functions = self._functions(conversation)
         system = turns.pop(0).text if turns and turns[0].role == "system" else config.system_message
         parts = [_fill(self._system_form, system_message=system, function_string=functions)]

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rabbet._templates.shapes import Json
+from rabbet._templates.variables import Json
 
 Path = tuple[str | int, ...]
 

@@ -11,9 +11,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
-from rabbet._errors import TemplateError
-from rabbet._templates.shield import plain
-from rabbet._vocabulary import Vocabulary
+from rabbet._core.errors import TemplateError
+from rabbet._core.vocabulary import Vocabulary
+from rabbet._templates.escaping import plain
 
 
 class Sandbox:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 
 from rabbet._chat.model import Model
-from rabbet._dialects.source import DialectSource, read_dialect
-from rabbet._templates.source import read_template
+from rabbet._dialects.loading import DialectSource, read_dialect
+from rabbet._templates.loading import read_template
 from rabbet.testing._models import CHATML, fake_model
 from rabbet.testing._writers import noise_writers, script_writers
 

@@ -6,21 +6,19 @@ from dataclasses import replace
 from itertools import count
 from weakref import WeakKeyDictionary
 
-from rabbet._backends.labels import LabelListener
-from rabbet._backends.local import LocalBackend
-from rabbet._backends.prompts import Sight
+from rabbet._backends.local.backend import LocalBackend
+from rabbet._backends.local.prompt import ImageTokenizer
+from rabbet._backends.local.scoring import LabelProcessor
 from rabbet._chat.model import Model
-from rabbet._dialects.description import Dialect
-from rabbet._engine.cache import Match
-from rabbet._engine.costs import Costs
-from rabbet._engine.request import Listener, Request
-from rabbet._engine.runtime import Capacity
+from rabbet._core.options import check_count
+from rabbet._core.vocabulary import Piece, Special, Vocabulary
+from rabbet._dialects.dialect import Dialect
+from rabbet._engine.kv.cache import Match
+from rabbet._engine.request import OutputProcessor, Request
+from rabbet._engine.runtime import Capacity, Costs
 from rabbet._engine.scheduler import Engine
 from rabbet._engine.sequence import Sequence
-from rabbet._options import check_count
-from rabbet._prompt import Piece, Special
-from rabbet._templates.source import load_template
-from rabbet._vocabulary import Vocabulary
+from rabbet._templates.loading import load_template
 from rabbet.testing._runtime import FakeRuntime
 from rabbet.testing._writers import Writer, Writers
 
@@ -49,20 +47,23 @@ class FakeEngine(Engine):
 
     def _check(self, request: Request) -> None:
         super()._check(request)
-        if _asker(request.listener) not in self._writers:
-            self._writers[_asker(request.listener)] = self._next_writer(self._fake.vocabulary)
+        if _asker(request.output_processor) not in self._writers:
+            self._writers[_asker(request.output_processor)] = self._next_writer(self._fake.vocabulary)
 
     def _start(self, sequence: Sequence, match: Match) -> None:
         super()._start(sequence, match)
         if sequence.entry.slot is not None:
             transcript = sequence.entry.transcript
             reply_start = max(0, transcript.position(len(transcript)) - len(sequence.writer.written))
-            self._fake.writers[sequence.entry.slot] = self._writers[_asker(sequence.request.listener)], reply_start
+            self._fake.writers[sequence.entry.slot] = (
+                self._writers[_asker(sequence.request.output_processor)],
+                reply_start,
+            )
 
 
-def _asker(listener: Listener) -> object:
+def _asker(output_processor: OutputProcessor) -> object:
     """The labels of one `score` are one request, and so share a scripted reply."""
-    return listener.totals if isinstance(listener, LabelListener) else listener
+    return output_processor.totals if isinstance(output_processor, LabelProcessor) else output_processor
 
 
 def fake_model(
@@ -72,7 +73,7 @@ def fake_model(
     context: int,
     vocabulary: Vocabulary | None = None,
     dialect: Dialect | None = None,
-    see: Sight | None = None,
+    see: ImageTokenizer | None = None,
 ) -> Model:
     check_count("context", context, 2)
     vocabulary = vocabulary or byte_vocabulary(template)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rabbet._engine.pictures import Picture
+from rabbet._core.vocabulary import Vocabulary
+from rabbet._engine.images import ImageChunk
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
-from rabbet._vocabulary import Vocabulary
 from rabbet.testing._writers import Writer
 
 
@@ -23,7 +23,7 @@ class FakeRuntime:
     def fingerprint(self) -> str:
         return f"fake, with {len(self.vocabulary.pieces)} tokens"
 
-    def read_picture(self, slot: int, position: int, picture: Picture) -> None:
+    def prefill_image(self, slot: int, position: int, picture: ImageChunk) -> None:
         assert position == len(self._slots[slot]), "positions must follow one another"
         picture.encode()
         self._slots[slot] += [int.from_bytes(picture.digest[:3])] * picture.positions

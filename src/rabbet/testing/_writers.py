@@ -5,10 +5,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from rabbet._core.errors import BackendError
+from rabbet._core.vocabulary import Piece, Special, Vocabulary
 from rabbet._engine.runtime import Logits
-from rabbet._errors import BackendError
-from rabbet._prompt import Piece, Special
-from rabbet._vocabulary import Vocabulary
 
 Writer = Callable[[Sequence[int]], Logits]
 """Gives the logits that follow one reply's tokens so far."""

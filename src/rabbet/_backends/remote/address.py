@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import httpx2
 
 from rabbet._backends.remote.proxy import proxy_for
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 
 # Neither OPENAI_API_KEY nor the key of `rabbet serve`: those were not set to be sent to whatever host is named.
 KEY_VARIABLE = "RABBET_REMOTE_API_KEY"

@@ -8,20 +8,19 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
-from rabbet._backends.backend import Report, Turn
-from rabbet._backends.mailbox import Mailbox
+from rabbet._backends.backend import EventQueue, Report, Turn
 from rabbet._backends.overflow import drop_turns
 from rabbet._backends.remote.address import Address
-from rabbet._backends.remote.complaints import Complaint
 from rabbet._backends.remote.connection import Connection
 from rabbet._backends.remote.discovery import discover
+from rabbet._backends.remote.errors import ServerError
 from rabbet._backends.remote.generation import generate
 from rabbet._backends.remote.loop import CLOSED, Loop, Work, stopper
 from rabbet._backends.remote.reader import Reader
 from rabbet._backends.remote.request import Request
 from rabbet._backends.remote.tokens import count_tokens, label_logprobs
-from rabbet._errors import BackendError, ModelError, RabbetError, SchemaError
-from rabbet._events import Dropped, Finish, Usage
+from rabbet._core.errors import BackendError, ModelError, RabbetError, SchemaError
+from rabbet._core.events import Dropped, Finish, Usage
 
 T = TypeVar("T")
 
@@ -48,32 +47,32 @@ class RemoteBackend:
     def identity(self) -> str:
         return self._server.model
 
-    def start(self, turn: Turn, mailbox: Mailbox) -> None:
-        """Does not wait for the server, so what that refuses arrives in the mailbox."""
+    def start(self, turn: Turn, queue: EventQueue) -> None:
+        """Does not wait for the server, so what that refuses arrives in the queue."""
         try:
-            turn, dropped = self._fit(turn, mailbox)
+            turn, dropped = self._fit(turn, queue)
         except CancelledError:
-            mailbox.put(_CANCELLED)
+            queue.put(_CANCELLED)
             return
         request = Request(turn, self._server).for_reply()
-        schema = turn.schema._parts if turn.schema and request.has_schema else None
+        schema = turn.schema.compiled if turn.schema and request.has_schema else None
         # A refusal may be the tools' fault. A salt shares nothing, not even the time that it saves.
         refused = weakref.WeakSet() if turn.tools or turn.options.cache_salt else self._refused[request.route]
         if schema in refused and not turn.options.close_on_length:
             raise SchemaError("the server has refused this schema")
         on_refusal = partial(refused.add, schema)
-        new_reader = partial(Reader, turn, self._server, mailbox, dropped)
+        new_reader = partial(Reader, turn, self._server, queue, dropped)
         work = partial(generate, self._connection, request, new_reader, on_refusal)
         job = self._loop.submit(partial(_translated, work, self._connection.address))
-        job.add_done_callback(partial(_conclude, mailbox, self._loop))
-        mailbox.on_cancel(stopper(job))
+        job.add_done_callback(partial(_conclude, queue, self._loop))
+        queue.on_cancel(stopper(job))
 
     def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
-        turn, _ = self._fit(turn, Mailbox())
+        turn, _ = self._fit(turn, EventQueue())
         return self._wait(partial(label_logprobs, self._connection, self._server, turn, labels))
 
-    def count_tokens(self, turn: Turn, mailbox: Mailbox | None = None) -> int:
-        return self._wait(partial(count_tokens, self._connection, self._server, turn), mailbox)
+    def count_tokens(self, turn: Turn, queue: EventQueue | None = None) -> int:
+        return self._wait(partial(count_tokens, self._connection, self._server, turn), queue)
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
         """The cache is the server's."""
@@ -90,22 +89,22 @@ class RemoteBackend:
             facts[name.capitalize()] = ("no", "yes")[value] if isinstance(value, bool) else str(value or "unknown")
         return Report(facts)
 
-    def _fit(self, turn: Turn, mailbox: Mailbox) -> tuple[Turn, Dropped]:
+    def _fit(self, turn: Turn, queue: EventQueue) -> tuple[Turn, Dropped]:
         if turn.overflow != "drop_turns" or "overflow" in self._server.profile.fields:
             return turn, Dropped()
         if not (context := self.capabilities.context):
             raise self._server.refusal('overflow="drop_turns", since the size of its context is unknown')
-        return drop_turns(turn, context, partial(self.count_tokens, mailbox=mailbox))
+        return drop_turns(turn, context, partial(self.count_tokens, queue=queue))
 
-    def _wait(self, work: Work[T], mailbox: Mailbox | None = None) -> T:
-        return self._loop.wait(partial(_translated, work, self._connection.address), mailbox)
+    def _wait(self, work: Work[T], queue: EventQueue | None = None) -> T:
+        return self._loop.wait(partial(_translated, work, self._connection.address), queue)
 
 
 async def _translated(work: Work[T], address: Address) -> T:
     """The error is raised anew, so that it holds no link to one that may quote the key."""
     try:
         return await work()
-    except Complaint as complaint:
+    except ServerError as complaint:
         failure = complaint.error(address)
     except RabbetError as error:
         failure, error.__context__ = error, None
@@ -114,10 +113,10 @@ async def _translated(work: Work[T], address: Address) -> T:
     raise failure
 
 
-def _conclude(mailbox: Mailbox, loop: Loop, job: Future[Finish]) -> None:
+def _conclude(queue: EventQueue, loop: Loop, job: Future[Finish]) -> None:
     try:
-        mailbox.put(job.result())
+        queue.put(job.result())
     except CancelledError:
-        mailbox.put(BackendError(CLOSED) if loop.closed and not mailbox.cancelled else _CANCELLED)
+        queue.put(BackendError(CLOSED) if loop.closed and not queue.cancelled else _CANCELLED)
     except Exception as error:
-        mailbox.put(error)
+        queue.put(error)

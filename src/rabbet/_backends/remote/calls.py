@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from rabbet._backends.backend import Turn
-from rabbet._backends.remote.complaints import Json
-from rabbet._events import ToolCallDelta, ToolCallEnd, ToolCallStart, Written
-from rabbet._messages import ToolCall
-from rabbet._options import MAX_ARGUMENT_DEPTH, nests_deeper
+from rabbet._backends.remote.errors import Json
+from rabbet._core.events import OutputEvent, ToolCallDelta, ToolCallEnd, ToolCallStart
+from rabbet._core.messages import ToolCall
+from rabbet._core.options import MAX_ARGUMENT_DEPTH, nests_deeper
+from rabbet._json.extract import is_json
 from rabbet._schemas.arguments import arguments_of
-from rabbet._schemas.extract import is_json
 
 
 @dataclass
@@ -51,8 +51,8 @@ class Calls:
     def __bool__(self) -> bool:
         return bool(self._drafts)
 
-    def take(self, delta: Json) -> list[Written]:
-        events: list[Written] = []
+    def take(self, delta: Json) -> list[OutputEvent]:
+        events: list[OutputEvent] = []
         index, sent_id, function = delta.get("index"), delta.get("id") or None, delta.get("function") or {}
         draft, name = self._open.get(index), printable(function.get("name") or "")
         text = _text(function.get("arguments") or "")
@@ -71,7 +71,7 @@ class Calls:
             events += [*self._start(draft), ToolCallDelta(draft.index, text)]
         return events
 
-    def finish(self, *, whole: bool) -> list[Written]:
+    def finish(self, *, whole: bool) -> list[OutputEvent]:
         """`whole` if the model ended its turn itself."""
         if whole and not self._drafts and self._options.tool_choice not in ("auto", "none"):
             self.faults[""] = "a tool had to be called, and none was"
@@ -84,12 +84,12 @@ class Calls:
         self._drafts.append(draft := _Draft(len(self._drafts), sent_id, call_id))
         return draft
 
-    def _start(self, draft: _Draft) -> list[Written]:
+    def _start(self, draft: _Draft) -> list[OutputEvent]:
         """Not before the arguments, since a name too can come in pieces."""
         started, draft.started = draft.started, True
         return [] if started else [ToolCallStart(draft.index, draft.id, draft.name)]
 
-    def _end(self, draft: _Draft, *, whole: bool = True) -> list[Written]:
+    def _end(self, draft: _Draft, *, whole: bool = True) -> list[OutputEvent]:
         if draft.ended:
             return []
         draft.ended, events, text = True, self._start(draft), draft.text
@@ -125,7 +125,7 @@ class Calls:
         """With each number of the type that its schema gives it. The chat judges whether the arguments fit."""
         arguments = arguments_of(self._tools[name])
         self.relaxed += [f"{name}: {path or '/'}" for path in arguments.relaxed]
-        return cast(Json, arguments.schema._parts.numbers.plain(text))
+        return cast(Json, arguments.schema.compiled.numbers.plain(text))
 
 
 def printable(text: str) -> str:

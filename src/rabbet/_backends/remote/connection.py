@@ -9,9 +9,9 @@ from urllib.parse import urljoin
 import httpx2
 
 from rabbet._backends.remote.address import Address
-from rabbet._backends.remote.complaints import NO_ANSWER, Complaint, Json, read_retry_after
-from rabbet._backends.remote.patience import Patience
-from rabbet._errors import BackendError, InvalidRequest, ModelError
+from rabbet._backends.remote.backoff import Backoff
+from rabbet._backends.remote.errors import NO_ANSWER, Json, ServerError, read_retry_after
+from rabbet._core.errors import BackendError, InvalidRequest, ModelError
 
 MAX_JSON = 32 << 20  # bytes in a body, or in one event of a stream
 _CONNECT_TIMEOUT = 10
@@ -41,11 +41,11 @@ class Connection:
 
     async def ask(self, route: str, body: Json | None = None) -> Json:
         """A GET, if there is no body. Those are for meeting a server, where no answer means a wrong address."""
-        patience = Patience(self.timeout)
+        patience = Backoff(self.timeout)
         while True:
             try:
                 return await self.ask_once(route, body)
-            except Complaint as complaint:
+            except ServerError as complaint:
                 if (body is None and complaint.status == NO_ANSWER) or not await patience.outlasts(complaint):
                     raise
 
@@ -84,9 +84,9 @@ class Connection:
             raise BackendError(f"{self.address.url} timed out: it was silent for {self.timeout:g} s") from None
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             way = f" through the proxy {proxy.netloc.decode()}" if (proxy := self.address.proxy) else ""
-            raise Complaint(NO_ANSWER, f"cannot connect{way}: {str(error) or 'timed out'}") from None
+            raise ServerError(NO_ANSWER, f"cannot connect{way}: {str(error) or 'timed out'}") from None
         except (httpx2.HTTPError, OSError) as error:
-            raise Complaint(NO_ANSWER, f"the connection broke: {str(error) or type(error).__name__}") from None
+            raise ServerError(NO_ANSWER, f"the connection broke: {str(error) or type(error).__name__}") from None
 
     def _object(self, text: str | bytes) -> Json:
         if isinstance(payload := _decoded(text), list):  # some servers list their models so
@@ -94,7 +94,7 @@ class Connection:
         if not isinstance(payload, dict):
             raise BackendError(f"{self.address.url} does not answer in JSON as OpenAI's API does: is that its root?")
         if payload.get("error") or payload.get("object") == "error":
-            raise Complaint.of(payload)
+            raise ServerError.of(payload)
         return payload
 
 
@@ -141,12 +141,12 @@ async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
         yield rest
 
 
-async def _complaint(response: httpx2.Response) -> Complaint:
+async def _complaint(response: httpx2.Response) -> ServerError:
     if 300 <= (status := response.status_code) < 400:
-        return Complaint(status, f"a redirect to {response.headers.get('Location')}, which is not followed")
+        return ServerError(status, f"a redirect to {response.headers.get('Location')}, which is not followed")
     body = await _whole(response)
     is_page = body.lstrip().startswith(b"<")
     said = _decoded(body) or (response.reason_phrase if is_page or not body else body.decode(errors="replace"))
-    complaint = Complaint.of(said, status)
+    complaint = ServerError.of(said, status)
     complaint.retry_after = read_retry_after(response.headers.get("Retry-After", ""))
     return complaint

@@ -7,11 +7,11 @@ from urllib.parse import urlencode
 
 from rabbet._backends.backend import Capabilities
 from rabbet._backends.remote import ollama
-from rabbet._backends.remote.complaints import Complaint, Json
 from rabbet._backends.remote.connection import Connection
+from rabbet._backends.remote.errors import Json, ServerError
 from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, PROFILES, Profile
-from rabbet._errors import BackendError, InvalidRequest, ModelError, Unsupported
-from rabbet._options import check_choice, check_count, check_flag
+from rabbet._core.errors import BackendError, InvalidRequest, ModelError, Unsupported
+from rabbet._core.options import check_choice, check_count, check_flag
 
 _OWNERS = {"rabbet": "rabbet", "llamacpp": "llama-server", "vllm": "vllm", "sglang": "sglang", "library": "ollama"}
 _MAX_SLOTS = 4096
@@ -74,7 +74,7 @@ async def _cards(connection: Connection, name: str | None) -> dict[str, Json]:
     """By name. Some servers, and some keys, cannot list models."""
     try:
         listed = (await connection.ask("models")).get("data")
-    except Complaint as complaint:
+    except ServerError as complaint:
         if name is None or complaint.status not in (403, 404, 405, 501):
             raise
         return {}
@@ -98,8 +98,8 @@ async def _properties(connection: Connection, model: str) -> Json:
     """llama-server tells more than its list of models does, where a proxy lets that through."""
     try:
         told = await connection.ask(f"../props?{urlencode({'model': model})}")
-    except (Complaint, BackendError) as error:
-        if isinstance(error, Complaint) and error.details.get("type") == "authentication_error":
+    except (ServerError, BackendError) as error:
+        if isinstance(error, ServerError) and error.details.get("type") == "authentication_error":
             raise  # it lists its models to anyone, so a wrong key first shows here
         return {}
 

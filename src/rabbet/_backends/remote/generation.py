@@ -4,26 +4,26 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rabbet._backends.remote import ollama
-from rabbet._backends.remote.complaints import Complaint
+from rabbet._backends.remote.backoff import Backoff
 from rabbet._backends.remote.connection import Connection, encoded
-from rabbet._backends.remote.patience import Patience
+from rabbet._backends.remote.errors import ServerError
 from rabbet._backends.remote.reader import Reader, Stopped
 from rabbet._backends.remote.request import Request
 from rabbet._backends.remote.truncation import was_cut
-from rabbet._errors import BackendError, SchemaError
-from rabbet._events import Finish
+from rabbet._core.errors import BackendError, SchemaError
+from rabbet._core.events import Finish
 
 
 async def generate(
     connection: Connection, request: Request, new_reader: Callable[[], Reader], on_refusal: Callable[[], None]
 ) -> Finish:
     """Once events have gone out a failure is final: whoever has shown them cannot take them back."""
-    patience, address = Patience(connection.timeout), connection.address
+    patience, address = Backoff(connection.timeout), connection.address
     while True:
         reader = new_reader()
         try:
             return await _read(connection, request, reader)
-        except Complaint as complaint:
+        except ServerError as complaint:
             if reader.posted:
                 cause = address.quote(complaint.message)
                 raise BackendError(f"{address.url} failed part of the way through the reply: {cause}") from None
@@ -46,7 +46,7 @@ async def _read(connection: Connection, request: Request, reader: Reader) -> Fin
     try:
         with suppress(Stopped):
             await connection.stream(route, encoded(body), reader.take)
-    except (Complaint, BackendError):
+    except (ServerError, BackendError):
         if reader.ending is None:  # or else only the count of tokens is lost
             raise
     finish = reader.finish()

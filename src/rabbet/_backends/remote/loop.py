@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
-from rabbet._backends.mailbox import Mailbox
-from rabbet._errors import BackendError
+from rabbet._backends.backend import EventQueue
+from rabbet._core.errors import BackendError
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, T]]
@@ -38,12 +38,12 @@ class Loop:
         job.add_done_callback(self._jobs.discard)
         return job
 
-    def wait(self, work: Work[T], mailbox: Mailbox | None = None) -> T:
-        """Raises `CancelledError` if the mailbox's reader gives up."""
+    def wait(self, work: Work[T], queue: EventQueue | None = None) -> T:
+        """Raises `CancelledError` if the queue's reader gives up."""
         job = self.submit(work)
         try:
-            if mailbox:
-                mailbox.on_cancel(stopper(job))
+            if queue:
+                queue.on_cancel(stopper(job))
             return job.result()
         except CancelledError:
             if self.closed:

@@ -5,10 +5,10 @@ import re
 from contextlib import suppress
 from http import HTTPStatus
 
-from rabbet._backends.prompts import CHARACTERS_PER_TOKEN
-from rabbet._backends.remote.complaints import Complaint, Json
+from rabbet._backends.local.prompt import CHARACTERS_PER_TOKEN
 from rabbet._backends.remote.connection import Connection
-from rabbet._errors import BackendError, ContextOverflow
+from rabbet._backends.remote.errors import Json, ServerError
+from rabbet._core.errors import BackendError, ContextOverflow
 
 ROUTE = "../api/chat"
 _MIN_VERSION = (0, 12, 6)  # the first with `truncate` and `shift`
@@ -18,7 +18,7 @@ _COUNTS = re.compile(r"request \((\d{1,9}) tokens\) exceeds the available contex
 
 async def version(connection: Connection) -> tuple[int, ...] | None:
     """None if its own API does not answer."""
-    with suppress(Complaint, BackendError):
+    with suppress(ServerError, BackendError):
         told = await connection.ask_once("../api/version")
         if found := re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(told.get("version"))):
             return tuple(map(int, found.groups()))
@@ -31,8 +31,8 @@ async def can_refuse(connection: Connection, version: tuple[int, ...] | None) ->
         return False
     try:
         await connection.ask_once(ROUTE)
-    except (Complaint, BackendError) as error:
-        return isinstance(error, Complaint) and error.status == HTTPStatus.METHOD_NOT_ALLOWED
+    except (ServerError, BackendError) as error:
+        return isinstance(error, ServerError) and error.status == HTTPStatus.METHOD_NOT_ALLOWED
     return False
 
 
@@ -68,7 +68,7 @@ def as_chunk(line: Json) -> Json:
     return {"choices": [choice | {"finish_reason": line.get("done_reason") or "stop"}], "usage": usage}
 
 
-async def overflow(connection: Connection, body: Json, complaint: Complaint) -> ContextOverflow | None:
+async def overflow(connection: Connection, body: Json, complaint: ServerError) -> ContextOverflow | None:
     """Only some of its runners tell the sizes."""
     if counts := _COUNTS.search(complaint.message):
         return ContextOverflow(int(counts[1]), int(counts[2]))
@@ -79,7 +79,7 @@ async def estimated_overflow(connection: Connection, body: Json, kept: int = 0) 
     """The context is the one that the model was loaded with, or if that is not told, the tokens that were `kept`."""
     tokens = len(json.dumps([body["messages"], body.get("tools")], ensure_ascii=False)) // CHARACTERS_PER_TOKEN
     context = kept or tokens
-    with suppress(Complaint, BackendError, LookupError, TypeError, ValueError):
+    with suppress(ServerError, BackendError, LookupError, TypeError, ValueError):
         loaded = (await connection.ask_once("../api/ps"))["models"]
         context = int({each["name"]: each for each in loaded}[body["model"]]["context_length"])
     return ContextOverflow(max(tokens, context), context, estimated=True)

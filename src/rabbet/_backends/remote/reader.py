@@ -5,31 +5,30 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from rabbet._backends.backend import Turn
-from rabbet._backends.mailbox import Mailbox
+from rabbet._backends.backend import EventQueue, Turn
 from rabbet._backends.remote import ollama
 from rabbet._backends.remote.calls import Calls, printable
-from rabbet._backends.remote.complaints import NO_ANSWER, Complaint, Json
 from rabbet._backends.remote.discovery import Server
-from rabbet._backends.remote.figures import read_logprobs, read_usage
+from rabbet._backends.remote.errors import NO_ANSWER, Json, ServerError
 from rabbet._backends.remote.profiles import OLLAMA, OLLAMA_V1, RABBET
-from rabbet._dialects.held import Trimmer
-from rabbet._dialects.layout import Layout
-from rabbet._dialects.parser import Parser
-from rabbet._events import (
+from rabbet._backends.remote.usage import read_logprobs, read_usage
+from rabbet._core.events import (
     STOPPED_SHORT,
     ChannelDelta,
     Dropped,
     Finish,
     FinishReason,
     Logprob,
+    OutputEvent,
     TextDelta,
     Timings,
     Usage,
-    Written,
 )
-from rabbet._messages import REASONING
-from rabbet._vocabulary import Vocabulary
+from rabbet._core.messages import REASONING
+from rabbet._core.vocabulary import Vocabulary
+from rabbet._dialects.layout import Layout
+from rabbet._dialects.parser.buffers import Trimmer
+from rabbet._dialects.parser.stream import Parser
 
 _PLAIN_TEXT = Vocabulary([], list, frozenset())
 _WHOLE = {"stop", "stop_sequence", "eos", "eos_token", "end_turn", "tool_calls", "function_call"}  # finish reasons
@@ -44,11 +43,11 @@ class Stopped(Exception):
 class Reader:
     """For one try. While it has `posted` nothing, another can take its place."""
 
-    def __init__(self, turn: Turn, server: Server, mailbox: Mailbox, dropped: Dropped) -> None:
+    def __init__(self, turn: Turn, server: Server, queue: EventQueue, dropped: Dropped) -> None:
         self.posted = False
         self.ending: str | None = None  # the server's finish reason
         self.may_be_cut = server.profile is OLLAMA_V1  # whether the server cuts a long prompt in silence
-        self._turn, self._server, self._mailbox = turn, server, mailbox
+        self._turn, self._server, self._queue = turn, server, queue
         self._layout = layout = _layout(turn, server)
         self._parser = Parser(_PLAIN_TEXT, layout, () if server.profile is RABBET else turn.options.stop)
         self._calls = Calls(turn)
@@ -63,7 +62,7 @@ class Reader:
         try:
             self._take(ollama.as_chunk(chunk) if self._server.profile is OLLAMA else chunk)
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
-            raise Complaint(NO_ANSWER, "its reply does not have the shape of OpenAI's") from None
+            raise ServerError(NO_ANSWER, "its reply does not have the shape of OpenAI's") from None
         if self._parser.stopped and not self.ending:
             raise Stopped
 
@@ -85,9 +84,9 @@ class Reader:
             reason=reason,
             relaxed=tuple(dict.fromkeys((*self._finish.relaxed, *calls.relaxed))),
             logprobs=tuple(self._logprobs),
-            _timings=timings,
-            _stopped_short=parser.stopped_short or self._finish._stopped_short,
-            _faults=calls.faults,
+            timings=timings,
+            stopped_short=parser.stopped_short or self._finish.stopped_short,
+            faults=calls.faults,
         )
 
     def _take(self, chunk: Json) -> None:
@@ -131,11 +130,11 @@ class Reader:
             closed=closed,
             overruled=overruled,
             relaxed=relaxed,
-            _stopped_short=choice.get("problem") == STOPPED_SHORT,
-            _confidence=dict(choice.get("confidence") or {}),
+            stopped_short=choice.get("problem") == STOPPED_SHORT,
+            confidence=dict(choice.get("confidence") or {}),
         )
 
-    def _pass_on(self, events: Iterable[Written]) -> None:
+    def _pass_on(self, events: Iterable[OutputEvent]) -> None:
         for event in events:
             if isinstance(event, TextDelta):
                 self._text.add(event.text)
@@ -145,13 +144,13 @@ class Reader:
     def _post_text(self, text: str) -> None:
         self._post([TextDelta(text)] if text else [])
 
-    def _post(self, events: Iterable[Written]) -> None:
+    def _post(self, events: Iterable[OutputEvent]) -> None:
         for event in events:
             if not self.posted:
                 self.posted, self._begun_at = True, time.perf_counter()
             if self._logprobs:
                 event, self._logprobs = replace(event, logprobs=tuple(self._logprobs)), []
-            self._mailbox.put(event)
+            self._queue.put(event)
 
 
 def _text_of(part: Any) -> str:
@@ -165,9 +164,9 @@ def _text_of(part: Any) -> str:
 
 def _check_ending(reason: str | None) -> None:
     if reason is None:
-        raise Complaint(NO_ANSWER, "the stream ended before the reply did")
+        raise ServerError(NO_ANSWER, "the stream ended before the reply did")
     if reason not in _WHOLE | _CUT:
-        raise Complaint(NO_ANSWER, f"the server broke off the reply, giving the reason {reason!r}", {"code": reason})
+        raise ServerError(NO_ANSWER, f"the server broke off the reply, giving the reason {reason!r}", {"code": reason})
 
 
 def _layout(turn: Turn, server: Server) -> Layout:

@@ -6,17 +6,16 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from rabbet._backends.backend import RawText, Turn
-from rabbet._backends.effort import with_effort
-from rabbet._backends.remote.complaints import Complaint, Json
+from rabbet._backends.generation_config import NEUTRAL, is_greedy, wants_right_answer, with_effort
 from rabbet._backends.remote.discovery import Server
+from rabbet._backends.remote.errors import Json, ServerError
 from rabbet._backends.remote.history import spell_messages
 from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, RABBET, SGLANG, VLLM
 from rabbet._backends.remote.schemas import response_schema
-from rabbet._backends.sampling import NEUTRAL, is_greedy, wants_right_answer
-from rabbet._constraints.notations import gbnf_rule, regex_rule
-from rabbet._errors import InvalidRequest, SchemaError, Unsupported
-from rabbet._messages import Tool
-from rabbet._templates.turns import is_prefill
+from rabbet._constraints.lark import gbnf_rule, regex_rule
+from rabbet._core.errors import InvalidRequest, SchemaError, Unsupported
+from rabbet._core.messages import Tool
+from rabbet._templates.roles import is_prefill
 
 _NO_LIMIT = {RABBET: -1, LLAMA: -1, VLLM: None}  # left out, a text completion ends after 16 tokens
 
@@ -62,7 +61,7 @@ class Request:
     def has_schema(self) -> bool:
         return "response_format" in self.body or "json_schema" in self.body
 
-    def blames_schema(self, complaint: Complaint) -> bool:
+    def blames_schema(self, complaint: ServerError) -> bool:
         """Servers word that in too many ways to know. If the cause lies elsewhere, the next request will show it."""
         if not self.has_schema or complaint.overflow:
             return False
@@ -70,7 +69,7 @@ class Request:
             return complaint.details.get("code") == "invalid_schema"
         return complaint.names_schema or complaint.refuses
 
-    def mend(self, complaint: Complaint) -> bool:
+    def mend(self, complaint: ServerError) -> bool:
         """Changes what the server objects to, if the request then still means the same."""
         body = self.body
         field = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
@@ -145,7 +144,7 @@ class Request:
 
     def _spell_tool(self, tool: Tool) -> Json:
         """Under `strict`, OpenAI refuses most schemas. Arguments are checked here in any case."""
-        spelled = replace(tool, parameters=tool._as_sent or tool.parameters)._as_openai()
+        spelled = replace(tool, parameters=tool.as_sent or tool.parameters).as_openai()
         if tool.strict and self._profile is not OTHER:
             spelled["function"]["strict"] = True
         return spelled

@@ -7,13 +7,13 @@ from typing import Any
 
 import pydantic
 
-from rabbet._backends.remote.complaints import Json
+from rabbet._backends.remote.errors import Json
 from rabbet._backends.remote.profiles import RABBET, Profile
+from rabbet._json.pointers import part_at, steps_of
 from rabbet._schemas.compiler.cases import Case
 from rabbet._schemas.compiler.objects import listed_keys
 from rabbet._schemas.node import Node
 from rabbet._schemas.normalise import in_place, reachable, subschemas
-from rabbet._schemas.pointers import part_at, steps_of
 from rabbet._schemas.python_types.checks import checked_kind
 from rabbet._schemas.python_types.enforced import Enforced
 from rabbet._schemas.python_types.sent import Sent
@@ -24,11 +24,11 @@ _UNIONS = ("anyOf", "oneOf")
 
 
 def response_schema(schema: Schema, profile: Profile) -> object:
-    if schema._adapter:
-        return _of_type(schema._adapter, Enforced if profile is RABBET else Sent)
-    if schema._json is True:
+    if schema.adapter:
+        return _of_type(schema.adapter, Enforced if profile is RABBET else Sent)
+    if schema.compiled.json is True:
         return {}
-    return schema._json if profile is RABBET else _closed(schema._respelled)
+    return schema.compiled.json if profile is RABBET else _closed(schema.standardized)
 
 
 @lru_cache(maxsize=64)
@@ -46,10 +46,10 @@ def _of_type(adapter: pydantic.TypeAdapter[Any], generator: type[Enforced | Sent
 
 def _closed(schema: Schema) -> object:
     """Objects that list their properties get no others, wherever saying so cannot rule out a key that is named."""
-    alone = reachable(schema._root, _parts_alone)
+    alone = reachable(schema.compiled.root, _parts_alone)
     combined = [part for node in alone for part in {part for _, part in subschemas(node)} - {*_parts_alone(node)}]
     shared = reachable(Node("", {"allOf": combined}), lambda node: (part for _, part in subschemas(node)))[1:]
-    copy = json.loads(json.dumps(schema._json))
+    copy = json.loads(json.dumps(schema.compiled.json))
     for path in {node.path for node in alone if _lists_its_keys(node)} - {node.path for node in shared}:
         part_at(copy, steps_of(path))["additionalProperties"] = False
     return copy

@@ -7,10 +7,10 @@ the context, or in later versions half of it.
 import re
 from contextlib import suppress
 
-from rabbet._backends.remote.complaints import Complaint, Json
 from rabbet._backends.remote.connection import Connection
-from rabbet._backends.remote.figures import read_usage
-from rabbet._errors import BackendError
+from rabbet._backends.remote.errors import Json, ServerError
+from rabbet._backends.remote.usage import read_usage
+from rabbet._core.errors import BackendError
 
 _SMALLEST_CUT = 1024  # half of the smallest context that Ollama has had by default
 _FEW = 8  # tokens, which a server reads again even of a prompt that is wholly cached
@@ -34,7 +34,7 @@ async def was_cut(connection: Connection, route: str, body: Json, counted: int) 
         return False
     probe = body | {"messages": messages, "stream": False, "max_tokens": 1}
     probe.pop("stream_options", None)
-    with suppress(Complaint, BackendError):
+    with suppress(ServerError, BackendError):
         usage = read_usage(await connection.ask(route, probe))
         return usage is not None and usage.prompt_tokens == counted
     return False

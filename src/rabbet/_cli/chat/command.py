@@ -9,8 +9,8 @@ import typer
 import rabbet
 from rabbet._cli.answering import TEMPERATURE_HELP
 from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._core.options import AnswerArguments, Options, Overflow
 from rabbet._models.names import is_url
-from rabbet._options import AnswerArguments, Options, Overflow
 
 
 @loads_a_model
@@ -38,6 +38,6 @@ def chat(
     model = loading.load()
     conversation = Conversation(model, Screen(), options, system=system, schema=compiled, overflow=overflow)
     if sys.stdin and sys.stdin.isatty():
-        talk(conversation, Path(model._backend.identity() if is_url(loading.model) else loading.model).name)
+        talk(conversation, Path(model.backend.identity() if is_url(loading.model) else loading.model).name)
     elif not follow_script(conversation):
         raise typer.Exit(1)

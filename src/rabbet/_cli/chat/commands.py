@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rabbet._cli.chat.conversation import Conversation, count
-from rabbet._errors import InvalidRequest, SchemaError
-from rabbet._images import read_image
+from rabbet._core.errors import InvalidRequest, SchemaError
+from rabbet._core.images import read_image
 from rabbet._schemas.schema import Schema
 
 # One line, and a whole word: `/etc/hosts is empty` and `// a comment` are messages.

@@ -9,10 +9,10 @@ from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
 from rabbet._cli.caveats import caveats
 from rabbet._cli.chat.screen import Screen
-from rabbet._errors import ContextOverflow, InvalidRequest, Unsupported
-from rabbet._events import ChannelDelta, Retry, TextDelta
-from rabbet._messages import Image
-from rabbet._options import AnswerArguments, Overflow
+from rabbet._core.errors import ContextOverflow, InvalidRequest, Unsupported
+from rabbet._core.events import ChannelDelta, Retry, TextDelta
+from rabbet._core.messages import Image
+from rabbet._core.options import AnswerArguments, Overflow
 from rabbet._schemas.schema import Schema
 
 
@@ -66,18 +66,18 @@ class Conversation:
         options["greedy_answer"] = False
         if (seed := options.get("seed")) is not None:  # the same seed would give the same reply
             options["seed"] = (seed + self._retries) % (1 << 64)
-        self._show(self.chat._restream(schema=self.schema, **options))
+        self._show(self.chat.stream_again(schema=self.schema, **options))
 
     def load(self, path: Path) -> None:
         self.chat, self.file, self.unanswered = self._model.load_chat(path), path, None
         if self._overflow:
-            self.chat._setup = replace(self.chat._setup, overflow=self._overflow)
+            self.chat.setup = replace(self.chat.setup, overflow=self._overflow)
 
     def _show(self, stream: Stream) -> None:
         began = time.perf_counter()
         try:
             with self.screen.reply(markdown=not self.schema) as page, stream:
-                for event in stream._irrevocable():
+                for event in stream.append_only():
                     if isinstance(event, TextDelta | ChannelDelta):
                         page.add(event.text, aside=isinstance(event, ChannelDelta))
                     elif isinstance(event, Retry):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rabbet._cli.chat.commands import obey
 from rabbet._cli.chat.conversation import Conversation
 from rabbet._cli.chat.editor import Editor, keys_held_back
-from rabbet._errors import InvalidRequest, RabbetError
+from rabbet._core.errors import InvalidRequest, RabbetError
 
 _MAX_LINE = 64 << 20
 

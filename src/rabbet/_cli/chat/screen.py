@@ -9,7 +9,7 @@ from rich.text import Text
 
 from rabbet._cli import terminal
 from rabbet._cli.chat.pages import LivePage, PlainPage
-from rabbet._messages import Message
+from rabbet._core.messages import Message
 
 
 class Screen:

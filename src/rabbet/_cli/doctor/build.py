@@ -51,7 +51,7 @@ def _kind(present: Installed) -> str:
 
 
 def _devices() -> list[str]:
-    from rabbet._runtimes.devices import gpus
+    from rabbet._runtimes.llama_cpp.devices import gpus
 
     return [*(f"{gpu.name} ({gpu.description}, {size(gpu.free)} of {size(gpu.total)} free)" for gpu in gpus()), "CPU"]
 

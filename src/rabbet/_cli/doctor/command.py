@@ -18,7 +18,7 @@ def doctor() -> None:
     from rabbet._cli.doctor import build, store
     from rabbet._cli.doctor.report import Report, size
     from rabbet._install.machine import look
-    from rabbet._runtimes.machine import free_memory, usable_cores
+    from rabbet._runtimes.llama_cpp.machine import free_memory, usable_cores
 
     machine = look()
     features = " ".join(name for name, is_there in machine.features.items() if is_there)

@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rabbet._cli.doctor.report import Finding, Report, command_line, rabbet_command, size
-from rabbet._errors import ModelError
-from rabbet._home import home
+from rabbet._core.errors import ModelError
+from rabbet._core.home import home
 from rabbet._models import store
 from rabbet._models.files import require_whole
 from rabbet._models.names import split_tag

@@ -11,7 +11,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from rich.console import Console
 from rich.progress import Progress
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.importer.source import Source
 from rabbet._models.importer.tensors import Tensor
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.files import read_start
 
 CONFIG = "config.json"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
-from rabbet._errors import ModelError
+from rabbet._core.errors import ModelError
 from rabbet._models.files import first_line
 from rabbet._models.importer.settings import parse_settings
 from rabbet._models.importer.source import CONFIG, Source

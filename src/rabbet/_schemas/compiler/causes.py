@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from rabbet._json.pointers import step
 from rabbet._schemas.compiler.cases import NEVER, Case, Term, conjoin
 from rabbet._schemas.compiler.lowering import Lowering
 from rabbet._schemas.compiler.options import options_of
@@ -13,7 +14,6 @@ from rabbet._schemas.formats import matches
 from rabbet._schemas.mistakes import suggestion
 from rabbet._schemas.node import Node, Site
 from rabbet._schemas.normalise import reachable
-from rabbet._schemas.pointers import step
 
 _MAX_TRIED = 32  # keywords, each of which is left out in turn
 _MAX_LEVELS = 64

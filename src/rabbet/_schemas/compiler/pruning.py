@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
 from rabbet._schemas.compiler.rules import Array, Object, Option, Rule
 
 MAX_NESTING = 500  # llguidance recurses along rules, and overflows the stack on a long chain of them

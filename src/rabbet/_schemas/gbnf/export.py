@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
 from rabbet._schemas.formats import matches
 from rabbet._schemas.gbnf import scalars
 from rabbet._schemas.gbnf.numbers import Numbers

@@ -10,7 +10,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from rabbet._salt import salted_cache
+from rabbet._core.salt import salted_cache
 from rabbet._schemas.formats import matches
 from rabbet._schemas.node import Node, Site
 from rabbet._schemas.vocabulary import TYPES

@@ -51,7 +51,7 @@ class Evaluation(Facts):
                     after.verdicts[rule] = Fault(rule, "propertyNames")
         return after._enter(key)
 
-    def hear(self, answers: dict[Rule, Verdict]) -> "Evaluation":
+    def process_token(self, answers: dict[Rule, Verdict]) -> "Evaluation":
         """Takes in the verdicts on the member being written. Returns itself if they say nothing new."""
         if not any(demand.rule in answers for demand in self.demands):
             return self

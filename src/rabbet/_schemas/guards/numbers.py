@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, cast
 
 from rabbet._constraints.guard import Guard
 from rabbet._constraints.matcher import BYTES, Mask, Matchers
-from rabbet._errors import SchemaError
-from rabbet._salt import salted_cache
+from rabbet._core.errors import SchemaError
+from rabbet._core.salt import salted_cache
 from rabbet._schemas import separators
 from rabbet._schemas.compiler.rules import Number
 from rabbet._schemas.shapes import Shape

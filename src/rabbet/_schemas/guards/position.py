@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Literal, NamedTuple
 
+from rabbet._json.pointers import pointer
 from rabbet._schemas.guards.log import Log
-from rabbet._schemas.pointers import pointer
 from rabbet._schemas.shapes import Shape
 
 Expects = Literal["value", "key", "colon", "quote", "mark", "nothing"]

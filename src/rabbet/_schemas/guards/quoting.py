@@ -8,13 +8,13 @@ import numpy as np
 
 from rabbet._constraints.guard import Guard
 from rabbet._constraints.matcher import Mask, Matchers
+from rabbet._core.vocabulary import Vocabulary
 from rabbet._schemas.compiler.rules import Text
 from rabbet._schemas.formats import matches
 from rabbet._schemas.guards.values import Invented
 from rabbet._schemas.quotes.cursor import Cursor
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.shapes import Shape
-from rabbet._vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from rabbet._schemas.guards.tracker import Tracker

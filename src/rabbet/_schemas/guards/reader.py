@@ -105,7 +105,7 @@ class Reader(Tracker):
         """Passes verdicts outwards as far as they are news, and blames `start` if they break the schema."""
         changed = []
         while outer and outer.evaluation:
-            if (heard := outer.evaluation.hear(evaluation.verdicts)) is outer.evaluation:
+            if (heard := outer.evaluation.process_token(evaluation.verdicts)) is outer.evaluation:
                 break
             changed.append((outer, heard))
             outer, evaluation = outer.parent, heard

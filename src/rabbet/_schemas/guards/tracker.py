@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
-from rabbet._constraints.guard import Objection, Restriction
+from rabbet._constraints.guard import Restriction, Violation
 from rabbet._schemas.compiler.rules import MAX_TRACKED
 from rabbet._schemas.guards import characters, numbers, overruling, prediction, quoting
 from rabbet._schemas.guards.log import Log
@@ -33,7 +33,7 @@ class Edit(NamedTuple):
 
 class ObjectedError(Exception):
     def __init__(self, start: int, message: str, last_byte: bool = False, narrow: Restriction | None = None) -> None:
-        self.objection = Objection(start, message, last_byte, narrow)
+        self.objection = Violation(start, message, last_byte, narrow)
 
 
 class Tracker:
@@ -78,7 +78,7 @@ class Tracker:
     @cached_property
     def likely(self) -> bytes:
         at = self._past_comma() if self._at_comma else self
-        return b"" if isinstance(at, Objection) else prediction.likely(at)
+        return b"" if isinstance(at, Violation) else prediction.likely(at)
 
     @property
     def certain(self) -> bytes:
@@ -96,7 +96,7 @@ class Tracker:
         except UnicodeDecodeError:
             return None
 
-    def feed(self, text: bytes) -> "Self | Objection":
+    def feed(self, text: bytes) -> "Self | Violation":
         after = self._copy()
         after.edits = ()
         try:
@@ -107,15 +107,15 @@ class Tracker:
         after.settled = max(after.settled, after._open_from())
         return after
 
-    def end(self) -> Objection | None:
+    def end(self) -> Violation | None:
         after = self.feed(b" ") if self.lexeme == "number" else None
-        return after if isinstance(after, Objection) else None
+        return after if isinstance(after, Violation) else None
 
     def overrule(self, wanted: bytes, *, lagging: bool) -> Self:
         after, at = self._copy(), self._past_comma() if self._at_comma else self
         if self.lexeme == "number" and not self.quoted:
             after._own = min(self._own, len(self.tail.rstrip(b",")))
-        path, imposed = overruling.effect(self if isinstance(at, Objection) else at, wanted, lagging=lagging)
+        path, imposed = overruling.effect(self if isinstance(at, Violation) else at, wanted, lagging=lagging)
         after._imposed = "member" if self._imposed == "member" else imposed or self._imposed
         after._flag(path is not None, path)
         return after
@@ -151,7 +151,7 @@ class Tracker:
         """Whether only the next byte can tell if a comma ends a number."""
         return self.lexeme == "number" and self.tail.endswith(b",") and not self.quoted
 
-    def _past_comma(self) -> "Self | Objection":
+    def _past_comma(self) -> "Self | Violation":
         after = self._copy()
         after._own = len(self.tail) - 1
         return after.feed(b"")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from rabbet._salt import salted_cache
+from rabbet._core.salt import salted_cache
 
 ANY = r"[\s\S]"
 _LAST = 0x10FFFF

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet._core.vocabulary import Vocabulary
 from rabbet._schemas.quotes.folding import FoldedText, fold_after
 from rabbet._schemas.quotes.suffixes import Match
-from rabbet._vocabulary import Vocabulary
 
 _QUOTATION_MARK = ord('"')
 _EXTRA_SPACES = 2  # that a copy may have in a row, beyond the most that the text has

@@ -9,8 +9,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from rabbet._messages import Message, Source
-from rabbet._schemas.pointers import step
+from rabbet._core.messages import Message, Source
+from rabbet._json.pointers import step
 from rabbet._schemas.quotes.folding import FoldedText, is_wide
 from rabbet._schemas.quotes.suffixes import Numbers, SuffixArray, by_character
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import pydantic
 
-from rabbet._messages import Source
-from rabbet._schemas.pointers import step
+from rabbet._core.messages import Source
+from rabbet._json.pointers import step
 from rabbet._schemas.vocabulary import QUOTE
 
 

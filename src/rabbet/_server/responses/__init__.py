@@ -1,8 +1,8 @@
 """`/v1/responses`"""
 
 from rabbet._chat.model import Model
+from rabbet._server.encoder import Job
 from rabbet._server.errors import Json
-from rabbet._server.job import Job
 from rabbet._server.known_fields import read_fields
 from rabbet._server.responses.request import FIELDS, Request, restating
 from rabbet._server.responses.response import Response

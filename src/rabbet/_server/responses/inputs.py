@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from rabbet._chat.openai import content_of, read_call
-from rabbet._chat.pending import pending_calls
-from rabbet._errors import InvalidRequest
-from rabbet._images import from_data_url
-from rabbet._messages import REASONING, Image, Message, Part, ToolCall
-from rabbet._options import check_choice
+from rabbet._chat.history import pending_calls
+from rabbet._core.errors import InvalidRequest
+from rabbet._core.images import from_data_url
+from rabbet._core.messages import REASONING, Image, Message, Part, ToolCall
+from rabbet._core.options import check_choice
+from rabbet._openai.messages import content_of, read_call
 from rabbet._server.errors import Json
 from rabbet._server.limits import MAX_MESSAGES, check_limit
 from rabbet._server.responses.thoughts import unpacked

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
 
-from rabbet._events import Logprob
-from rabbet._schemas.partial import ValueReader
+from rabbet._core.events import Logprob
+from rabbet._json.partial import PartialParser
 from rabbet._server.errors import Json
 from rabbet._server.responses.thoughts import packed
 from rabbet._server.responses.tools import CUSTOM_ARGUMENT, Callee
@@ -130,7 +130,7 @@ class CustomCall(_Call):
 
     def __init__(self, call_id: str, callee: Callee) -> None:
         super().__init__("ctc", call_id, callee)
-        self._reader = ValueReader()
+        self._reader = PartialParser()
         self._json = bytearray()
         self._given = 0  # how far into the JSON the text has been passed on
 

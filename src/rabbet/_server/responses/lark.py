@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from rabbet._constraints.matcher import BYTES
-from rabbet._errors import SchemaError
+from rabbet._core.errors import SchemaError
 from rabbet._schemas.python_types.patterns import ANY, Outline, outline
 from rabbet._server.aliases import literal
 

@@ -2,8 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from rabbet._events import ChannelDelta, Event, Finish, Logprob, TextDelta, ToolCallDelta, ToolCallEnd, ToolCallStart
-from rabbet._messages import REASONING
+from rabbet._core.events import (
+    ChannelDelta,
+    Event,
+    Finish,
+    Logprob,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallEnd,
+    ToolCallStart,
+)
+from rabbet._core.messages import REASONING
 from rabbet._server.errors import Json
 from rabbet._server.responses.items import CustomCall, FunctionCall, Item, Reasoning, SearchCall, Text
 from rabbet._server.responses.tools import Callee

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rabbet._chat.model import Model
-from rabbet._chat.near_misses import misplaced, refuse_near_misses
-from rabbet._errors import InvalidRequest, RabbetError, SchemaError
-from rabbet._options import MAX_TOP_LOGPROBS, check_choice, check_count
+from rabbet._core.errors import InvalidRequest, RabbetError, SchemaError
+from rabbet._core.misspellings import misplaced, refuse_misspellings
+from rabbet._core.options import MAX_TOP_LOGPROBS, check_choice, check_count
 from rabbet._schemas.schema import Schema
 from rabbet._server.errors import Json, naming
 from rabbet._server.fields import answer_options, blame, open_chat, response_schema, schema_of, verbosity_instruction
@@ -34,7 +34,7 @@ class Request:
         self.conversation = Conversation(store, body)
         items = self.conversation.items
         self.tools = tools = Tools(declarations(body, items), discoveries(items))
-        max_images = MAX_IMAGES if model._backend.capabilities.images else 0
+        max_images = MAX_IMAGES if model.backend.capabilities.images else 0
         history = History(optional(body, "instructions", str), items, tools, max_images=max_images)
         self.options = self._options()
         instruction = verbosity_instruction(_text(body).get("verbosity"), "text.verbosity")
@@ -95,7 +95,7 @@ def restating(body: Json) -> Iterator[None]:
 
 def _text(body: Json) -> Json:
     text: Json = optional(body, "text", dict)
-    refuse_near_misses(text, ("format", "verbosity"), "text")
+    refuse_misspellings(text, ("format", "verbosity"), "text")
     if stray := next((key for key in ("type", "schema", "json_schema") if text.get(key)), None):
         raise misplaced(f"text.{stray}", "text.format")
     return text
@@ -112,7 +112,7 @@ def _schema(body: Json) -> Schema | None:
 def _format(body: Json) -> Json:
     where = "text.format"
     form = optional(_text(body), "format", dict, "text") or {"type": "text"}
-    refuse_near_misses(form, _FORMAT_KEYS, where)
+    refuse_misspellings(form, _FORMAT_KEYS, where)
     check_choice(f"{where}.type", form.get("type"), ("text", "json_object", "json_schema"))
     if form["type"] != "json_schema":
         return dict(form)

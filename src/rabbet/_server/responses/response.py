@@ -6,15 +6,15 @@ from itertools import count
 
 from starlette.requests import ClientDisconnect
 
-from rabbet._chat.exchange import Exchange
 from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
-from rabbet._errors import RabbetError
-from rabbet._events import Event, Retry
-from rabbet._messages import REASONING
+from rabbet._chat.turn_loop import TurnLoop
+from rabbet._core.errors import RabbetError
+from rabbet._core.events import Event, Retry
+from rabbet._core.messages import REASONING
+from rabbet._server.encoder import frame
 from rabbet._server.errors import Json, failure
 from rabbet._server.fields import flag
-from rabbet._server.job import frame
 from rabbet._server.responses.items import new_id
 from rabbet._server.responses.output import Output
 from rabbet._server.responses.request import Request, restated
@@ -24,7 +24,7 @@ from rabbet._server.usage import caveats, extra
 class _Recording(Stream):
     """Keeps the events of the last attempt, since a reply no longer knows the order of its parts."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: TurnLoop) -> None:
         super().__init__(exchange)
         self.events: list[Event] = []
 
@@ -47,7 +47,7 @@ class Response:
             request.tools.offered, request.positions, packs_reasoning="reasoning.encrypted_content" in request.included
         )
         self._numbers = count()
-        self._stream = _Recording(request.chat.stream(**request.options)._exchange)
+        self._stream = _Recording(request.chat.stream(**request.options).turn_loop)
         self.streams = [self._stream]
 
     def whole(self) -> Json:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
-from rabbet._salt import current_salt
+from rabbet._core.salt import current_salt
 from rabbet._server.errors import Json
 
 _OVERHEAD = 360  # bytes that a node takes beside its data

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Literal
 
-from rabbet._chat.declarations import check_function_keys, checked_name, checked_parameters, read_declaration
-from rabbet._errors import InvalidRequest, SchemaError
-from rabbet._messages import Tool
-from rabbet._options import check_choice
+from rabbet._core.errors import InvalidRequest, SchemaError
+from rabbet._core.messages import Tool
+from rabbet._core.options import check_choice
+from rabbet._openai.tools import check_function_keys, checked_name, checked_parameters, read_declaration
 from rabbet._schemas.python_types.patterns import Outline
 from rabbet._schemas.validator import build_validator
 from rabbet._server.errors import Json
@@ -206,7 +206,7 @@ def _one_string(keywords: Json) -> Json:
 def _constrained(tool: Tool, grammar: str, outline: Outline) -> Tool:
     """The pattern steers the text. If it allows more than the grammar, each call is also checked, and retried."""
     grammars = {} if outline.exact else {CUSTOM_ARGUMENT: grammar}
-    return replace(tool, _as_validated=_one_string({"pattern": outline.pattern}), _grammars=grammars)
+    return replace(tool, as_validated=_one_string({"pattern": outline.pattern}), grammars=grammars)
 
 
 def _aliases(keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], str]:

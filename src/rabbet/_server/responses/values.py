@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rabbet._errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest
 from rabbet._server.errors import Json
 
 _KINDS = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}

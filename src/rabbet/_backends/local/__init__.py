@@ -1,0 +1,1 @@
+"""Answers turns with a model in this process."""

@@ -1,0 +1,202 @@
+"""Prepares what reads and what constrains a turn's reply, in the model's dialect."""
+
+import json
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Literal
+
+from rabbet._backends.backend import Turn
+from rabbet._backends.local.call_ban import Ban
+from rabbet._backends.local.guards import BAD_PREFILL, decoder_of, leave_room, steer
+from rabbet._backends.local.repair import Mending
+from rabbet._constraints.guard_runner import GuardPlan
+from rabbet._constraints.lark import gbnf_rule, regex_rule
+from rabbet._constraints.matcher import Matcher, Matchers
+from rabbet._core.errors import InvalidRequest, RabbetError, Unsupported
+from rabbet._core.messages import Tool
+from rabbet._core.salt import salted_cache
+from rabbet._core.vocabulary import Piece, Special, Vocabulary
+from rabbet._dialects.dialect import Dialect
+from rabbet._dialects.grammar.turn import turn_grammar
+from rabbet._dialects.layout import Layout, start_of
+from rabbet._dialects.loading import describe, given, verified
+from rabbet._dialects.parser.stream import Parser
+from rabbet._dialects.tool_prompt import build_tool_prompt, unambiguous
+from rabbet._schemas.guards.repair import Repairer
+from rabbet._templates.template import Template, ToolPrompt
+
+_TAIL = 64  # tokens of the prompt that tell where it leaves off
+
+
+@dataclass(frozen=True)
+class OutputPlan:
+    parser: Parser
+    matcher: Matcher | None
+    guard_plan: GuardPlan | None
+    mending: Mending
+    relaxed: tuple[str, ...]
+    budget: float  # of reasoning tokens
+    deadline: float  # the reply's length at which whatever is open must close, to leave room for the answer
+    compiling: float  # seconds
+
+
+class OutputPlanner:
+    def __init__(self, vocabulary: Vocabulary, template: Template | None, dialect: Dialect | None) -> None:
+        self._vocabulary = vocabulary
+        self._template = template
+        self._stops = template.stops if template else ()
+        self._matchers = matchers = Matchers(vocabulary)
+        found = cache(lambda: given(dialect, template) if dialect else describe(template, vocabulary, matchers))
+        self._found = found
+        self.finding = cache(lambda: verified(found(), template, matchers))
+        self._grammar = salted_cache(32)(lambda key: turn_grammar(vocabulary, key.layout))
+        self._ban = salted_cache(32)(lambda key: Ban.of(vocabulary, key.layout))
+
+    def warm_up(self) -> None:
+        self._matchers.start("start: /./")
+        with suppress(RabbetError):  # a turn that needs the template will report its fault
+            self.finding()
+
+    def tool_prompt(self, turn: Turn) -> ToolPrompt:
+        """What the model must be told of the turn's tools, beyond what the template tells it."""
+        capabilities = self._template.capabilities if self._template else None
+        uses_tools = turn.tools or any(message.role == "tool" or message.tool_calls for message in turn.messages)
+        if not (uses_tools and capabilities and (calls := self._dialect_for(turn).calls)):
+            return ToolPrompt()
+        told = build_tool_prompt(turn.tools, turn.messages, calls[0], capabilities, self._found().explanation)
+        return replace(told, spell_string=partial(unambiguous, calls[0], self._vocabulary))
+
+    def _dialect_for(self, turn: Turn) -> Dialect:
+        if turn.raw:
+            return Dialect()
+        if not turn.tools:
+            return self._found().dialect
+        if (finding := self.finding()).fault or not finding.dialect.calls:
+            cause = finding.fault or "the dialect describes none"
+            raise Unsupported(
+                f"tool calls cannot be read under this chat template: {cause}; give a dialect of your own"
+            )
+        return finding.dialect
+
+    def prepare(self, turn: Turn, prompt: list[int], limit: int) -> OutputPlan:
+        """`limit` is the most tokens that the reply can have."""
+        vocabulary, layout, thinking = self._vocabulary, self._layout(turn, prompt), turn.options.thinking
+        prefill = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
+        begun, deadline = prefill.encode(errors="replace"), math.inf
+        if (decoder := decoder_of(turn)) and turn.options.close_on_length:
+            layout, deadline = leave_room(decoder, layout, vocabulary, begun, limit)
+        matcher, relaxed, compiling = None, tuple[str, ...](), 0.0
+        if layout.tools or layout.answer:
+            began = time.perf_counter()
+            grammar = self._grammar(_Keyed.of(layout))
+            matcher, relaxed = self._matchers.start(grammar.source), grammar.relaxed
+            compiling = time.perf_counter() - began + (turn.schema.compile_seconds if turn.schema else 0)
+        if matcher and not matcher.consume(vocabulary.encode(begun)):
+            raise InvalidRequest(BAD_PREFILL, "messages")
+        stops = turn.options.stop + (() if turn.raw or layout.answer else self._stops)
+        parser = Parser(vocabulary, layout, stops, partial(self._judge, layout))
+        budget = math.inf if thinking is None or thinking is True else int(thinking)
+        ban = self._ban(_Keyed.of(layout)) if layout.bans_calls else None
+        guard_plan = steer(turn, layout, self._matchers, begun, limit, ban)
+        mender = Repairer(decoder.shape, turn.passages, begun) if decoder else None
+        mending = Mending(mender, turn, guard_plan.overruled if guard_plan else {})
+        return OutputPlan(parser, matcher, guard_plan, mending, relaxed, budget, deadline, compiling)
+
+    def spell_labels(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
+        """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""
+        vocabulary, layout = self._vocabulary, self._layout(turn, prompt)
+        dialect = layout.dialect
+        lead_in = self._encode(dialect.reasoning.closer) if dialect.reasoning and layout.start == "reasoning" else []
+        lead_in += self._encode(dialect.texts[0].opener) if dialect.texts and layout.start != "text" else []
+        lead = " " if spaced and not lead_in else dialect.lead if layout.start == "fresh" else ""
+        closers = [*(text.closer for text in dialect.texts[:1]), *dialect.ends]
+        marks = [piece.id for closer in closers for piece in vocabulary.parse(closer)[:1] if isinstance(piece, Special)]
+        end = [*marks, min(vocabulary.ends)][0]
+        return [[*lead_in, *vocabulary.encode((lead + label).encode(errors="replace")), end] for label in labels]
+
+    def _encode(self, markup: str) -> list[int]:
+        return self._vocabulary.encode_pieces(self._vocabulary.parse(markup))
+
+    def _layout(self, turn: Turn, prompt: list[int]) -> Layout:
+        dialect, options = self._dialect_for(turn), turn.options
+        channels, prefill = turn.channels, turn.prefill.text if turn.prefill else ""
+        start = start_of(self._vocabulary.spell(prompt[-_TAIL:]), prefill, dialect)
+        # The caller's own channel for the same markup takes its place, unless the prompt has already opened it.
+        if (
+            dialect.reasoning
+            and start != "reasoning"
+            and dialect.reasoning.opener.strip() in (c.opener for c in channels)
+        ):
+            dialect = replace(dialect, reasoning=None)
+        tools, choice = _chosen(turn.tools, options.tool_choice)
+        answer = _answer_rule(turn)
+        if prefill and start == "text":
+            _check_prefill(prefill, Layout(dialect=dialect, tools=tools, choice=choice, answer=answer))
+            if answer:  # nothing can come before an answer that has begun
+                channels, tools = (), ()
+        parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
+        layout = Layout(
+            dialect=dialect,
+            start=start,
+            channels=channels,
+            tools=tools,
+            choice=choice,
+            parallel=parallel,
+            answer=answer,
+            answers_in_json=decoder_of(turn) is not None,
+        )
+        # A model that is kept from its usual fence gives other answers.
+        openers = [*(channel.opener for channel in channels), *(trigger.markup for trigger in layout.triggers)]
+        clashes = any(opener.startswith("`") for opener in openers)
+        return replace(layout, fenced=layout.answers_in_json and not prefill and not clashes)
+
+    def _judge(self, layout: Layout, pieces: list[Piece]) -> Literal["whole", "begun", "no"]:
+        only_calls = replace(layout, start="answer", channels=(), choice="required", answer="", answers_in_json=False)
+        matcher = self._matchers.start(self._grammar(_Keyed.of(only_calls)).source)
+        if not matcher.consume(self._vocabulary.encode_pieces(pieces)):
+            return "no"
+        return "whole" if matcher.accepting else "begun"
+
+
+@dataclass(frozen=True)
+class _Keyed:
+    """A layout that can be a cache's key."""
+
+    key: str
+    layout: Layout = field(compare=False)
+
+    @classmethod
+    def of(cls, layout: Layout) -> "_Keyed":
+        tools = json.dumps([(tool.name, tool.enforced) for tool in layout.tools])
+        return cls(f"{replace(layout, tools=())}{tools}", layout)
+
+
+def _answer_rule(turn: Turn) -> str:
+    options = turn.options
+    if options.regex is not None:
+        return regex_rule(options.regex)
+    if options.grammar is not None:
+        return gbnf_rule(options.grammar)
+    return decoder.rule if (decoder := decoder_of(turn)) else ""
+
+
+def _check_prefill(prefill: str, layout: Layout) -> None:
+    texts = layout.dialect.texts
+    if any(trigger.markup in prefill for trigger in layout.triggers):
+        raise InvalidRequest(
+            "the last message begins a tool call, which cannot be continued: use tool_choice", "messages"
+        )
+    if layout.choice == "required" and (layout.answer or (texts and not texts[0].closer)):
+        raise InvalidRequest("the last message begins an answer, so no call can follow", "tool_choice")
+
+
+def _chosen(tools: tuple[Tool, ...], choice: str) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"]]:
+    if choice in ("auto", "none"):
+        return tools, "auto" if choice == "auto" else "none"
+    if allowed := tuple(tool for tool in tools if choice in ("required", tool.name)):
+        return allowed, "required"
+    raise InvalidRequest(f"tool_choice is {choice!r:.100}, but there is no such tool", "tool_choice")

@@ -1,0 +1,62 @@
+"""The figures of a run, as JSON and as a table."""
+
+from dataclasses import dataclass
+
+from rich.table import Table
+from rich.text import Text
+
+from rabbet._bench.checks import Json
+from rabbet._bench.race import Result
+from rabbet._bench.workloads import Name
+
+OURS = "rabbet"
+TITLES: dict[Name, str] = {
+    "records": "Valid records a second",
+    "calls": "Tool calls a second",
+    "clients": "Records, 4 clients",
+    "prose": "Prose, tokens a second",
+    "rewrite": "Rewrite, tokens a second",
+    "chats": "First token, 8 chats",
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    rows: dict[Name, dict[str, Result]]
+    peak_memory: int | None
+
+    def json(self) -> Json:
+        return {"rows": {name: row_json(row) for name, row in self.rows.items()}, "peak_memory": self.peak_memory}
+
+    def table(self) -> Table:
+        table = Table("", box=None, pad_edge=False)
+        for server in next(iter(self.rows.values())):
+            table.add_column(Text(server), overflow="fold")
+        for name, row in self.rows.items():
+            table.add_row(TITLES[name], *(Text(_cell(name, result, row[OURS])) for result in row.values()))
+        if self.peak_memory:
+            table.add_row("Peak memory", f"{self.peak_memory >> 20:,} MiB")
+        return table
+
+
+def row_json(row: dict[str, Result]) -> Json:
+    return {
+        "servers": {server: result.figures() for server, result in row.items()},
+        "speedup": {server: row[OURS].times_as_fast_as(result) for server, result in row.items() if server != OURS},
+    }
+
+
+def _cell(name: Name, result: Result, ours: Result) -> str:
+    if result.refusal:
+        return f"refused: {result.refusal}"
+    if result.rate is None:
+        speed = "none valid" if result.unit == "valid" else "no tokens reported"
+    else:
+        speed = f"{1000 / result.rate:,.0f} ms" if name == "chats" else f"{result.rate:,.2f}"
+    if result is not ours and (ratio := ours.times_as_fast_as(result)):
+        speed += f" (rabbet {ratio:.2f}x)"
+    tally = result.tally
+    right = f"{tally['right']}/{tally['fields']}"
+    if result.unit == "valid":
+        return f"{speed}\n{tally['valid']}/{tally['requests']} valid, {right} right"
+    return f"{speed}\n{right} words right" if tally["fields"] else speed

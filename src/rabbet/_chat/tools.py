@@ -1,0 +1,112 @@
+"""A chat's tools, and what becomes of one call."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import pydantic
+
+from rabbet._chat.drivers import Steps, called
+from rabbet._chat.functions import Function
+from rabbet._core.errors import InvalidRequest
+from rabbet._core.images import read_image
+from rabbet._core.messages import Image, Message, Part, Tool, ToolCall
+from rabbet._json.pointers import pointer
+from rabbet._openai.tools import read_declaration
+from rabbet._schemas.quotes.passages import Passages
+
+MAX_TOOLS = 512
+_MAX_MISFITS = 5
+
+ToolSource = Callable[..., Any] | Mapping[str, Any] | Tool
+Approve = Callable[[ToolCall], bool | str | Awaitable[bool | str | None] | None]
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    tools: tuple[Tool, ...] = ()
+    functions: Mapping[str, Function] = field(default_factory=dict)  # the tools that run here
+    approve: Approve | None = None
+
+    @classmethod
+    def of(cls, sources: Iterable[ToolSource] | None, approve: Approve | None) -> "Toolbox":
+        if isinstance(sources, str | Mapping) or not isinstance(sources, Iterable | None):
+            raise InvalidRequest("tools must be a list", "tools")
+        if len(sources := list(islice(sources or (), MAX_TOOLS + 1))) > MAX_TOOLS:
+            raise InvalidRequest(f"a chat takes up to {MAX_TOOLS} tools", "tools")
+        if approve is not None and not callable(approve):
+            raise InvalidRequest("approve must be a function that takes a call", "approve")
+        tools: dict[str, Tool] = {}
+        functions = {}
+        for index, source in enumerate(sources):
+            where = f"tools[{index}]"
+            if isinstance(source, Tool):
+                tool = source
+            elif isinstance(source, Mapping):
+                tool = read_declaration(source, where)
+            elif callable(source):
+                function = Function(source, where)
+                functions[(tool := function.tool).name] = function
+            else:
+                raise InvalidRequest(f"{where} must be a function or an OpenAI tool object", where)
+            if tools.setdefault(tool.name, tool) is not tool:
+                raise InvalidRequest(f"two tools are named {tool.name}", where)
+        return cls(tuple(tools.values()), functions, approve)
+
+    def runnable(self, calls: Iterable[ToolCall]) -> list[ToolCall]:
+        return [call for call in calls if call.name in self.functions]
+
+    def admit(self, call: ToolCall, passages: Passages) -> Steps[Callable[[], Any] | str]:
+        """The call ready to run, or what the model is told instead."""
+        try:
+            work = self.functions[call.name].bind(call, passages)
+        except pydantic.ValidationError as error:
+            misfits = (f"{pointer(each['loc']) or '/'}: {each['msg']}" for each in error.errors()[:_MAX_MISFITS])
+            return f"Error: the arguments were refused: {'; '.join(misfits)}"
+        except Exception as error:  # from a validator of the caller's
+            return _told(error)
+        verdict = (yield from called(partial(self.approve, call))) if self.approve else True
+        if verdict is True:
+            return work
+        return f"The call was denied: {verdict}" if isinstance(verdict, str) and verdict else "The call was denied."
+
+
+def perform(call: ToolCall, work: Callable[[], Any]) -> Steps[tuple[Message, bool]]:
+    """The result, and whether it tells of a failure."""
+    try:
+        value = yield from called(work)
+    except Exception as error:
+        return result_of(call, _told(error)), True
+    try:
+        return result_of(call, value), False
+    except InvalidRequest as error:
+        return result_of(call, f"Error: the call ran, but {error}"), True
+
+
+def result_of(call: ToolCall, value: object) -> Message:
+    try:
+        return Message("tool", _content(value), tool_call_id=call.id)
+    except Exception as error:  # serialising runs the caller's code
+        raise InvalidRequest(f"the result of {call.name} cannot be shown: {error}", "tool_results") from error
+
+
+def _content(value: object) -> str | tuple[Part, ...]:
+    if isinstance(value, str):
+        return value
+    parts = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(part, Image) for part in parts):
+        return tuple(read_image(part) if isinstance(part, Image) else _text(part) for part in parts)
+    return _text(value)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(pydantic.TypeAdapter(object).dump_python(value, mode="json", fallback=str), ensure_ascii=False)
+
+
+def _told(error: Exception) -> str:
+    return f"Error: {type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,254 @@
+"""Runs guards on the JSON values in a reply's tokens: its answer, or the arguments of its calls."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from rabbet._constraints.guard import Completer, Guard, Violation
+from rabbet._constraints.matcher import Matchers
+from rabbet._core.vocabulary import Piece
+
+ANSWER = -1  # in place of a call's index
+_IN_NUMBER = tuple(bytes([byte]) for byte in b"0123456789.-")
+_CLOSER = re.compile(rb"\s*[)<]|\Z")  # how the other notations end a call; a special token has no text
+
+
+class ValueStart(NamedTuple):
+    """A value begins."""
+
+    guard: Guard
+    call: int = ANSWER
+    verbatim: bool = True  # its tokens spell the JSON itself, and not another notation
+
+
+class ValueFinder(Protocol):
+    """Reads a reply's pieces from its start."""
+
+    def read(self, piece: Piece) -> list[ValueStart | bytes]:
+        """The values that open in it, and the JSON that it adds."""
+
+    def guess(self) -> list[int]:
+        """Markup that is likely to come next."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardPlan:
+    matchers: Matchers
+    new_finder: Callable[[], ValueFinder]
+    opening: ValueStart | None = None  # of the answer, if that has begun or is likely to begin at once
+    fence: bytes = b""  # that may come before it
+    begun: bytes = b""  # what the prompt holds of it, which its guard has read
+    completer: Completer | None = None
+    limit: int = 0  # tokens within which the closer must end it
+    overruled: dict[int, tuple[str, ...]] = field(default_factory=dict)  # by call; kept up to date for the owner
+
+    @property
+    def has_called(self) -> bool:
+        return any(call >= 0 for call in self.overruled)
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    opening: ValueStart
+    start: int  # the token in which it begins
+    base: int  # its offset among the bytes of all values
+
+
+class Step(NamedTuple):
+    """The state after a token."""
+
+    value: Value | None = None
+    guard: Guard | None = None
+    size: int = 0  # of all values
+    free: bool = False  # the token was the model's choice, and not just one way to spell or lay out what had to come
+    expected: bool = False  # the schema suggested it
+    refused: bytes = b""  # the rest of a refused token, with which the text has agreed so far
+
+    @property
+    def verbatim(self) -> Guard | None:
+        return self.guard if self.value and self.value.opening.verbatim else None
+
+    @property
+    def translated(self) -> bool:
+        """Whether a value is being written in another notation than JSON."""
+        return bool(self.value and not self.value.opening.verbatim)
+
+
+class GuardRunner:
+    """Has a step for each token, and one before the first."""
+
+    def __init__(self, guard_plan: GuardPlan | None, tokens: list[int]) -> None:
+        self.text = bytearray(guard_plan.begun if guard_plan else b"")
+        self.steps = [Step()]
+        if guard_plan and guard_plan.begun and guard_plan.opening:
+            self.steps = [Step(Value(guard_plan.opening, 0, 0), guard_plan.opening.guard, len(self.text))]
+        self._guard_plan = guard_plan
+        self._pieces = guard_plan.matchers.vocabulary.pieces if guard_plan else ()
+        self._tokens = tokens  # the owner's
+        self._finder: ValueFinder | None = None
+        self._found = 0  # tokens that the finder has read
+        # While a token is being read:
+        self._value: Value | None = None
+        self._verdict: Guard | Violation | None = None
+
+    def follow(self, *, free: bool, wanted: int | None, banned: bool, last: bool) -> Violation | None:
+        """Takes the newest token. `wanted` is the one that the model preferred, if that was not allowed."""
+        if not self._guard_plan:
+            self.steps.append(Step(free=free))
+            return None
+        before, piece = self.steps[-1], self._spelling(self._tokens[-1])
+        if wanted is not None and (banned or not before.refused.strip()):
+            refused = self._read_token(self._spelling(wanted), banned=banned)
+        else:
+            refused = self._read_token(before.refused or None, banned=False)
+        value, verdict, guard = self._value, self._verdict, before.verbatim
+        if last and verdict and not isinstance(verdict, Violation):
+            verdict = verdict.end() or verdict
+        if guard and not isinstance(verdict, Violation):
+            free = free and bool((verdict and verdict.content > guard.content) or last)
+        expected = bool(guard and piece and guard.likely.startswith(piece))
+        if isinstance(verdict, Violation):
+            self.steps.append(Step(value, None, len(self.text), free, expected))
+            return verdict
+        self.steps.append(Step(value, verdict, len(self.text), free, expected, refused))
+        self.report(len(self._tokens))
+        if value and verdict and verdict.complete and value.opening.call != ANSWER:
+            self.steps[-1] = Step(None, None, len(self.text), free, expected)
+        return None
+
+    def report(self, length: int) -> None:
+        """Tells the owner what is overruled in the value that is open after so many tokens."""
+        (value, guard), latest = self.steps[length][:2], self.steps[-1].value
+        if self._guard_plan and (value := value or latest):
+            self._guard_plan.overruled[value.opening.call] = guard.overruled if guard else ()
+
+    def cut(self, length: int) -> None:
+        del self.steps[length + 1 :], self.text[self.steps[length].size :]
+        self._finder = self._finder if self._found <= length else None  # it cannot go back
+
+    def token_at(self, value: Value, offset: int) -> int:
+        """The first token that may have a part in this byte of the value, which a parser may have held back."""
+        size = value.base + offset
+        index = bisect_left(self.steps, size, lo=value.start, key=lambda step: step.size)
+        exact = index < len(self.steps) and self.steps[index].size == size
+        index = max(value.start, index if exact else index - 1)
+        while index < len(self._tokens) - 1 and self._is_layout(index):
+            index += 1
+        return index
+
+    def guess(self) -> list[int]:
+        return [] if not self._guard_plan or self.steps[-1].verbatim else self._finder_after(len(self._tokens)).guess()
+
+    def _is_layout(self, index: int) -> bool:
+        """Whether a token is whitespace that a parser has dropped."""
+        before, after = self.steps[index : index + 2]
+        outside = bool(before.guard and not before.guard.in_string)
+        return outside and before.size == after.size and self._spelling(self._tokens[index]).isspace()
+
+    def _read_token(self, refused: bytes | None, *, banned: bool) -> bytes:
+        """Returns what is still open of the text that was refused."""
+        before, piece = self.steps[-1], self._pieces[self._tokens[-1]]
+        self._value, self._verdict = before.value, before.guard
+        if not before.verbatim:
+            self._finder_after(len(self._tokens) - 1)
+            self._found += 1
+        if not before.value:
+            match parts := self._find(piece):
+                case [ValueStart() as opening, bytes() as text] if opening.call == ANSWER:
+                    self._take([opening])
+                    piece = text
+                case _:
+                    self._take(parts)
+                    return b""
+        if refused is None:
+            self._read(piece)
+            return b""
+        return self._compare(piece, refused, banned=banned)
+
+    def _compare(self, piece: Piece, refused: bytes, *, banned: bool) -> bytes:
+        """Reads the piece, and tells the guard where it departs from what was refused, but for layout and case.
+
+        A model that is given `15` for `150` may well be content, so a piece that ends first leaves the matter open.
+        """
+        text, undecided = piece if isinstance(piece, bytes) else b"", bool(refused) and not banned
+        written = self._spelling(self._tokens[-2]) if len(self._tokens) > 1 else b""
+        while text and (guard := self._guard):
+            shared = shared_length(text.lower(), refused[: len(refused) - banned].lower())
+            step, refused = shared, refused[shared:]
+            in_number = written.endswith(_IN_NUMBER) or (written.endswith(b",") and text[:1].isdigit())
+            if undecided and not (shared or guard.in_string or in_number):
+                step = len(text) - len(text.lstrip())
+                if refused[:1].isspace():
+                    refused = refused.lstrip()
+                    continue
+            if not step:
+                break
+            written, text = text[:step], text[step:]
+            self._read(written)
+        undecided = undecided and isinstance(piece, bytes) and not (text and refused)
+        if not undecided:
+            self._overrule(refused, written[-1:])
+        self._read(text if isinstance(piece, bytes) else piece)
+        return refused if undecided else b""
+
+    def _overrule(self, refused: bytes, previous: bytes) -> None:
+        """`previous` is the last byte that was written."""
+        if not (self._value and (guard := self._guard)):
+            return
+        if self._value.opening.verbatim:
+            self._verdict = guard.overrule(refused, lagging=False)
+            return
+        closes = previous == b"<" or _CLOSER.match(refused)
+        abreast = previous.strip() and self.text.endswith(previous.replace(b"'", b'"'))
+        self._verdict = guard.overrule(b"}" if closes else refused, lagging=not abreast)
+
+    @property
+    def _guard(self) -> Guard | None:
+        return None if isinstance(self._verdict, Violation) else self._verdict
+
+    def _read(self, piece: Piece) -> None:
+        text = piece if isinstance(piece, bytes) else b""
+        if self._value and self._value.opening.verbatim:
+            self._take([text])
+        elif piece:
+            self._take(self._find(piece))
+            # The JSON for what ends a number may come much later, with the next key.
+            digit, guard = bytes(self.text[-1:]), self._guard
+            if guard and not guard.in_string and digit.isdigit() and not text.endswith(digit):
+                self._take([b" "])
+
+    def _take(self, parts: list[ValueStart | bytes]) -> None:
+        for part in parts:
+            if isinstance(part, ValueStart) and not isinstance(self._verdict, Violation):
+                self._value, self._verdict = Value(part, len(self._tokens) - 1, len(self.text)), part.guard
+            elif isinstance(part, bytes) and (guard := self._guard):
+                self.text += part
+                self._verdict = guard.feed(part)
+
+    def _find(self, piece: Piece) -> list[ValueStart | bytes]:
+        assert self._finder
+        return self._finder.read(piece)
+
+    def _finder_after(self, length: int) -> ValueFinder:
+        """A finder need not read a verbatim value until that is over."""
+        assert self._guard_plan
+        if not self._finder:
+            self._finder, self._found = self._guard_plan.new_finder(), 0
+        for token in self._tokens[self._found : length]:
+            self._finder.read(self._pieces[token])
+        self._found = length
+        return self._finder
+
+    def _spelling(self, token: int) -> bytes:
+        piece = self._pieces[token]
+        return piece if isinstance(piece, bytes) else b""
+
+
+def shared_length(one: bytes, other: bytes) -> int:
+    """Of what both begin with."""
+    length = min(len(one), len(other))
+    if one[:length] == other[:length]:
+        return length
+    return length - ((int.from_bytes(one[:length]) ^ int.from_bytes(other[:length])).bit_length() + 7) // 8

@@ -1,0 +1,154 @@
+"""What a reply streams as. A whole reply is these, folded up."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+from rabbet._core.messages import Message, ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+STOPPED_SHORT = "a stop string cut the reply, so it has no value"
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's probability in the model's own eyes: before any mask, penalty or temperature."""
+
+    token: str
+    bytes: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # the part of the prompt that did not have to be read
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0  # the part of the completion that was reasoning
+    forced_tokens: int = 0  # the part of the completion that the grammar dictated
+    drafted_tokens: int = 0  # the part of the completion that was guessed ahead and confirmed
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timings:
+    """In seconds. The first two count from when the reply was asked for."""
+
+    first_token: float = 0
+    whole: float = 0
+    compiling: float = 0  # the grammar
+    reading: float = 0  # the prompt
+    writing: float = 0
+    masking: float = 0  # the part of writing that went on the grammar
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """What the model did not see, because of the chat's overflow policy. It stays in the history."""
+
+    messages: tuple[Message, ...] = ()
+    tokens: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.messages or self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    text: str
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelDelta:
+    channel: str
+    text: str
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallStart:
+    index: int  # counts the reply's calls from 0
+    id: str
+    name: str
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    index: int
+    text: str  # a piece of the arguments as JSON, whatever the model's own syntax
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallEnd:
+    index: int
+    call: ToolCall
+    _: KW_ONLY
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    call: ToolCall
+    text: str  # as the model is shown it
+    _: KW_ONLY
+    failed: bool = False  # the call was denied, its arguments were refused, or the function raised
+
+
+@dataclass(frozen=True, slots=True)
+class ValueUpdate:
+    """A part of a structured reply is complete, or a string has grown. Its data is plain JSON, not yet validated."""
+
+    path: str  # a JSON Pointer
+    complete: bool
+    _value: Callable[[], Any] = field(repr=False, compare=False)
+    _partial: Callable[[], Any] = field(repr=False, compare=False)
+
+    @property
+    def value(self) -> Any:
+        """What is at `path`. Built anew on each read."""
+        return self._value()
+
+    @property
+    def partial(self) -> Any:
+        """The whole value as it stood at this event. Built anew on each read."""
+        return self._partial()
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """An attempt failed, and another follows. Discard all text so far, and the calls that have no result."""
+
+    attempt: int  # the one that failed, counting from 1
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: FinishReason
+    usage: Usage
+    _: KW_ONLY
+    dropped: Dropped = field(default_factory=Dropped)
+    timings: Timings = field(default_factory=Timings, repr=False, compare=False)
+    stopped_short: bool = field(default=False, repr=False)  # a stop string cut a constrained answer
+    raw_answer: str = field(
+        default="", repr=False, compare=False
+    )  # a JSON answer before its near misses were put right
+    # A rabbet server's own, since only it knows which tokens stand for a near miss.
+    confidence: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
+    # What a server did wrong about tools: by the call's id, and under "" where there is no call.
+    faults: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    closed: tuple[str, ...] = ()  # paths of the value that were cut short or filled in, to end it in time
+    overruled: tuple[str, ...] = ()  # paths of the value where the schema refused what the model wanted to write
+    relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that were not enforced, each as "name: /path"
+    logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event
+
+
+OutputEvent = TextDelta | ChannelDelta | ToolCallStart | ToolCallDelta | ToolCallEnd  # what a model's tokens give
+Event = OutputEvent | ToolResult | ValueUpdate | Retry | Finish

@@ -1,0 +1,1 @@
+"""Parses a reply's tokens into text, channels and tool calls."""

@@ -1,0 +1,1 @@
+"""The KV cache: prefix matching, offload and snapshots."""

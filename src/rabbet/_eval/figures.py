@@ -1,0 +1,228 @@
+"""The results of runs, summed up. As JSON, these are what `--json` prints."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rabbet._batch.fields import Field, Shape, name_of, scope_of
+from rabbet._batch.source import Id
+from rabbet._eval.cases import Cases
+from rabbet._eval.run import Result, Run
+from rabbet._eval.statistics import auroc, sign_test, wilson_interval
+from rabbet._schemas.digits import dumps
+
+THRESHOLDS = (0.0, 0.2, 0.5, 0.8, 0.9, 0.95, 0.99)
+_MISTAKES, _EXAMPLES = 10, 3
+
+
+@dataclass(frozen=True)
+class FieldFigures:
+    total: int
+    right: int
+    wrong: int
+    missing: int
+    invented: int
+    failed: int
+    auroc: float | None
+
+
+@dataclass(frozen=True)
+class Mistake:
+    count: int
+    kind: str
+    field: str | None  # None where rows failed, and `got` is then the error
+    expected: Any  # both are those of the first row
+    got: Any
+    ids: list[Id]  # the first few
+
+
+@dataclass(frozen=True)
+class Threshold:
+    at_least: float
+    kept: int
+    right: int
+
+
+@dataclass(frozen=True)
+class Separation:
+    total: int
+    auroc: float | None
+    thresholds: list[Threshold]
+
+
+@dataclass(frozen=True)
+class Split:
+    better: int
+    worse: int
+    p: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paired:
+    """Against the first run, on the rows that both answered."""
+
+    rows: int
+    records: Split  # rows that only one of them has right
+    mistakes: Split  # rows where one of them makes fewer
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFigures:
+    name: str
+    model: str
+    schema: str
+    system: str | None
+    prompt: str | None
+    answered: int
+    right: int
+    failed: int
+    interval: tuple[float, float]
+    fields: dict[str, FieldFigures]
+    mistakes: list[Mistake]
+    confidence: dict[str, Separation] | None  # of "records" and of "values"
+    overruled: dict[str, int]
+    paired: Paired | None
+
+
+@dataclass(frozen=True)
+class Figures:
+    rows: int
+    complete: bool
+    unscored: list[str]
+    runs: list[RunFigures]
+
+
+def sum_up(runs: Sequence[Run], cases: Cases) -> Figures:
+    """Of the runs that have begun."""
+    shape = Shape.of(runs[0].schema)
+    begun = [run for run in runs if run.results]
+    seen = {check.field for run in begun for result in run.results.values() for check in result.checks}
+    fields = sorted(seen, key=shape.order)
+    return Figures(
+        rows=len(cases.rows),
+        complete=all(len(run.results) == len(cases.rows) for run in runs),
+        unscored=[name_of(field) for field in sorted(cases.unscored, key=shape.order)],
+        runs=[_figures(run, fields, None if run is runs[0] else _paired(runs[0], run, len(runs) - 1)) for run in begun],
+    )
+
+
+def as_json(figures: Figures, runs: Sequence[Run], *, with_rows: bool) -> str:
+    """In ASCII, so that it holds nothing that a terminal would act on."""
+    whole = asdict(figures)
+    for summed, run in zip(whole["runs"], runs if with_rows else (), strict=False):
+        summed["results"] = [_row(result) for result in in_order(run)]
+    return dumps(whole)
+
+
+def in_order(run: Run) -> list[Result]:
+    return [run.results[position] for position in sorted(run.results)]
+
+
+def _row(result: Result) -> dict[str, Any]:
+    if result.error is not None:
+        return {"id": result.id, "right": False, "error": result.error, "text": result.text}
+    mistakes = [
+        {"field": name_of(c.field), "path": c.pointer, "kind": c.outcome, "expected": c.expected, "got": c.got}
+        for c in result.mistakes
+    ]
+    row = {"id": result.id, "right": result.right, "value": result.value, "mistakes": mistakes}
+    return row | {"confidence": result.confidence, "overruled": result.overruled}
+
+
+def _figures(run: Run, fields: list[Field], paired: Paired | None) -> RunFigures:
+    results = in_order(run)
+    right = sum(result.right for result in results)
+    values: defaultdict[Field, list[tuple[float, bool]]] = defaultdict(list)  # those that the model gave
+    for result in results:
+        for check in result.checks:
+            if check.got is not None and check.pointer in result.confidence:
+                values[check.field].append((result.confidence[check.pointer], check.outcome == "right"))
+    records = [(result.lowest_confidence or 0.0, result.right) for result in results if result.error is None]
+    confidence = {"records": _separation(records), "values": _separation([v for f in values.values() for v in f])}
+    return RunFigures(
+        name=run.name,
+        model=run.model,
+        schema=run.schema_name,
+        system=run.system,
+        prompt=run.prompt,
+        answered=len(results),
+        right=right,
+        failed=len(results) - len(records),
+        interval=wilson_interval(right, len(results)),
+        fields=_by_field(results, fields, values),
+        mistakes=_commonest(results),
+        confidence=confidence if run.logprobs and any(result.confidence for result in results) else None,
+        overruled=_overruled(results),
+        paired=paired,
+    )
+
+
+def _by_field(
+    results: list[Result], fields: list[Field], values: dict[Field, list[tuple[float, bool]]]
+) -> dict[str, FieldFigures]:
+    """A field is right wherever it occurs with no mistake, also where it is rightly empty."""
+    totals, failed = Counter[Field](), Counter[Field]()
+    for result in results:
+        for counts in (totals,) if result.error is None else (totals, failed):
+            counts.update({(): 1, **result.items})
+    mistakes = Counter((check.field, check.outcome) for result in results for check in result.mistakes)
+    figures = {}
+    for field in fields:
+        total, lost = totals[scope_of(field)], failed[scope_of(field)]
+        wrong, missing, invented = mistakes[field, "wrong"], mistakes[field, "missing"], mistakes[field, "invented"]
+        right = total - lost - wrong - missing - invented
+        figures[name_of(field)] = FieldFigures(
+            total, right, wrong, missing, invented, lost, auroc(values.get(field, []))
+        )
+    return figures
+
+
+def _commonest(results: list[Result]) -> list[Mistake]:
+    """What is missing is one mistake, whatever its value was."""
+    groups: defaultdict[object, list[Mistake]] = defaultdict(list)
+    for result in results:
+        if result.error is not None:
+            groups[result.error].append(Mistake(1, "failed", None, None, result.error, [result.id]))
+        for check in result.mistakes:
+            values = "" if check.outcome == "missing" else dumps([check.expected, check.got])
+            mistake = Mistake(1, check.outcome, name_of(check.field), check.expected, check.got, [result.id])
+            groups[check.field, check.outcome, values].append(mistake)
+    commonest = []
+    for group in sorted(groups.values(), key=len, reverse=True)[:_MISTAKES]:
+        first, ids = group[0], [*dict.fromkeys(each.ids[0] for each in group)][:_EXAMPLES]
+        commonest.append(Mistake(len(group), first.kind, first.field, first.expected, first.got, ids))
+    return commonest
+
+
+def _separation(scored: list[tuple[float, bool]]) -> Separation:
+    kept = {least: [right for score, right in scored if score >= least] for least in THRESHOLDS}
+    return Separation(len(scored), auroc(scored), [Threshold(least, len(k), sum(k)) for least, k in kept.items()])
+
+
+def _overruled(results: list[Result]) -> dict[str, int]:
+    wrong = [
+        any(f"{check.pointer}/".startswith(f"{pointer}/") for check in result.mistakes)
+        for result in results
+        for pointer in result.overruled
+    ]
+    return {"values": len(wrong), "wrong": sum(wrong)}
+
+
+def _paired(first: Run, run: Run, comparisons: int) -> Paired:
+    """Among many runs one wins by chance, so each p is multiplied by their number (Bonferroni)."""
+
+    def split(gains: list[float]) -> Split:
+        better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
+        return Split(better, worse, min(1.0, comparisons * sign_test(better, worse)))
+
+    def cost(result: Result) -> float:
+        return len(result.mistakes) if result.error is None else math.inf
+
+    pairs = [(first.results[position], run.results[position]) for position in first.results.keys() & run.results]
+    return Paired(
+        rows=len(pairs),
+        records=split([new.right - old.right for old, new in pairs]),
+        mistakes=split([cost(old) - cost(new) for old, new in pairs if cost(old) != cost(new)]),
+    )

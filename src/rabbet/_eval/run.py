@@ -1,0 +1,140 @@
+"""Asks models for every row, and scores their replies."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from rabbet._batch.answers import shortfall
+from rabbet._batch.fields import Field, Shape
+from rabbet._batch.progress import Progress, Watcher
+from rabbet._batch.source import Id
+from rabbet._chat.model import Model
+from rabbet._chat.reply import Reply
+from rabbet._core.errors import InvalidOutput, RabbetError
+from rabbet._core.options import AnswerArguments
+from rabbet._eval.cases import Case, Cases
+from rabbet._eval.compare import Check, Comparison, Rules
+from rabbet._eval.values import loads, members, places
+from rabbet._schemas.schema import Schema
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Of one row. If it failed, the checks and items are those of a reply with nothing in it."""
+
+    id: Id
+    checks: list[Check]
+    items: Counter[Field]
+    value: Any = None
+    error: str | None = None
+    text: str = ""  # what the model wrote, where that is no value
+    confidence: dict[str, float] = field(default_factory=dict)  # of the scored values, by pointer
+    overruled: tuple[str, ...] = ()
+
+    @property
+    def mistakes(self) -> list[Check]:
+        return [] if self.error is not None else [check for check in self.checks if check.outcome != "right"]
+
+    @property
+    def right(self) -> bool:
+        return self.error is None and not self.mistakes
+
+    @property
+    def lowest_confidence(self) -> float | None:
+        return min(self.confidence.values(), default=None)
+
+
+@dataclass(kw_only=True)
+class Run:
+    """One model with one way of asking it."""
+
+    name: str
+    model: str
+    load: Callable[[], Model]
+    schema_name: str
+    schema: Schema
+    system: str | None
+    prompt: str | None
+    logprobs: bool = True
+    results: dict[int, Result] = field(default_factory=dict)  # by position; they stay if the run is cut short
+
+
+def evaluate(runs: Sequence[Run], cases: Cases, rules: Rules, options: AnswerArguments, watcher: Watcher) -> None:
+    """Only one model is in memory at a time."""
+    progress = Progress(len(runs) * len(cases.rows), 0, 0)
+    for load, its_runs in groupby(runs, lambda run: run.load):
+        with load() as model:
+            for run in its_runs:
+                shape = Shape.of(run.schema)
+                for position, outcome in _answers(model, run, cases, options):
+                    result = run.results[position] = _score(cases.rows[position], outcome, shape, rules, cases.unscored)
+                    progress.done = progress.fresh = progress.done + 1
+                    progress.failed += result.error is not None
+                    watcher.advanced(progress)
+
+
+def _answers(
+    model: Model, run: Run, cases: Cases, options: AnswerArguments
+) -> Iterator[tuple[int, Reply | RabbetError]]:
+    """A server may claim logprobs, and then refuse them or send none. That must not count against its answers."""
+    run.logprobs = model.capabilities["logprobs"]
+    while True:
+        rows = (
+            {"id": position, "messages": cases.sources[run.prompt].row(case.asked).messages}
+            for position, case in enumerate(cases.rows)
+            if position not in run.results
+        )
+        asked: AnswerArguments = {**options, "logprobs": run.logprobs}
+        try:
+            with closing(model.chat(system=run.system).map(rows, schema=run.schema, **asked)) as outcomes:
+                for position, outcome in outcomes:
+                    if isinstance(outcome, RabbetError) and run.logprobs and _about_logprobs(outcome):
+                        raise outcome
+                    yield position, outcome
+            return
+        except RabbetError as error:
+            if not (run.logprobs and _about_logprobs(error)):
+                raise
+            run.logprobs = False
+
+
+def _about_logprobs(error: RabbetError) -> bool:
+    return not isinstance(error, InvalidOutput) and "logprob" in str(error).lower()
+
+
+def _score(case: Case, outcome: Reply | RabbetError, shape: Shape, rules: Rules, unscored: set[Field]) -> Result:
+    try:
+        if isinstance(outcome, RabbetError):
+            raise outcome
+        value = _value_of(outcome)
+    except RabbetError as error:
+        nothing = Comparison(case.expected, None, shape, rules, unscored)
+        text = error.text if isinstance(error, InvalidOutput) else ""
+        return Result(id=case.id, checks=nothing.checks, items=nothing.items, error=str(error), text=text)
+    comparison = Comparison(case.expected, value, shape, rules, unscored)
+    parts = [*places(value, shape)]
+    left_out = {pointer for path, pointer, _ in parts if any(path[: len(each)] == each for each in unscored)}
+    leaves = [pointer for _, pointer, part in parts if not any(members(part)) and pointer not in left_out]
+    return Result(
+        id=case.id,
+        checks=comparison.checks,
+        items=comparison.items,
+        value=value,
+        confidence={pointer: outcome.confidence[pointer] for pointer in leaves if pointer in outcome.confidence},
+        overruled=tuple(pointer for pointer in outcome.overruled if pointer not in left_out),
+    )
+
+
+def _value_of(reply: Reply) -> Any:
+    """From the text, so that no number passes through a float."""
+    if not reply.valid:
+        raise InvalidOutput(reply.problem, reply.text)
+    if problem := shortfall(reply):  # what was filled in could be right by chance
+        raise InvalidOutput(problem, reply.text)
+    try:
+        return loads(reply.text)
+    except ValueError as error:
+        raise InvalidOutput(f"the reply cannot be scored: {error}", reply.text) from error

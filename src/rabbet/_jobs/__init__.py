@@ -1,1 +1,0 @@
-"""Long runs of many requests."""

@@ -1,0 +1,1 @@
+"""JSON text: scanning it as it grows, pointers into it, and finding it in prose."""

@@ -1,0 +1,105 @@
+"""Reads a `Vocabulary` from a GGUF."""
+
+import ctypes
+import re
+
+from rabbet._core.errors import ModelError
+from rabbet._core.vocabulary import Piece, Special, Vocabulary
+from rabbet._runtimes.llama_cpp.handle import Handle
+from rabbet._runtimes.llama_cpp.library import llama
+from rabbet._runtimes.llama_cpp.weights import Weights
+
+# Tokens that a publisher added are structure if they look like markup, but Gemma also adds HTML tags as plain words.
+_MARKUP = re.compile(r"<.+>|\[.+\]")
+_HTML_TAG = re.compile(
+    r"</?(a|b|i|u|s|em|strong|su[bp]|code|blockquote|h[1-6]|table|caption|t(head|body|foot|[rhd])"
+    r"|html|body|img|span|bbox|ul|li|div|iframe|footer)>"
+)
+# A character that merges with nothing, so it can soak up the space that SentencePiece puts first.
+_FILLER = b"\x02"
+
+
+class Tokenizer:
+    """Any thread may use it. Closing it frees the weights."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._pointer = llama.llama_model_get_vocab(weights.pointer)
+        self._handle = Handle(self._pointer)
+        if llama.llama_vocab_type(self._pointer) == llama.LLAMA_VOCAB_TYPE_NONE:
+            raise ModelError("the model has no tokenizer")
+
+    def tokenize(self, text: bytes, *, parse_special: bool = False) -> list[int]:
+        # Escaped spaces and the added one can give more tokens than bytes.
+        tokens = (llama.llama_token * (3 * len(text) + 8))()
+        with self._handle.in_use() as pointer:
+            count = llama.llama_tokenize(pointer, text, len(text), tokens, len(tokens), False, parse_special)
+        return list(tokens[:count])
+
+    def vocabulary(self) -> Vocabulary:
+        ids = range(llama.llama_vocab_n_tokens(self._pointer))
+        ends = frozenset(token for token in ids if llama.llama_vocab_is_eog(self._pointer, token))
+        buffer = ctypes.create_string_buffer(1 << 16)
+        pieces = [self._piece(token, buffer, token in ends) for token in ids]
+        # llama.cpp makes every `</s>` an end token, though to Qwen and Gemma 3 it is an HTML tag, as their `<s>` is.
+        for token in ends - {llama.llama_vocab_eos(self._pointer)}:
+            if llama.llama_vocab_get_text(self._pointer, token) == b"</s>" and b"<s>" in pieces:
+                pieces[token], ends = b"</s>", ends - {token}
+        spaced = self._spells_space(pieces, b"a")
+        marker = next((piece.text.encode() for piece in pieces if isinstance(piece, Special) and piece.text), b"")
+        adds_space = spaced and self._spells_space(pieces, marker + b"a")
+        filler = _FILLER if spaced else b""
+        skip = len(self.tokenize(filler))
+        count = ctypes.c_int32()
+        suppressed = llama.llama_vocab_get_suppress_tokens(self._pointer, ctypes.byref(count))
+        return Vocabulary(
+            pieces=pieces,
+            split=lambda text: self.tokenize(filler + text)[skip:],
+            ends=ends,
+            bos=_special(pieces, llama.llama_vocab_bos(self._pointer)),
+            eos=_special(pieces, llama.llama_vocab_eos(self._pointer)),
+            adds_bos=llama.llama_vocab_get_add_bos(self._pointer),
+            adds_space=adds_space,
+            opens_with_space=spaced and not adds_space,
+            suppressed=tuple(suppressed[: count.value]) if count.value else (),
+            # llama.cpp knows these keys, but applies neither to BPE or SentencePiece.
+            doubles_space=self._weights.metadata("tokenizer.ggml.metaspace.prepend_scheme") != "always",
+            nfc=self._uses_nfc(),
+        )
+
+    def close(self) -> None:
+        self._handle.withdraw()
+        self._weights.close()
+
+    def _uses_nfc(self) -> bool:
+        """Qwen's tokenizers all do, and older GGUFs of them do not say so."""
+        if said := self._weights.metadata("tokenizer.ggml.normalizer.nfc"):
+            return said == "true"
+        is_qwen = (self._weights.metadata("general.architecture") or "").startswith("qwen")
+        return is_qwen and self._weights.metadata("tokenizer.ggml.pre") in ("qwen2", "qwen35", "deepseek-r1-qwen")
+
+    def _spells_space(self, pieces: list[Piece], text: bytes) -> bool:
+        spelled = [pieces[token] for token in self.tokenize(text, parse_special=True)]
+        return any(isinstance(piece, bytes) and piece.startswith(b" ") for piece in spelled)
+
+    def _piece(self, token: int, buffer: "ctypes.Array[ctypes.c_char]", ends: bool) -> Piece:
+        size = llama.llama_token_to_piece(self._pointer, token, buffer, len(buffer), 0, True)
+        spelling = ctypes.string_at(buffer, max(size, 0))
+        flags = llama.llama_vocab_get_attr(self._pointer, token)
+        control = ends or bool(flags & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN))
+        if not control and not (flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED and _is_markup(spelling)):
+            return spelling
+        left, right = (bool(flags & flag) for flag in (llama.LLAMA_TOKEN_ATTR_LSTRIP, llama.LLAMA_TOKEN_ATTR_RSTRIP))
+        return Special(token, spelling.decode(errors="replace"), control, left, right)
+
+
+def _is_markup(spelling: bytes) -> bool:
+    text = spelling.decode(errors="replace")
+    return bool(_MARKUP.fullmatch(text)) and not _HTML_TAG.fullmatch(text)
+
+
+def _special(pieces: list[Piece], token: int) -> Special | None:
+    if token < 0:
+        return None
+    piece = pieces[token]
+    return piece if isinstance(piece, Special) else Special(token, piece.decode(errors="replace"))

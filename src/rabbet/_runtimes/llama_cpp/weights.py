@@ -1,0 +1,132 @@
+"""A GGUF's weights and metadata, as llama.cpp loads them."""
+
+import ctypes
+import hashlib
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rabbet._core.errors import InvalidRequest, ModelError
+from rabbet._core.options import Sampling
+from rabbet._runtimes.llama_cpp.library import create, ggml, llama, take_errors
+from rabbet._runtimes.llama_cpp.placement import EXPERTS, Placement
+from rabbet._runtimes.llama_cpp.refusal import refusal
+
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+_ON_THE_CPU = Placement()
+
+
+class _BufferOverride(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+class Weights:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        placement: Placement = _ON_THE_CPU,
+        *,
+        vocabulary_only: bool = False,
+        allocate: bool = True,
+        repack: bool = True,
+        overrides: Mapping[str, str | int] | None = None,
+    ) -> None:
+        self.placement, self.repacked, self._path = placement, repack, paths[0]
+        self._params = params = _model_parameters(placement)  # whose arrays llama.cpp goes on pointing to
+        if not allocate:
+            params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
+        if overrides:
+            params.kv_overrides = _metadata_overrides(overrides)
+        params.vocab_only, params.use_extra_bufts = vocabulary_only, repack
+        aborted = threading.Event()
+        params.progress_callback = llama.llama_progress_callback(lambda *_: not aborted.is_set())
+        names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+        take_errors()
+        self.pointer: Any = create(
+            llama.llama_model_load_from_splits,
+            names,
+            len(paths),
+            params,
+            free=llama.llama_model_free,
+            abort=aborted.set,
+        )
+        if not self.pointer:
+            raise refusal(paths[0], take_errors())
+
+    def check_generates_text(self) -> None:
+        model, architecture = self.pointer, self.metadata("general.architecture")
+        causal = self.metadata(f"{architecture}.attention.causal") != "false"
+        if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model) or not causal:
+            raise ModelError(f"{self._path} is a {architecture} model, which does not write text token by token")
+
+    def metadata(self, key: str) -> str | None:
+        size = llama.llama_model_meta_val_str(self.pointer, key.encode(), None, 0)
+        if size < 0:
+            return None
+        buffer = ctypes.create_string_buffer(size + 1)
+        llama.llama_model_meta_val_str(self.pointer, key.encode(), buffer, size + 1)
+        return buffer.value.decode(errors="replace")
+
+    def sampling(self) -> dict[str, float]:
+        """The publisher's settings, by option. One out of range, like the top-k of -1 that means none, is left out."""
+        settings = {}
+        for option, key in _SAMPLING_KEYS.items():
+            with suppress(ValueError, InvalidRequest):
+                value: Any = (int if option == "top_k" else float)(self.metadata(f"general.sampling.{key}") or "")
+                Sampling(**{option: value})
+                settings[option] = value
+        return settings
+
+    def close(self) -> None:
+        if self.pointer:
+            llama.llama_model_free(self.pointer)
+            self.pointer = None
+
+
+def _model_parameters(placement: Placement) -> Any:
+    params, runs = llama.llama_model_default_params(), placement.runs
+    params.n_gpu_layers = placement.layers
+    params.devices = ctypes.cast(
+        (ctypes.c_void_p * (len(runs) + 1))(*(gpu.pointer for gpu, _ in runs)), ctypes.c_void_p
+    )
+    params.tensor_split = (ctypes.c_float * llama.llama_max_devices())(*(count for _, count in runs))
+    if placement.host_experts:
+        pattern = rf"blk\.({'|'.join(map(str, range(placement.host_experts)))}){EXPERTS}"
+        experts = _BufferOverride(pattern.encode(), ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)())
+        params.tensor_buft_overrides = ctypes.cast((_BufferOverride * 2)(experts), ctypes.c_void_p)
+    return params
+
+
+def _metadata_overrides(values: Mapping[str, str | int]) -> Any:
+    overrides = (llama.llama_model_kv_override * (len(values) + 1))()
+    for override, (key, value) in zip(overrides, values.items(), strict=False):
+        override.key = key.encode()
+        if isinstance(value, str):
+            override.tag, override.value.val_str = llama.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+        else:
+            override.tag, override.value.val_i64 = llama.LLAMA_KV_OVERRIDE_TYPE_INT, value
+    return overrides
+
+
+def sample_digest(paths: Sequence[Path]) -> str:
+    """Tells models apart, fine-tunes of one base too, without reading gigabytes: from samples all through."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            digest.update(b"%d " % size + file.read(1 << 20))
+            for offset in range(0, size, size // 2048 + 4096):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()

@@ -1,0 +1,90 @@
+"""Closers for one schema's replies."""
+
+from functools import cached_property
+from itertools import pairwise
+
+import jsonschema_rs
+
+from rabbet._constraints.guard import Completer, Completion, Violation
+from rabbet._json.pointers import pointer
+from rabbet._schemas.completion.cursor import Cursor, Path
+from rabbet._schemas.completion.hints import hints_by_path
+from rabbet._schemas.completion.moves import Moves
+from rabbet._schemas.completion.probe import Probe
+from rabbet._schemas.completion.search import Search, State
+from rabbet._schemas.guards.tracker import Tracker
+from rabbet._schemas.node import Node
+from rabbet._schemas.quotes.passages import Passages
+from rabbet._schemas.shapes import Shape
+
+# In probes of the grammar, which take a few microseconds each.
+_WORK = 5_000
+_WORK_FOR_SHORTEST = 100_000
+
+
+class Completers:
+    def __init__(self, root: Node, rule: str, shape: Shape, guard: Tracker, validator: jsonschema_rs.Validator) -> None:
+        self.rule, self.shape, self.guard, self.validator = rule, shape, guard, validator
+        self.hints = hints_by_path(root)
+
+    @cached_property
+    def shortest(self) -> Completion | None:
+        return _Closer(self, None, None).search(b"", _WORK_FOR_SHORTEST)
+
+    def start(self, passages: Passages | None = None) -> Completer:
+        """The first call finds the shortest value, so that the engine's thread need not. With quotes, each does."""
+        shortest = _Closer(self, None, passages).search(b"", _WORK_FOR_SHORTEST) if passages else self.shortest
+        return _Closer(self, shortest, passages)
+
+
+class _Closer:
+    def __init__(self, closers: Completers, shortest: Completion | None, passages: Passages | None) -> None:
+        self._shortest = shortest
+        self._validator, self._shape = closers.validator, closers.shape
+        self._probe = Probe(closers.rule)
+        self._moves = Moves(self._probe, closers.hints, passages)
+        self._text = b""
+        self._marks = [(0, Cursor(), closers.guard.quoting(passages))]  # at each length that was asked about
+
+    def close(self, begun: bytes) -> Completion | None:
+        if not begun:
+            return self._shortest
+        # A long shortest value is honest work, which other closings may have to do too.
+        return self.search(begun, _WORK + (3 * len(self._shortest.text) if self._shortest else 0))
+
+    def search(self, begun: bytes, work: int) -> Completion | None:
+        start = self._read(begun)
+        self._probe.work_left = work
+        whole = start and Search(self._probe, self._moves, self._validator, self._shape, start).run()
+        return whole and Completion(whole.text, tuple(map(pointer, _touched(whole))))
+
+    def _read(self, text: bytes) -> State | None:
+        while not text.startswith(self._text[: self._marks[-1][0]]):
+            self._marks.pop()
+        length, cursor, guard = self._marks[-1]
+        if not self._probe.start_at(text):
+            return None
+        if length < len(text):
+            fed = guard.feed(text[length:])
+            if isinstance(fed, Violation):
+                return None
+            cursor, guard = cursor.after(text[length:]), fed
+            self._marks.append((len(text), cursor, guard))
+        self._text = text
+        return State(b"", cursor, guard)
+
+
+def _touched(whole: State) -> list[Path]:
+    """What was open, and the outermost values that were filled in."""
+    trail = whole.trail()
+    open_frames, frame = {}, trail[0].cursor.frame
+    while frame:
+        open_frames[frame.start], frame = frame.path, frame.outer
+    values = [
+        state.cursor.path
+        for state, after in pairwise(trail)
+        if state.cursor.expects == "value"
+        and (not state.cursor.frame or state.cursor.frame.start in open_frames)
+        and (state.cursor.begun or after.text[len(state.text) :] != b"]")
+    ]
+    return list(dict.fromkeys([*values, *open_frames.values()]))

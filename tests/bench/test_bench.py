@@ -1,0 +1,187 @@
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
+from pathlib import Path
+from typing import get_args
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+from support.serving import serving
+
+from rabbet import testing
+from rabbet._bench.client import Refusal, Server, read_server
+from rabbet._bench.race import connected, race
+from rabbet._bench.report import row_json
+from rabbet._bench.workloads import Name, workload
+from rabbet._core.errors import InvalidRequest
+
+BENCH = [sys.executable, "-m", "rabbet", "bench"]
+CHART = Path(__file__).parents[2] / "benchmarks" / "chart"
+SOME_TEXT = (200, {"choices": [{"message": {"content": "Hi"}}], "usage": {"completion_tokens": 5}})
+
+
+@contextmanager
+def rival(answer):
+    """A server whose status and JSON come from `answer(body, headers)`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            status, reply = answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.headers)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1"
+        finally:
+            server.shutdown()
+
+
+def test_every_gold_answer_fits_its_schema():
+    for case in workload("records") + workload("clients"):
+        _, gold = case.check.args
+        free_text = {"summary": "Fine."} if "stars" in gold else {}
+        tally = case.check({"content": json.dumps(gold | free_text)})
+        assert tally["valid"] == 1 and tally["right"] == tally["fields"] > 0
+    for case in workload("calls"):
+        _, gold = case.check.args
+        arguments = json.dumps({"body": "Hello", **gold["arguments"]})
+        tally = case.check({"tool_calls": [{"function": {"name": gold["name"], "arguments": arguments}}]})
+        assert tally["valid"] == 1 and tally["right"] == tally["fields"] > 0
+
+
+def test_wrong_answers_lose_their_fields():
+    record, call = workload("records")[0], workload("calls")[0]
+    gold = record.check.args[1]
+    assert record.check({"content": json.dumps(gold | {"nights": 9})}) == {"valid": 1, "fields": 6, "right": 5}
+    for content in (json.dumps(gold | {"room": "attic"}), "{", None):
+        assert record.check({"content": content}) == {"valid": 0, "fields": 6, "right": 0}
+    for calls in (None, [{"function": {"name": "get_forecast", "arguments": "{}"}}]):
+        assert call.check({"tool_calls": calls}) == {"valid": 0, "fields": 4, "right": 0}
+
+
+def test_a_rewrite_that_changes_nothing_is_not_all_right():
+    for case in workload("rewrite"):
+        tally = case.check({"content": case.body["messages"][0]["content"]})
+        assert 0.7 * tally["fields"] < tally["right"] < tally["fields"]
+
+
+def test_no_request_comes_twice():
+    bodies = [json.dumps(case.body) for name in get_args(Name) for case in workload(name)]
+    assert len(set(bodies)) == len(bodies)
+
+
+def test_chats_take_turns_and_only_later_turns_are_timed():
+    cases = workload("chats")
+    assert [case.timed for case in cases] == [False] * 8 + [True] * 16
+    for chat in range(8):
+        for before, after in pairwise(case.body["messages"] for case in cases[chat::8]):
+            assert after[: len(before)] == before and len(after) == len(before) + 2
+
+
+@pytest.mark.parametrize(
+    ("name", "requests"), [("records", 4), ("calls", 3), ("clients", 4), ("prose", 1), ("rewrite", 1), ("chats", 16)]
+)
+def test_rabbet_takes_every_workload(name, requests):
+    with testing.noise() as model, serving(model) as url, connected([Server("rabbet", f"{url}/v1")]) as clients:
+        result = race(clients, name, 1)["rabbet"]
+    assert (result.refusal, result.tally["requests"]) == (None, requests)
+
+
+def test_servers_read_the_same_requests_and_take_turns_to_go_first():
+    seen = []
+    with (
+        rival(lambda body, _: seen.append(body) or SOME_TEXT) as url,
+        connected([Server("rabbet", url, "a"), Server("other", url, "b")]) as clients,
+    ):
+        row = race(clients, "prose", 3)
+    assert "".join(body.pop("model") for body in seen) == "ab" + "abbaab"
+    assert seen[::2] == seen[1::2] and seen[-1]["include_schema_in_prompt"] is False
+    assert row["other"].tally["tokens"] == 15
+    row["rabbet"].seconds, row["other"].seconds = 2, 5
+    assert row_json(row)["speedup"] == {"other": 2.5}
+
+
+def test_a_strict_server_gets_standard_fields_and_its_key(monkeypatch):
+    def answer(body, headers):
+        accepted = "include_schema_in_prompt" not in body and headers["Authorization"] == "Bearer sesame"
+        return SOME_TEXT if accepted and body["model"] == "a:b" else (400, {"error": {"message": "not sesame"}})
+
+    monkeypatch.setenv("RIVAL_KEY", "sesame")
+    with rival(answer) as url:
+        with connected([read_server(f"{url}/,model=a:b,key=RIVAL_KEY")]) as clients:
+            assert [result.tally["tokens"] for result in race(clients, "prose", 1).values()] == [5]
+        with pytest.raises(Refusal, match=r"HTTP 400 not \.\.\.$"), connected([read_server(f"{url},key=RIVAL_KEY")]):
+            pass
+
+
+@pytest.mark.parametrize("name", ["clients", "chats"])
+@pytest.mark.parametrize("reply", [[], {"choices": []}, {"choices": [{"message": None}]}])
+def test_a_malformed_reply_is_a_refusal(name, reply):
+    with (
+        rival(lambda body, _: SOME_TEXT if len(body["messages"]) == 1 else (200, reply)) as url,
+        connected([Server("other", url)]) as clients,
+    ):
+        assert race(clients, name, 1)["other"].refusal == "the reply is not a chat completion"
+
+
+@pytest.mark.parametrize(
+    "text", ["", "here:80", "http://", "http://a:port", "http://a,mode=b", "http://a,key=UNSET_KEY"]
+)
+def test_a_malformed_server_is_refused(text):
+    with pytest.raises(InvalidRequest):
+        read_server(text)
+
+
+def test_the_table_has_figures_ratios_and_refusals(smollm):
+    def answer(body, _):
+        return (500, {"error": {"message": "no [/schemas] here"}}) if "response_format" in body else SOME_TEXT
+
+    with rival(answer) as url:
+        flags = ["--only=records", "--only=prose", "--size=1", "--threads=1", "--context=1024", f"--against={url}"]
+        done = subprocess.run([*BENCH, smollm, *flags], capture_output=True, text=True, timeout=200)
+    _, records, validity, prose, *memory = done.stdout.splitlines()
+    assert (done.returncode, done.stderr) == (0, "")
+    assert records.endswith("refused: HTTP 500 no [/schemas] here") and "/4 valid" in validity
+    assert "(rabbet " in prose and (sys.platform != "linux" or memory[0].endswith(" MiB"))
+
+
+@pytest.mark.parametrize(("flag", "cause"), [("--only=poems", "'poems'"), ("--threads=0", "threads must be")])
+def test_bad_flags_get_one_line(smollm, flag, cause):
+    done = subprocess.run([*BENCH, smollm, flag], capture_output=True, text=True, timeout=120)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and cause in line
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_server_too(smollm, ending):
+    asked = threading.Semaphore(0)
+    with (
+        rival(lambda *_: asked.release() or SOME_TEXT) as url,
+        subprocess.Popen([*BENCH, smollm, "--threads=1", f"--against={url}"]) as bench,
+    ):
+        assert asked.acquire(timeout=60)
+        while bench.poll() is None and not (children := psutil.Process(bench.pid).children()):
+            time.sleep(0.05)
+        time.sleep(0.3)
+        bench.send_signal(ending)
+    assert bench.returncode == 130 and not children[0].is_running()
+
+
+def test_the_chart_shows_medians(tmp_path):
+    lines = [{"row": "prose", "model": "<m>", "speedup": {"llama": ratio}} for ratio in (1.5, 0.5, 9)]
+    (tmp_path / "results").write_text("".join(f"{json.dumps(line)}\n" for line in [*lines, {"medians": {}}]))
+    svg = ElementTree.fromstring(subprocess.check_output([sys.executable, CHART, tmp_path / "results"]))
+    assert [element.text for element in svg if element.get("class") == "value"] == ["1.50×"]

@@ -1,0 +1,28 @@
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from llama_cpp import Llama
+
+from rabbet._core.errors import ModelError
+from rabbet._models.resolve import resolve
+from rabbet._runtimes.llama_cpp import importing
+
+
+def weights(name) -> tuple[Path, ...]:
+    return resolve(name, importing).weights
+
+
+def refusal(name) -> str:
+    with pytest.raises(ModelError) as raised:
+        weights(name)
+    assert "\n" not in str(raised.value)
+    return str(raised.value)
+
+
+def files_in(home: Path) -> list[str]:
+    return sorted(path.name for path in home.rglob("*") if path.is_file() and path.suffix != ".lock")
+
+
+def open_llama(path: Path):
+    return closing(Llama(str(path), n_ctx=256, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False))
