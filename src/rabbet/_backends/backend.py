@@ -8,9 +8,10 @@ from datetime import datetime
 from queue import SimpleQueue
 from typing import Any, BinaryIO, Protocol
 
+from rabbet._core.arguments import Overflow
 from rabbet._core.events import Event, Finish
 from rabbet._core.messages import Channel, Message, Tool
-from rabbet._core.options import Options, Overflow
+from rabbet._core.options import Options
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
 
@@ -73,6 +74,9 @@ class EventQueue:
 def _wake(waiter: "asyncio.Future[None]") -> None:
     if not waiter.done():
         waiter.set_result(None)
+
+
+CHARACTERS_PER_TOKEN = 4  # an estimate, for where tokenizing is too slow or cannot be done
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from rabbet._backends.backend import Turn
-from rabbet._core.options import Effort, Sampling
+from rabbet._core.arguments import Effort
+from rabbet._core.options import Sampling
 from rabbet._dialects.parser.stream import Parser
 from rabbet._templates.template import Template
 
@@ -66,7 +67,7 @@ def with_effort(turn: Turn, template: Template | None) -> Turn:
     if options.thinking is not None and not (options.thinking is True and thinking):
         thinking = options.thinking
     variables |= options.template_variables
-    return replace(turn, options=replace(options, thinking=thinking, template_variables=variables))
+    return replace(turn, options=options.replace(thinking=thinking, template_variables=variables))
 
 
 def _level(effort: str, known: tuple[str, ...]) -> str | None:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from rabbet._backends.backend import Turn
-from rabbet._backends.local.prompt import CHARACTERS_PER_TOKEN, PromptBuilder, Tokenized
+from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Turn
+from rabbet._backends.local.prompt import PromptBuilder, Tokenized
 from rabbet._core.errors import ContextOverflow, InvalidRequest
 from rabbet._core.events import Dropped
 from rabbet._core.messages import Message

@@ -11,8 +11,8 @@ from typing import Any
 
 from rabbet._batch.scratch import scratch_database
 from rabbet._batch.text import MAX_ROW, NOT_UTF8, UNICODE, encoding_of, lines, not_text
+from rabbet._core.arguments import nests_deeper
 from rabbet._core.errors import InvalidRequest
-from rabbet._core.options import nests_deeper
 from rabbet._schemas.digits import Written
 
 _DOCUMENT = re.compile(r'\s*(\[\s*([{"]|$)|\{\s*$)')  # how one JSON value that fills the file begins

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
+from rabbet._core.arguments import AnswerArguments
 from rabbet._core.errors import InvalidRequest
-from rabbet._core.options import AnswerArguments, Options
+from rabbet._core.options import Options
 from rabbet._schemas.schema import Schema
 
 FORMAT = 2  # of the saved settings, and of the output's lines
@@ -101,6 +102,6 @@ def _shown(name: str) -> str:
 
 
 def _flat(options: Options) -> dict[str, Any]:
-    values = asdict(options)
-    sampling: dict[str, Any] = values.pop("sampling")
-    return values | sampling
+    """Sampling options come last, since a job's mark depends on the order."""
+    sampling = options.sampling
+    return {name: value for name, value in options if name not in sampling} | sampling

@@ -21,9 +21,10 @@ from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
 from rabbet._chat.tools import result_of
 from rabbet._chat.turn_loop import TurnLoop
+from rabbet._core.arguments import AnswerArguments, SendArguments
 from rabbet._core.errors import InvalidRequest, RabbetError
 from rabbet._core.messages import Message
-from rabbet._core.options import AnswerArguments, Options, SendArguments
+from rabbet._core.options import Options
 from rabbet._core.salt import salted
 from rabbet._openai.messages import to_openai
 from rabbet._schemas.schema import Schema, compile_schema
@@ -181,7 +182,7 @@ class Chat:
 
     def _read(self, schema: object, arguments: Mapping[str, Any]) -> tuple[Schema | None, Options]:
         options = Options.of(arguments)
-        options = replace(options, cache_salt=options.cache_salt or self.setup.cache_salt)
+        options = options.replace(cache_salt=options.cache_salt or self.setup.cache_salt)
         with salted(options.cache_salt):
             return compile_schema(schema), options
 
@@ -232,7 +233,7 @@ class Chat:
     def _write_cache(self, messages: list[Message], file: BinaryIO) -> None:
         if messages := _with_blank_results(messages):
             following = [Message("user", "?")] if messages[-1].role == "assistant" else []
-            options = replace(self._options, cache_salt=self.setup.cache_salt)
+            options = self._options.replace(cache_salt=self.setup.cache_salt)
             try:
                 with salted(options.cache_salt):
                     self._backend.write_cache(self._turn([*messages, *following], None, options), file)

@@ -5,14 +5,15 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rabbet._backends.local.backend import LocalBackend
 from rabbet._chat.model import Model
+from rabbet._core.arguments import CacheType, check_number
 from rabbet._core.errors import InvalidRequest, TemplateError
-from rabbet._core.options import CacheType, LoadOptions, check_number
+from rabbet._core.options import LoadOptions
 from rabbet._core.vocabulary import Vocabulary
 from rabbet._dialects.loading import DialectSource, read_dialect
 from rabbet._engine.scheduler import Engine
@@ -45,11 +46,17 @@ def load(
 
     With a URL it connects to an OpenAI-compatible server, and takes only the last four options.
     """
-    options = LoadOptions(
-        context=context, threads=threads, gpu_layers=gpu_layers, cache_type=cache_type, cache_memory=cache_memory
+    options = LoadOptions.of(
+        {
+            "context": context,
+            "threads": threads,
+            "gpu_layers": gpu_layers,
+            "cache_type": cache_type,
+            "cache_memory": cache_memory,
+        }
     )
     if is_url(model):
-        local = {"chat_template": chat_template, "dialect": dialect, "projector": projector, **asdict(options)}
+        local = {"chat_template": chat_template, "dialect": dialect, "projector": projector, **dict(options)}
         _refuse(local, "is for a model on this machine: a server has its own setting")
         return _connect(str(model), name, api_key, timeout, capabilities)
     remote = {"name": name, "api_key": api_key, "timeout": timeout, "capabilities": capabilities}

@@ -20,13 +20,13 @@ from rabbet._core.errors import BackendError, InvalidOutput, InvalidRequest, Rab
 from rabbet._core.events import Event
 from rabbet._core.images import read_image
 from rabbet._core.messages import Message
-from rabbet._core.options import AnswerArguments
+from rabbet._core.options import Options
 from rabbet._openai.messages import content_of, from_openai
 
 Row = str | Mapping[str, Any]
 
 # Other keys are the caller's own data. Whoever writes one of these expects it to have an effect.
-JOB_WIDE = {*AnswerArguments.__annotations__, "schema", "response_format", "tools"}
+JOB_WIDE = {*Options.model_fields, "schema", "response_format", "tools"}
 
 
 def id_of(row: object, position: int) -> Any:

@@ -16,9 +16,10 @@ from rabbet._chat.storage import read_chat
 from rabbet._chat.stream import Stream
 from rabbet._chat.tools import Approve, Toolbox, ToolSource
 from rabbet._chat.turn_loop import TurnLoop
+from rabbet._core.arguments import CompleteArguments, Overflow, check_flag
 from rabbet._core.errors import InvalidRequest, Unsupported
 from rabbet._core.messages import Channel, Message
-from rabbet._core.options import CompleteArguments, Options, Overflow, SamplingArguments, check_flag
+from rabbet._core.options import CompletionOptions, Options, refuse_unknown
 from rabbet._core.salt import salted
 from rabbet._openai.messages import from_openai
 from rabbet._schemas.schema import Schema, compile_schema
@@ -101,7 +102,8 @@ class Model:
             raise InvalidRequest(f"the text must be a string, not {type(text).__name__}", "text")
         if (parse_special := options.pop("parse_special", None)) is not None:
             check_flag("parse_special", parse_special)
-        settings = Options.of(options, SamplingArguments)
+        refuse_unknown(options, CompletionOptions)
+        settings = Options.of(options)
         with salted(settings.cache_salt):
             compiled = compile_schema(schema)
         turn = Turn(raw=RawText(text, parse_special), now=datetime.now(), options=settings, schema=compiled)

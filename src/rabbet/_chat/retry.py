@@ -35,14 +35,14 @@ class RetryPolicy:
         """The next attempt at answering these messages."""
         passages = Passages([self._turn.raw.text]) if self._turn.raw else Passages.of(messages)
         turn, corrections = replace(self._turn, passages=passages), self._corrections
-        if self._failures and (seed := options.sampling.get("seed")) is not None:
+        if self._failures and (seed := options.seed) is not None:
             seed = (seed + self._failures * _SEED_STEP) % (1 << 64)
-            options = replace(options, sampling={**options.sampling, "seed": seed})
+            options = options.replace(seed=seed)
         if self._would_repeat and options.greedy_answer is None:
-            options = replace(options, greedy_answer=False)
+            options = options.replace(greedy_answer=False)
         unenforced = None if self._constrained else turn.schema
         if unenforced:
-            options = replace(options, use_grammar=False, close_on_length=False)
+            options = options.replace(use_grammar=False, close_on_length=False)
         if turn.raw:
             return replace(turn, options=options, raw=_corrected(turn.raw, unenforced, corrections))
         shown = showing(unenforced, messages) if unenforced else messages

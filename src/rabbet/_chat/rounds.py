@@ -1,8 +1,7 @@
 """Joins the events of several generations into those of one reply."""
 
 import time
-from dataclasses import fields, replace
-from typing import TypeVar
+from dataclasses import replace
 
 from rabbet._core.events import (
     ChannelDelta,
@@ -10,14 +9,12 @@ from rabbet._core.events import (
     FinishReason,
     OutputEvent,
     TextDelta,
-    Timings,
     ToolCallDelta,
     ToolCallEnd,
     ToolCallStart,
     Usage,
+    add_up,
 )
-
-Figures = TypeVar("Figures", Usage, Timings)
 
 _BREAK = "\n\n"
 _NOTHING_YET = Finish("stop", Usage())
@@ -78,7 +75,3 @@ def _followed_by(total: Finish, finish: Finish) -> Finish:
 def _charged(finish: Finish, other: Finish) -> Finish:
     """With what the other cost on top."""
     return replace(finish, usage=add_up(finish.usage, other.usage), timings=add_up(finish.timings, other.timings))
-
-
-def add_up(first: Figures, second: Figures) -> Figures:
-    return type(first)(**{f.name: getattr(first, f.name) + getattr(second, f.name) for f in fields(first)})

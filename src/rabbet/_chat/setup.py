@@ -5,12 +5,10 @@ from datetime import datetime
 from typing import get_args
 
 from rabbet._chat.tools import Toolbox
+from rabbet._core.arguments import Overflow, check_choice
 from rabbet._core.errors import InvalidRequest
-from rabbet._core.messages import Channel
-from rabbet._core.options import Overflow, check_choice
+from rabbet._core.messages import MAX_CHANNELS, Channel
 from rabbet._core.salt import check_salt
-
-MAX_CHANNELS = 32
 
 
 @dataclass(frozen=True, kw_only=True)

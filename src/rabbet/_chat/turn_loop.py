@@ -70,7 +70,7 @@ class TurnLoop:
             yield from self._run_functions()
             if pending_calls(self.ledger.messages):
                 break
-            options = replace(options, tool_choice="auto")  # or a model that must call could never answer
+            options = options.replace(tool_choice="auto")  # or a model that must call could never answer
         return reason
 
     def _answer(self, options: Options) -> Steps[FinishReason]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import rabbet
-from rabbet._core.options import AnswerArguments, Fallback, Options
+from rabbet._core.arguments import AnswerArguments, Fallback
 
 TEMPERATURE_HELP = "0 picks the likeliest token. Default: 0 for structured answers and rows, or else the model's own."
 
@@ -54,6 +54,8 @@ class Answering:
             "seed": self.seed,
             "thinking": self.thinking if self.thinking_budget is None else self.thinking_budget,
         }
+        from rabbet._core.options import Options
+
         Options.of(options).check_constraint(has_schema=schema is not None)
         return schema, options
 

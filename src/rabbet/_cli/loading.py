@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import rabbet
-from rabbet._core.options import CacheType
+from rabbet._core.arguments import CacheType
 
 _LOCAL_MODEL = "A GGUF file, a hub repository[:QUANT] or a safetensors folder"
 _URL_FLAGS = ("name", "api_key", "timeout", "capability")

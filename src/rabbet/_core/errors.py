@@ -57,3 +57,7 @@ class Unsupported(RabbetError):
 
 class BackendError(RabbetError):
     """Generation failed part of the way, or the model is closed."""
+
+
+class RequestFailed(BackendError):
+    """A server that is up has failed this one request, so it may still answer others."""

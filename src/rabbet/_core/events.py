@@ -1,8 +1,8 @@
 """What a reply streams as. A whole reply is these, folded up."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any, Literal, TypeVar
 
 from rabbet._core.messages import Message, ToolCall
 
@@ -40,6 +40,13 @@ class Timings:
     reading: float = 0  # the prompt
     writing: float = 0
     masking: float = 0  # the part of writing that went on the grammar
+
+
+_Counts = TypeVar("_Counts", Usage, Timings)
+
+
+def add_up(first: _Counts, second: _Counts) -> _Counts:
+    return type(first)(**{f.name: getattr(first, f.name) + getattr(second, f.name) for f in fields(first)})
 
 
 @dataclass(frozen=True, slots=True)

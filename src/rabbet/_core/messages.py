@@ -11,6 +11,7 @@ from rabbet._core.errors import InvalidRequest
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Detail = Literal["auto", "low", "high"]
 REASONING = "reasoning"
+MAX_CHANNELS = 32
 
 
 @dataclass(frozen=True)

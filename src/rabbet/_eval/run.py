@@ -13,8 +13,8 @@ from rabbet._batch.progress import Progress, Watcher
 from rabbet._batch.source import Id
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
+from rabbet._core.arguments import AnswerArguments
 from rabbet._core.errors import InvalidOutput, RabbetError
-from rabbet._core.options import AnswerArguments
 from rabbet._eval.cases import Case, Cases
 from rabbet._eval.compare import Check, Comparison, Rules
 from rabbet._eval.values import loads, members, places

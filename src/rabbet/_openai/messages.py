@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_args
 
+from rabbet._core.arguments import check_choice, nests_deeper
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.images import from_data_url, to_data_url
 from rabbet._core.messages import REASONING, Image, Message, Part, Role, ToolCall
 from rabbet._core.misspellings import misplaced, refuse_misspellings
-from rabbet._core.options import MAX_ARGUMENT_DEPTH, check_choice, nests_deeper
+from rabbet._core.options import MAX_ARGUMENT_DEPTH
 from rabbet._json.extract import is_json
 
 _ELSEWHERE = {"function_call": "tool_calls", "images": "image_url parts in the content"}

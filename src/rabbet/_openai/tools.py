@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rabbet._core.arguments import check_flag
 from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.messages import Tool
 from rabbet._core.misspellings import closest, misplaced, refuse_misspellings
-from rabbet._core.options import check_flag
 from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.validator import build_validator, plain_copy

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from fastapi import Request
 
+from rabbet._core.arguments import nests_deeper
 from rabbet._core.errors import InvalidRequest
-from rabbet._core.options import nests_deeper
 from rabbet._server.admission import Quota
 from rabbet._server.errors import Json, Refusal
 from rabbet._server.limits import MAX_BODY, MAX_MARKS, MAX_NESTING, MIN_RATE

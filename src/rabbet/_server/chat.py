@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
+from rabbet._core.arguments import check_count
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.events import (
     ChannelDelta,
@@ -19,7 +20,7 @@ from rabbet._core.events import (
     ToolCallStart,
 )
 from rabbet._core.messages import REASONING
-from rabbet._core.options import MAX_TOP_LOGPROBS, check_count
+from rabbet._core.options import MAX_TOP_LOGPROBS
 from rabbet._server.choices import Choices
 from rabbet._server.encoder import Job
 from rabbet._server.errors import Json

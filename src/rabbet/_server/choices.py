@@ -8,10 +8,10 @@ from typing import Protocol
 
 from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
+from rabbet._core.arguments import check_flag
 from rabbet._core.errors import InvalidRequest, RabbetError
 from rabbet._core.events import Event, Finish
 from rabbet._core.misspellings import refuse_misspellings
-from rabbet._core.options import check_flag
 from rabbet._server.body import without_nulls
 from rabbet._server.encoder import frame
 from rabbet._server.errors import Json, failure

@@ -7,11 +7,11 @@ from typing import Any
 
 from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
-from rabbet._chat.setup import MAX_CHANNELS
+from rabbet._core.arguments import SamplingArguments, check_choice, check_count, check_flag
 from rabbet._core.errors import BackendError, InvalidOutput, InvalidRequest, RabbetError, SchemaError
-from rabbet._core.messages import Channel, Message
+from rabbet._core.messages import MAX_CHANNELS, Channel, Message
 from rabbet._core.misspellings import misplaced, refuse_misspellings
-from rabbet._core.options import RANDOM_SEED, SamplingArguments, check_choice, check_count, check_flag
+from rabbet._core.options import RANDOM_SEED
 from rabbet._openai.messages import from_openai
 from rabbet._schemas.schema import Schema
 from rabbet._server.aliases import aliases_in, read_schema

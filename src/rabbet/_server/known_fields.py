@@ -6,9 +6,9 @@ The tables follow the requests of OpenAI, llama-server, vLLM, SGLang and Ollama.
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from rabbet._core.arguments import SamplingArguments
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.misspellings import closest, misplaced
-from rabbet._core.options import SamplingArguments
 from rabbet._server import aliases
 from rabbet._server.errors import Json
 from rabbet._server.limits import check_limit

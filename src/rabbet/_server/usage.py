@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import reduce
 
 from rabbet._chat.reply import Reply
-from rabbet._chat.rounds import add_up
-from rabbet._core.events import Logprob, Usage
+from rabbet._core.events import Logprob, Usage, add_up
 from rabbet._core.messages import Source, ToolCall
 from rabbet._server.errors import Json
 

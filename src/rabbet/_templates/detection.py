@@ -7,9 +7,9 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, get_args
 
+from rabbet._core.arguments import Effort
 from rabbet._core.errors import TemplateError
 from rabbet._core.messages import REASONING, Message, Role, ToolCall
-from rabbet._core.options import Effort
 from rabbet._templates.sandbox import Sandbox
 from rabbet._templates.template import ReasoningForm, TemplateCapabilities
 from rabbet._templates.variables import Json, inputs

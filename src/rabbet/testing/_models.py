@@ -10,7 +10,7 @@ from rabbet._backends.local.backend import LocalBackend
 from rabbet._backends.local.prompt import ImageTokenizer
 from rabbet._backends.local.scoring import LabelProcessor
 from rabbet._chat.model import Model
-from rabbet._core.options import check_count
+from rabbet._core.arguments import check_count
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
 from rabbet._dialects.dialect import Dialect
 from rabbet._engine.kv.cache import Match

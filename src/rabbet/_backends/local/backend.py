@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
-from rabbet._backends.backend import Capabilities, EventQueue, Report, Turn
+from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Capabilities, EventQueue, Report, Turn
 from rabbet._backends.generation_config import plan_sampling, with_effort
 from rabbet._backends.local.output_plan import OutputPlanner
 from rabbet._backends.local.output_processor import ReplyProcessor
-from rabbet._backends.local.prompt import CHARACTERS_PER_TOKEN, ImageTokenizer, PromptBuilder, Tokenized
+from rabbet._backends.local.prompt import ImageTokenizer, PromptBuilder, Tokenized
 from rabbet._backends.local.report import report
 from rabbet._backends.local.scoring import label_logprobs
 from rabbet._backends.overflow import boundaries, fit

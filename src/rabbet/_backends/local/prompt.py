@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, takewhile
 
-from rabbet._backends.backend import Turn
+from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Turn
 from rabbet._core.errors import ContextOverflow, InvalidRequest, TemplateError, Unsupported
 from rabbet._core.messages import Image, Message
 from rabbet._core.salt import current_salt
@@ -18,7 +18,6 @@ ImageTokenizer = Callable[[Image], Sequence[int | ImageChunk]]
 # Far more than text needs, so a prompt past this is refused without the time that tokenising it would take.
 MAX_CHARACTERS_PER_TOKEN = 64
 MIN_PROMPT_LIMIT = 1 << 20
-CHARACTERS_PER_TOKEN = 4
 _COUNTED_IMAGES = 1 << 16
 _NO_CALLS = "\n\nNo tool can be called now. Answer without one."
 

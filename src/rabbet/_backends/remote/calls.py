@@ -7,9 +7,10 @@ from typing import cast
 
 from rabbet._backends.backend import Turn
 from rabbet._backends.remote.errors import Json
+from rabbet._core.arguments import nests_deeper
 from rabbet._core.events import OutputEvent, ToolCallDelta, ToolCallEnd, ToolCallStart
 from rabbet._core.messages import ToolCall
-from rabbet._core.options import MAX_ARGUMENT_DEPTH, nests_deeper
+from rabbet._core.options import MAX_ARGUMENT_DEPTH
 from rabbet._json.extract import is_json
 from rabbet._schemas.arguments import arguments_of
 

@@ -10,8 +10,8 @@ from rabbet._backends.remote import ollama
 from rabbet._backends.remote.connection import Connection
 from rabbet._backends.remote.errors import Json, ServerError
 from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, PROFILES, Profile
+from rabbet._core.arguments import check_choice, check_count, check_flag
 from rabbet._core.errors import BackendError, InvalidRequest, ModelError, Unsupported
-from rabbet._core.options import check_choice, check_count, check_flag
 
 _OWNERS = {"rabbet": "rabbet", "llamacpp": "llama-server", "vllm": "vllm", "sglang": "sglang", "library": "ollama"}
 _MAX_SLOTS = 4096

@@ -7,7 +7,15 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from rabbet._backends.remote.address import KEY_VARIABLE, Address
-from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, ModelError, RabbetError, Unsupported
+from rabbet._core.errors import (
+    BackendError,
+    ContextOverflow,
+    InvalidRequest,
+    ModelError,
+    RabbetError,
+    RequestFailed,
+    Unsupported,
+)
 
 Json = dict[str, Any]
 
@@ -98,7 +106,7 @@ class ServerError(Exception):
             return BackendError(f"{said} ({advice})")
         if self.retry_after:
             said += f" (it asks for a wait of {self.retry_after:.0f} s)"
-        return {404: ModelError, 501: Unsupported}.get(self.status, BackendError)(said)
+        return {404: ModelError, 500: RequestFailed, 501: Unsupported}.get(self.status, BackendError)(said)
 
 
 def read_retry_after(header: str) -> float:

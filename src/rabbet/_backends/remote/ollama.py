@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from http import HTTPStatus
 
-from rabbet._backends.local.prompt import CHARACTERS_PER_TOKEN
+from rabbet._backends.backend import CHARACTERS_PER_TOKEN
 from rabbet._backends.remote.connection import Connection
 from rabbet._backends.remote.errors import Json, ServerError
 from rabbet._core.errors import BackendError, ContextOverflow

@@ -9,7 +9,7 @@ import typer
 import rabbet
 from rabbet._cli.answering import TEMPERATURE_HELP
 from rabbet._cli.loading import Loading, loads_a_model
-from rabbet._core.options import AnswerArguments, Options, Overflow
+from rabbet._core.arguments import AnswerArguments, Overflow
 from rabbet._models.names import is_url
 
 
@@ -33,6 +33,8 @@ def chat(
 
     options: AnswerArguments = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     options["include_schema_in_prompt"] = schema_in_prompt
+    from rabbet._core.options import Options
+
     Options.of(options)  # a flag cannot be mended from inside the chat, so it is checked first
     compiled = None if schema is None else rabbet.Schema(schema)
     model = loading.load()

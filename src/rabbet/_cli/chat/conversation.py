@@ -9,10 +9,10 @@ from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
 from rabbet._cli.caveats import caveats
 from rabbet._cli.chat.screen import Screen
+from rabbet._core.arguments import AnswerArguments, Overflow
 from rabbet._core.errors import ContextOverflow, InvalidRequest, Unsupported
 from rabbet._core.events import ChannelDelta, Retry, TextDelta
 from rabbet._core.messages import Image
-from rabbet._core.options import AnswerArguments, Overflow
 from rabbet._schemas.schema import Schema
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rabbet._core.options import CacheType
+from rabbet._core.arguments import CacheType
 from rabbet._engine.kv.offload import BLOCK
 from rabbet._engine.runtime import Capacity, Costs
 from rabbet._runtimes.llama_cpp.library import create, llama, take_errors

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rabbet._core.errors import InvalidRequest, ModelError
-from rabbet._core.options import Sampling
+from rabbet._core.options import Options
 from rabbet._runtimes.llama_cpp.library import create, ggml, llama, take_errors
 from rabbet._runtimes.llama_cpp.placement import EXPERTS, Placement
 from rabbet._runtimes.llama_cpp.refusal import refusal
@@ -84,7 +84,7 @@ class Weights:
         for option, key in _SAMPLING_KEYS.items():
             with suppress(ValueError, InvalidRequest):
                 value: Any = (int if option == "top_k" else float)(self.metadata(f"general.sampling.{key}") or "")
-                Sampling(**{option: value})
+                Options.of({option: value})
                 settings[option] = value
         return settings
 

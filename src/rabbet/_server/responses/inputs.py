@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from rabbet._chat.history import pending_calls
+from rabbet._core.arguments import check_choice
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.images import from_data_url
 from rabbet._core.messages import REASONING, Image, Message, Part, ToolCall
-from rabbet._core.options import check_choice
 from rabbet._openai.messages import content_of, read_call
 from rabbet._server.errors import Json
 from rabbet._server.limits import MAX_MESSAGES, check_limit

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rabbet._chat.model import Model
+from rabbet._core.arguments import check_choice, check_count
 from rabbet._core.errors import InvalidRequest, RabbetError, SchemaError
 from rabbet._core.misspellings import misplaced, refuse_misspellings
-from rabbet._core.options import MAX_TOP_LOGPROBS, check_choice, check_count
+from rabbet._core.options import MAX_TOP_LOGPROBS
 from rabbet._schemas.schema import Schema
 from rabbet._server.errors import Json, naming
 from rabbet._server.fields import answer_options, blame, open_chat, response_schema, schema_of, verbosity_instruction

@@ -2,7 +2,7 @@
 
 import json
 
-from rabbet._core.options import check_choice, check_count
+from rabbet._core.arguments import check_choice, check_count
 from rabbet._server.errors import Json, Refusal
 from rabbet._server.responses.inputs import kind_of
 from rabbet._server.responses.store import Store

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Literal
 
+from rabbet._core.arguments import check_choice
 from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.messages import Tool
-from rabbet._core.options import check_choice
 from rabbet._openai.tools import check_function_keys, checked_name, checked_parameters, read_declaration
 from rabbet._schemas.python_types.patterns import Outline
 from rabbet._schemas.validator import build_validator
