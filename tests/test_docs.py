@@ -1,51 +1,153 @@
-"""Runs the examples of the README and the manual, a page at a time, on the smallest model."""
+"""Runs the examples of the README and the manual, a page at a time, and builds the manual's site.
 
+The smallest model stands in for those that a page names, so only the form of what is printed can be checked. With
+REAL_MODELS=1 the pages' own models run, and a guide must print exactly what it shows.
+"""
+
+import csv
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
+from markdown.extensions.toc import slugify
 from support.serving import serving
 
+import rabbet
+from rabbet._cli.app import dispatch
+
 ROOT = Path(__file__).parents[1]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-COMMANDS = re.compile(r"^```sh\n([^`]*)```\s*```json\n([^`]*)```", re.MULTILINE)  # those that show their result
+DOCS = ROOT / "docs"
+REAL_MODELS = os.environ.get("REAL_MODELS") == "1"
 SERVER = "http://127.0.0.1:8000"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LARGER_MODEL = re.compile(r"SmolLM2-360M-Instruct|SmolLM3-3B:Q4_K_M")
+# An example, and the output that follows it directly, if any.
+EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\s*^```(json|csv|text)\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
+RABBET_COMMAND = re.compile(r"^(?:scripts/)?rabbet (.*)\n", re.MULTILINE)
+# These install or wait for a person, and the tests of `eval` check its guide's report.
+NOT_RUN = re.compile(r"scripts/(install|test|rabbet serve)|rabbet (chat|eval)")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name)
-def test_examples_run(page, tmp_path, monkeypatch, request):
+def tool_call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+# The smallest model calls no tool by itself, so a script plays its part.
+SCRIPTS = {
+    "build-an-agent.md": [
+        tool_call("count_fruit", fruit="plums"),
+        "We have 47 plums.",
+        tool_call("order_fruit", fruit="pears", amount=500),
+        "That needs the manager.",
+        tool_call("order_fruit", fruit="pears", amount=20),
+        "I ordered 20 pears.",
+    ]
+}
+
+
+def examples_of(page):
+    """All commands of a tutorial can run. Elsewhere only those that show their output can: the others say MODEL."""
+    is_tutorial = page.parent.name == "guides" or page.name == "getting-started.md"
+    return [
+        (language, code, form, shown)
+        for language, code, form, shown in EXAMPLE.findall(page.read_text())
+        if language == "python" or ((is_tutorial or shown) and not NOT_RUN.match(code))
+    ]
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))] if examples_of(page)]
+
+
+class Reader:
+    """Runs a page's examples in order, as a reader would."""
+
+    def __init__(self, stack, model):
+        self.stack = stack
+        self.model = model
+        self.names = {"__name__": "__main__"}
+        self.url = None
+
+    def run(self, language, code):
+        if not REAL_MODELS:
+            code = LARGER_MODEL.sub("SmolLM2-135M-Instruct", code)
+        if SERVER in code:
+            self.url = self.url or self.stack.enter_context(serving(self.model))
+            code = code.replace(SERVER, self.url)
+        if language == "python":
+            exec(code, self.names)
+            return
+        # rabbet's commands run in this process, which saves importing everything again for each.
+        for index, part in enumerate(RABBET_COMMAND.split(code.replace("\\\n", ""))):
+            if index % 2 == 0:
+                subprocess.run(["sh", "-ec", part], check=True)
+            elif part.startswith("serve "):
+                self.serve(shlex.split(part))
+            else:
+                assert not dispatch(shlex.split(part))
+
+    def serve(self, arguments):
+        command = [sys.executable, "-m", "rabbet", *arguments, "--port", "0"]
+        server = self.stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        self.stack.callback(server.kill)
+        self.url = next(found[1] for line in server.stderr if (found := re.match(r"Serving (.*)/v1", line)))
+
+
+def parse(form, text):
+    """A record for each line of CSV, and for each value of JSON."""
+    if form == "json":
+        return [json.loads(value) for value in re.split(r"\n(?=\{)", text.strip())]
+    header, *rows = csv.reader(text.removeprefix("\ufeff").splitlines())
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def check_output(form, printed, shown, *, exact):
+    if form == "text":
+        assert printed == shown if exact else printed.count("\n") == shown.count("\n")
+    elif exact:
+        assert parse(form, printed) == parse(form, shown)
+    else:
+        assert [row.keys() for row in parse(form, printed)] == [row.keys() for row in parse(form, shown)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_examples_run(page, model, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     generator = np.random.default_rng
     monkeypatch.setattr(np.random, "default_rng", lambda seed=None: generator(0 if seed is None else seed))
-    names = {"__name__": "__main__"}
-    examples = EXAMPLE.findall(page.read_text())
-    with serving(request.getfixturevalue("model")) if SERVER in "".join(examples) else nullcontext(SERVER) as url:
-        for example in examples:
-            exec(
-                compile(example.replace("SmolLM2-360M", "SmolLM2-135M").replace(SERVER, url), str(page), "exec"), names
-            )
-    assert "rabbet" in names
+    script = None if REAL_MODELS else SCRIPTS.get(page.name)
+    if script:
+        monkeypatch.setattr(rabbet, "load", lambda *_, **__: rabbet.testing.scripted(script))
+    exact = bool(script) or (REAL_MODELS and page.parent.name == "guides")
+
+    with ExitStack() as stack:
+        monkeypatch.setattr(sys, "stdin", stack.enter_context(Path(os.devnull).open()))
+        reader = Reader(stack, model)
+        for language, code, form, shown in examples_of(page):
+            reader.run(language, code)
+            printed = capfd.readouterr().out
+            if shown:
+                check_output(form, printed, shown, exact=exact)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if COMMANDS.search(page.read_text())], ids=lambda p: p.name)
-def test_commands_give_json_with_the_keys_that_are_shown(page, tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for commands, shown in COMMANDS.findall(page.read_text()):
-        script = commands.replace("SmolLM2-360M", "SmolLM2-135M").replace("scripts/rabbet", "rabbet")
-        printed = subprocess.check_output(["sh", "-ec", script], cwd=tmp_path, env=environment, input="", text=True)
-        lines = (printed or (tmp_path / "contacts.jsonl").read_text()).splitlines()
-        assert [json.loads(line).keys() for line in lines] == [json.loads(line).keys() for line in shown.splitlines()]
+def test_the_site_builds_strictly_and_documents_every_public_name(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    documented = re.findall(r' id="(rabbet\.[\w.]+)"', (tmp_path / "reference/api/index.html").read_text())
+    public = {f"{module.__name__}.{name}" for module in (rabbet, rabbet.testing) for name in module.__all__}
+    assert public - set(documented) == {"rabbet.testing"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+@pytest.mark.parametrize("name", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
+def test_links_outside_the_site_lead_somewhere(name):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", (ROOT / name).read_text()):
+        assert (ROOT / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text(), re.MULTILINE)
+            assert anchor in [slugify(heading, "-") for heading in headings]

@@ -96,7 +96,8 @@ def test_a_key_goes_only_to_its_own_server_and_is_never_shown(evaluation, monkey
 
 def test_the_manuals_example_prints_what_it_shows(smollm, capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
-    command, shown = re.search(r"```sh\n(.*?)```\s*```text\n(.*?)```", Path("docs/eval.md").read_text(), re.S).groups()
+    page = Path("docs/guides/evaluate.md").read_text()
+    command, shown = re.search(r"```sh\n(.*?)```\s*```text\n(.*?)```", page, re.S).groups()
     assert not dispatch([*shlex.split(command.replace("\\\n", ""))[1:], "--threads", "1"])
 
     def forms(text):  # figures differ from one CPU to another

@@ -1,4 +1,4 @@
-"""The round trip of every real template's calls, and the table of it. Run this file to update docs/dialects.md."""
+"""The round trip of every real template's calls, and the table of it. Run this file to update the manual."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from rabbet._core.messages import Message, ToolCall
 from rabbet._templates.template import Conversation
 from rabbet.testing import scripted
 
-PAGE = Path(__file__).parents[2] / "docs" / "dialects.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "tested-templates.md"
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
 ARGUMENTS = {
     "code": "0071",

@@ -1,4 +1,4 @@
-"""What one request may hold. docs/server.md states them."""
+"""What one request may hold. docs/limits.md states them."""
 
 from rabbet._core.errors import InvalidRequest
 
