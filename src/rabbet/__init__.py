@@ -1,6 +1,6 @@
 """Language-model conversations on your own machine.
 
-The names in `__all__` and in `rabbet.testing` are public. Whatever begins with an underscore may change.
+What the manual's API reference shows of `__all__` and of `rabbet.testing` is public. All else may change.
 """
 
 from importlib import import_module as _import_module

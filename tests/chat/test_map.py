@@ -11,6 +11,7 @@ from support.echo import SCHEMA, answer, echo_model
 from support.fakes import recording_prompts, runtime_of
 
 import rabbet
+from rabbet._core.errors import RequestFailed
 
 
 def texts(results):
@@ -191,10 +192,41 @@ def test_a_backend_that_dies_ends_the_job_and_fails_no_row():
     assert len(outcomes) >= 48 and sum(isinstance(outcome, Exception) for outcome in outcomes) == 0
 
 
-@pytest.mark.parametrize("error", [rabbet.BackendError("HTTP 500"), rabbet.InvalidRequest("HTTP 400")])
+@pytest.mark.parametrize("error", [RequestFailed("HTTP 500"), rabbet.InvalidRequest("HTTP 400")])
 def test_rows_that_a_sound_backend_fails_do_not_end_the_job(error):
     results = dict(echo_model(failing(error, unless=lambda text: text != "bad")).chat().map(["bad"] * 99 + ["good"]))
     assert results.pop(99).text == "good" and results == dict.fromkeys(range(99), error)
+
+
+def test_the_model_is_sent_the_rows_and_nothing_else():
+    asked = []
+    model = echo_model(failing(RequestFailed("HTTP 500"), unless=lambda text: asked.append(text)), slots=1)
+    assert len(list(model.chat().map(["a", "b", "c"]))) == 3 and asked == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("error", [RequestFailed("HTTP 500"), rabbet.InvalidRequest("HTTP 400")])
+def test_a_server_that_fails_every_request_ends_the_job_and_fails_no_row(error):
+    with pytest.raises(type(error)):
+        next(echo_model(failing(error, unless=lambda text: False)).chat().map(map(str, count())))
+
+
+def test_a_backend_that_dies_on_the_last_row_ends_the_job():
+    model = echo_model(failing(rabbet.BackendError("gone"), unless=lambda text: text == "a"))
+    results = model.chat().map(["a", "b"])
+    assert next(results)[1].text == "a"
+    with pytest.raises(rabbet.BackendError, match="gone"):
+        next(results)
+
+
+def test_a_lost_connection_is_its_rows_failure_once_a_later_row_is_answered():
+    error = rabbet.BackendError("reset")
+    results = dict(echo_model(failing(error, unless=lambda text: text != "0"), slots=1).chat().map(map(str, range(9))))
+    assert results.pop(0) is error and len(texts(results.items())) == 8
+
+
+def test_any_number_of_rows_may_be_too_long():
+    results = dict(rabbet.testing.scripted(["ok"], context=100).chat().map(["a" * 200] * 200 + ["b"]))
+    assert results.pop(200).text == "ok" and {type(error) for error in results.values()} == {rabbet.ContextOverflow}
 
 
 def test_rows_start_only_while_a_pass_has_room():

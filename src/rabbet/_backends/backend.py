@@ -1,4 +1,4 @@
-"""What a chat needs of whatever answers it."""
+"""The contract between a chat and whatever answers it: a `Turn` goes in, and events come back through a queue."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -15,13 +15,73 @@ from rabbet._core.options import Options
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
 
+CHARACTERS_PER_TOKEN = 4  # an estimate, for where tokenizing is too slow or cannot be done
+
+
+@dataclass(frozen=True)
+class RawText:
+    text: str
+    parse_special: bool | None  # None leaves it to the backend
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """A request. It keeps this shape from the library's door to the backend."""
+
+    messages: tuple[Message, ...] = ()
+    raw: RawText | None = None  # in place of messages, for a completion without a template
+    now: datetime
+    options: Options
+    schema: Schema | None = None
+    channels: tuple[Channel, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    overflow: Overflow = "error"
+    passages: Passages = field(default_factory=Passages, compare=False)  # the user's text, without what rabbet adds
+    in_batch: bool = False  # one of many rows, where throughput matters and not how soon this one starts
+    client: str = ""  # who asks, where several compete for the model
+
+    @property
+    def is_structured(self) -> bool:
+        return self.schema is not None or self.options.grammar is not None or self.options.regex is not None
+
+    @property
+    def prefill(self) -> Message | None:
+        """The assistant's message that this turn continues."""
+        return self.messages[-1] if self.messages and self.messages[-1].role == "assistant" else None
+
+
+@dataclass(frozen=True)
+class Report:
+    facts: dict[str, str]
+    dialect: dict[str, Any] | None = None  # a server keeps that and the prompt to itself
+    prompt: str = ""  # of a sample turn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    server: str | None = None  # its kind; None for a model in this process
+    grammar: bool
+    images: bool
+    logprobs: bool
+    tools: bool = True
+    context: int | None = None  # tokens, if that is known
+    slots: int = 1  # how many turns are worth having under way at once
+
+    @property
+    def exact(self) -> bool:
+        """Whether the grammars are rabbet's own, so that it is known what they let through."""
+        return self.server in (None, "rabbet")
+
 
 class EventQueue:
-    """Unbounded, so that a slow reader stalls nobody. A reply is never longer than the context."""
+    """Carries a reply's events from the thread that makes them to a reader, who may be a thread or a coroutine.
 
-    def __init__(self, *, prompt: bool = True, on_end: Callable[[], None] | None = None) -> None:
-        """Unless it is `prompt`, all is delivered at the end: each waking of the reader takes a core from the model."""
-        self._prompt = prompt
+    Unbounded, so that a slow reader stalls nobody. A reply is never longer than the context.
+    """
+
+    def __init__(self, *, buffered: bool = False, on_end: Callable[[], None] | None = None) -> None:
+        """If `buffered`, all is delivered at the end: each waking of the reader takes a core from the model."""
+        self._buffered = buffered
         self._on_end = on_end  # called once, on the writer's thread, when the last item can be read
         self._held: list[Event | Exception] = []
         self._items: SimpleQueue[Event | Exception] = SimpleQueue()
@@ -31,7 +91,7 @@ class EventQueue:
 
     def put(self, item: Event | Exception) -> None:
         last = isinstance(item, Finish | Exception)
-        if not (self._prompt or last):
+        if self._buffered and not last:
             self._held.append(item)
             return
         held, self._held = self._held, []
@@ -74,62 +134,6 @@ class EventQueue:
 def _wake(waiter: "asyncio.Future[None]") -> None:
     if not waiter.done():
         waiter.set_result(None)
-
-
-CHARACTERS_PER_TOKEN = 4  # an estimate, for where tokenizing is too slow or cannot be done
-
-
-@dataclass(frozen=True)
-class RawText:
-    text: str
-    parse_special: bool | None  # None leaves it to the backend
-
-
-@dataclass(frozen=True, kw_only=True)
-class Turn:
-    messages: tuple[Message, ...] = ()
-    raw: RawText | None = None  # in place of messages, for a completion without a template
-    now: datetime
-    options: Options
-    schema: Schema | None = None
-    channels: tuple[Channel, ...] = ()
-    tools: tuple[Tool, ...] = ()
-    overflow: Overflow = "error"
-    passages: Passages = field(default_factory=Passages, compare=False)  # the user's text, without what rabbet adds
-    patient: bool = False  # one of many rows, where the rate matters and not how soon this one starts
-    client: str = ""  # who asks, where several compete for the model
-
-    @property
-    def is_structured(self) -> bool:
-        return self.schema is not None or self.options.grammar is not None or self.options.regex is not None
-
-    @property
-    def prefill(self) -> Message | None:
-        """The assistant's message that this turn continues."""
-        return self.messages[-1] if self.messages and self.messages[-1].role == "assistant" else None
-
-
-@dataclass(frozen=True)
-class Report:
-    facts: dict[str, str]
-    dialect: dict[str, Any] | None = None  # a server keeps that and the prompt to itself
-    prompt: str = ""  # of a sample turn
-
-
-@dataclass(frozen=True, kw_only=True)
-class Capabilities:
-    server: str | None = None  # its kind; None for a model in this process
-    grammar: bool
-    images: bool
-    logprobs: bool
-    tools: bool = True
-    context: int | None = None  # tokens, if that is known
-    slots: int = 1  # how many turns are worth having under way at once
-
-    @property
-    def exact(self) -> bool:
-        """Whether the grammars are rabbet's own, so that it is known what they let through."""
-        return self.server in (None, "rabbet")
 
 
 class Backend(Protocol):

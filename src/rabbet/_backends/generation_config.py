@@ -1,4 +1,7 @@
-"""How each part of a reply is sampled: as the caller says, or else greedily or as the model's publisher says."""
+"""Resolves a turn's options against the model's own: how each part of a reply is sampled, and how long it reasons.
+
+Sampling is as the caller says, or else greedy for answers and as the model's publisher says for free text.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,6 +12,9 @@ from rabbet._core.arguments import Effort
 from rabbet._core.options import Sampling
 from rabbet._dialects.parser.stream import Parser
 from rabbet._templates.template import Template
+
+_SCALE = get_args(Effort)
+_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}  # tokens; above these there is no limit
 
 # The values with which these options ask for nothing. Many clients send them unasked.
 NEUTRAL: dict[str, Any] = {
@@ -26,7 +32,7 @@ def wants_right_answer(turn: Turn) -> bool:
     """Whether all that the reply holds besides reasoning is an answer. Otherwise only its calls are."""
     options = turn.options
     must_call = options.tool_choice not in ("auto", "none")
-    return turn.is_structured or must_call or turn.patient or bool(options.greedy_answer)
+    return turn.is_structured or must_call or turn.in_batch or bool(options.greedy_answer)
 
 
 def is_greedy(turn: Turn) -> bool:
@@ -47,10 +53,6 @@ def plan_sampling(turn: Turn, model: Mapping[str, Any], parser: Parser) -> tuple
     answer = replace(unpenalised, temperature=0) if is_greedy(turn) else unpenalised
     text = answer if wants_right_answer(turn) else free
     return free, lambda: answer if parser.in_call else free if parser.in_reasoning else text
-
-
-_SCALE = get_args(Effort)
-_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096}  # tokens; above these there is no limit
 
 
 def with_effort(turn: Turn, template: Template | None) -> Turn:

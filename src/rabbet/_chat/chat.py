@@ -1,5 +1,6 @@
-"""A conversation."""
+"""`Chat`: where a turn begins. Its arguments are checked and become a `Turn`, which a `TurnLoop` takes to a reply."""
 
+import math
 import os
 import threading
 import weakref
@@ -11,12 +12,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, Unpack, overload
 
 from rabbet._backends.backend import Backend, Turn
-from rabbet._chat.history import answers, pending_calls
-from rabbet._chat.map import Row, map_rows, user_message
+from rabbet._chat.history import pending_calls, pending_results, user_message
+from rabbet._chat.map import Row, map_rows
 from rabbet._chat.reply import Reply, T
-from rabbet._chat.retry import can_enforce, showing
-from rabbet._chat.scoring import score_labels
-from rabbet._chat.setup import Setup
+from rabbet._chat.retry import can_enforce, with_schema_prompt
+from rabbet._chat.settings import ChatSettings
 from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
 from rabbet._chat.tools import result_of
@@ -29,16 +29,21 @@ from rabbet._core.salt import salted
 from rabbet._openai.messages import to_openai
 from rabbet._schemas.schema import Schema, compile_schema
 
+MAX_CHOICES = 1000
+
 
 class Chat:
-    """Made by `Model.chat`. One reply at a time; different chats can be answered at once."""
+    """A conversation and its history, as `Model.chat` returns it.
 
-    def __init__(self, backend: Backend, messages: Sequence[Message], setup: Setup) -> None:
+    A chat writes one reply at a time. Different chats can be answered at once.
+    """
+
+    def __init__(self, backend: Backend, messages: Sequence[Message], setup: ChatSettings) -> None:
         self._backend = backend
         self._messages = list(messages)
         self.setup = setup
         self._options = Options()  # the last turn's, which can shape the whole prompt
-        self._exchange: weakref.ref[TurnLoop] | None = None  # weak, so that a dropped stream frees the chat
+        self._loop: weakref.ref[TurnLoop] | None = None  # weak, so that a dropped stream frees the chat
         self._changing = threading.Lock()
 
     @property
@@ -53,7 +58,13 @@ class Chat:
     @overload
     def send(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Reply: ...
     def send(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Reply:
-        """Adds a message and waits for the reply. With no text, answers the history as it stands."""
+        """Adds a user message and waits for the reply.
+
+        Args:
+            text: The message. With none, the model answers the history as it stands.
+            schema: What the answer must fit: a Pydantic model or another type, a JSON Schema, or a file that holds one.
+            **options: Such as `max_tokens`, `temperature` and `images`. `None` stands for an option's default.
+        """
         return self.stream(text, schema=schema, **options).reply
 
     @overload
@@ -65,7 +76,7 @@ class Chat:
         self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]
     ) -> Reply: ...
     async def asend(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Reply:
-        """`send`, without blocking the event loop."""
+        """Like `send`, without blocking the event loop."""
         stream = self.stream(text, schema=schema, **options)
         async for _ in stream.reply_only():
             pass
@@ -78,9 +89,9 @@ class Chat:
     @overload
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream: ...
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream:
-        """`send`, as events."""
+        """Like `send`, but returns at once with a stream of the reply's events."""
         added, results = user_message(text, options.pop("images", None)), options.pop("tool_results", None)
-        return self._start(added, *self._read(schema, options), results=results)
+        return self._start(added, *self._check_arguments(schema, options), results=results)
 
     @overload
     def regenerate(self, *, schema: type[T] | Schema[T], **options: Unpack[AnswerArguments]) -> Reply[T]: ...
@@ -107,7 +118,7 @@ class Chat:
         """
         if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
             raise InvalidRequest(f"rows must be a list or an iterator of rows, not {type(rows).__name__}", "rows")
-        compiled, settings = self._read(schema, options)
+        compiled, settings = self._check_arguments(schema, options)
         settings.check_constraint(has_schema=compiled is not None)
         with self._changing:
             self._check_idle()
@@ -115,7 +126,7 @@ class Chat:
             shared = Chat(self._backend, known := self._messages, setup)
 
         def turn_of(added: list[Message]) -> Turn:
-            return replace(shared._turn(shared._extended(known, None, added), compiled, settings), patient=True)
+            return replace(shared._turn(shared._extended(known, None, added), compiled, settings), in_batch=True)
 
         return map_rows(rows, turn_of, self._backend, setup.toolbox, len(known))
 
@@ -128,7 +139,7 @@ class Chat:
         messages = _with_blank_results(messages)
         if not messages:
             return 0
-        turn = self._turn(messages, *self._read(schema, options))
+        turn = self._turn(messages, *self._check_arguments(schema, options))
         with salted(turn.options.cache_salt):
             return self._backend.count_tokens(turn)
 
@@ -141,12 +152,13 @@ class Chat:
         cache_salt: str | None = None,
     ) -> dict[str, float]:
         """The probability of each label as the whole reply, given that it is one of them. The history is unchanged."""
-        asked = self._read(None, {"thinking": False, "cache_salt": cache_salt})
+        asked = self._check_arguments(None, {"thinking": False, "cache_salt": cache_salt})
         turn = self._turn([*self._messages, *user_message(text, images)], *asked)
         with salted(turn.options.cache_salt):
-            return score_labels(self._backend, turn, choices)
+            return _score_labels(self._backend, turn, choices)
 
     def to_openai(self) -> list[dict[str, Any]]:
+        """The history in OpenAI's format."""
         return [to_openai(message) for message in self._messages]
 
     def fork(self) -> "Chat":
@@ -173,14 +185,14 @@ class Chat:
             self.setup = replace(self.setup, shown=None)
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
-        """With `cache`, the file also holds the model's state, so that loading it rereads nothing."""
+        """Writes the chat to a file, for `Model.load_chat`. With `cache`, loading it need not reread the prompt."""
         messages = self._messages
         write_chat(Path(path), messages, self.setup, partial(self._write_cache, messages if cache else []))
 
     def stream_again(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Stream:
-        return self._start([], *self._read(schema, options), again=True)
+        return self._start([], *self._check_arguments(schema, options), again=True)
 
-    def _read(self, schema: object, arguments: Mapping[str, Any]) -> tuple[Schema | None, Options]:
+    def _check_arguments(self, schema: object, arguments: Mapping[str, Any]) -> tuple[Schema | None, Options]:
         options = Options.of(arguments)
         options = options.replace(cache_salt=options.cache_salt or self.setup.cache_salt)
         with salted(options.cache_salt):
@@ -204,18 +216,18 @@ class Chat:
             if not known and not added:
                 raise InvalidRequest("there is no message to answer", "messages")
             turn = self._turn(self._extended(known, results, added), schema, options)
-            exchange = TurnLoop(self._backend, turn, self.setup.toolbox, len(known), self._commit)
+            loop = TurnLoop(self._backend, turn, self.setup.toolbox, len(known), self._commit)
             # The salt stays, since later prompts hold this one's text.
             self.setup, self._options = replace(self.setup, shown=turn.now, cache_salt=options.cache_salt), options
-            self._exchange = weakref.ref(exchange)
-        return Stream(exchange)
+            self._loop = weakref.ref(loop)
+        return Stream(loop)
 
     def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
-        return [*known, *answers(known, results, self.setup.toolbox, moves_on=bool(added)), *added]
+        return [*known, *pending_results(known, results, self.setup.toolbox, moves_on=bool(added)), *added]
 
     def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
         if schema and (options.include_schema_in_prompt or not can_enforce(options, self._backend.capabilities)):
-            messages = showing(schema, messages)
+            messages = with_schema_prompt(schema, messages)
         setup = self.setup
         return Turn(
             messages=tuple(messages),
@@ -241,8 +253,8 @@ class Chat:
                 return  # the messages are worth saving even if the model is closed, or could not answer them
 
     def _check_idle(self) -> None:
-        if self._exchange and (exchange := self._exchange()) and not exchange.ledger.settled:
-            if exchange.ledger.running:
+        if self._loop and (loop := self._loop()) and not loop.history.closed:
+            if loop.history.running:
                 raise InvalidRequest("a tool of this chat is still running: wait for its result")
             raise InvalidRequest("this chat is still writing a reply: read its stream to the end, or cancel it")
 
@@ -259,3 +271,17 @@ def _with_blank_results(messages: list[Message]) -> list[Message]:
 
 def _last_user(messages: Sequence[Message]) -> int | None:
     return next((index for index in reversed(range(len(messages))) if messages[index].role == "user"), None)
+
+
+def _score_labels(backend: Backend, turn: Turn, choices: Iterable[str]) -> dict[str, float]:
+    labels = [] if isinstance(choices, str) or not isinstance(choices, Iterable) else list(choices)
+    if not 0 < len(labels) <= MAX_CHOICES or not all(isinstance(label, str) and label for label in labels):
+        raise InvalidRequest(f"choices must be a list of 1 to {MAX_CHOICES} strings, none of them empty", "choices")
+    if len(set(labels)) < len(labels):
+        raise InvalidRequest("choices holds a label twice", "choices")
+    if not turn.messages:
+        raise InvalidRequest("there is no message to answer", "messages")
+    logprobs = backend.score(turn, labels)
+    best = max(logprobs)
+    weights = [math.exp(logprob - best) for logprob in logprobs]
+    return dict(zip(labels, (weight / sum(weights) for weight in weights), strict=True))

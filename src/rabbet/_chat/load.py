@@ -1,4 +1,4 @@
-"""Puts a model together from its name."""
+"""`rabbet.load`: puts a model together from its name."""
 
 import hashlib
 import os
@@ -42,9 +42,25 @@ def load(
     timeout: float | None = None,
     capabilities: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Loads a GGUF file, a hub repository or a safetensors folder, fetching and importing it first if need be.
+    """Loads a model, downloading and importing it first if need be, or connects to a server.
 
-    With a URL it connects to an OpenAI-compatible server, and takes only the last four options.
+    An option that is left out is chosen to suit the model and the machine. The last four are for a server, and the
+    others for a model on this machine.
+
+    Args:
+        model: A GGUF file, a safetensors folder, a Hugging Face repository, or an OpenAI-compatible server's URL.
+        context: The most tokens in one conversation, the reply included.
+        chat_template: A Jinja or MLC template, as a path or as text, in place of the model's own.
+        dialect: How the model writes reasoning and tool calls, in place of what is detected from its template.
+        projector: The GGUF that lets the model read images.
+        threads: CPU threads.
+        gpu_layers: Layers to put on the GPU: -1 for all, and 0 for none.
+        cache_type: The precision of the KV cache.
+        cache_memory: Bytes of KV cache for all conversations together.
+        name: Which of the server's models to use.
+        api_key: The server's key.
+        timeout: Seconds to wait for the server.
+        capabilities: Corrections to what rabbet detects that the server can do.
     """
     options = LoadOptions.of(
         {
@@ -115,12 +131,12 @@ def _open(
             runtime.vocabulary = replace(runtime.vocabulary, ends=runtime.vocabulary.ends | each.ends)
     if sys.stderr and sys.stderr.isatty():
         print(runtime.plan.notice(options), file=sys.stderr)
-    see = runtime.projector.see if runtime.projector else None
+    tokenize_image = runtime.projector.see if runtime.projector else None
     # The files include the projector.
     shapes_replies = (runtime.files_digest, source, described, *filter(None, [tool_source]))
     identity = hashlib.sha256(ascii(shapes_replies).encode()).hexdigest()
     sampling = runtime.weights.sampling()
-    return Model(LocalBackend(Engine(runtime), template, see, described, identity, sampling, tool_template))
+    return Model(LocalBackend(Engine(runtime), template, tokenize_image, described, identity, sampling, tool_template))
 
 
 def _tool_template(source: str | None, vocabulary: Vocabulary) -> Template | None:

@@ -11,7 +11,7 @@ from rabbet._backends.backend import Backend, RawText, Turn
 from rabbet._chat.chat import Chat
 from rabbet._chat.history import with_declared_order
 from rabbet._chat.reply import Reply, T
-from rabbet._chat.setup import Setup
+from rabbet._chat.settings import ChatSettings
 from rabbet._chat.storage import read_chat
 from rabbet._chat.stream import Stream
 from rabbet._chat.tools import Approve, Toolbox, ToolSource
@@ -26,7 +26,10 @@ from rabbet._schemas.schema import Schema, compile_schema
 
 
 class Model:
-    """Made by `load`. Any number of chats and threads can share it."""
+    """A loaded model, as `rabbet.load` returns it. Any number of chats and threads can share it.
+
+    Use it in a `with` block, or call `close`, to free its memory.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -48,7 +51,18 @@ class Model:
         now: datetime | None = None,
         cache_salt: str | None = None,
     ) -> Chat:
-        """Starts a conversation. `messages` is its history so far, as OpenAI dicts."""
+        """Starts a conversation.
+
+        Args:
+            system: The system message.
+            messages: The history so far, as `Message`s or in OpenAI's format.
+            tools: Python functions, which rabbet runs, or OpenAI tool objects, whose calls are handed back to you.
+            approve: Asked before each function runs. Anything but `True` denies the call, and a string says why.
+            channels: Parts of a reply to stream apart from its text.
+            overflow: What happens when the conversation outgrows the context.
+            now: The date that the chat template sees.
+            cache_salt: Chats with different salts share nothing that is cached.
+        """
         if not isinstance(system, str | None):
             raise InvalidRequest(f"system must be a string, not {type(system).__name__}", "system")
         if now is not None and self.backend.capabilities.server:
@@ -57,7 +71,9 @@ class Model:
         history = opening + from_openai(messages)
         with salted(cache_salt):
             toolbox = Toolbox.of(tools, approve)
-        setup = Setup(channels=tuple(channels), toolbox=toolbox, overflow=overflow, now=now, cache_salt=cache_salt)
+        setup = ChatSettings(
+            channels=tuple(channels), toolbox=toolbox, overflow=overflow, now=now, cache_salt=cache_salt
+        )
         return Chat(self.backend, with_declared_order(history, toolbox.tools), setup)
 
     def load_chat(
@@ -107,4 +123,4 @@ class Model:
         with salted(settings.cache_salt):
             compiled = compile_schema(schema)
         turn = Turn(raw=RawText(text, parse_special), now=datetime.now(), options=settings, schema=compiled)
-        return Stream(TurnLoop(self.backend, turn, Toolbox(), 0, lambda *_: None))
+        return Stream(TurnLoop(self.backend, turn, Toolbox(), 0))

@@ -1,4 +1,4 @@
-"""What each attempt at an answer is asked, and whether another follows one that failed."""
+"""The retry policy: the turn that each attempt is given, and whether another follows one that failed."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,7 +45,7 @@ class RetryPolicy:
             options = options.replace(use_grammar=False, close_on_length=False)
         if turn.raw:
             return replace(turn, options=options, raw=_corrected(turn.raw, unenforced, corrections))
-        shown = showing(unenforced, messages) if unenforced else messages
+        shown = with_schema_prompt(unenforced, messages) if unenforced else messages
         cut = len(shown) - (shown[-1].role == "assistant")  # an answer that the caller began is begun again
         return replace(turn, options=options, messages=(*shown[:cut], *corrections, *shown[cut:]))
 
@@ -81,12 +81,12 @@ class RetryPolicy:
         schema = self._turn.schema
         return not self._constrained or bool(schema and _fallible(schema)) or any(map(_fallible, strict))
 
-    def retry(self, answer: Message, verdict: Validation) -> Retry:
+    def retry(self, answer: Message, validation: Validation) -> Retry:
         """Raises if no attempt is left."""
-        refused = [call.text for call in answer.tool_calls if call.id in verdict.refused_calls]
+        refused = [call.text for call in answer.tool_calls if call.id in validation.refused_calls]
         text = refused[0] if refused else answer.text
         repeated = self.last_error is not None and self.last_error.text == text
-        self.last_error = InvalidOutput(verdict.problem, text)
+        self.last_error = InvalidOutput(validation.problem, text)
         if not self._has_attempts_left:
             raise self.last_error
         self._failures += 1
@@ -95,10 +95,10 @@ class RetryPolicy:
             self._would_repeat = is_json(text)  # the grammar let it through, so the model needs none to write it
         else:
             self._would_repeat |= repeated or bool(self._turn.raw and self._turn.raw.parse_special)
-            self._corrections += _correction(answer, verdict)
+            self._corrections += _correction(answer, validation)
             if self._turn.schema and self._was_ignored(answer):
                 self._constrained = False
-        return Retry(self._failures, verdict.problem)
+        return Retry(self._failures, validation.problem)
 
     def accept(self) -> None:
         self._corrections, self.last_error, self._would_repeat = [], None, False
@@ -118,7 +118,7 @@ def can_enforce(options: Options, capabilities: Capabilities) -> bool:
     return options.use_grammar and capabilities.grammar
 
 
-def showing(schema: Schema, messages: Sequence[Message]) -> list[Message]:
+def with_schema_prompt(schema: Schema, messages: Sequence[Message]) -> list[Message]:
     """The schema leads the last user message: earlier turns stay cached, and jobs with other texts share it."""
     shown = list(messages)
     first = next((index for index, message in enumerate(shown) if message.role != "assistant"), 0)
@@ -133,13 +133,12 @@ def _fallible(schema: Schema) -> bool:
     return bool(schema.adapter or schema.compiled.guarded or has_quotes(schema.compiled.json))
 
 
-def _correction(answer: Message, verdict: Validation) -> list[Message]:
-    if not verdict.refused_calls:
-        told = (
-            f"That was refused, because {verdict.problem.rstrip('.')}. Answer again, with the corrected answer alone."
-        )
-        return [replace(answer, tool_calls=()), Message("user", told)]
-    causes = (verdict.refused_calls.get(call.id, "another call was refused") for call in answer.tool_calls)
+def _correction(answer: Message, validation: Validation) -> list[Message]:
+    if not validation.refused_calls:
+        refusal = f"That was refused, because {validation.problem.rstrip('.')}."
+        again = Message("user", f"{refusal} Answer again, with the corrected answer alone.")
+        return [replace(answer, tool_calls=()), again]
+    causes = (validation.refused_calls.get(call.id, "another call was refused") for call in answer.tool_calls)
     errors = (f"Error: the call was not run, because {cause}. Make it again." for cause in causes)
     return [answer, *map(result_of, answer.tool_calls, errors)]
 

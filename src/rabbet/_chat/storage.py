@@ -13,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rabbet._chat.setup import Setup
+from rabbet._chat.settings import ChatSettings
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.messages import Channel, Message
 from rabbet._openai.messages import from_openai, to_openai
@@ -23,7 +23,9 @@ _UNFINISHED = ".rabbet-saving"
 _PATH_ERRORS = (OSError, RuntimeError, ValueError)  # the last two for an unknown ~user and a NUL
 
 
-def write_chat(path: Path, messages: Sequence[Message], setup: Setup, write_cache: Callable[[BinaryIO], None]) -> None:
+def write_chat(
+    path: Path, messages: Sequence[Message], setup: ChatSettings, write_cache: Callable[[BinaryIO], None]
+) -> None:
     """Whatever happens, `path` holds either all of the old chat or all of the new one."""
     record = {
         "rabbet_chat": FORMAT,
@@ -50,7 +52,7 @@ def write_chat(path: Path, messages: Sequence[Message], setup: Setup, write_cach
         raise InvalidRequest(f"cannot save the chat to {path}: {getattr(error, 'strerror', error)}", "path") from error
 
 
-def read_chat(path: Path, read_cache: Callable[[BinaryIO, str | None], None]) -> tuple[list[Message], Setup]:
+def read_chat(path: Path, read_cache: Callable[[BinaryIO, str | None], None]) -> tuple[list[Message], ChatSettings]:
     try:
         with path.expanduser().open("rb") as file:
             messages, setup = _parse(file.readline(), path)
@@ -92,7 +94,7 @@ def _sweep(parent: Path, _second: int) -> None:
                 shutil.rmtree(folder)
 
 
-def _parse(line: bytes, path: Path) -> tuple[list[Message], Setup]:
+def _parse(line: bytes, path: Path) -> tuple[list[Message], ChatSettings]:
     try:
         record = json.loads(line)
         if (version := record["rabbet_chat"]) <= FORMAT:
@@ -103,10 +105,10 @@ def _parse(line: bytes, path: Path) -> tuple[list[Message], Setup]:
     raise InvalidRequest(f"{path} has format {version}, which needs a newer rabbet than this one", "path")
 
 
-def _from_record(record: Any) -> tuple[list[Message], Setup]:
+def _from_record(record: Any) -> tuple[list[Message], ChatSettings]:
     saved = record["messages"]
     messages = [replace(m, preamble=str(s.get("preamble", ""))) for m, s in zip(from_openai(saved), saved, strict=True)]
-    return messages, Setup(
+    return messages, ChatSettings(
         channels=tuple(Channel(**channel) for channel in record["channels"]),
         overflow=record["overflow"],
         cache_salt=record.get("cache_salt"),

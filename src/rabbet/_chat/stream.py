@@ -1,4 +1,4 @@
-"""A reply as it is written."""
+"""`Stream`: steps a turn loop each time that the caller asks for an event."""
 
 from typing import Generic, Self
 
@@ -10,11 +10,14 @@ from rabbet._core.events import Event
 
 
 class Stream(Generic[T]):
-    """Events, for `for` or `async for`. Work starts with the first read, and stops if the stream is dropped."""
+    """A reply's events, for `for` or `async for`. The last is a `Finish`.
 
-    def __init__(self, exchange: TurnLoop) -> None:
-        self.turn_loop = exchange
-        self._steps = exchange.steps()
+    Work starts with the first read. It stops if the stream is cancelled or dropped, or its `with` block is left.
+    """
+
+    def __init__(self, loop: TurnLoop) -> None:
+        self.turn_loop = loop
+        self._steps = loop.steps()
 
     @property
     def reply(self) -> Reply[T]:
@@ -28,24 +31,6 @@ class Stream(Generic[T]):
     def cancel(self) -> None:
         """Stops the work, from any thread, and leaves the chat as it was, but for the calls that have run."""
         self.turn_loop.cancel()
-
-    def append_only(self) -> Self:
-        """For a reader who passes text on for good: what may yet be retried is held back."""
-        self.turn_loop.irrevocable, self.turn_loop.reads_values = True, False
-        return self
-
-    def time_from(self, moment: float) -> None:
-        """For a caller whose own wait began earlier, by `time.perf_counter`."""
-        self.turn_loop.rounds.asked_at = moment
-
-    def on_behalf_of(self, client: str) -> None:
-        """For a caller who serves several, so that each gets a fair share of the model. Before the first read."""
-        self.turn_loop.client = client
-
-    def reply_only(self) -> Self:
-        """For a reader who has no use for the events as they come."""
-        self.turn_loop.reads_values = self.turn_loop.reads_early = False
-        return self
 
     def __iter__(self) -> Self:
         return self
@@ -74,3 +59,23 @@ class Stream(Generic[T]):
 
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
+
+    # For rabbet's own commands and routes.
+
+    def append_only(self) -> Self:
+        """For a reader who passes text on for good: what may yet be retried is held back."""
+        self.turn_loop.append_only = True
+        return self
+
+    def time_from(self, moment: float) -> None:
+        """For a caller whose own wait began earlier, by `time.perf_counter`."""
+        self.turn_loop.rounds.asked_at = moment
+
+    def on_behalf_of(self, client: str) -> None:
+        """For a caller who serves several, so that each gets a fair share of the model. Before the first read."""
+        self.turn_loop.client = client
+
+    def reply_only(self) -> Self:
+        """For a reader who has no use for the events as they come."""
+        self.turn_loop.reply_only = True
+        return self

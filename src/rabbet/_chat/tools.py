@@ -67,19 +67,19 @@ class Toolbox:
             misfits = (f"{pointer(each['loc']) or '/'}: {each['msg']}" for each in error.errors()[:_MAX_MISFITS])
             return f"Error: the arguments were refused: {'; '.join(misfits)}"
         except Exception as error:  # from a validator of the caller's
-            return _told(error)
-        verdict = (yield from called(partial(self.approve, call))) if self.approve else True
-        if verdict is True:
+            return _error_text(error)
+        approval = (yield from called(partial(self.approve, call))) if self.approve else True
+        if approval is True:
             return work
-        return f"The call was denied: {verdict}" if isinstance(verdict, str) and verdict else "The call was denied."
+        return f"The call was denied: {approval}" if isinstance(approval, str) and approval else "The call was denied."
 
 
-def perform(call: ToolCall, work: Callable[[], Any]) -> Steps[tuple[Message, bool]]:
+def run_call(call: ToolCall, work: Callable[[], Any]) -> Steps[tuple[Message, bool]]:
     """The result, and whether it tells of a failure."""
     try:
         value = yield from called(work)
     except Exception as error:
-        return result_of(call, _told(error)), True
+        return result_of(call, _error_text(error)), True
     try:
         return result_of(call, value), False
     except InvalidRequest as error:
@@ -108,5 +108,5 @@ def _text(value: object) -> str:
     return json.dumps(pydantic.TypeAdapter(object).dump_python(value, mode="json", fallback=str), ensure_ascii=False)
 
 
-def _told(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
     return f"Error: {type(error).__name__}: {error}".removesuffix(": ")

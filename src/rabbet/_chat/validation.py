@@ -1,4 +1,4 @@
-"""Whether what the model wrote is an answer."""
+"""Validates a finished generation: its answer against the schema or pattern, and its calls against their tools."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -33,9 +33,9 @@ class Validation:
     refused_calls: Mapping[str, str] = field(default_factory=dict)  # the problem of each, by id
 
 
-def judge(turn: Turn, answer: Message, finish: Finish) -> Validation:
+def validate(turn: Turn, answer: Message, finish: Finish) -> Validation:
     reason = finish.reason
-    # Whole calls of a reply that was cut off wait in the history, so they are judged too.
+    # Whole calls of a reply that was cut off wait in the history, so they are validated too.
     if reason != "cancelled" and (faults := dict(_refused_calls(turn, answer)) | dict(finish.faults)):
         refused = {call.id: faults[call.id] for call in answer.tool_calls if call.id in faults}
         return Validation(problem=next(iter(faults.values())), failed=True, refused_calls=refused)
@@ -68,12 +68,12 @@ def _search(schema: Schema, text: str, passages: Passages) -> Validation:
     """The first JSON that fits, or else what is wrong with the longest."""
     failures = {}
     for start, end in candidates(text):
-        verdict = _read(schema, text, (start, end), passages)
-        if not verdict.failed and json.loads(text[start:end]) == schema.compiled.json != {}:
-            verdict = Validation(problem="the reply repeats the schema, and is not a value of it", failed=True)
-        if not verdict.failed:
-            return verdict
-        failures[end - start] = verdict
+        validation = _read(schema, text, (start, end), passages)
+        if not validation.failed and json.loads(text[start:end]) == schema.compiled.json != {}:
+            validation = Validation(problem="the reply repeats the schema, and is not a value of it", failed=True)
+        if not validation.failed:
+            return validation
+        failures[end - start] = validation
     return failures[max(failures)]
 
 

@@ -22,7 +22,7 @@ class SchemaError(RabbetError):
 
 
 class InvalidRequest(RabbetError):
-    """A message or an option makes no sense. `field` names it."""
+    """A message or an option is wrong. `field` names it."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -56,7 +56,7 @@ class Unsupported(RabbetError):
 
 
 class BackendError(RabbetError):
-    """Generation failed part of the way, or the model is closed."""
+    """Generation or a server failed, or the model is closed."""
 
 
 class RequestFailed(BackendError):

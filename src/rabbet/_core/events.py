@@ -1,4 +1,4 @@
-"""What a reply streams as. A whole reply is these, folded up."""
+"""The events that a reply streams as. A whole reply is accumulated from them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields
@@ -12,7 +12,7 @@ STOPPED_SHORT = "a stop string cut the reply, so it has no value"
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's probability in the model's own eyes: before any mask, penalty or temperature."""
+    """A token's log probability as the model gave it, before any mask, penalty or temperature."""
 
     token: str
     bytes: bytes
@@ -22,12 +22,18 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
+    """Token counts."""
+
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # the part of the prompt that did not have to be read
+    cached_tokens: int = 0
+    """The part of the prompt that was found in the cache."""
     completion_tokens: int = 0
-    reasoning_tokens: int = 0  # the part of the completion that was reasoning
-    forced_tokens: int = 0  # the part of the completion that the grammar dictated
-    drafted_tokens: int = 0  # the part of the completion that was guessed ahead and confirmed
+    reasoning_tokens: int = 0
+    """The part of the completion that was reasoning."""
+    forced_tokens: int = 0
+    """The part of the completion that the grammar dictated."""
+    drafted_tokens: int = 0
+    """The part of the completion that was drafted by speculative decoding and accepted."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +68,8 @@ class Dropped:
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
+    """More of the reply's text."""
+
     text: str
     _: KW_ONLY
     logprobs: tuple[Logprob, ...] = ()
@@ -69,6 +77,8 @@ class TextDelta:
 
 @dataclass(frozen=True, slots=True)
 class ChannelDelta:
+    """More text of a channel, such as `reasoning`."""
+
     channel: str
     text: str
     _: KW_ONLY
@@ -77,7 +87,10 @@ class ChannelDelta:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallStart:
-    index: int  # counts the reply's calls from 0
+    """The model has begun a call, and its tool is known."""
+
+    index: int
+    """Counts the reply's calls from 0."""
     id: str
     name: str
     _: KW_ONLY
@@ -86,14 +99,19 @@ class ToolCallStart:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallDelta:
+    """More of a call's arguments."""
+
     index: int
-    text: str  # a piece of the arguments as JSON, whatever the model's own syntax
+    text: str
+    """A piece of the arguments as JSON, whatever the model's own syntax."""
     _: KW_ONLY
     logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCallEnd:
+    """A call has ended."""
+
     index: int
     call: ToolCall
     _: KW_ONLY
@@ -102,17 +120,22 @@ class ToolCallEnd:
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
+    """A function has run, or its call was denied."""
+
     call: ToolCall
-    text: str  # as the model is shown it
+    text: str
+    """As the model is shown it."""
     _: KW_ONLY
-    failed: bool = False  # the call was denied, its arguments were refused, or the function raised
+    failed: bool = False
+    """The call was denied, its arguments were refused, or the function raised."""
 
 
 @dataclass(frozen=True, slots=True)
 class ValueUpdate:
     """A part of a structured reply is complete, or a string has grown. Its data is plain JSON, not yet validated."""
 
-    path: str  # a JSON Pointer
+    path: str
+    """A JSON Pointer."""
     complete: bool
     _value: Callable[[], Any] = field(repr=False, compare=False)
     _partial: Callable[[], Any] = field(repr=False, compare=False)
@@ -138,23 +161,24 @@ class Retry:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """The last event of a stream. Its fields are those of the `Reply`."""
+
     reason: FinishReason
     usage: Usage
     _: KW_ONLY
     dropped: Dropped = field(default_factory=Dropped)
-    timings: Timings = field(default_factory=Timings, repr=False, compare=False)
-    stopped_short: bool = field(default=False, repr=False)  # a stop string cut a constrained answer
-    raw_answer: str = field(
-        default="", repr=False, compare=False
-    )  # a JSON answer before its near misses were put right
-    # A rabbet server's own, since only it knows which tokens stand for a near miss.
-    confidence: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
-    # What a server did wrong about tools: by the call's id, and under "" where there is no call.
-    faults: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     closed: tuple[str, ...] = ()  # paths of the value that were cut short or filled in, to end it in time
     overruled: tuple[str, ...] = ()  # paths of the value where the schema refused what the model wanted to write
     relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that were not enforced, each as "name: /path"
     logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event
+    # Internal, from the backend to the turn loop and the server.
+    timings: Timings = field(default_factory=Timings, repr=False, compare=False)
+    stopped_short: bool = field(default=False, repr=False)  # a stop string cut a constrained answer
+    raw_answer: str = field(default="", repr=False, compare=False)  # JSON, before its near misses were put right
+    # A rabbet server's own, since only it knows which tokens stand for a near miss.
+    confidence: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
+    # What a server did wrong about tools: by the call's id, and under "" where there is no call.
+    faults: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
 
 OutputEvent = TextDelta | ChannelDelta | ToolCallStart | ToolCallDelta | ToolCallEnd  # what a model's tokens give

@@ -22,7 +22,8 @@ class Channel:
     opener: str
     closer: str
     _: KW_ONLY
-    in_prompt: bool = False  # whether later prompts show the model what it wrote here
+    in_prompt: bool = False
+    """Whether later prompts show the model what it wrote here."""
 
     def __post_init__(self) -> None:
         if not all(isinstance(part, str) and part for part in (self.name, self.opener, self.closer)):
@@ -31,7 +32,10 @@ class Channel:
 
 @dataclass(frozen=True)
 class Image:
-    data: bytes = field(repr=False)  # the file as it was given
+    """An image in a message or a tool's result."""
+
+    data: bytes = field(repr=False)
+    """The file as it was given."""
     media_type: str
     detail: Detail = "auto"
 
@@ -42,6 +46,8 @@ class Image:
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool as the model is told of it."""
+
     name: str
     parameters: Mapping[str, Any]  # a JSON Schema of an object
     description: str = ""
@@ -71,14 +77,21 @@ class Source:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call that the model made."""
+
     id: str
     name: str
-    arguments: dict[str, Any]  # empty unless the call is complete
+    arguments: dict[str, Any]
+    """Empty unless the call is complete."""
     _: KW_ONLY
-    complete: bool = True  # False if `text` is no JSON object, as when the reply was cut inside it
-    overruled: tuple[str, ...] = field(default=(), compare=False)  # paths of arguments that the model wanted otherwise
-    sources: Mapping[str, Source] = field(default_factory=dict, repr=False, compare=False)  # if its tool has a quote
-    text: str = field(default="", repr=False, compare=False)  # the arguments as they streamed: JSON, as far as it got
+    complete: bool = True
+    """False if `text` is no JSON object, as when the reply was cut inside it."""
+    overruled: tuple[str, ...] = field(default=(), compare=False)
+    """Paths of arguments that the model wanted otherwise."""
+    sources: Mapping[str, Source] = field(default_factory=dict, repr=False, compare=False)
+    """If its tool has a quote."""
+    text: str = field(default="", repr=False, compare=False)
+    """The arguments as they streamed: JSON, as far as it got."""
 
     @property
     def shown_arguments(self) -> dict[str, Any]:
@@ -91,8 +104,11 @@ Part = str | Image
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a chat's history."""
+
     role: Role
-    content: str | tuple[Part, ...] = ""  # a string unless it holds an image
+    content: str | tuple[Part, ...] = ""
+    """A string unless it holds an image."""
     _: KW_ONLY
     name: str | None = None
     channels: Mapping[str, str] = field(default_factory=dict)
@@ -103,6 +119,7 @@ class Message:
 
     @property
     def text(self) -> str:
+        """The content, without images."""
         if isinstance(self.content, str):
             return self.content
         return "\n".join(part for part in self.content if isinstance(part, str))

@@ -1,4 +1,4 @@
-"""A model's tokens, and the way between them and pieces."""
+"""A model's tokens, and prompts as pieces: flat text could not tell a typed `<|im_end|>` from the control token."""
 
 import re
 import unicodedata
@@ -17,14 +17,14 @@ class Special:
 
     id: int
     text: str
-    # A control token has no place in a reply's text. The others, such as `<think>`, can be spelled out.
+    # A control token has no place in a reply's text. The others, such as `<think>`, can be written as text.
     control: bool = True
     # Some tokenizers swallow the whitespace beside a special token.
     strips_left: bool = False
     strips_right: bool = False
 
 
-Piece = bytes | Special  # what a token spells, and so what a model can write
+Piece = bytes | Special  # a token's content
 Prompt = tuple[Piece | Image, ...]
 
 
@@ -37,7 +37,7 @@ _SHORT = 128  # bytes
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
     pieces: Sequence[Piece]  # by token id
-    # Tokenises as in the middle of a text, with no space put in front. It may give special tokens: use `encode`.
+    # Tokenizes as in the middle of a text, with no space put in front. It may give special tokens: use `encode`.
     split: Callable[[bytes], list[int]]
     ends: frozenset[int]  # every token that ends a reply
     bos: Special | None = None
@@ -47,7 +47,7 @@ class Vocabulary:
     opens_with_space: bool = False  # its Metaspace variant puts one only at the very start, if there is none
     suppressed: tuple[int, ...] = ()
     doubles_space: bool = True  # whether `adds_space` holds for a run that begins with a space too
-    nfc: bool = False  # prompts are normalised; never replies, whose tokens must spell what a grammar dictates
+    nfc: bool = False  # prompts are normalised; never replies, whose tokens must be exactly what a grammar dictates
 
     @cached_property
     def specials(self) -> dict[str, Special]:
@@ -60,21 +60,21 @@ class Vocabulary:
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        """Finds the spelling of any special token, the longest first."""
+        """Finds the text of any special token, the longest first."""
         return re.compile(_trie_pattern(sorted(self.specials)) if self.specials else "(?!)")
 
     def encode(self, text: bytes) -> list[int]:
         """Plain text as tokens, none of them special."""
-        return list(self._remembering(text)) if len(text) <= _SHORT else self._encode(text)
+        return list(self._encode_cached(text)) if len(text) <= _SHORT else self._encode(text)
 
     @cached_property
-    def _remembering(self) -> Callable[[bytes], list[int]]:
+    def _encode_cached(self) -> Callable[[bytes], list[int]]:
         """A grammar dictates the same few texts over and over."""
         return salted_cache(4096)(self._encode)
 
     def _encode(self, text: bytes) -> list[int]:
         decoded = text.decode(errors="replace")
-        # Cutting each special token's spelling in two keeps the tokenizer from seeing it.
+        # Cutting each special token's text in two keeps the tokenizer from seeing it.
         cuts = [0, *(found + 1 for found in self.special_starts(decoded)), len(decoded)]
         cuts = sorted([*cuts, *(run.end() for run in _RUN.finditer(decoded) if len(run[0]) == _LONGEST_RUN)])
         return [token for i in range(1, len(cuts)) for token in self.split(decoded[cuts[i - 1] : cuts[i]].encode())]
@@ -89,14 +89,14 @@ class Vocabulary:
         return b"".join(p if isinstance(p, bytes) else p.text.encode() for p in pieces).decode(errors="replace")
 
     def special_starts(self, text: str) -> Iterator[int]:
-        """Where `text` spells a special token, overlapping ones included."""
+        """Where `text` holds the text of a special token, overlapping ones included."""
         position = 0
         while found := self.special_pattern.search(text, position):
             yield found.start()
             position = found.start() + 1
 
     def parse(self, markup: str) -> tuple[Piece, ...]:
-        """Trusted text as pieces: here the spelling of a special token is that token."""
+        """Trusted text as pieces: here the text of a special token is that token."""
         pieces: list[Piece] = []
         position = 0
         for found in self.special_pattern.finditer(markup):
@@ -105,7 +105,7 @@ class Vocabulary:
         pieces.append(markup[position:].encode(errors="replace"))
         return tuple(piece for piece in pieces if piece)
 
-    def tokenize(self, prompt: Prompt, look_at: Callable[[Image], list[int]] | None = None) -> list[int]:
+    def tokenize(self, prompt: Prompt, image_tokens: Callable[[Image], list[int]] | None = None) -> list[int]:
         """The tokens that the model's own tokenizer gives for the whole prompt, with one BOS if it wants one."""
         pieces = list(_join_text(prompt))
         if self.opens_with_space and pieces and isinstance(pieces[0], bytes):
@@ -118,8 +118,8 @@ class Vocabulary:
                 tokens.append(piece.id)
                 continue
             if isinstance(piece, Image):
-                assert look_at, "only a model with a projector is given images"
-                tokens += look_at(piece)
+                assert image_tokens, "only a model with a projector is given images"
+                tokens += image_tokens(piece)
                 continue
             if isinstance(before, Special) and before.strips_right:
                 piece = piece.lstrip()

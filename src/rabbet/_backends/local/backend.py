@@ -1,7 +1,9 @@
-"""Answers turns with a model in this process."""
+"""Answers turns with a model in this process: a `Turn` becomes the engine's `Request`."""
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from datetime import datetime
 from typing import Any, BinaryIO
 
 from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Capabilities, EventQueue, Report, Turn
@@ -9,10 +11,9 @@ from rabbet._backends.generation_config import plan_sampling, with_effort
 from rabbet._backends.local.output_plan import OutputPlanner
 from rabbet._backends.local.output_processor import ReplyProcessor
 from rabbet._backends.local.prompt import ImageTokenizer, PromptBuilder, Tokenized
-from rabbet._backends.local.report import report
 from rabbet._backends.local.scoring import label_logprobs
-from rabbet._backends.overflow import boundaries, fit
 from rabbet._core.errors import ContextOverflow
+from rabbet._core.messages import Message, Tool, ToolCall
 from rabbet._core.options import Options
 from rabbet._core.salt import current_salt
 from rabbet._core.vocabulary import Special
@@ -22,13 +23,23 @@ from rabbet._engine.request import Owner, Request
 from rabbet._engine.scheduler import Engine
 from rabbet._templates.template import Template
 
+# The turn that `rabbet inspect` shows.
+_PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+_TIDE = Tool("tide", _PORT, "The height of the next high water.")
+_SAMPLE = (
+    Message("system", "Be brief."),
+    Message("user", "How high is the tide in Brest?"),
+    Message("assistant", tool_calls=(ToolCall("call00001", "tide", {"port": "Brest"}),)),
+    Message("tool", "6.4 m", tool_call_id="call00001"),
+)
+
 
 class LocalBackend:
     def __init__(
         self,
         engine: Engine,
         template: Template | None,
-        see: ImageTokenizer | None = None,
+        tokenize_image: ImageTokenizer | None = None,
         dialect: Dialect | None = None,
         identity: str | None = None,
         sampling: Mapping[str, Any] | None = None,
@@ -36,77 +47,66 @@ class LocalBackend:
     ) -> None:
         context, slots = engine.runtime.capacity.context, engine.runtime.capacity.slots
         self.capabilities = Capabilities(
-            grammar=True, images=see is not None, logprobs=True, context=context, slots=slots
+            grammar=True, images=tokenize_image is not None, logprobs=True, context=context, slots=slots
         )
         self._identity = identity or engine.runtime.fingerprint
         self._engine = engine
         self._sampling = sampling or {}  # the model's own
         self._vocabulary = vocabulary = engine.runtime.vocabulary
         self._planner = OutputPlanner(vocabulary, template, dialect)
-        self._prompt_builder = PromptBuilder(vocabulary, template, context, see, self._planner.tool_prompt)
+        self._prompt_builder = PromptBuilder(vocabulary, template, context, tokenize_image, self._planner.tool_prompt)
         self._with_tools = self._prompt_builder, self._planner
         if tool_template:
             planner = OutputPlanner(vocabulary, tool_template, dialect)
-            self._with_tools = PromptBuilder(vocabulary, tool_template, context, see, planner.tool_prompt), planner
+            self._with_tools = (
+                PromptBuilder(vocabulary, tool_template, context, tokenize_image, planner.tool_prompt),
+                planner,
+            )
         # The engine's thread must also end when a model is merely dropped, and before the interpreter does.
         self.close = weakref.finalize(self, engine.close)
 
-    def identity(self) -> str:
-        return self._identity
-
     def start(self, turn: Turn, queue: EventQueue) -> None:
-        prompt_builder, planner = self._for(turn)
-        turn = with_effort(turn, prompt_builder.template)
-        vocabulary, options = self._vocabulary, turn.options
-        fitted = fit(prompt_builder, turn)
-        tokens = fitted.prompt.tokens
-        if len(tokens) >= prompt_builder.context:  # the engine checks too, but only after images have taken their time
-            raise ContextOverflow(len(tokens), prompt_builder.context)
-        room = prompt_builder.context - (0 if fitted.head is not None else len(tokens))
-        limit = (
-            options.max_tokens
-            if options.max_tokens and fitted.head is not None
-            else min(options.max_tokens or room, room)
-        )
-        plan = planner.prepare(turn, tokens, limit)
+        builder, planner = self._for(turn)
+        turn = with_effort(turn, builder.template)
+        prompt, options = builder.build(turn), turn.options
+        plan = planner.plan(turn, prompt.tokens, _token_limit(prompt, builder.context))
+        processor = ReplyProcessor(self._vocabulary, plan, prompt, queue, drops_space=self._opens_text(prompt.tokens))
         sampling, next_sampling = plan_sampling(turn, self._sampling, plan.parser)
         request = Request(
-            prompt=tokens,
-            images=fitted.prompt.images,
-            output_processor=ReplyProcessor(
-                vocabulary, plan, queue, fitted.dropped, drops_space=self._opens_text(tokens)
-            ),
+            prompt=prompt.tokens,
+            images=prompt.images,
+            output_processor=processor,
             sampling=sampling,
             next_sampling=next_sampling,
             max_tokens=options.max_tokens,
             logprobs=options.logprobs,
             matcher=plan.matcher,
             guard_plan=plan.guard_plan,
-            boundaries=boundaries(prompt_builder, fitted) if self._engine.runtime.capacity.needs_checkpoints else (),
-            window_head=fitted.head,
+            boundaries=builder.checkpoints(prompt) if self._engine.runtime.capacity.needs_checkpoints else (),
+            window_head=prompt.head,
             reuse=options.cache_prompt,
-            owner=_owner(turn),
+            owner=Owner(turn.client, options.cache_salt),
             prediction=self._predicted(options.prediction),
-            patient=turn.patient,
+            patient=turn.in_batch,
         )
-        self._encode_pictures(fitted.prompt, queue, options)
+        self._encode_images(prompt, queue)
         queue.on_cancel(self._engine.submit(request))
 
     def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
-        prompt_builder, planner = self._for(turn)
-        prompt = fit(prompt_builder, turn).prompt
-        replies = planner.spell_labels(turn, prompt.tokens, labels, spaced=self._opens_text(prompt.tokens))
-        self._encode_pictures(prompt, EventQueue(), turn.options)
-        return label_logprobs(self._engine, prompt, replies, _owner(turn))
+        builder, planner = self._for(turn)
+        prompt = builder.build(turn)
+        replies = planner.label_tokens(turn, prompt.tokens, labels, spaced=self._opens_text(prompt.tokens))
+        self._encode_images(prompt, EventQueue())
+        return label_logprobs(self._engine, prompt, replies, Owner(turn.client, turn.options.cache_salt))
 
     def count_tokens(self, turn: Turn) -> int:
-        prompt_builder, _ = self._for(turn)
-        return len(prompt_builder.tokenize(with_effort(turn, prompt_builder.template)).tokens)
+        builder, _ = self._for(turn)
+        return len(builder.tokenize(with_effort(turn, builder.template)).tokens)
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
-        prompt_builder, _ = self._for(turn)
-        turn = with_effort(turn, prompt_builder.template)
-        if snapshot := self._engine.snapshot(fit(prompt_builder, turn).prompt.tokens, turn.options.cache_salt):
+        builder, _ = self._for(turn)
+        prompt = builder.build(with_effort(turn, builder.template))
+        if snapshot := self._engine.snapshot(prompt.tokens, turn.options.cache_salt):
             write_snapshot(file, snapshot, self._engine.runtime.fingerprint)
 
     def read_cache(self, file: BinaryIO) -> None:
@@ -118,11 +118,32 @@ class LocalBackend:
             planner.warm_up()
         self._engine.warm_up()
 
+    def identity(self) -> str:
+        return self._identity
+
     def inspect(self) -> Report:
-        prompt_builder, planner = self._with_tools
-        return report(prompt_builder, planner.finding(), self._sampling)
+        builder, planner = self._with_tools
+        finding = planner.finding()
+        dialect, has_tools = finding.dialect, bool(finding.dialect.calls) and not finding.fault
+        turn = Turn(
+            messages=_SAMPLE[: 4 if has_tools else 2], tools=(_TIDE,) * has_tools, now=datetime.now(), options=Options()
+        )
+        facts = {
+            "Context": f"{builder.context} tokens",
+            "Images": "yes" if builder.tokenize_image else "no",
+            "Sampling": ", ".join(f"{name} {value:g}" for name, value in self._sampling.items()) or "none of its own",
+            "Dialect": finding.origin,
+            "Reasoning": f"{dialect.reasoning.opener!r} to {dialect.reasoning.closer!r}"
+            if dialect.reasoning
+            else "none",
+            "Tool calls": dialect.calls[0].family
+            if has_tools
+            else f"unsupported: {finding.fault or 'none is described'}",
+        }
+        return Report(facts, asdict(dialect), builder.vocabulary.spell(builder.tokenize(turn).tokens))
 
     def _for(self, turn: Turn) -> tuple[PromptBuilder, OutputPlanner]:
+        """Some models have a second chat template, for turns with tools."""
         return self._with_tools if turn.tools else (self._prompt_builder, self._planner)
 
     def _opens_text(self, prompt: list[int]) -> bool:
@@ -131,18 +152,23 @@ class LocalBackend:
         return self._vocabulary.adds_space and any(isinstance(piece, Special) for piece in last)
 
     def _predicted(self, text: str | None) -> list[int]:
-        """Only as much as a reply could well reach, since tokenising takes time."""
+        """Only as much as a reply could well reach, since tokenizing takes time."""
         reach = 2 * CHARACTERS_PER_TOKEN * self._prompt_builder.context
         return self._vocabulary.encode(text[:reach].encode(errors="replace")) if text else []
 
-    def _encode_pictures(self, prompt: Tokenized, queue: EventQueue, options: Options) -> None:
+    def _encode_images(self, prompt: Tokenized, queue: EventQueue) -> None:
         """Here, so that other replies go on meanwhile, and only those that the cache has not read."""
         if prompt.images:
+            options = prompt.turn.options
             cached = self._engine.cached_length(prompt.tokens, options.cache_salt) if options.cache_prompt else 0
             for token in dict.fromkeys(prompt.tokens[cached:]):
                 if token in prompt.images and not queue.cancelled:
                     prompt.images[token].encode()
 
 
-def _owner(turn: Turn) -> Owner:
-    return Owner(turn.client, turn.options.cache_salt)
+def _token_limit(prompt: Tokenized, context: int) -> int:
+    """The most tokens that the reply can have."""
+    if len(prompt.tokens) >= context:  # the engine checks too, but only after images have taken their time
+        raise ContextOverflow(len(prompt.tokens), context)
+    max_tokens = prompt.turn.options.max_tokens or context
+    return max_tokens if prompt.head is not None else min(max_tokens, context - len(prompt.tokens))

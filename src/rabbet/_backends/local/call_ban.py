@@ -22,7 +22,7 @@ _CAUSE = "the model only writes calls, which tool_choice rules out"
 
 
 @dataclass(frozen=True, eq=False)
-class Ban:
+class CallBan:
     """What is ruled out in one turn's layout."""
 
     later: CallMarkup
@@ -40,7 +40,7 @@ class Ban:
 class _Words:
     """In place of a call: a word that begins no markup, or the end of a reply that has text."""
 
-    ban: Ban
+    ban: CallBan
     may_end: bool
 
     def mask(self, matchers: Matchers, guard: Guard, *, first: bool, verbatim: bool) -> Mask | None:
@@ -67,7 +67,7 @@ class _NoTag:
 class ProseGuard:
     """Follows prose for as long as it may be markup."""
 
-    ban: Ban
+    ban: CallBan
     has_text: bool = True
     settled: int = 0
     held: bytes = b""
@@ -105,7 +105,7 @@ class ProseGuard:
 class ProseFinder:
     """Opens a guard wherever the reply's text may begin a call. Reasoning and channels are free."""
 
-    def __init__(self, vocabulary: Vocabulary, layout: Layout, ban: Ban, *, has_text: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, layout: Layout, ban: CallBan, *, has_text: bool) -> None:
         self._vocabulary = vocabulary
         self._parser = Parser(vocabulary, layout)
         self._ban = ban
@@ -113,15 +113,15 @@ class ProseFinder:
         self._guard: ProseGuard | None = None
 
     def read(self, piece: Piece) -> list[ValueStart | bytes]:
-        parser, text, found = self._parser, self._spelling(piece), list[ValueStart | bytes]()
+        parser, text, found = self._parser, self._bytes_of(piece), list[ValueStart | bytes]()
         in_text, has_text = not parser.closer, self._has_text or parser.holding
         events = [] if text == ENDS else parser.feed([piece])
-        said = [
+        texts = [
             e for e in events if isinstance(e, TextDelta) or (isinstance(e, ChannelDelta) and e.channel != REASONING)
         ]
-        self._has_text = self._has_text or any(event.text.strip() for event in said)
+        self._has_text = self._has_text or any(event.text.strip() for event in texts)
         if not self._guard:
-            if not (in_text or (said and not parser.closer)):
+            if not (in_text or (texts and not parser.closer)):
                 return []
             self._guard = ProseGuard(self._ban, has_text)
             found.append(ValueStart(self._guard, _PROSE, verbatim=False))
@@ -132,7 +132,7 @@ class ProseFinder:
     def guess(self) -> list[int]:
         return self._vocabulary.encode_pieces(self._parser.guess())
 
-    def _spelling(self, piece: Piece) -> bytes:
+    def _bytes_of(self, piece: Piece) -> bytes:
         if isinstance(piece, bytes):
             return piece
         return ENDS if piece.id in self._vocabulary.ends else piece.text.encode() + OPENS * (piece in self._ban.tokens)
@@ -183,7 +183,7 @@ class AnswerGuard:
         return replace(self, schema=self.schema.overrule(wanted, lagging=lagging))
 
     def end(self) -> Violation | None:
-        return _passed_on(objection) if (objection := self.schema.end()) else None
+        return _passed_on(violation) if (violation := self.schema.end()) else None
 
 
 @dataclass(frozen=True)
@@ -195,5 +195,5 @@ class _OfSchema:
         return self.restriction.mask(matchers, guard.schema, first=first, verbatim=verbatim)
 
 
-def _passed_on(objection: Violation) -> Violation:
-    return replace(objection, restriction=_OfSchema(objection.restriction)) if objection.restriction else objection
+def _passed_on(violation: Violation) -> Violation:
+    return replace(violation, restriction=_OfSchema(violation.restriction)) if violation.restriction else violation

@@ -1,11 +1,11 @@
-"""Sets up what steers a turn's JSON answer and the arguments of its calls, beside the grammar."""
+"""Sets up the guards of a turn's JSON answer and of its calls' arguments, which enforce what the grammar cannot."""
 
 import json
 from dataclasses import replace
 from functools import partial
 
 from rabbet._backends.backend import Turn
-from rabbet._backends.local.call_ban import AnswerGuard, Ban, ProseFinder, ProseGuard
+from rabbet._backends.local.call_ban import AnswerGuard, CallBan, ProseFinder, ProseGuard
 from rabbet._constraints.guard import Guard, Violation
 from rabbet._constraints.guard_runner import GuardPlan, ValueStart
 from rabbet._constraints.matcher import Matchers
@@ -31,8 +31,8 @@ def decoder_of(turn: Turn) -> Decoder | None:
     return enforced.compiled.decoder(lenient=not (turn.prefill and turn.prefill.text)) if enforced else None
 
 
-def steer(
-    turn: Turn, layout: Layout, matchers: Matchers, begun: bytes, limit: int, ban: Ban | None
+def plan_guards(
+    turn: Turn, layout: Layout, matchers: Matchers, begun: bytes, limit: int, ban: CallBan | None
 ) -> GuardPlan | None:
     """`ban` is of calls, if they are ruled out. The caller's own pattern or grammar has the last word."""
     decoder, vocabulary = decoder_of(turn), matchers.vocabulary
@@ -40,18 +40,18 @@ def steer(
         has_text = bool(turn.prefill and turn.prefill.text.strip() and layout.start == "text")
         return GuardPlan(matchers=matchers, new_finder=partial(ProseFinder, vocabulary, layout, ban, has_text=has_text))
     if not decoder:
-        finder = partial(_Finder, vocabulary, layout, turn.passages, None)
+        finder = partial(_JsonFinder, vocabulary, layout, turn.passages, None)
         return GuardPlan(matchers=matchers, new_finder=finder) if layout.tools and layout.choice != "none" else None
     guard: Guard | Violation = decoder.guard.quoting(turn.passages).feed(begun)
     if isinstance(guard, Violation):
         raise InvalidRequest(f"{BAD_PREFILL}: {guard.message}", "messages")
-    if ban and not _speaks_of_calls(turn, ban):
+    if ban and not _mentions_calls(turn, ban):
         guard = AnswerGuard(guard, ProseGuard(ban))
     at_once = begun or (layout.start != "reasoning" and not layout.dialect.texts and layout.choice != "required")
     quotable = turn.passages if turn.schema and has_quotes(turn.schema.compiled.json) else None
     return GuardPlan(
         matchers=matchers,
-        new_finder=partial(_Finder, vocabulary, layout, turn.passages, guard),
+        new_finder=partial(_JsonFinder, vocabulary, layout, turn.passages, guard),
         opening=ValueStart(guard) if at_once else None,
         fence=FENCE.encode() * layout.fenced,
         begun=begun,
@@ -60,7 +60,7 @@ def steer(
     )
 
 
-def _speaks_of_calls(turn: Turn, ban: Ban) -> bool:
+def _mentions_calls(turn: Turn, ban: CallBan) -> bool:
     """Whether the schema or the user's text holds a call's markup, which the answer may then have to copy."""
     given = [turn.schema and turn.schema.compiled.json, *(m.text for m in turn.messages if m.role == "user")]
     return bool(ban.later.whole.search(json.dumps(given, ensure_ascii=False).encode(errors="replace")))
@@ -99,7 +99,7 @@ def leave_room(
     return replace(layout, channels=(), fenced=False, start="answer" if layout.start == "fresh" else layout.start), 0
 
 
-class _Finder:
+class _JsonFinder:
     """Has a parser of its own, since the reply's is not given a token until nothing can take it back."""
 
     def __init__(self, vocabulary: Vocabulary, layout: Layout, passages: Passages, answer: Guard | None) -> None:
@@ -115,8 +115,8 @@ class _Finder:
         text = piece if isinstance(piece, bytes) else b""
         self._seen += text
         events, found = self._parser.feed([piece]), list[ValueStart | bytes]()
-        if self._answer and (said := "".join(event.text for event in events if isinstance(event, TextDelta))):
-            return [ValueStart(self._answer), bytes(self._seen[self._seen.rindex(said.encode()) :])]
+        if self._answer and (shown := "".join(event.text for event in events if isinstance(event, TextDelta))):
+            return [ValueStart(self._answer), bytes(self._seen[self._seen.rindex(shown.encode()) :])]
         for event in events:
             if isinstance(event, ToolCallStart):
                 decoder, verbatim = arguments_of(self._tools[event.name]).decoder, self._parser.writes_json

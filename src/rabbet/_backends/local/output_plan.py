@@ -1,4 +1,4 @@
-"""Prepares what reads and what constrains a turn's reply, in the model's dialect."""
+"""Plans a reply in the model's dialect: the parser that will read it, and the grammar and guards that will shape it."""
 
 import json
 import math
@@ -10,9 +10,8 @@ from functools import cache, partial
 from typing import Literal
 
 from rabbet._backends.backend import Turn
-from rabbet._backends.local.call_ban import Ban
-from rabbet._backends.local.guards import BAD_PREFILL, decoder_of, leave_room, steer
-from rabbet._backends.local.repair import Mending
+from rabbet._backends.local.call_ban import CallBan
+from rabbet._backends.local.guards import BAD_PREFILL, decoder_of, leave_room, plan_guards
 from rabbet._constraints.guard_runner import GuardPlan
 from rabbet._constraints.lark import gbnf_rule, regex_rule
 from rabbet._constraints.matcher import Matcher, Matchers
@@ -35,10 +34,10 @@ _TAIL = 64  # tokens of the prompt that tell where it leaves off
 @dataclass(frozen=True)
 class OutputPlan:
     parser: Parser
-    matcher: Matcher | None
+    matcher: Matcher | None  # follows the grammar; None for free text
     guard_plan: GuardPlan | None
-    mending: Mending
-    relaxed: tuple[str, ...]
+    repairer: Repairer | None  # of the near misses in a JSON answer
+    relaxed: tuple[str, ...]  # keywords of tools' schemas that are not enforced
     budget: float  # of reasoning tokens
     deadline: float  # the reply's length at which whatever is open must close, to leave room for the answer
     compiling: float  # seconds
@@ -54,35 +53,9 @@ class OutputPlanner:
         self._found = found
         self.finding = cache(lambda: verified(found(), template, matchers))
         self._grammar = salted_cache(32)(lambda key: turn_grammar(vocabulary, key.layout))
-        self._ban = salted_cache(32)(lambda key: Ban.of(vocabulary, key.layout))
+        self._ban = salted_cache(32)(lambda key: CallBan.of(vocabulary, key.layout))
 
-    def warm_up(self) -> None:
-        self._matchers.start("start: /./")
-        with suppress(RabbetError):  # a turn that needs the template will report its fault
-            self.finding()
-
-    def tool_prompt(self, turn: Turn) -> ToolPrompt:
-        """What the model must be told of the turn's tools, beyond what the template tells it."""
-        capabilities = self._template.capabilities if self._template else None
-        uses_tools = turn.tools or any(message.role == "tool" or message.tool_calls for message in turn.messages)
-        if not (uses_tools and capabilities and (calls := self._dialect_for(turn).calls)):
-            return ToolPrompt()
-        told = build_tool_prompt(turn.tools, turn.messages, calls[0], capabilities, self._found().explanation)
-        return replace(told, spell_string=partial(unambiguous, calls[0], self._vocabulary))
-
-    def _dialect_for(self, turn: Turn) -> Dialect:
-        if turn.raw:
-            return Dialect()
-        if not turn.tools:
-            return self._found().dialect
-        if (finding := self.finding()).fault or not finding.dialect.calls:
-            cause = finding.fault or "the dialect describes none"
-            raise Unsupported(
-                f"tool calls cannot be read under this chat template: {cause}; give a dialect of your own"
-            )
-        return finding.dialect
-
-    def prepare(self, turn: Turn, prompt: list[int], limit: int) -> OutputPlan:
+    def plan(self, turn: Turn, prompt: list[int], limit: int) -> OutputPlan:
         """`limit` is the most tokens that the reply can have."""
         vocabulary, layout, thinking = self._vocabulary, self._layout(turn, prompt), turn.options.thinking
         prefill = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
@@ -98,30 +71,15 @@ class OutputPlanner:
         if matcher and not matcher.consume(vocabulary.encode(begun)):
             raise InvalidRequest(BAD_PREFILL, "messages")
         stops = turn.options.stop + (() if turn.raw or layout.answer else self._stops)
-        parser = Parser(vocabulary, layout, stops, partial(self._judge, layout))
+        parser = Parser(vocabulary, layout, stops, partial(self._match_calls, layout))
         budget = math.inf if thinking is None or thinking is True else int(thinking)
         ban = self._ban(_Keyed.of(layout)) if layout.bans_calls else None
-        guard_plan = steer(turn, layout, self._matchers, begun, limit, ban)
-        mender = Repairer(decoder.shape, turn.passages, begun) if decoder else None
-        mending = Mending(mender, turn, guard_plan.overruled if guard_plan else {})
-        return OutputPlan(parser, matcher, guard_plan, mending, relaxed, budget, deadline, compiling)
-
-    def spell_labels(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
-        """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""
-        vocabulary, layout = self._vocabulary, self._layout(turn, prompt)
-        dialect = layout.dialect
-        lead_in = self._encode(dialect.reasoning.closer) if dialect.reasoning and layout.start == "reasoning" else []
-        lead_in += self._encode(dialect.texts[0].opener) if dialect.texts and layout.start != "text" else []
-        lead = " " if spaced and not lead_in else dialect.lead if layout.start == "fresh" else ""
-        closers = [*(text.closer for text in dialect.texts[:1]), *dialect.ends]
-        marks = [piece.id for closer in closers for piece in vocabulary.parse(closer)[:1] if isinstance(piece, Special)]
-        end = [*marks, min(vocabulary.ends)][0]
-        return [[*lead_in, *vocabulary.encode((lead + label).encode(errors="replace")), end] for label in labels]
-
-    def _encode(self, markup: str) -> list[int]:
-        return self._vocabulary.encode_pieces(self._vocabulary.parse(markup))
+        guard_plan = plan_guards(turn, layout, self._matchers, begun, limit, ban)
+        repairer = Repairer(decoder.shape, turn.passages, begun) if decoder else None
+        return OutputPlan(parser, matcher, guard_plan, repairer, relaxed, budget, deadline, compiling)
 
     def _layout(self, turn: Turn, prompt: list[int]) -> Layout:
+        """What the reply may hold, and where in that the prompt leaves off."""
         dialect, options = self._dialect_for(turn), turn.options
         channels, prefill = turn.channels, turn.prefill.text if turn.prefill else ""
         start = start_of(self._vocabulary.spell(prompt[-_TAIL:]), prefill, dialect)
@@ -154,7 +112,48 @@ class OutputPlanner:
         clashes = any(opener.startswith("`") for opener in openers)
         return replace(layout, fenced=layout.answers_in_json and not prefill and not clashes)
 
-    def _judge(self, layout: Layout, pieces: list[Piece]) -> Literal["whole", "begun", "no"]:
+    def warm_up(self) -> None:
+        self._matchers.start("start: /./")
+        with suppress(RabbetError):  # a turn that needs the template will report its fault
+            self.finding()
+
+    def tool_prompt(self, turn: Turn) -> ToolPrompt:
+        """What the model must be told of the turn's tools, beyond what the template tells it."""
+        capabilities = self._template.capabilities if self._template else None
+        uses_tools = turn.tools or any(message.role == "tool" or message.tool_calls for message in turn.messages)
+        if not (uses_tools and capabilities and (calls := self._dialect_for(turn).calls)):
+            return ToolPrompt()
+        prompt = build_tool_prompt(turn.tools, turn.messages, calls[0], capabilities, self._found().explanation)
+        return replace(prompt, spell_string=partial(unambiguous, calls[0], self._vocabulary))
+
+    def _dialect_for(self, turn: Turn) -> Dialect:
+        if turn.raw:
+            return Dialect()
+        if not turn.tools:
+            return self._found().dialect
+        if (finding := self.finding()).fault or not finding.dialect.calls:
+            cause = finding.fault or "the dialect describes none"
+            raise Unsupported(
+                f"tool calls cannot be read under this chat template: {cause}; give a dialect of your own"
+            )
+        return finding.dialect
+
+    def label_tokens(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
+        """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""
+        vocabulary, layout = self._vocabulary, self._layout(turn, prompt)
+        dialect = layout.dialect
+        lead_in = self._encode(dialect.reasoning.closer) if dialect.reasoning and layout.start == "reasoning" else []
+        lead_in += self._encode(dialect.texts[0].opener) if dialect.texts and layout.start != "text" else []
+        lead = " " if spaced and not lead_in else dialect.lead if layout.start == "fresh" else ""
+        closers = [*(text.closer for text in dialect.texts[:1]), *dialect.ends]
+        marks = [piece.id for closer in closers for piece in vocabulary.parse(closer)[:1] if isinstance(piece, Special)]
+        end = [*marks, min(vocabulary.ends)][0]
+        return [[*lead_in, *vocabulary.encode((lead + label).encode(errors="replace")), end] for label in labels]
+
+    def _encode(self, markup: str) -> list[int]:
+        return self._vocabulary.encode_pieces(self._vocabulary.parse(markup))
+
+    def _match_calls(self, layout: Layout, pieces: list[Piece]) -> Literal["whole", "begun", "no"]:
         only_calls = replace(layout, start="answer", channels=(), choice="required", answer="", answers_in_json=False)
         matcher = self._matchers.start(self._grammar(_Keyed.of(only_calls)).source)
         if not matcher.consume(self._vocabulary.encode_pieces(pieces)):

@@ -1,29 +1,42 @@
-"""Takes a reply's tokens from the engine and posts them as events."""
+"""Takes a reply's tokens on the engine's thread, parses them into events, and puts those in the reader's queue."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from rabbet._backends.backend import EventQueue
+from rabbet._backends.backend import EventQueue, Turn
 from rabbet._backends.local.output_plan import OutputPlan
+from rabbet._backends.local.prompt import Tokenized
 from rabbet._constraints.guard_runner import ANSWER
-from rabbet._core.events import Dropped, Finish, Logprob, OutputEvent
+from rabbet._core.events import (
+    Finish,
+    Logprob,
+    OutputEvent,
+    TextDelta,
+    ToolCallDelta,
+    ToolCallEnd,
+    ToolCallStart,
+)
 from rabbet._core.vocabulary import Vocabulary
 from rabbet._engine.sampler import Scores
+from rabbet._schemas.arguments import arguments_of
+from rabbet._schemas.guards.repair import Repairer
 
 
 class ReplyProcessor:
     """`drops_space`: SentencePiece opens a text with a space that is no part of it."""
 
     def __init__(
-        self, vocabulary: Vocabulary, plan: OutputPlan, queue: EventQueue, dropped: Dropped, *, drops_space: bool
+        self, vocabulary: Vocabulary, plan: OutputPlan, prompt: Tokenized, queue: EventQueue, *, drops_space: bool
     ) -> None:
         self._vocabulary = vocabulary
         self._plan = plan
         self._parser = plan.parser
         self._queue = queue
-        self._dropped = dropped
+        self._dropped = prompt.dropped
+        self._repair = _NearMissRepair(plan, prompt.turn)
         self._drops_space = drops_space
-        self._heard = self._reasoning_tokens = 0
+        self._tokens = self._reasoning_tokens = 0
         self._logprobs: list[Logprob] = []  # of tokens that have given no event yet
 
     def process_token(self, token: int, scores: Scores | None) -> bool:
@@ -36,16 +49,17 @@ class ReplyProcessor:
         if scores:
             top = tuple(self._logprob(*alternative) for alternative in scores.top)
             self._logprobs.append(replace(self._logprob(token, scores.logprob), top=top))
-        self._heard += 1
+        self._tokens += 1
         self._reasoning_tokens += self._parser.in_reasoning
-        self._post(self._plan.mending.of(self._parser.feed([piece])))
+        self._post(self._repair.of(self._parser.feed([piece])))
         return not self._parser.stopped
 
     def forced_tokens(self) -> list[int]:
+        """The delimiter that closes reasoning or a channel, once its budget is spent."""
         parser, plan = self._parser, self._plan
         over, late = (
             self._reasoning_tokens - plan.budget if parser.in_reasoning else -1,
-            self._heard - plan.deadline,
+            self._tokens - plan.deadline,
         )
         if not parser.closer or max(over, late) < 0:
             return []
@@ -55,28 +69,23 @@ class ReplyProcessor:
         return [] if waits else closing
 
     def finish(self, finish: Finish) -> None:
-        parser, reason, mending, guard_plan = self._parser, finish.reason, self._plan.mending, self._plan.guard_plan
-        self._post(mending.of(parser.finish(whole=reason == "stop")))
-        self._post(mending.rest(whole=reason == "stop" or bool(finish.closed)))
+        parser, reason, repair, guard_plan = self._parser, finish.reason, self._repair, self._plan.guard_plan
+        self._post(repair.of(parser.finish(whole=reason == "stop")))
+        self._post(repair.rest(whole=reason == "stop" or bool(finish.closed)))
         if parser.stopped or reason == "stop":
             reason = "length" if parser.cut else "tool_calls" if parser.calls else "stop"
-        dropped = replace(self._dropped, tokens=self._dropped.tokens + finish.dropped.tokens)
-        usage = replace(finish.usage, reasoning_tokens=self._reasoning_tokens)
-        self._post(
-            [
-                replace(
-                    finish,
-                    reason=reason,
-                    usage=usage,
-                    timings=replace(finish.timings, compiling=self._plan.compiling),
-                    stopped_short=parser.stopped_short,
-                    dropped=dropped,
-                    raw_answer=mending.written,
-                    overruled=tuple(dict.fromkeys(guard_plan.overruled.get(ANSWER, ()))) if guard_plan else (),
-                    relaxed=self._plan.relaxed,
-                )
-            ]
+        finish = replace(
+            finish,
+            reason=reason,
+            usage=replace(finish.usage, reasoning_tokens=self._reasoning_tokens),
+            timings=replace(finish.timings, compiling=self._plan.compiling),
+            stopped_short=parser.stopped_short,
+            dropped=replace(self._dropped, tokens=self._dropped.tokens + finish.dropped.tokens),
+            raw_answer=repair.written,
+            overruled=tuple(dict.fromkeys(guard_plan.overruled.get(ANSWER, ()))) if guard_plan else (),
+            relaxed=self._plan.relaxed,
         )
+        self._post([finish])
 
     def fail(self, error: Exception) -> None:
         self._queue.put(error)
@@ -89,5 +98,52 @@ class ReplyProcessor:
 
     def _logprob(self, token: int, logprob: float) -> Logprob:
         piece = self._vocabulary.pieces[token]
-        spelling = piece if isinstance(piece, bytes) else piece.text.encode()
-        return Logprob(spelling.decode(errors="replace"), spelling, logprob)
+        data = piece if isinstance(piece, bytes) else piece.text.encode()
+        return Logprob(data.decode(errors="replace"), data, logprob)
+
+
+class _NearMissRepair:
+    """Puts the near misses of a JSON answer and of calls right, such as `"36"` for 36, as their events go by."""
+
+    def __init__(self, plan: OutputPlan, turn: Turn) -> None:
+        self._answer = plan.repairer
+        self._tools = {tool.name: tool for tool in turn.tools}
+        self._passages = turn.passages
+        self._overruled = plan.guard_plan.overruled if plan.guard_plan else {}  # by call, kept up to date
+        self._call: Repairer | None = None
+        self._arguments: list[str] = []
+        self._written: list[str] = []
+
+    @property
+    def written(self) -> str:
+        """The answer as the model wrote it."""
+        return "".join(self._written)
+
+    def of(self, events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
+        for event in events:
+            if isinstance(event, TextDelta) and self._answer:
+                self._written.append(event.text)
+                yield from _text(self._answer.feed(event.text))
+            elif isinstance(event, ToolCallDelta) and self._call:
+                yield from self._delta(event.index, self._call.feed(event.text))
+            elif isinstance(event, ToolCallEnd) and self._call:
+                yield from self._delta(event.index, self._call.finish(whole=False))
+                text, overruled = "".join(self._arguments), self._overruled.get(event.index, ())
+                arguments = json.loads(text) if event.call.complete else {}
+                yield replace(event, call=replace(event.call, arguments=arguments, overruled=overruled, text=text))
+            else:
+                if isinstance(event, ToolCallStart):
+                    shape = arguments_of(self._tools[event.name]).decoder.shape
+                    self._call, self._arguments = Repairer(shape, self._passages), []
+                yield event
+
+    def rest(self, *, whole: bool) -> list[OutputEvent]:
+        return _text(self._answer.finish(whole=whole) if self._answer else "")
+
+    def _delta(self, index: int, text: str) -> list[OutputEvent]:
+        self._arguments.append(text)
+        return [ToolCallDelta(index, text)] if text else []
+
+
+def _text(text: str) -> list[OutputEvent]:
+    return [TextDelta(text)] if text else []

@@ -12,7 +12,7 @@ from rabbet._core.salt import check_salt
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class ChatSettings:
     channels: tuple[Channel, ...] = ()
     toolbox: Toolbox = field(default_factory=Toolbox)
     overflow: Overflow = "error"
