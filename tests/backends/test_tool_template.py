@@ -34,7 +34,7 @@ def prompts(monkeypatch, tmp_path):
             monkeypatch.setattr(engine, "submit", lambda request: seen.append(request.prompt) or submit(request))
             model.chat().send("Hello", max_tokens=1)
             model.chat(tools=[ring]).send("Hello", max_tokens=1)
-            return [engine.runtime.vocabulary.spell(prompt) for prompt in seen]
+            return [engine.runtime.vocabulary.decode(prompt) for prompt in seen]
 
     return prompts
 

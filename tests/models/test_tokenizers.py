@@ -72,7 +72,7 @@ def test_a_prompt_gets_the_models_own_ids_and_spells_its_spaces(folder, tokenize
         vocabulary = imported.vocabulary()
         for text in (f"<s>[INST] {APART}</s>the\n\n<table>12345", " Hello</s> world</s>user", "a    b"):
             assert vocabulary.tokenize(vocabulary.parse(text)) == reference.encode(text).ids
-        assert vocabulary.spell(reference.encode("a    b").ids).strip() == "a    b"
+        assert vocabulary.decode(reference.encode("a    b").ids).strip() == "a    b"
 
 
 def test_a_reply_is_never_normalised(folder):
@@ -115,7 +115,7 @@ def test_a_token_without_a_row_is_dropped_unless_something_would_use_it(folder):
 def test_an_html_strikethrough_does_not_end_a_qwens_reply():
     vocabulary = llama_source.vocabulary("qwen2")
     assert {vocabulary.pieces[token].text for token in vocabulary.ends} == {"<|endoftext|>", "<|im_end|>"}
-    assert vocabulary.spell(vocabulary.encode(b"<s>old</s>")) == "<s>old</s>"
+    assert vocabulary.decode(vocabulary.encode(b"<s>old</s>")) == "<s>old</s>"
     assert 2 in llama_source.vocabulary("llama-spm").ends
 
 

@@ -154,7 +154,7 @@ class Backend(Protocol):
     def count_tokens(self, turn: Turn) -> int: ...
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
-        """Writes whatever would spare another process from reading the turn's prompt."""
+        """Writes whatever would spare another process the prefill of the turn's prompt."""
 
     def read_cache(self, file: BinaryIO) -> None:
         """Takes what `write_cache` wrote, if that is whole and suits this model, for the current salt."""

@@ -38,10 +38,10 @@ class Chat:
     A chat writes one reply at a time. Different chats can be answered at once.
     """
 
-    def __init__(self, backend: Backend, messages: Sequence[Message], setup: ChatSettings) -> None:
+    def __init__(self, backend: Backend, messages: Sequence[Message], settings: ChatSettings) -> None:
         self._backend = backend
         self._messages = list(messages)
-        self.setup = setup
+        self.settings = settings
         self._options = Options()  # the last turn's, which can shape the whole prompt
         self._loop: weakref.ref[TurnLoop] | None = None  # weak, so that a dropped stream frees the chat
         self._changing = threading.Lock()
@@ -118,17 +118,17 @@ class Chat:
         """
         if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
             raise InvalidRequest(f"rows must be a list or an iterator of rows, not {type(rows).__name__}", "rows")
-        compiled, settings = self._check_arguments(schema, options)
-        settings.check_constraint(has_schema=compiled is not None)
+        compiled, checked = self._check_arguments(schema, options)
+        checked.check_constraint(has_schema=compiled is not None)
         with self._changing:
             self._check_idle()
-            setup = replace(self.setup, shown=self.setup.shown or _this_hour())
-            shared = Chat(self._backend, known := self._messages, setup)
+            settings = replace(self.settings, pinned_now=self.settings.pinned_now or _this_hour())
+            shared = Chat(self._backend, known := self._messages, settings)
 
         def turn_of(added: list[Message]) -> Turn:
-            return replace(shared._turn(shared._extended(known, None, added), compiled, settings), in_batch=True)
+            return replace(shared._turn(shared._extended(known, None, added), compiled, checked), in_batch=True)
 
-        return map_rows(rows, turn_of, self._backend, setup.toolbox, len(known))
+        return map_rows(rows, turn_of, self._backend, settings.toolbox, len(known))
 
     def count_tokens(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> int:
         """The length of the prompt that `send` would make of the same arguments, before anything is dropped."""
@@ -163,7 +163,7 @@ class Chat:
 
     def fork(self) -> "Chat":
         """A chat with the same history, which goes its own way. What both have read is shared."""
-        fork = Chat(self._backend, self._messages, self.setup)
+        fork = Chat(self._backend, self._messages, self.settings)
         fork._options = self._options
         return fork
 
@@ -182,19 +182,19 @@ class Chat:
             self._check_idle()
             roles = [message.role in ("system", "developer") for message in self._messages]
             self._messages = self._messages[: [*roles, False].index(False)]
-            self.setup = replace(self.setup, shown=None)
+            self.settings = replace(self.settings, pinned_now=None)
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
         """Writes the chat to a file, for `Model.load_chat`. With `cache`, loading it need not reread the prompt."""
         messages = self._messages
-        write_chat(Path(path), messages, self.setup, partial(self._write_cache, messages if cache else []))
+        write_chat(Path(path), messages, self.settings, partial(self._write_cache, messages if cache else []))
 
     def stream_again(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Stream:
         return self._start([], *self._check_arguments(schema, options), again=True)
 
     def _check_arguments(self, schema: object, arguments: Mapping[str, Any]) -> tuple[Schema | None, Options]:
         options = Options.of(arguments)
-        options = options.replace(cache_salt=options.cache_salt or self.setup.cache_salt)
+        options = options.replace(cache_salt=options.cache_salt or self.settings.cache_salt)
         with salted(options.cache_salt):
             return compile_schema(schema), options
 
@@ -216,27 +216,30 @@ class Chat:
             if not known and not added:
                 raise InvalidRequest("there is no message to answer", "messages")
             turn = self._turn(self._extended(known, results, added), schema, options)
-            loop = TurnLoop(self._backend, turn, self.setup.toolbox, len(known), self._commit)
+            loop = TurnLoop(self._backend, turn, self.settings.toolbox, len(known), self._commit)
             # The salt stays, since later prompts hold this one's text.
-            self.setup, self._options = replace(self.setup, shown=turn.now, cache_salt=options.cache_salt), options
+            self.settings, self._options = (
+                replace(self.settings, pinned_now=turn.now, cache_salt=options.cache_salt),
+                options,
+            )
             self._loop = weakref.ref(loop)
         return Stream(loop)
 
     def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
-        return [*known, *pending_results(known, results, self.setup.toolbox, moves_on=bool(added)), *added]
+        return [*known, *pending_results(known, results, self.settings.toolbox, moves_on=bool(added)), *added]
 
     def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
         if schema and (options.include_schema_in_prompt or not can_enforce(options, self._backend.capabilities)):
             messages = with_schema_prompt(schema, messages)
-        setup = self.setup
+        settings = self.settings
         return Turn(
             messages=tuple(messages),
-            now=setup.now or setup.shown or _this_hour(),
+            now=settings.now or settings.pinned_now or _this_hour(),
             options=options,
             schema=schema,
-            channels=setup.channels,
-            tools=setup.toolbox.tools,
-            overflow=setup.overflow,
+            channels=settings.channels,
+            tools=settings.toolbox.tools,
+            overflow=settings.overflow,
         )
 
     def _commit(self, messages: Sequence[Message]) -> None:
@@ -245,7 +248,7 @@ class Chat:
     def _write_cache(self, messages: list[Message], file: BinaryIO) -> None:
         if messages := _with_blank_results(messages):
             following = [Message("user", "?")] if messages[-1].role == "assistant" else []
-            options = self._options.replace(cache_salt=self.setup.cache_salt)
+            options = self._options.replace(cache_salt=self.settings.cache_salt)
             try:
                 with salted(options.cache_salt):
                     self._backend.write_cache(self._turn([*messages, *following], None, options), file)

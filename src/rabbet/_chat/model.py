@@ -71,10 +71,10 @@ class Model:
         history = opening + from_openai(messages)
         with salted(cache_salt):
             toolbox = Toolbox.of(tools, approve)
-        setup = ChatSettings(
+        settings = ChatSettings(
             channels=tuple(channels), toolbox=toolbox, overflow=overflow, now=now, cache_salt=cache_salt
         )
-        return Chat(self.backend, with_declared_order(history, toolbox.tools), setup)
+        return Chat(self.backend, with_declared_order(history, toolbox.tools), settings)
 
     def load_chat(
         self,
@@ -92,8 +92,10 @@ class Model:
 
         with salted(cache_salt):
             toolbox = Toolbox.of(tools, approve)
-        messages, setup = read_chat(Path(path), read_cache)
-        return Chat(self.backend, messages, replace(setup, toolbox=toolbox, cache_salt=cache_salt or setup.cache_salt))
+        messages, settings = read_chat(Path(path), read_cache)
+        return Chat(
+            self.backend, messages, replace(settings, toolbox=toolbox, cache_salt=cache_salt or settings.cache_salt)
+        )
 
     @overload
     def complete(self, text: str, *, schema: type[T] | Schema[T], **options: Unpack[CompleteArguments]) -> Reply[T]: ...
@@ -119,8 +121,8 @@ class Model:
         if (parse_special := options.pop("parse_special", None)) is not None:
             check_flag("parse_special", parse_special)
         refuse_unknown(options, CompletionOptions)
-        settings = Options.of(options)
-        with salted(settings.cache_salt):
+        checked = Options.of(options)
+        with salted(checked.cache_salt):
             compiled = compile_schema(schema)
-        turn = Turn(raw=RawText(text, parse_special), now=datetime.now(), options=settings, schema=compiled)
+        turn = Turn(raw=RawText(text, parse_special), now=datetime.now(), options=checked, schema=compiled)
         return Stream(TurnLoop(self.backend, turn, Toolbox(), 0))

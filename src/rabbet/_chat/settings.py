@@ -17,7 +17,7 @@ class ChatSettings:
     toolbox: Toolbox = field(default_factory=Toolbox)
     overflow: Overflow = "error"
     now: datetime | None = None  # the caller's
-    shown: datetime | None = None  # held from the first turn on, or the cached prompt would go stale at midnight
+    pinned_now: datetime | None = None  # held from the first turn on, or the cached prompt would go stale at midnight
     cache_salt: str | None = None
 
     def __post_init__(self) -> None:

@@ -24,15 +24,15 @@ _PATH_ERRORS = (OSError, RuntimeError, ValueError)  # the last two for an unknow
 
 
 def write_chat(
-    path: Path, messages: Sequence[Message], setup: ChatSettings, write_cache: Callable[[BinaryIO], None]
+    path: Path, messages: Sequence[Message], settings: ChatSettings, write_cache: Callable[[BinaryIO], None]
 ) -> None:
     """Whatever happens, `path` holds either all of the old chat or all of the new one."""
     record = {
         "rabbet_chat": FORMAT,
-        "now": (now := setup.now or setup.shown) and now.isoformat(),
-        "overflow": setup.overflow,
-        **({"cache_salt": setup.cache_salt} if setup.cache_salt else {}),
-        "channels": [asdict(channel) for channel in setup.channels],
+        "now": (now := settings.now or settings.pinned_now) and now.isoformat(),
+        "overflow": settings.overflow,
+        **({"cache_salt": settings.cache_salt} if settings.cache_salt else {}),
+        "channels": [asdict(channel) for channel in settings.channels],
         "messages": [to_openai(m) | ({"preamble": m.preamble} if m.preamble else {}) for m in messages],
     }
     try:
@@ -40,14 +40,14 @@ def write_chat(
             raise InvalidRequest(f"cannot save the chat to {path}: it is not a regular file", "path")
         if target.exists() and not _is_replaceable(target):
             raise InvalidRequest(f"cannot save the chat to {path}: the file there is not a saved chat", "path")
-        with _draft_beside(target) as draft:
-            with draft.open("wb") as file:
+        with _temporary_beside(target) as temporary:
+            with temporary.open("wb") as file:
                 file.write(json.dumps(record).encode() + b"\n")
                 write_cache(file)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.chmod(target.stat().st_mode if target.is_file() else 0o600)
-            draft.replace(target)
+            temporary.chmod(target.stat().st_mode if target.is_file() else 0o600)
+            temporary.replace(target)
     except _PATH_ERRORS as error:
         raise InvalidRequest(f"cannot save the chat to {path}: {getattr(error, 'strerror', error)}", "path") from error
 
@@ -55,11 +55,11 @@ def write_chat(
 def read_chat(path: Path, read_cache: Callable[[BinaryIO, str | None], None]) -> tuple[list[Message], ChatSettings]:
     try:
         with path.expanduser().open("rb") as file:
-            messages, setup = _parse(file.readline(), path)
-            read_cache(file, setup.cache_salt)
+            messages, settings = _parse(file.readline(), path)
+            read_cache(file, settings.cache_salt)
     except _PATH_ERRORS as error:
         raise InvalidRequest(f"cannot read the chat {path}: {getattr(error, 'strerror', error)}", "path") from error
-    return messages, setup
+    return messages, settings
 
 
 def _is_replaceable(path: Path) -> bool:
@@ -70,7 +70,7 @@ def _is_replaceable(path: Path) -> bool:
 
 
 @contextmanager
-def _draft_beside(target: Path) -> Iterator[Path]:
+def _temporary_beside(target: Path) -> Iterator[Path]:
     """Its lock tells a save that is under way from one that was killed."""
     from filelock import FileLock
 
@@ -112,5 +112,5 @@ def _from_record(record: Any) -> tuple[list[Message], ChatSettings]:
         channels=tuple(Channel(**channel) for channel in record["channels"]),
         overflow=record["overflow"],
         cache_salt=record.get("cache_salt"),
-        shown=record["now"] and datetime.fromisoformat(record["now"]),
+        pinned_now=record["now"] and datetime.fromisoformat(record["now"]),
     )

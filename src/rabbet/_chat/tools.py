@@ -19,7 +19,7 @@ from rabbet._openai.tools import read_declaration
 from rabbet._schemas.quotes.passages import Passages
 
 MAX_TOOLS = 512
-_MAX_MISFITS = 5
+_MAX_PROBLEMS = 5
 
 ToolSource = Callable[..., Any] | Mapping[str, Any] | Tool
 Approve = Callable[[ToolCall], bool | str | Awaitable[bool | str | None] | None]
@@ -64,8 +64,8 @@ class Toolbox:
         try:
             work = self.functions[call.name].bind(call, passages)
         except pydantic.ValidationError as error:
-            misfits = (f"{pointer(each['loc']) or '/'}: {each['msg']}" for each in error.errors()[:_MAX_MISFITS])
-            return f"Error: the arguments were refused: {'; '.join(misfits)}"
+            problems = (f"{pointer(each['loc']) or '/'}: {each['msg']}" for each in error.errors()[:_MAX_PROBLEMS])
+            return f"Error: the arguments were refused: {'; '.join(problems)}"
         except Exception as error:  # from a validator of the caller's
             return _error_text(error)
         approval = (yield from called(partial(self.approve, call))) if self.approve else True

@@ -162,7 +162,7 @@ class ConstrainedDecoder:
     def _scout(self) -> Lookahead:
         step, guard_plan = self._steps[-1], self._guard_plan
         if guard_plan and guard_plan.opening and not step.value and len(self.tokens) <= len(guard_plan.fence):
-            lead = self._vocabulary.spell(self.tokens).encode().lstrip()
+            lead = self._vocabulary.decode(self.tokens).encode().lstrip()
             if guard_plan.fence.startswith(lead):
                 return Lookahead(self.matcher, guard_plan.opening.guard, lead=Lead(lead, guard_plan.fence))
         return Lookahead(self.matcher, step.verbatim, translated=step.translated)

@@ -83,7 +83,7 @@ class Vocabulary:
         """Tokens for the middle of a reply, where nothing is put in front."""
         return [token for p in pieces for token in (self.encode(p) if isinstance(p, bytes) else [p.id])]
 
-    def spell(self, tokens: Iterable[int]) -> str:
+    def decode(self, tokens: Iterable[int]) -> str:
         """For people to read. Images are left out."""
         pieces = (self.pieces[token] for token in tokens if token >= 0)
         return b"".join(p if isinstance(p, bytes) else p.text.encode() for p in pieces).decode(errors="replace")

@@ -10,7 +10,7 @@ from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Capabilities, EventQu
 from rabbet._backends.generation_config import plan_sampling, with_effort
 from rabbet._backends.local.output_plan import OutputPlanner
 from rabbet._backends.local.output_processor import ReplyProcessor
-from rabbet._backends.local.prompt import ImageTokenizer, PromptBuilder, Tokenized
+from rabbet._backends.local.prompt import ImageTokenizer, PromptBuilder, TokenizedPrompt
 from rabbet._backends.local.scoring import label_logprobs
 from rabbet._core.errors import ContextOverflow
 from rabbet._core.messages import Message, Tool, ToolCall
@@ -140,7 +140,7 @@ class LocalBackend:
             if has_tools
             else f"unsupported: {finding.fault or 'none is described'}",
         }
-        return Report(facts, asdict(dialect), builder.vocabulary.spell(builder.tokenize(turn).tokens))
+        return Report(facts, asdict(dialect), builder.vocabulary.decode(builder.tokenize(turn).tokens))
 
     def _for(self, turn: Turn) -> tuple[PromptBuilder, OutputPlanner]:
         """Some models have a second chat template, for turns with tools."""
@@ -156,7 +156,7 @@ class LocalBackend:
         reach = 2 * CHARACTERS_PER_TOKEN * self._prompt_builder.context
         return self._vocabulary.encode(text[:reach].encode(errors="replace")) if text else []
 
-    def _encode_images(self, prompt: Tokenized, queue: EventQueue) -> None:
+    def _encode_images(self, prompt: TokenizedPrompt, queue: EventQueue) -> None:
         """Here, so that other replies go on meanwhile, and only those that the cache has not read."""
         if prompt.images:
             options = prompt.turn.options
@@ -166,7 +166,7 @@ class LocalBackend:
                     prompt.images[token].encode()
 
 
-def _token_limit(prompt: Tokenized, context: int) -> int:
+def _token_limit(prompt: TokenizedPrompt, context: int) -> int:
     """The most tokens that the reply can have."""
     if len(prompt.tokens) >= context:  # the engine checks too, but only after images have taken their time
         raise ContextOverflow(len(prompt.tokens), context)

@@ -82,7 +82,7 @@ class OutputPlanner:
         """What the reply may hold, and where in that the prompt leaves off."""
         dialect, options = self._dialect_for(turn), turn.options
         channels, prefill = turn.channels, turn.prefill.text if turn.prefill else ""
-        start = start_of(self._vocabulary.spell(prompt[-_TAIL:]), prefill, dialect)
+        start = start_of(self._vocabulary.decode(prompt[-_TAIL:]), prefill, dialect)
         # The caller's own channel for the same markup takes its place, unless the prompt has already opened it.
         if (
             dialect.reasoning

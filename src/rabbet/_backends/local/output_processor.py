@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rabbet._backends.backend import EventQueue, Turn
 from rabbet._backends.local.output_plan import OutputPlan
-from rabbet._backends.local.prompt import Tokenized
+from rabbet._backends.local.prompt import TokenizedPrompt
 from rabbet._constraints.guard_runner import ANSWER
 from rabbet._core.events import (
     Finish,
@@ -27,7 +27,7 @@ class ReplyProcessor:
     """`drops_space`: SentencePiece opens a text with a space that is no part of it."""
 
     def __init__(
-        self, vocabulary: Vocabulary, plan: OutputPlan, prompt: Tokenized, queue: EventQueue, *, drops_space: bool
+        self, vocabulary: Vocabulary, plan: OutputPlan, prompt: TokenizedPrompt, queue: EventQueue, *, drops_space: bool
     ) -> None:
         self._vocabulary = vocabulary
         self._plan = plan

@@ -28,7 +28,7 @@ _NO_CALLS = "\n\nNo tool can be called now. Answer without one."
 
 
 @dataclass(frozen=True)
-class Tokenized:
+class TokenizedPrompt:
     tokens: list[int]
     images: dict[int, ImageChunk]  # by their first placeholder token
     dropped: Dropped = field(default_factory=Dropped)
@@ -53,13 +53,13 @@ class PromptBuilder:
         self._tool_prompt = tool_prompt
         self._cells: dict[tuple[str | None, bytes], int] = {}  # so that a dropped image is not prepared again
 
-    def build(self, turn: Turn) -> Tokenized:
+    def build(self, turn: Turn) -> TokenizedPrompt:
         """The prompt, after the turn's overflow policy."""
         if turn.overflow == "drop_turns":
             return self._drop_turns(turn, prompt_limit(self.context), step=self.context // 4)
         return self._slide(turn) if turn.overflow == "slide" else self.tokenize(turn)
 
-    def tokenize(self, turn: Turn) -> Tokenized:
+    def tokenize(self, turn: Turn) -> TokenizedPrompt:
         """The whole prompt. One that is far too long is refused before it takes time or memory."""
         if (size := _characters(turn)) > self._max_characters:
             raise ContextOverflow(size // CHARACTERS_PER_TOKEN, self.context, estimated=True)
@@ -69,7 +69,7 @@ class PromptBuilder:
             if cells > 2 * self.context:  # before all their pixels are held at once
                 raise ContextOverflow(cells * len(images) // count, self.context, estimated=True)
         chunks: dict[int, ImageChunk] = {}
-        return Tokenized(
+        return TokenizedPrompt(
             self.vocabulary.tokenize(self._render(turn), partial(self._image_tokens, chunks)), chunks, turn=turn
         )
 
@@ -96,19 +96,19 @@ class PromptBuilder:
         )
         return self.template.render(conversation)
 
-    def checkpoints(self, prompt: Tokenized) -> list[int]:
+    def checkpoints(self, prompt: TokenizedPrompt) -> list[int]:
         """Where later prompts are likely to diverge: after the system message, and at the last user message."""
         if prompt.head is not None and prompt.dropped:
             return [prompt.head]
         users = [index for index, message in enumerate(prompt.turn.messages) if message.role == "user"]
         return [self._shared_length(prompt, index) for index in {*users[:1], *users[-1:]}]
 
-    def _drop_turns(self, turn: Turn, limit: int, *, step: int) -> Tokenized:
+    def _drop_turns(self, turn: Turn, limit: int, *, step: int) -> TokenizedPrompt:
         sizes = [self._size_of(index, message) for index, message in enumerate(turn.messages)]
         kept, dropped = cut_turns(turn, sizes, lambda each: len(self.tokenize(each).tokens), limit, step)
         return replace(self.tokenize(kept), dropped=dropped)
 
-    def _slide(self, turn: Turn) -> Tokenized:
+    def _slide(self, turn: Turn) -> TokenizedPrompt:
         # Turns that lie far outside the window go whole, so that the history can grow without end.
         context = self.context
         near = self._drop_turns(turn, _NEAR * context, step=_NEAR * context // 2)
@@ -133,7 +133,7 @@ class PromptBuilder:
         )
         return tokens + sum(self._cells_in(index, message))
 
-    def _shared_length(self, prompt: Tokenized, index: int) -> int:
+    def _shared_length(self, prompt: TokenizedPrompt, index: int) -> int:
         """How much of the prompt stays the same whatever a user says in place of the message at `index`."""
         turn = prompt.turn
         probes = (replace(turn, messages=(*turn.messages[:index], Message("user", text))) for text in "AB")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from queue import SimpleQueue
 
-from rabbet._backends.local.prompt import Tokenized
+from rabbet._backends.local.prompt import TokenizedPrompt
 from rabbet._core.errors import ContextOverflow
 from rabbet._core.events import Finish
 from rabbet._engine.request import Owner, Request
@@ -36,8 +36,8 @@ class LabelProcessor:
         self.totals.put(error)
 
 
-def label_logprobs(engine: Engine, prompt: Tokenized, replies: Sequence[list[int]], owner: Owner) -> list[float]:
-    """They run side by side, on one reading of the prompt."""
+def label_logprobs(engine: Engine, prompt: TokenizedPrompt, replies: Sequence[list[int]], owner: Owner) -> list[float]:
+    """They run side by side, on one prefill of the prompt."""
     context, longest = engine.runtime.capacity.context, len(prompt.tokens) + max(map(len, replies))
     if longest > context:
         raise ContextOverflow(longest, context)

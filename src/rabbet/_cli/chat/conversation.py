@@ -71,7 +71,7 @@ class Conversation:
     def load(self, path: Path) -> None:
         self.chat, self.file, self.unanswered = self._model.load_chat(path), path, None
         if self._overflow:
-            self.chat.setup = replace(self.chat.setup, overflow=self._overflow)
+            self.chat.settings = replace(self.chat.settings, overflow=self._overflow)
 
     def _show(self, stream: Stream) -> None:
         began = time.perf_counter()
