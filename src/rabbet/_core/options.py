@@ -59,53 +59,67 @@ class LoadOptions(_Options):
     """`None` leaves the choice to rabbet."""
 
     context: Annotated[int, Field(strict=True, ge=2, le=1 << 24), _NUMBER] | None = Field(
-        None, description="The most tokens that a prompt and its reply can have together."
+        default=None, description="The most tokens that a prompt and its reply can have together."
     )
     threads: Annotated[int, Field(strict=True, ge=1, le=512), _NUMBER] | None = Field(
-        None, description="CPU threads for the model."
+        default=None, description="CPU threads for the model."
     )
     gpu_layers: Annotated[int, Field(strict=True, ge=-1, le=1 << 16), _NUMBER] | None = Field(
-        None, description="Layers to put on the GPU; -1 for all."
+        default=None, description="Layers to put on the GPU; -1 for all."
     )
-    cache_type: CacheType | None = Field(None, description="The number format of the KV cache.")
-    cache_memory: _Positive | None = Field(None, description="Bytes for the KV cache, idle chats included.")
+    cache_type: CacheType | None = Field(default=None, description="The number format of the KV cache.")
+    cache_memory: _Positive | None = Field(default=None, description="Bytes for the KV cache, idle chats included.")
 
 
 class CompletionOptions(_Options):
     """The options of everything that generates. A sampling option that is `None` is left to the model."""
 
-    max_tokens: _Positive | None = Field(None, description="The most tokens that the reply can have.")
+    max_tokens: _Positive | None = Field(default=None, description="The most tokens that the reply can have.")
     temperature: Annotated[float, Field(strict=True, ge=0, le=100), _NUMBER] | None = Field(
-        None, description="0 always takes the likeliest token."
+        default=None, description="0 always takes the likeliest token."
     )
-    top_k: _Count | None = Field(None, description="Keep this many tokens; 0 for all.")
-    top_p: _Share | None = Field(None, description="Keep the likeliest tokens that make up this share.")
-    min_p: _Share | None = Field(None, description="Drop tokens below this share of the likeliest one's probability.")
-    greedy_answer: _Flag | None = Field(None, description="Whether all but the reasoning takes the likeliest token.")
+    top_k: _Count | None = Field(default=None, description="Keep this many tokens; 0 for all.")
+    top_p: _Share | None = Field(default=None, description="Keep the likeliest tokens that make up this share.")
+    min_p: _Share | None = Field(
+        default=None, description="Drop tokens below this share of the likeliest one's probability."
+    )
+    greedy_answer: _Flag | None = Field(
+        default=None, description="Whether all but the reasoning takes the likeliest token."
+    )
     repetition_penalty: Annotated[float, Field(strict=True, ge=0.01, le=100), _NUMBER] | None = Field(
-        None, description="Divides the logits of the last 64 tokens."
+        default=None, description="Divides the logits of the last 64 tokens."
     )
-    presence_penalty: _Bias | None = Field(None, description="Subtracted once for each token of this reply.")
-    frequency_penalty: _Bias | None = Field(None, description="Subtracted for each time that a token was written.")
-    logit_bias: Mapping[_Count, _Bias] | None = Field(None, description="Added to the logits of these token ids.")
+    presence_penalty: _Bias | None = Field(default=None, description="Subtracted once for each token of this reply.")
+    frequency_penalty: _Bias | None = Field(
+        default=None, description="Subtracted for each time that a token was written."
+    )
+    logit_bias: Mapping[_Count, _Bias] | None = Field(
+        default=None, description="Added to the logits of these token ids."
+    )
     seed: Annotated[int, Field(strict=True, ge=-(1 << 63), le=(1 << 64) - 1), _NUMBER] | None = Field(
-        None, description="Makes sampling repeatable; -1 for a random one."
+        default=None, description="Makes sampling repeatable; -1 for a random one."
     )
-    logprobs: _Alternatives | None = Field(None, description="Report log probabilities, with this many alternatives.")
-    stop: _Stops = Field((), description="Strings that end the text.")
-    grammar: _Text | None = Field(None, description="A GBNF grammar that the answer must match.")
-    regex: _Text | None = Field(None, description="A regular expression that the answer must match.")
-    use_grammar: _Flag = Field(True, description="False only asks for the schema, and checks the reply afterwards.")
-    close_on_length: _Flag = Field(False, description="Complete the value so that it is valid within max_tokens.")
+    logprobs: _Alternatives | None = Field(
+        default=None, description="Report log probabilities, with this many alternatives."
+    )
+    stop: _Stops = Field(default=(), description="Strings that end the text.")
+    grammar: _Text | None = Field(default=None, description="A GBNF grammar that the answer must match.")
+    regex: _Text | None = Field(default=None, description="A regular expression that the answer must match.")
+    use_grammar: _Flag = Field(
+        default=True, description="False only asks for the schema, and checks the reply afterwards."
+    )
+    close_on_length: _Flag = Field(
+        default=False, description="Complete the value so that it is valid within max_tokens."
+    )
     max_retries: Annotated[int, Field(strict=True, ge=0, le=100), _NUMBER] = Field(
-        3, description="Further attempts after an invalid answer."
+        default=3, description="Further attempts after an invalid answer."
     )
-    fallback: Fallback = Field("retry", description="What follows an invalid answer.")
-    cache_prompt: _Flag = Field(True, description="Whether state from earlier requests may be reused.")
+    fallback: Fallback = Field(default="retry", description="What follows an invalid answer.")
+    cache_prompt: _Flag = Field(default=True, description="Whether state from earlier requests may be reused.")
     cache_salt: Annotated[str, Field(strict=True, min_length=1, max_length=MAX_SALT_LENGTH)] | None = Field(
-        None, description="Only requests with the same salt share anything that is cached."
+        default=None, description="Only requests with the same salt share anything that is cached."
     )
-    prediction: _Text | None = Field(None, description="Text that much of the reply is expected to repeat.")
+    prediction: _Text | None = Field(default=None, description="Text that much of the reply is expected to repeat.")
 
     @field_validator("seed")
     @classmethod
@@ -143,14 +157,14 @@ class CompletionOptions(_Options):
 class Options(CompletionOptions):
     """The options of a chat's turn."""
 
-    include_schema_in_prompt: _Flag = Field(True, description="Whether the model is shown the schema.")
-    thinking: _Flag | _Count | None = Field(None, description="Reasoning on or off, or its budget of tokens.")
-    reasoning_effort: Effort | None = Field(None, description="How much the model reasons.")
-    tool_choice: str = Field("auto", description="auto, none, required, or the tool to call.")
-    parallel_tool_calls: _Flag = Field(True, description="Whether a reply can hold several calls.")
-    max_tool_rounds: _Count = Field(8, description="How often functions are run before calls are handed back.")
-    template_variables: Mapping[str, Any] = Field({}, description="Further variables for a Jinja template.")
-    keep_partial: _Flag = Field(False, description="Keep a cancelled or failed reply in the history.")
+    include_schema_in_prompt: _Flag = Field(default=True, description="Whether the model is shown the schema.")
+    thinking: _Flag | _Count | None = Field(default=None, description="Reasoning on or off, or its budget of tokens.")
+    reasoning_effort: Effort | None = Field(default=None, description="How much the model reasons.")
+    tool_choice: str = Field(default="auto", description="auto, none, required, or the tool to call.")
+    parallel_tool_calls: _Flag = Field(default=True, description="Whether a reply can hold several calls.")
+    max_tool_rounds: _Count = Field(default=8, description="How often functions are run before calls are handed back.")
+    template_variables: Mapping[str, Any] = Field(default={}, description="Further variables for a Jinja template.")
+    keep_partial: _Flag = Field(default=False, description="Keep a cancelled or failed reply in the history.")
 
     @field_validator("tool_choice", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
