@@ -68,7 +68,7 @@ def test_help_imports_nothing_heavy():
         [sys.executable, "-X", "importtime", "-m", "rabbet", "--help"], capture_output=True, text=True
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "run" in done.stdout and not imported & {"numpy", "pydantic", "llama_cpp", "fastapi", "jinja2", "rich"}
+    assert "run" in done.stdout and not imported & {"numpy", "pydantic", "llama_cpp", "starlette", "jinja2", "rich"}
 
 
 def test_a_terminal_is_sent_no_escape_sequence():

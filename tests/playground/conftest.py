@@ -55,7 +55,7 @@ class Server:
 
     def start(self, model, **settings):
         self.stop()
-        with patch("serving.listen", lambda host, _: listen(host, self._port)):
+        with patch("support.serving.listen", lambda host, _: listen(host, self._port)):
             self._running.enter_context(serving(self._running.enter_context(model), **settings))
 
     def stop(self):

@@ -28,7 +28,7 @@ from support.browsing import (
     use_key,
 )
 
-from rabbet._server import chat
+from rabbet._server.openai import chat
 from rabbet.testing import scripted
 
 ROOT = Path(__file__).parents[2]
@@ -43,13 +43,13 @@ ONLY_LIVE = ("stream", "stream_options", "fallback")
 @pytest.fixture
 def bodies(monkeypatch):
     """What the server is sent, with every digit and the order of keys."""
-    seen, read = [], chat.read
+    seen, read = [], chat.create
 
-    def recording(model, name, body, *more):
+    def recording(context, body):
         seen.append({key: json.dumps(body[key]) for key in body.keys() - {"model", "cache_salt", *ONLY_LIVE}})
-        return read(model, name, body, *more)
+        return read(context, body)
 
-    monkeypatch.setattr(chat, "read", recording)
+    monkeypatch.setattr(chat, "create", recording)
     return seen
 
 

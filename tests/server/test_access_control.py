@@ -1,7 +1,7 @@
 from itertools import repeat
 
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 from rabbet import InvalidRequest
 from rabbet._server.access_control import read_host, read_origin

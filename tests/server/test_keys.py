@@ -3,11 +3,11 @@
 from itertools import repeat
 
 import pytest
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 from rabbet._schemas import compiler
+from rabbet._server.access_control import client_of
 from rabbet._server.app import create_app
-from rabbet._server.clients import client_of
 from rabbet._server.settings import Settings
 from rabbet.testing import scripted
 

@@ -15,7 +15,7 @@ from support.serving import serving
 from support.waiting import Brake, until
 
 from rabbet._schemas import compiler
-from rabbet._server import chat
+from rabbet._server.openai import chat
 from rabbet.testing import noise, scripted
 
 ROUTE = "/v1/chat/completions"
@@ -23,7 +23,9 @@ WORDS = ["walrus", "lantern", "cobalt", "meadow"]
 
 
 def ask(url, **body):
-    return httpx.post(url + ROUTE, json={"messages": HELLO, **body}, timeout=60)
+    return httpx.post(
+        url + ROUTE, json={"messages": HELLO, **body}, timeout=60, verify=False
+    )  # certificates load slowly
 
 
 @contextmanager
@@ -99,7 +101,7 @@ def test_keep_alives_flow_while_the_engine_stalls(stage):
         if stage == "queued":
             pool.submit(ask, url)
             assert brake.holding.wait(30)
-        with httpx.stream("POST", url + ROUTE, json=request) as response:
+        with httpx.stream("POST", url + ROUTE, json=request, verify=False) as response:
             lines, comments = response.iter_lines(), 0
             while comments < 3:
                 comments += next(lines).startswith(":") and brake.holding.is_set()
@@ -131,7 +133,7 @@ def test_a_full_queue_answers_429_until_a_place_is_free():
         until(lambda: len(submitted) == 2)
         refused = ask(url)
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
-        assert httpx.get(f"{url}/health").is_success
+        assert httpx.get(f"{url}/health", verify=False).is_success
         brake.release()
         assert all(each.result().is_success for each in held) and ask(url, max_tokens=1).is_success
 
@@ -153,20 +155,20 @@ def test_slow_schemas_stall_nobody_else(monkeypatch):
         assert all(each.result().is_success for each in slow)
 
 
-def test_a_response_that_is_slow_to_spell_stalls_nobody_else(monkeypatch):
-    spelling, done = threading.Event(), threading.Event()
-    monkeypatch.setattr(chat, "logprob_entries", lambda _: (spelling.set(), done.wait(30), [])[-1])
+def test_a_response_that_is_slow_to_encode_stalls_nobody_else(monkeypatch):
+    encoding, done = threading.Event(), threading.Event()
+    monkeypatch.setattr(chat, "write_logprobs", lambda _: (encoding.set(), done.wait(30), [])[-1])
     with serving(noise()) as url, ThreadPoolExecutor(1) as pool:
         slow = pool.submit(ask, url, logprobs=True, max_tokens=3)
-        assert spelling.wait(30)
+        assert encoding.wait(30)
         assert ask(url, max_tokens=3).is_success and not slow.done()
         done.set()
         assert slow.result().is_success
 
 
-def test_a_reader_who_stalls_holds_up_nobody_and_loses_the_place(monkeypatch):
+def test_a_reader_who_stalls_holds_up_nobody_and_is_dropped(monkeypatch):
     monkeypatch.setattr("rabbet._server.connection.MIN_RATE", 1 << 40)
     flood = {"regex": "[a-z]{400}", "n": 16, "logprobs": True, "top_logprobs": 20, "stream": True}
     with serving(noise(context=8192), write_timeout=0.5) as url, unread(url, **flood):
         assert ask(url, max_tokens=3).is_success
-        until(lambda: 'status="499"' in httpx.get(f"{url}/metrics").text)
+        until(lambda: 'status="499"' in httpx.get(f"{url}/metrics", verify=False).text)

@@ -1,7 +1,7 @@
 from itertools import repeat
 
-from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.testclient import TestClient
 
 from rabbet._server.app import create_app
 from rabbet._server.metrics import Metrics
@@ -56,7 +56,6 @@ def test_gauges_are_read_at_each_scrape_and_servers_share_nothing():
     held = [3]
     metrics, other = Metrics(lambda: held[0]), Metrics(lambda: 0)
     other.count(CHAT, 499)
-    metrics.observe([])
     held[0] = 5
     seen = samples(metrics.render().decode())
     assert seen["rabbet_requests_admitted"] == 5

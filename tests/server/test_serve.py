@@ -45,7 +45,7 @@ def running(*flags, prepare=""):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = server.stderr.readline().split()[-1].removesuffix("/v1")
-            with httpx.Client(base_url=url, timeout=60) as client:
+            with httpx.Client(base_url=url, timeout=60, verify=False) as client:
                 yield server, client
         finally:
             server.kill()

@@ -2,7 +2,7 @@
 
 import json
 
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 from rabbet._server.app import create_app
 from rabbet._server.settings import Settings

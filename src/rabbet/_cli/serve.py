@@ -47,7 +47,6 @@ def serve(
     """Serve a model through OpenAI's API."""
     from rabbet._server import access_control as gate
     from rabbet._server import serve as server
-    from rabbet._server.heap import keep_heap_small
 
     if is_url(loading.model):
         raise InvalidRequest("serve runs a model on this machine and takes no URL: point clients at that server itself")
@@ -63,7 +62,7 @@ def serve(
         store=store << 20,
         drain=drain,
     )
-    keep_heap_small()
+    server.keep_heap_small()
     with server.listen(host, port) as listener:
         settings = replace(settings, loopback=server.is_loopback(listener))
         if host and ":" not in host and (settings.loopback or settings.hosts):  # the announced URL must work

@@ -1,4 +1,4 @@
-"""Reads messages as OpenAI's API spells them."""
+"""Messages and their tool calls, read from OpenAI's shape and written in it."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,44 +11,43 @@ from rabbet._core.messages import REASONING, Image, Message, Part, Role, ToolCal
 from rabbet._core.misspellings import misplaced, refuse_misspellings
 from rabbet._core.options import MAX_ARGUMENT_DEPTH
 from rabbet._json.extract import is_json
+from rabbet._openai.values import Json, invalid, optional, without_empty
 
 _ELSEWHERE = {"function_call": "tool_calls", "images": "image_url parts in the content"}
 
 
 def from_openai(messages: Iterable[Mapping[str, Any] | Message]) -> list[Message]:
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
-        raise InvalidRequest("messages must be a list", "messages")
-    return [m if isinstance(m, Message) else _message(m, f"messages[{index}]") for index, m in enumerate(messages)]
+        raise invalid("messages", "must be a list")
+    return [m if isinstance(m, Message) else _read_message(m, f"messages[{i}]") for i, m in enumerate(messages)]
 
 
-def content_of(parts: Sequence[Part]) -> str | tuple[Part, ...]:
-    texts = [part for part in parts if isinstance(part, str)]
-    return "\n".join(texts) if len(texts) == len(parts) else tuple(parts)
+def to_openai(message: Message) -> Json:
+    content = message.content if isinstance(message.content, str) else [_write_part(part) for part in message.content]
+    calls = [write_call(call.id, call.name, _write_arguments(call)) for call in message.tool_calls]
+    rest = {"name": message.name, **write_channels(message.channels), "tool_calls": calls}
+    return {"role": message.role, "content": content} | without_empty(rest | {"tool_call_id": message.tool_call_id})
 
 
-def _message(message: Any, where: str) -> Message:
+def _read_message(message: Any, where: str) -> Message:
     if hasattr(message, "model_dump"):  # a reply of the openai package's, appended as it came
         message = message.model_dump()
     if not isinstance(message, Mapping):
-        raise InvalidRequest(f"{where} must be an object with a role and content", where)
+        raise invalid(where, "must be an object with a role and content")
     check_choice(f"{where}.role", message.get("role"), get_args(Role))
     if "content" not in message and message["role"] != "assistant":  # most likely it is there, under another name
         raise InvalidRequest(f"{where} has no content", f"{where}.content")
     _check_keys(message, where)
-    channels = _field(message, "channels", Mapping, where) or {}
-    channels = {name: _field(channels, name, str, f"{where}.channels") or "" for name in channels}
-    if reasoning := _field(message, "reasoning_content", str, where) or _field(message, "reasoning", str, where):
-        channels[REASONING] = reasoning
-    calls = _field(message, "tool_calls", list, where) or []
+    calls = optional(message, "tool_calls", list, where)
     if calls and message["role"] != "assistant":
         raise InvalidRequest(f"{where} has tool_calls, which only the assistant makes", f"{where}.tool_calls")
     return Message(
         message["role"],
-        _content(message.get("content"), f"{where}.content") or _field(message, "refusal", str, where) or "",
-        name=_field(message, "name", str, where),
-        channels=channels,
-        tool_calls=tuple(_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
-        tool_call_id=_field(message, "tool_call_id", str, where),
+        _read_content(message.get("content"), f"{where}.content") or optional(message, "refusal", str, where),
+        name=optional(message, "name", str, where) or message.get("name"),
+        channels=_read_channels(message, where),
+        tool_calls=tuple(_read_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)),
+        tool_call_id=optional(message, "tool_call_id", str, where) or message.get("tool_call_id"),
     )
 
 
@@ -60,45 +59,62 @@ def _check_keys(message: Mapping[str, Any], where: str) -> None:
             raise misplaced(f"{where}.{key}", meant)
 
 
-def _field(owner: Mapping[str, Any], name: str, kind: type, where: str) -> Any:
-    if (value := owner.get(name)) is not None and not isinstance(value, kind):
-        expected = "a string" if kind is str else "a list" if kind is list else "an object"
-        raise InvalidRequest(f"{where}.{name} must be {expected}", f"{where}.{name}")
-    return value
+def _read_channels(message: Mapping[str, Any], where: str) -> dict[str, str]:
+    given = optional(message, "channels", dict, where)
+    channels = {name: optional(given, name, str, f"{where}.channels") for name in given}
+    if reasoning := optional(message, "reasoning_content", str, where) or optional(message, "reasoning", str, where):
+        channels[REASONING] = reasoning
+    return channels
 
 
-def _content(content: object, where: str) -> str | tuple[Part, ...]:
+def write_channels(channels: Mapping[str, str]) -> Json:
+    others = {name: text for name, text in channels.items() if name != REASONING}
+    return without_empty({"reasoning_content": channels.get(REASONING), "channels": others})
+
+
+def _read_content(content: object, where: str) -> str | tuple[Part, ...]:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
-        raise InvalidRequest(f"{where} must be a string or a list of parts", where)
-    return content_of([_part(part, f"{where}[{index}]") for index, part in enumerate(content)])
+        raise invalid(where, "must be a string or a list of parts")
+    return content_of([_read_part(part, f"{where}[{index}]") for index, part in enumerate(content)])
 
 
-def _part(part: object, where: str) -> Part:
+def content_of(parts: Sequence[Part]) -> str | tuple[Part, ...]:
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else tuple(parts)
+
+
+def _read_part(part: object, where: str) -> Part:
     match part:
         case str(text) | {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": "image_url", "image_url": str(url)}:
-            return _image(url, None, where)
+            return read_image_url(url, None, where)
         case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
-            return _image(url, rest.get("detail"), where)
-    raise InvalidRequest(f"{where} must be a text part or an image_url part", where)
+            return read_image_url(url, rest.get("detail"), where)
+    raise invalid(where, "must be a text part or an image_url part")
 
 
-def _image(url: str, detail: Any, where: str) -> Image:
+def read_image_url(url: str, detail: Any, where: str) -> Image:
     try:
         return from_data_url(url, detail or "auto")
     except InvalidRequest as error:
         raise InvalidRequest(f"{where}: {error}", where) from error
 
 
-def _call(call: object, where: str) -> ToolCall:
+def _write_part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": to_data_url(part), "detail": part.detail}}
+
+
+def _read_tool_call(call: object, where: str) -> ToolCall:
     match call:
         case {"id": str(call_id), "function": {"name": str(name), **rest}}:
             refuse_misspellings(rest, ["arguments"], f"{where}.function")
             return read_call(call_id, name, rest.get("arguments"), f"{where}.function.arguments")
-    raise InvalidRequest(f"{where} must have an id and a function with a name", where)
+    raise invalid(where, "must have an id and a function with a name")
 
 
 def read_call(call_id: str, name: str, arguments: object, where: str) -> ToolCall:
@@ -106,33 +122,22 @@ def read_call(call_id: str, name: str, arguments: object, where: str) -> ToolCal
     try:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{where} is not JSON: {error}", where) from error
-    if text.strip() in ("", "null"):
-        return ToolCall(call_id, name, {})
-    if is_json(text) and isinstance(parsed := json.loads(text), dict) and not nests_deeper(parsed, MAX_ARGUMENT_DEPTH):
-        return ToolCall(call_id, name, parsed)
-    return ToolCall(call_id, name, {}, complete=False, text=text)
+        raise invalid(where, f"is not JSON: {error}") from error
+    if (parsed := {} if text.strip() in ("", "null") else parse_arguments(text)) is None:
+        return ToolCall(call_id, name, {}, complete=False, text=text)
+    return ToolCall(call_id, name, parsed)
 
 
-def to_openai(message: Message) -> dict[str, Any]:
-    content = message.content if isinstance(message.content, str) else [_spell_part(part) for part in message.content]
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning,
-        "channels": {name: text for name, text in message.channels.items() if name != REASONING},
-        "tool_calls": [_spell_call(call) for call in message.tool_calls],
-        "tool_call_id": message.tool_call_id,
-    }
-    return {"role": message.role, "content": content} | {key: value for key, value in optional.items() if value}
+def write_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _spell_part(part: Part) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    return {"type": "image_url", "image_url": {"url": to_data_url(part), "detail": part.detail}}
+def parse_arguments(text: str) -> Json | None:
+    """None unless the text is a JSON object that a template can be given."""
+    parsed = json.loads(text) if is_json(text) else None
+    return parsed if isinstance(parsed, dict) and not nests_deeper(parsed, MAX_ARGUMENT_DEPTH) else None
 
 
-def _spell_call(call: ToolCall) -> dict[str, Any]:
+def _write_arguments(call: ToolCall) -> str:
     # Empty text would read back as a whole call without arguments.
-    arguments = json.dumps(call.arguments, ensure_ascii=False) if call.complete else call.text or "{"
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return json.dumps(call.arguments, ensure_ascii=False) if call.complete else call.text or "{"

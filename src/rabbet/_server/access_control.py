@@ -1,15 +1,17 @@
 """Decides who may use the server: by the name that they call it, the page that they come from, and their key."""
 
+import hashlib
+import hmac
 import ipaddress
 import re
+from collections.abc import Callable, Sequence
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rabbet._core.errors import InvalidRequest
-from rabbet._server.clients import bears, client_of
-from rabbet._server.errors import Refusal, error_response
+from rabbet._server.api import Client, HttpError
 from rabbet._server.settings import Settings
 
 ANY = "*"
@@ -20,8 +22,9 @@ _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
 class AccessControl:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, refuse: Callable[[Scope, HttpError], Response]) -> None:
         self._app = app
+        self._refuse = refuse
         self._settings = settings
         self._hosts = {read_host(host) for host in settings.hosts}
         self._origins = {read_origin(origin) for origin in settings.origins}
@@ -32,16 +35,18 @@ class AccessControl:
             return
         headers, answer = Headers(scope=scope), self._app
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        reader = origin if origin is not None and self._admits_origin(origin.lower(), host) else None
+        allowed = origin if origin is not None and self._admits_origin(origin.lower(), host) else None
         if not self._admits_host(host):
-            answer = _forbidden("this server does not answer to that Host: start it with --allow-host NAME", "host")
-        elif origin is not None and reader is None:
-            answer = _forbidden("pages from that Origin are not allowed: start it with --allow-origin URL", "origin")
-        elif reader and scope["method"] == "OPTIONS" and "access-control-request-method" in headers:
+            message = "this server does not answer to that Host: start it with --allow-host NAME"
+            answer = self._refuse(scope, HttpError(403, message, "host_not_allowed"))
+        elif origin is not None and allowed is None:
+            message = "pages from that Origin are not allowed: start it with --allow-origin URL"
+            answer = self._refuse(scope, HttpError(403, message, "origin_not_allowed"))
+        elif allowed and scope["method"] == "OPTIONS" and "access-control-request-method" in headers:
             answer = _preflight(headers)
         elif not self._admits_key(scope):
-            answer = _unauthorized("authorization" in headers)
-        await answer(scope, receive, _readable_by(reader, send))
+            answer = self._refuse(scope, _unauthorized("authorization" in headers))
+        await answer(scope, receive, _with_cors(allowed, send))
 
     def _admits_host(self, host: str) -> bool:
         return not (self._settings.loopback or self._hosts) or self._knows(host)
@@ -71,11 +76,41 @@ class AccessControl:
         """Tells the routes who asks, in `state.client`, and in `state.operator` whether it is with the metrics key."""
         settings = self._settings
         client = client_of(scope, settings.api_keys, loopback=settings.loopback)
-        operator = settings.metrics_key is not None and bears(scope, settings.metrics_key)
+        operator = settings.metrics_key is not None and _has_key(scope, settings.metrics_key)
         scope["state"] = {**scope.get("state", {}), "client": client, "operator": operator}
         if scope["path"] == "/metrics" and settings.metrics_key:
             return operator or bool(settings.api_keys and client)
-        return client is not None or _is_public(scope)
+        return client is not None or is_public(scope["method"], scope["path"])
+
+
+def client_of(scope: Scope, keys: Sequence[str], *, loopback: bool = False) -> Client | None:
+    """None if a key is needed, and the request has none of them."""
+    found = [index for index, key in enumerate(keys) if _has_key(scope, key)]
+    if keys and not found:
+        return None
+    if len(keys) < 2:
+        return Client(network_of(scope.get("client")) + (_program_of(scope) if loopback else ""))
+    return Client(name := f"key {found[0]}", name)
+
+
+def _has_key(scope: Scope, key: str) -> bool:
+    scheme, _, sent = Headers(scope=scope).get("authorization", "").partition(" ")
+    return hmac.compare_digest(sent.strip().encode("latin-1"), key.encode()) and scheme.lower() == "bearer"
+
+
+def network_of(peer: tuple[str, int] | None) -> str:
+    """An IPv4 address, or an IPv6 /64, in which one machine can take any address."""
+    try:
+        address = ipaddress.IPv6Address(host := peer[0] if peer else "")
+    except ValueError:
+        return host
+    return str(address.ipv4_mapped or ipaddress.IPv6Network((int(address), 64), strict=False))
+
+
+def _program_of(scope: Scope) -> str:
+    """On loopback all have one address. A program can lie in these, but then takes no more than it could without."""
+    sent = [Headers(scope=scope).get(name) for name in ("user-agent", "authorization", "x-forwarded-for")]
+    return " " + hashlib.sha256(ascii(sent).encode()).hexdigest()
 
 
 def read_host(text: str) -> str:
@@ -90,7 +125,7 @@ def read_host(text: str) -> str:
 
 
 def read_origin(text: str) -> str:
-    """An origin as browsers spell it."""
+    """An origin as browsers write it."""
     if text == ANY:
         return text
     if not (found := re.fullmatch(_ORIGIN, text.lower())):
@@ -103,18 +138,13 @@ def _name_in(authority: re.Match[str]) -> str:
     return str(authority["address"] or authority["name"]).removesuffix(".")
 
 
-def _is_public(scope: Scope) -> bool:
-    path = scope["path"]
-    return scope["method"] in ("GET", "HEAD") and (path in ("/", "/health") or path.startswith("/playground/"))
+def is_public(method: str, path: str) -> bool:
+    return method in ("GET", "HEAD") and (path in ("/", "/health") or path.startswith("/playground/"))
 
 
-def _forbidden(message: str, header: str) -> Response:
-    return error_response(Refusal(403, message, code=f"{header}_not_allowed"))
-
-
-def _unauthorized(tried: bool) -> Response:
+def _unauthorized(tried: bool) -> HttpError:
     message = "the API key is wrong" if tried else "an API key is needed: send the header 'Authorization: Bearer KEY'"
-    return error_response(Refusal(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}))
+    return HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
 def _preflight(asked: Headers) -> Response:
@@ -127,7 +157,7 @@ def _preflight(asked: Headers) -> Response:
     return Response(status_code=204, headers=granted)
 
 
-def _readable_by(origin: str | None, send: Send) -> Send:
+def _with_cors(origin: str | None, send: Send) -> Send:
     async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)

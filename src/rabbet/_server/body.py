@@ -4,13 +4,13 @@ import asyncio
 import json
 from collections.abc import Sequence
 
-from fastapi import Request
+from starlette.requests import Request
 
 from rabbet._core.arguments import nests_deeper
 from rabbet._core.errors import InvalidRequest
 from rabbet._server.admission import Quota
-from rabbet._server.errors import Json, Refusal
-from rabbet._server.limits import MAX_BODY, MAX_MARKS, MAX_NESTING, MIN_RATE
+from rabbet._server.api import HttpError, Json
+from rabbet._server.settings import MAX_BODY, MAX_MARKS, MAX_NESTING, MIN_RATE
 
 
 async def receive_body(request: Request, timeout: float, uploads: Quota, client: str) -> bytes:
@@ -27,7 +27,7 @@ async def receive_body(request: Request, timeout: float, uploads: Quota, client:
                 deadline.reschedule(min(began + len(body) / MIN_RATE, clock()) + timeout)
     except TimeoutError:
         message = f"the body came too slowly: it has {timeout:g} s, and one more for each {MIN_RATE >> 10} KiB"
-        raise Refusal(408, message, code="request_timeout", headers={"Connection": "close"}) from None
+        raise HttpError(408, message, code="request_timeout", headers={"Connection": "close"}) from None
     finally:
         uploads.release(client, len(body))
     return bytes(body)
@@ -38,7 +38,7 @@ def check_size(texts: Sequence[bytes], what: str) -> None:
     _check_length(sum(map(len, texts)), what)
     if sum(text.count(mark) for text in texts for mark in b",[{") > MAX_MARKS:
         message = f"{what} holds more than {MAX_MARKS:,} commas and opening brackets"
-        raise Refusal(413, message, code="request_too_large")
+        raise HttpError(413, message, code="request_too_large")
 
 
 def parse_body(raw: bytes) -> Json:
@@ -62,9 +62,14 @@ def without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def check_limit(field: str, count: int, limit: int, things: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"{field} holds {count} {things}, and the limit is {limit}", field)
+
+
 def _check_length(length: int, what: str) -> None:
     if length > MAX_BODY:
-        raise Refusal(413, f"{what} is larger than {MAX_BODY >> 20} MiB", code="request_too_large")
+        raise HttpError(413, f"{what} is larger than {MAX_BODY >> 20} MiB", code="request_too_large")
 
 
 def _refuse_constant(name: str) -> None:

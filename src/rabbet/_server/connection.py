@@ -8,9 +8,8 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from rabbet._server.clients import network_of
-from rabbet._server.limits import MIN_RATE
-from rabbet._server.settings import Settings
+from rabbet._server.access_control import network_of
+from rabbet._server.settings import MIN_RATE, Settings
 
 ACCEPT_BATCH = 16  # connections accepted in one turn of the loop. It takes a few turns to close the surplus
 _SPARE_FILES = 8 * ACCEPT_BATCH  # for those, and for the process's own files
@@ -38,9 +37,9 @@ class Connection(H11Protocol):
         super().__init__(**uvicorn)
         self._settings = settings
         self._limit = limit
-        self._network = ""
+        self.network = ""
         self._stage: object = None
-        self._since = self.loop.time()  # when the stage began
+        self.since = self.loop.time()  # when the stage began
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
 
@@ -54,8 +53,8 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # so that `pause_writing` hears of every byte that is not taken
-        self._network = network_of(self.client)
+        transport.set_write_buffer_limits(0)  # so that `pause_writing` is called for every byte that is not taken
+        self.network = network_of(self.client)
         self._time_stage()
         if len(self.connections) > self._limit:
             self._make_room()
@@ -91,7 +90,7 @@ class Connection(H11Protocol):
         else:
             seconds = self._settings.idle_timeout
         if (stage := (self.cycle, seconds)) != self._stage:
-            self._stage, self._since = stage, self.loop.time()
+            self._stage, self.since = stage, self.loop.time()
             _cancel(self._read_timer)
             if seconds is not None and not self.transport.is_closing():
                 self._read_timer = self.loop.call_later(seconds, self.transport.close)
@@ -100,8 +99,8 @@ class Connection(H11Protocol):
         """Of the connections that keep the server waiting, drops the oldest from the network that has the most."""
         own = (each for each in self.connections if isinstance(each, Connection))
         waiting = [each for each in own if not each.is_answering or each.flow.write_paused]
-        counts = Counter(each._network for each in waiting)
-        dropped = max(waiting, key=lambda each: (counts[each._network], -each._since))
+        counts = Counter(each.network for each in waiting)
+        dropped = max(waiting, key=lambda each: (counts[each.network], -each.since))
         self.connections.discard(dropped)
         dropped.transport.abort()
 

@@ -1,90 +1,104 @@
-"""A request's way through the server: its body, a place in the queue, its work, and an end whatever happens."""
+"""A request's way through the server, for every API: its body, admission, its route, its reply or its error."""
 
 import asyncio
+import hashlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
-from fastapi import Request
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from rabbet._chat.model import Model
 from rabbet._core.errors import RabbetError
-from rabbet._core.salt import salted
-from rabbet._server.admission import Quota
+from rabbet._core.salt import check_salt, salted
+from rabbet._server.admission import Admission
+from rabbet._server.api import HUNG_UP, Api, Client, Context, Encoder, HttpError, Json, Route, json_response, status_of
 from rabbet._server.body import parse_body, receive_body
-from rabbet._server.clients import Client, with_tenant_salt
-from rabbet._server.encoder import Job
-from rabbet._server.errors import Json, error_response
 from rabbet._server.metrics import Monitor
 from rabbet._server.settings import Settings
-from rabbet._server.sse import Delivery
-from rabbet._server.workers import Workers
+from rabbet._server.sse import Sender, drop_tracebacks
 
-Reader = Callable[[Client, Json], Json | Job]
-
-_HUNG_UP = 499  # as nginx counts it
 _logger = logging.getLogger("rabbet.server")
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """An ASGI application. `read` runs on a worker thread, and gives the response or a job that writes it.
+    """The ASGI application of one route."""
 
-    It takes the body of a POST, and otherwise the parameters in the URL.
-    """
-
-    route: str
-    read: Reader
+    api: Api
+    route: Route
+    model: Model
     settings: Settings
-    uploads: Quota
-    places: Quota
-    workers: Workers
+    admission: Admission
     monitor: Monitor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, delivery = Request(scope, receive), Delivery(send, self.settings.keep_alive)
+        request, sender = Request(scope, receive), Sender(send, self.settings.keep_alive)
+        if not self.route.queued:
+            payload = self._handle(request, b"")
+            assert isinstance(payload, dict)
+            await sender.send_response(json_response(payload))
+            return
         received, status, client = time.perf_counter(), 200, request.state.client
-        async with AsyncExitStack() as held:  # the place outlasts the work, or hanging up would be a way to get more
+        async with AsyncExitStack() as held:  # admission outlasts the work, or hanging up would be a way to get more
             try:
-                raw = await receive_body(request, self.settings.body_timeout, self.uploads, client.name)
-                held.enter_context(self.places.holding(client.name))
-                await held.enter_async_context(self.workers.assigned(client.name))
-                await _unless_hung_up(self._answer(request, raw, delivery, received), receive)
-            except ClientDisconnect as error:
-                status = _HUNG_UP
-                if delivery.streaming:
-                    await delivery.fail(error)  # nobody reads it, but the job learns of its end
+                raw = await receive_body(request, self.settings.body_timeout, self.admission.uploads, client.name)
+                await held.enter_async_context(self.admission.admit(client.name))
+                await _unless_hung_up(self._answer(request, raw, sender, received), receive)
             except Exception as error:
-                if not isinstance(error, RabbetError):
-                    _logger.exception("a request failed")
-                status = (response := error_response(error)).status_code
-                await (delivery.fail(error) if delivery.streaming else delivery.respond(response))
+                status = await self._fail(error, sender)
             for metrics in self.monitor.recording(client):
-                metrics.count(self.route, status)
+                metrics.count(self.route.path, status)
 
-    async def _answer(self, request: Request, raw: bytes, delivery: Delivery, received: float) -> None:
+    async def _answer(self, request: Request, raw: bytes, sender: Sender, received: float) -> None:
         client: Client = request.state.client
-        result = await asyncio.to_thread(self._read, request, raw)
+        result = await asyncio.to_thread(self._handle, request, raw)
         if isinstance(result, dict):
-            await delivery.whole(lambda: result)
+            await sender.send_json(lambda: result)
             return
         for stream in result.streams:
             stream.time_from(received)
             stream.on_behalf_of(client.name)
-        await delivery.run(result)
+        await sender.send_replies(result)
         for metrics in self.monitor.recording(client):
-            metrics.observe([stream.reply for stream in result.streams], result.choices)
+            metrics.observe(result.replies, result.usage)
 
-    def _read(self, request: Request, raw: bytes) -> Json | Job:
-        client: Client = request.state.client
-        if request.method != "POST":
-            return self.read(client, {**request.query_params, **request.path_params})
-        body = with_tenant_salt(parse_body(raw), client)
-        with salted(body.get("cache_salt")):  # schemas and tools are compiled before any option is read
-            return self.read(client, body)
+    def _handle(self, request: Request, raw: bytes) -> Json | Encoder:
+        client, posted = request.state.client, request.method == "POST"
+        fields = (
+            _with_tenant_salt(parse_body(raw), client) if posted else {**request.query_params, **request.path_params}
+        )
+        # The one place where a request gets its model. There is only one, whichever `fields` names.
+        context = Context(self.model, self.settings.name, client)
+        with salted(fields.get("cache_salt") if posted else None):  # schemas are compiled before options are read
+            return self.route.handle(context, fields)
+
+    async def _fail(self, raised: Exception, sender: Sender) -> int:
+        """Gives the status to count."""
+        if isinstance(raised, RabbetError):
+            error = raised
+        elif isinstance(raised, ClientDisconnect):
+            error = HttpError(HUNG_UP, "the client hung up")
+        else:  # its message may quote anything
+            error = HttpError(500, f"the server failed with {type(raised).__name__}")
+            _logger.exception("a request failed")
+        drop_tracebacks(raised)
+        if sender.streaming:
+            await sender.fail(error)
+        elif status_of(error) != HUNG_UP:
+            await sender.send_response(self.api.error_response(error))
+        return status_of(error)
+
+
+def _with_tenant_salt(body: Json, client: Client) -> Json:
+    """With a `cache_salt` that no other tenant's request can have, whatever salt that one gives."""
+    check_salt(own := body.get("cache_salt"))
+    if not client.tenant:
+        return body
+    return body | {"cache_salt": hashlib.sha256(ascii((client.tenant, own)).encode()).hexdigest()}
 
 
 async def _unless_hung_up(work: Awaitable[None], receive: Receive) -> None:

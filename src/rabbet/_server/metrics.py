@@ -1,14 +1,15 @@
 """What the server has done, in Prometheus's format."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import psutil
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from rabbet._chat.reply import Reply
-from rabbet._server import usage
+from rabbet._core.events import Usage
 from rabbet._server.admission import Quota
-from rabbet._server.clients import Client
+from rabbet._server.api import Client
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -18,11 +19,7 @@ _TOKENS = {
     "completion": "Tokens in replies.",
     "reasoning": "Reply tokens that were reasoning.",
     "forced": "Reply tokens that a grammar dictated.",
-    "drafted": "Reply tokens that were guessed ahead and confirmed.",
-}
-_TIMINGS = {
-    "e2e_latency_s": ("rabbet_request_duration_seconds", "Time to the end of a reply."),
-    "time_to_first_token_s": ("rabbet_time_to_first_token_seconds", "Time to the first token of a reply."),
+    "drafted": "Reply tokens that were proposed by speculative decoding and accepted.",
 }
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 
@@ -38,7 +35,9 @@ class Metrics:
             f"{kind}_tokens": Counter(f"rabbet_{kind}_tokens", meaning, registry=own)
             for kind, meaning in _TOKENS.items()
         }
-        self._timings = {key: Histogram(*about, buckets=_SECONDS, registry=own) for key, about in _TIMINGS.items()}
+        histogram = partial(Histogram, buckets=_SECONDS, registry=own)
+        self._duration = histogram("rabbet_request_duration_seconds", "Time to the end of a reply.")
+        self._first_token = histogram("rabbet_time_to_first_token_seconds", "Time to the first token of a reply.")
         if of_process:  # through psutil, because the client's own process collector reads /proc, which only Linux has
             process = psutil.Process()
             memory = Gauge("process_resident_memory_bytes", "Memory in use, weights included.", registry=own)
@@ -49,16 +48,12 @@ class Metrics:
         """`route` must come from a fixed set: each new one is kept for ever."""
         self._requests.labels(route, str(status)).inc()
 
-    def observe(self, replies: Sequence[Reply], choices: int | None = None) -> None:
-        """Takes the replies to one request, which are `choices` for each of its prompts."""
-        if not replies:
-            return
-        total, timings = usage.total(replies, choices), usage.extra(replies)
+    def observe(self, replies: Sequence[Reply], usage: Usage) -> None:
+        """Takes the replies to one request."""
         for name, counter in self._tokens.items():
-            counter.inc(getattr(total, name))
-        for key, histogram in self._timings.items():
-            if (seconds := timings.get(key)) is not None:
-                histogram.observe(seconds)
+            counter.inc(getattr(usage, name))
+        self._duration.observe(max(reply.timings.whole for reply in replies))
+        self._first_token.observe(min(reply.timings.first_token for reply in replies))
         for reply in replies:
             self._replies.labels(reply.finish_reason).inc()
 
@@ -67,16 +62,16 @@ class Metrics:
 
 
 class Monitor:
-    """Each tenant has figures of its own: the totals would tell it how long another's prompt is."""
+    """Each tenant has metrics of its own: the totals would tell it how long another's prompt is."""
 
-    def __init__(self, places: Quota) -> None:
-        self.totals = Metrics(lambda: places.total)
-        self._places = places
+    def __init__(self, requests: Quota) -> None:
+        self.totals = Metrics(lambda: requests.total)
+        self._requests = requests
         self._tenants = {"": self.totals}
 
     def seen_by(self, client: Client) -> Metrics:
         if client.tenant not in self._tenants:
-            self._tenants[client.tenant] = Metrics(lambda: self._places.held[client.name], of_process=False)
+            self._tenants[client.tenant] = Metrics(lambda: self._requests.held[client.name], of_process=False)
         return self._tenants[client.tenant]
 
     def recording(self, client: Client) -> set[Metrics]:

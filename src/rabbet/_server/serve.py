@@ -1,10 +1,13 @@
 """Runs the routes on a port, until a signal says to finish."""
 
 import asyncio
+import ctypes
+import gc
 import ipaddress
 import logging
 import math
 import os
+import platform
 import socket
 import traceback
 from collections.abc import Callable
@@ -17,11 +20,26 @@ from rabbet._chat.model import Model
 from rabbet._core.errors import BackendError, InvalidRequest
 from rabbet._server.app import create_app
 from rabbet._server.connection import ACCEPT_BATCH, Connection, connection_limit
-from rabbet._server.heap import keep_sweeping
 from rabbet._server.settings import Settings
 
 _GRACE = 1.0  # seconds for bytes that are on their way: the rest of a request, or a last error
 _BACKLOG = 2048  # connections that may wait to be accepted
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # options of glibc's mallopt
+
+
+def serve(model: Model, settings: Settings, listener: socket.socket, announce: Callable[[], None]) -> None:
+    """Takes over the process: its signals and its log."""
+    log = logging.StreamHandler()
+    log.setFormatter(_RedactingFormatter())
+    logging.basicConfig(handlers=[log], level=logging.ERROR, force=True)
+    server = new_server(model, settings)
+    with server.capture_signals(), model:  # signals are caught first, since one may follow the announcement at once
+        model.backend.warm_up()
+        gc.freeze()  # collections then skip what start-up made
+        announce()
+        server.run([listener])
+    if server.cut_short:
+        raise BackendError(f"the {settings.drain:g} s of --drain ran out; requests cut short: {server.cut_short}")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -37,6 +55,29 @@ def listen(host: str, port: int) -> socket.socket:
 
 def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def keep_heap_small() -> None:
+    """Left alone, glibc gives threads heaps of their own, and lets ever larger blocks into them that it then keeps."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 1 << 20), (_M_TRIM_THRESHOLD, 8 << 20)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def new_server(model: Model, settings: Settings) -> "DrainingServer":
+    config = uvicorn.Config(
+        create_app(model, settings),
+        http=partial(Connection, settings, connection_limit(settings.queue)),  # type: ignore[arg-type]
+        backlog=ACCEPT_BATCH,
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=math.ceil(settings.idle_timeout),
+    )
+    return DrainingServer(config, model, settings.drain)
 
 
 class DrainingServer(uvicorn.Server):
@@ -86,55 +127,24 @@ class DrainingServer(uvicorn.Server):
         return [connection for connection in self.server_state.connections if isinstance(connection, Connection)]
 
 
-def new_server(model: Model, settings: Settings) -> DrainingServer:
-    config = uvicorn.Config(
-        create_app(model, settings),
-        http=partial(Connection, settings, connection_limit(settings.queue)),  # type: ignore[arg-type]
-        backlog=ACCEPT_BATCH,
-        ws="none",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=math.ceil(settings.idle_timeout),
-    )
-    return DrainingServer(config, model, settings.drain)
-
-
-class _Discreet(logging.Formatter):
+class _RedactingFormatter(logging.Formatter):
     """Says where an error arose, but not what it or another library has to say, which might quote a prompt."""
 
     def format(self, record: logging.LogRecord) -> str:
         error = record.exc_info[1] if record.exc_info else None
         if error is not None:
-            return "rabbet: unexpected " + "caused by ".join(_outlines(error, set())).rstrip()
+            return "rabbet: unexpected " + "caused by ".join(_tracebacks(error, set())).rstrip()
         if record.name == "rabbet.server":
             return f"rabbet: {record.getMessage().rstrip()}"
         return f"rabbet: {record.name} reported a problem at {record.pathname}:{record.lineno}"
 
 
-def _outlines(error: BaseException, seen: set[int]) -> list[str]:
+def _tracebacks(error: BaseException, seen: set[int]) -> list[str]:
     """The type and frames of an error, and of those behind it."""
     seen.add(id(error))
-    outlines = [f"{type(error).__qualname__}\n{''.join(traceback.format_tb(error.__traceback__))}"]
+    tracebacks = [f"{type(error).__qualname__}\n{''.join(traceback.format_tb(error.__traceback__))}"]
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     for other in (*members, error.__cause__ or error.__context__):
         if other is not None and id(other) not in seen:
-            outlines += _outlines(other, seen)
-    return outlines
-
-
-def serve(model: Model, settings: Settings, listener: socket.socket, announce: Callable[[], None]) -> None:
-    """Takes over the process: its signals and its log."""
-    log = logging.StreamHandler()
-    log.setFormatter(_Discreet())
-    logging.basicConfig(handlers=[log], level=logging.ERROR, force=True)
-    server = new_server(model, settings)
-    with server.capture_signals(), model:  # signals are caught first, since one may follow the announcement at once
-        model.backend.warm_up()
-        keep_sweeping()
-        announce()
-        server.run([listener])
-    if server.cut_short:
-        raise BackendError(f"the {settings.drain:g} s of --drain ran out; requests cut short: {server.cut_short}")
+            tracebacks += _tracebacks(other, seen)
+    return tracebacks

@@ -1,13 +1,22 @@
-"""How a server is set up."""
+"""How a server is set up, and the limits on one request."""
 
 from dataclasses import dataclass, field
+
+MAX_BODY = 32 << 20  # bytes
+MAX_MARKS = 1_000_000  # commas and opening brackets, which bound the number of values
+MAX_NESTING = 128
+MAX_MESSAGES = 10_000
+MAX_IMAGES = 64
+MAX_TOOLS = 512
+MAX_CHOICES = 16
+MIN_RATE = 32 << 10  # bytes that earn a client one more second to send or take them
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     name: str  # the model's, as clients are shown it
     api_keys: tuple[str, ...] = field(default=(), repr=False)
-    metrics_key: str | None = field(default=None, repr=False)  # reads the figures of all keys together
+    metrics_key: str | None = field(default=None, repr=False)  # reads the metrics of all keys together
     origins: tuple[str, ...] = ()  # of other sites' pages that may call
     hosts: tuple[str, ...] = ()  # names, beside those of loopback, that the server may be called by
     loopback: bool = True  # whether only this machine can connect

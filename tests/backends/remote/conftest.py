@@ -4,14 +4,14 @@ import pytest
 from support.mock_server import mock_server
 
 import rabbet
-from rabbet._backends.remote import backoff as patience
+from rabbet._backends.remote import backoff
 
 
 @pytest.fixture(autouse=True)
 def _no_key_and_short_pauses(monkeypatch):
     monkeypatch.delenv("RABBET_REMOTE_API_KEY", raising=False)
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)  # every load would read it
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0.0002)
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0.0002)
 
 
 @pytest.fixture

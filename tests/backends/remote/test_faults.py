@@ -14,7 +14,7 @@ import pytest
 from support.mock_server import BREAK, DONE, HANG, Whole, delta, error, mock_server, says
 
 import rabbet
-from rabbet._backends.remote import backoff as patience
+from rabbet._backends.remote import backoff
 from rabbet._backends.remote.errors import read_retry_after
 
 KEY = "sk-open-sesame"
@@ -31,8 +31,8 @@ def pauses(monkeypatch):
         async def sleep(seconds):
             asked.append(seconds)
 
-    monkeypatch.setattr(patience, "asyncio", Clock)
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0.5)
+    monkeypatch.setattr(backoff, "asyncio", Clock)
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0.5)
     return asked
 
 

@@ -1,13 +1,16 @@
-"""Where a server is, and the secret that opens it. No error here quotes either, since the URL may hold a password."""
+"""A server's URL, credentials and proxy. No error here quotes them, since a URL may hold a password."""
 
 import base64
+import ipaddress
 import os
 import re
+import socket
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import httpx2
 
-from rabbet._backends.remote.proxy import proxy_for
 from rabbet._core.errors import InvalidRequest
 
 # Neither OPENAI_API_KEY nor the key of `rabbet serve`: those were not set to be sent to whatever host is named.
@@ -31,7 +34,7 @@ class Address:
 
 def read_address(text: str, api_key: object) -> Address:
     address = _direct(text, api_key)
-    if not (named := proxy_for(httpx2.URL(address.url))):
+    if not (named := _proxy_for(httpx2.URL(address.url))):
         return address
     if (proxy := _parsed(named)) is None or proxy.scheme not in ("http", "https", "socks5", "socks5h"):
         raise InvalidRequest("the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY must be like http://host:3128")
@@ -69,3 +72,29 @@ def _key(given: object) -> str:
     if not isinstance(key, str) or not re.fullmatch(r"[!-~]*", key := key.strip()):
         raise InvalidRequest(f"{source} must be ASCII text with no space or line ending inside it", "api_key")
     return key
+
+
+def _proxy_for(url: httpx2.URL) -> str | None:
+    """Never one for this machine: a proxy would take the address for its own, and would see the prompts."""
+    proxies, host = getproxies_environment(), url.host.rstrip(".")
+    if _is_local(host) or proxy_bypass_environment(url.netloc.decode(), proxies):
+        return None
+    exempt = [entry.strip() for entry in proxies.get("no", "").split(",")]
+    if any(entry == "*" or _holds(entry, host) for entry in exempt):
+        return None
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
+
+
+def _is_local(host: str) -> bool:
+    with suppress(OSError, ValueError):
+        host = socket.inet_ntoa(socket.inet_aton(host))  # such as 127.1
+    networks = ("127.0.0.0/8", "0.0.0.0", "::1", "::", "::ffff:127.0.0.0/104")
+    return f".{host}".endswith(".localhost") or any(_holds(network, host) for network in networks)
+
+
+def _holds(entry: str, host: str) -> bool:
+    """What Python leaves out of NO_PROXY's usual forms: a network, and a name that begins with a star."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+    return entry.startswith("*.") and host.endswith(entry[1:].lower())

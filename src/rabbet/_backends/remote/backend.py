@@ -2,22 +2,24 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
 from rabbet._backends.backend import EventQueue, Report, Turn
 from rabbet._backends.overflow import drop_turns
+from rabbet._backends.remote import ollama
 from rabbet._backends.remote.address import Address
-from rabbet._backends.remote.connection import Connection
+from rabbet._backends.remote.backoff import Backoff
+from rabbet._backends.remote.connection import Connection, encoded
 from rabbet._backends.remote.discovery import discover
 from rabbet._backends.remote.errors import ServerError
-from rabbet._backends.remote.generation import generate
-from rabbet._backends.remote.loop import CLOSED, Loop, Work, stopper
-from rabbet._backends.remote.reader import Reader
+from rabbet._backends.remote.event_loop import CLOSED, LoopThread, Work, canceller
 from rabbet._backends.remote.request import Request
+from rabbet._backends.remote.response import ResponseReader, Stopped
 from rabbet._backends.remote.tokens import count_tokens, label_logprobs
 from rabbet._core.errors import BackendError, ModelError, RabbetError, SchemaError
 from rabbet._core.events import Dropped, Finish, Usage
@@ -30,7 +32,7 @@ _CANCELLED = Finish("cancelled", Usage())
 class RemoteBackend:
     def __init__(self, address: Address, name: str | None, timeout: float, overrides: Mapping[str, Any]) -> None:
         self._connection = connection = Connection(address, timeout)
-        self._loop = Loop(connection.close)
+        self._loop = LoopThread(connection.close)
         # The thread must also end when a model is merely dropped, so nothing that runs on it refers to this object.
         self.close = weakref.finalize(self, self._loop.close)
         try:
@@ -61,11 +63,11 @@ class RemoteBackend:
         if schema in refused and not turn.options.close_on_length:
             raise SchemaError("the server has refused this schema")
         on_refusal = partial(refused.add, schema)
-        new_reader = partial(Reader, turn, self._server, queue, dropped)
-        work = partial(generate, self._connection, request, new_reader, on_refusal)
-        job = self._loop.submit(partial(_translated, work, self._connection.address))
-        job.add_done_callback(partial(_conclude, queue, self._loop))
-        queue.on_cancel(stopper(job))
+        new_reader = partial(ResponseReader, turn, self._server, queue, dropped)
+        work = partial(_generate, self._connection, request, new_reader, on_refusal)
+        future = self._loop.submit(partial(_translated, work, self._connection.address))
+        future.add_done_callback(partial(_conclude, queue, self._loop))
+        queue.on_cancel(canceller(future))
 
     def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
         turn, _ = self._fit(turn, EventQueue())
@@ -104,8 +106,8 @@ async def _translated(work: Work[T], address: Address) -> T:
     """The error is raised anew, so that it holds no link to one that may quote the key."""
     try:
         return await work()
-    except ServerError as complaint:
-        failure = complaint.error(address)
+    except ServerError as error:
+        failure = error.translate(address)
     except RabbetError as error:
         failure, error.__context__ = error, None
     except (LookupError, TypeError, ValueError):
@@ -113,10 +115,55 @@ async def _translated(work: Work[T], address: Address) -> T:
     raise failure
 
 
-def _conclude(queue: EventQueue, loop: Loop, job: Future[Finish]) -> None:
+def _conclude(queue: EventQueue, loop: LoopThread, future: Future[Finish]) -> None:
     try:
-        queue.put(job.result())
+        queue.put(future.result())
     except CancelledError:
         queue.put(BackendError(CLOSED) if loop.closed and not queue.cancelled else _CANCELLED)
     except Exception as error:
         queue.put(error)
+
+
+async def _generate(
+    connection: Connection, request: Request, new_reader: Callable[[], ResponseReader], on_refusal: Callable[[], None]
+) -> Finish:
+    """Retries until a reply begins. After that a failure is final, since its events cannot be taken back."""
+    backoff, address = Backoff(connection.timeout), connection.address
+    while True:
+        reader = new_reader()
+        try:
+            return await _read(connection, request, reader)
+        except ServerError as error:
+            if reader.posted:
+                cause = address.quote(error.message)
+                raise BackendError(f"{address.url} failed part of the way through the reply: {cause}") from None
+            if request.is_ollama and (overflow := await ollama.overflow(connection, request.body, error)):
+                raise overflow from None
+            if request.adjust(error):
+                continue
+            if request.blames_schema(error):
+                if error.names_schema:
+                    on_refusal()
+                raise SchemaError(f"{address.url} refuses the schema: {address.quote(error.message)}") from None
+            if not await backoff.wait(error):
+                raise
+
+
+async def _read(connection: Connection, request: Request, reader: ResponseReader) -> Finish:
+    route, body = (
+        (ollama.ROUTE, ollama.native_request(request.body)) if request.is_ollama else (request.route, request.body)
+    )
+    try:
+        with suppress(Stopped):
+            await connection.stream(route, encoded(body), reader.take)
+    except (ServerError, BackendError):
+        if reader.ending is None:  # or else only the count of tokens is lost
+            raise
+    finish = reader.finish()
+    if (
+        reader.may_truncate
+        and "messages" in body
+        and await ollama.was_truncated(connection, route, body, finish.usage.prompt_tokens)
+    ):
+        raise await ollama.estimated_overflow(connection, body, finish.usage.prompt_tokens)
+    return finish

@@ -20,14 +20,14 @@ class Backoff:
         self._deadline = time.monotonic() + timeout
         self._retries = 0
 
-    async def outlasts(self, complaint: ServerError) -> bool:
-        """Waits, if another try is in order."""
-        allowed = RETRIES_IF_BUSY if complaint.busy else RETRIES
-        if not complaint.passing or self._retries >= allowed or complaint.retry_after > MAX_RETRY_AFTER:
+    async def wait(self, error: ServerError) -> bool:
+        """False, without waiting, if no further try is in order."""
+        allowed = RETRIES_IF_BUSY if error.busy else RETRIES
+        if not error.retryable or self._retries >= allowed or error.retry_after > MAX_RETRY_AFTER:
             return False
-        back_off = min(FIRST_PAUSE * 2**self._retries, MAX_PAUSE)
+        delay = min(FIRST_PAUSE * 2**self._retries, MAX_PAUSE)
         # Spread out, or the requests that were turned away together would come back together.
-        pause = max(complaint.retry_after, back_off / 2) + random.uniform(0, back_off / 2)
+        pause = max(error.retry_after, delay / 2) + random.uniform(0, delay / 2)
         if time.monotonic() + pause > self._deadline:
             return False
         self._retries += 1

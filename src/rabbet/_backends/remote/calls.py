@@ -1,4 +1,4 @@
-"""Gathers the tool calls of a stream, and finds those that are malformed or may not be made."""
+"""Assembles the tool calls of a stream, and finds those that are malformed or may not be made."""
 
 import json
 import secrets
@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from rabbet._backends.backend import Turn
-from rabbet._backends.remote.errors import Json
-from rabbet._core.arguments import nests_deeper
 from rabbet._core.events import OutputEvent, ToolCallDelta, ToolCallEnd, ToolCallStart
 from rabbet._core.messages import ToolCall
-from rabbet._core.options import MAX_ARGUMENT_DEPTH
 from rabbet._json.extract import is_json
+from rabbet._openai.chunks import printable
+from rabbet._openai.messages import parse_arguments
+from rabbet._openai.values import Json
 from rabbet._schemas.arguments import arguments_of
 
 
 @dataclass
-class _Draft:
+class _PartialCall:
     index: int
     sent_id: str | None
     id: str
@@ -46,79 +46,84 @@ class Calls:
         self._options = turn.options
         self._tools = {tool.name: tool for tool in turn.tools}
         self._taken_ids = {call.id for message in turn.messages for call in message.tool_calls}
-        self._drafts: list[_Draft] = []
-        self._open: dict[object, _Draft] = {}  # by the server's index
+        self._calls: list[_PartialCall] = []
+        self._open: dict[object, _PartialCall] = {}  # by the server's index
 
     def __bool__(self) -> bool:
-        return bool(self._drafts)
+        return bool(self._calls)
 
     def take(self, delta: Json) -> list[OutputEvent]:
         events: list[OutputEvent] = []
         index, sent_id, function = delta.get("index"), delta.get("id") or None, delta.get("function") or {}
-        draft, name = self._open.get(index), printable(function.get("name") or "")
+        partial, name = self._open.get(index), printable(function.get("name") or "")
         text = _text(function.get("arguments") or "")
-        if draft is None or (name and draft.is_followed_by(sent_id, text)):
+        if partial is None or (name and partial.is_followed_by(sent_id, text)):
             # Calls may be interleaved, so one ends early only if its arguments are whole.
-            if self._drafts and is_json(self._drafts[-1].text):
-                events += self._end(self._drafts[-1])
-            draft = self._open[index] = self._begin(sent_id)
-        draft.overruled += tuple(delta.get("overruled") or ())
-        if not draft.started and name != draft.name:
-            draft.name += name
-        if draft.ended and text.strip():
-            self.faults[draft.id] = f"the arguments of {draft.name:.130} are not one JSON object"
-        elif text and not draft.ended:
-            draft.parts.append(text)
-            events += [*self._start(draft), ToolCallDelta(draft.index, text)]
+            if self._calls and is_json(self._calls[-1].text):
+                events += self._end(self._calls[-1])
+            partial = self._open[index] = self._begin(sent_id)
+        partial.overruled += tuple(delta.get("overruled") or ())
+        if not partial.started and name != partial.name:
+            partial.name += name
+        if partial.ended and text.strip():
+            self.faults[partial.id] = f"the arguments of {partial.name:.130} are not one JSON object"
+        elif text and not partial.ended:
+            partial.parts.append(text)
+            events += [*self._start(partial), ToolCallDelta(partial.index, text)]
         return events
 
     def finish(self, *, whole: bool) -> list[OutputEvent]:
         """`whole` if the model ended its turn itself."""
-        if whole and not self._drafts and self._options.tool_choice not in ("auto", "none"):
+        if whole and not self._calls and self._options.tool_choice not in ("auto", "none"):
             self.faults[""] = "a tool had to be called, and none was"
-        return [event for draft in self._drafts for event in self._end(draft, whole=whole)]
+        return [event for partial in self._calls for event in self._end(partial, whole=whole)]
 
-    def _begin(self, sent_id: str | None) -> _Draft:
+    def _begin(self, sent_id: str | None) -> _PartialCall:
         usable = isinstance(sent_id, str) and sent_id not in self._taken_ids
         call_id = sent_id if sent_id and usable else f"call_{secrets.token_hex(8)}"
         self._taken_ids.add(call_id)
-        self._drafts.append(draft := _Draft(len(self._drafts), sent_id, call_id))
-        return draft
+        self._calls.append(partial := _PartialCall(len(self._calls), sent_id, call_id))
+        return partial
 
-    def _start(self, draft: _Draft) -> list[OutputEvent]:
+    def _start(self, partial: _PartialCall) -> list[OutputEvent]:
         """Not before the arguments, since a name too can come in pieces."""
-        started, draft.started = draft.started, True
-        return [] if started else [ToolCallStart(draft.index, draft.id, draft.name)]
+        started, partial.started = partial.started, True
+        return [] if started else [ToolCallStart(partial.index, partial.id, partial.name)]
 
-    def _end(self, draft: _Draft, *, whole: bool = True) -> list[OutputEvent]:
-        if draft.ended:
+    def _end(self, partial: _PartialCall, *, whole: bool = True) -> list[OutputEvent]:
+        if partial.ended:
             return []
-        draft.ended, events, text = True, self._start(draft), draft.text
+        partial.ended, events, text = True, self._start(partial), partial.text
         if whole and not text.strip():
-            events.append(ToolCallDelta(draft.index, "{}"))
+            events.append(ToolCallDelta(partial.index, "{}"))
             text += "{}"
-        arguments = _arguments(text)
+        arguments = parse_arguments(text)
         if arguments is None and not whole:
             self.cut = True
-        elif problem := self._forbidden(draft):
-            self.faults[draft.id], arguments = problem, None
+        elif problem := self._forbidden(partial):
+            self.faults[partial.id], arguments = problem, None
         elif arguments is None:
-            self.faults[draft.id] = f"the arguments of {draft.name} are not a JSON object: {text!r:.200}"
+            self.faults[partial.id] = f"the arguments of {partial.name} are not a JSON object: {text!r:.200}"
         else:
-            arguments = self._as_typed(draft.name, text)
+            arguments = self._as_typed(partial.name, text)
         call = ToolCall(
-            draft.id, draft.name, arguments or {}, complete=arguments is not None, overruled=draft.overruled, text=text
+            partial.id,
+            partial.name,
+            arguments or {},
+            complete=arguments is not None,
+            overruled=partial.overruled,
+            text=text,
         )
         self.complete += call.complete
-        return [*events, ToolCallEnd(draft.index, call)]
+        return [*events, ToolCallEnd(partial.index, call)]
 
-    def _forbidden(self, draft: _Draft) -> str:
+    def _forbidden(self, partial: _PartialCall) -> str:
         choice = self._options.tool_choice
-        if draft.name not in self._tools:
-            return f"there is no tool named {draft.name!r:.140}"
-        if choice not in ("auto", "required", draft.name):
-            return f"{draft.name} may not be called here"
-        if draft.index and not (self._options.parallel_tool_calls and choice in ("auto", "required")):
+        if partial.name not in self._tools:
+            return f"there is no tool named {partial.name!r:.140}"
+        if choice not in ("auto", "required", partial.name):
+            return f"{partial.name} may not be called here"
+        if partial.index and not (self._options.parallel_tool_calls and choice in ("auto", "required")):
             return "only one call may be made at a time"
         return ""
 
@@ -129,15 +134,5 @@ class Calls:
         return cast(Json, arguments.schema.compiled.numbers.plain(text))
 
 
-def printable(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which nothing can print."""
-    return text.encode(errors="replace").decode()
-
-
 def _text(arguments: object) -> str:
     return printable(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
-
-
-def _arguments(text: str) -> Json | None:
-    value = json.loads(text) if is_json(text) else None
-    return value if isinstance(value, dict) and not nests_deeper(value, MAX_ARGUMENT_DEPTH) else None

@@ -1,4 +1,4 @@
-"""HTTP: JSON goes out, and JSON, a stream of it or a `Complaint` comes back."""
+"""HTTP: JSON goes out, and JSON, a stream of it or a `ServerError` comes back."""
 
 import asyncio
 import json
@@ -10,8 +10,9 @@ import httpx2
 
 from rabbet._backends.remote.address import Address
 from rabbet._backends.remote.backoff import Backoff
-from rabbet._backends.remote.errors import NO_ANSWER, Json, ServerError, read_retry_after
+from rabbet._backends.remote.errors import NO_ANSWER, ServerError, read_retry_after
 from rabbet._core.errors import BackendError, InvalidRequest, ModelError
+from rabbet._openai.values import Json
 
 MAX_JSON = 32 << 20  # bytes in a body, or in one event of a stream
 _CONNECT_TIMEOUT = 10
@@ -40,13 +41,13 @@ class Connection:
         await self._http.aclose()
 
     async def ask(self, route: str, body: Json | None = None) -> Json:
-        """A GET, if there is no body. Those are for meeting a server, where no answer means a wrong address."""
-        patience = Backoff(self.timeout)
+        """A GET, if there is no body. Those are for discovery, where no answer means a wrong address."""
+        backoff = Backoff(self.timeout)
         while True:
             try:
                 return await self.ask_once(route, body)
-            except ServerError as complaint:
-                if (body is None and complaint.status == NO_ANSWER) or not await patience.outlasts(complaint):
+            except ServerError as error:
+                if (body is None and error.status == NO_ANSWER) or not await backoff.wait(error):
                     raise
 
     async def ask_once(self, route: str, body: Json | None = None) -> Json:
@@ -78,7 +79,7 @@ class Connection:
         try:
             async with self._http.stream("GET" if content is None else "POST", url, content=content) as response:
                 if not response.is_success:
-                    raise await _complaint(response)
+                    raise await _read_error(response)
                 yield response
         except (httpx2.ReadTimeout, httpx2.WriteTimeout):
             raise BackendError(f"{self.address.url} timed out: it was silent for {self.timeout:g} s") from None
@@ -106,7 +107,7 @@ def encoded(body: Json) -> bytes:
 
 
 def _plain(value: object) -> object:
-    """Options may be NumPy's numbers."""
+    """Values from the caller may be NumPy's numbers."""
     if item := getattr(value, "item", None):
         return item()
     raise TypeError(f"it holds a {type(value).__name__}")
@@ -141,12 +142,12 @@ async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
         yield rest
 
 
-async def _complaint(response: httpx2.Response) -> ServerError:
+async def _read_error(response: httpx2.Response) -> ServerError:
     if 300 <= (status := response.status_code) < 400:
         return ServerError(status, f"a redirect to {response.headers.get('Location')}, which is not followed")
     body = await _whole(response)
     is_page = body.lstrip().startswith(b"<")
-    said = _decoded(body) or (response.reason_phrase if is_page or not body else body.decode(errors="replace"))
-    complaint = ServerError.of(said, status)
-    complaint.retry_after = read_retry_after(response.headers.get("Retry-After", ""))
-    return complaint
+    payload = _decoded(body) or (response.reason_phrase if is_page or not body else body.decode(errors="replace"))
+    error = ServerError.of(payload, status)
+    error.retry_after = read_retry_after(response.headers.get("Retry-After", ""))
+    return error

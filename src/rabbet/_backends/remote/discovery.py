@@ -8,10 +8,11 @@ from urllib.parse import urlencode
 from rabbet._backends.backend import Capabilities
 from rabbet._backends.remote import ollama
 from rabbet._backends.remote.connection import Connection
-from rabbet._backends.remote.errors import Json, ServerError
+from rabbet._backends.remote.errors import ServerError
 from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, PROFILES, Profile
 from rabbet._core.arguments import check_choice, check_count, check_flag
 from rabbet._core.errors import BackendError, InvalidRequest, ModelError, Unsupported
+from rabbet._openai.values import Json
 
 _OWNERS = {"rabbet": "rabbet", "llamacpp": "llama-server", "vllm": "vllm", "sglang": "sglang", "library": "ollama"}
 _MAX_SLOTS = 4096
@@ -74,8 +75,8 @@ async def _cards(connection: Connection, name: str | None) -> dict[str, Json]:
     """By name. Some servers, and some keys, cannot list models."""
     try:
         listed = (await connection.ask("models")).get("data")
-    except ServerError as complaint:
-        if name is None or complaint.status not in (403, 404, 405, 501):
+    except ServerError as error:
+        if name is None or error.status not in (403, 404, 405, 501):
             raise
         return {}
     cards = listed if isinstance(listed, list) else []
@@ -97,21 +98,21 @@ def _chosen(connection: Connection, names: list[str], name: str | None, profile:
 async def _properties(connection: Connection, model: str) -> Json:
     """llama-server tells more than its list of models does, where a proxy lets that through."""
     try:
-        told = await connection.ask(f"../props?{urlencode({'model': model})}")
+        answer = await connection.ask(f"../props?{urlencode({'model': model})}")
     except (ServerError, BackendError) as error:
         if isinstance(error, ServerError) and error.details.get("type") == "authentication_error":
             raise  # it lists its models to anyone, so a wrong key first shows here
         return {}
 
     def inside(part: str, key: str) -> object:
-        return told[part].get(key) if isinstance(told.get(part), dict) else None
+        return answer[part].get(key) if isinstance(answer.get(part), dict) else None
 
     return {
         "context": inside("default_generation_settings", "n_ctx"),
-        "slots": told.get("total_slots"),
+        "slots": answer.get("total_slots"),
         "images": inside("modalities", "vision"),
         "tools": inside("chat_template_caps", "supports_tools"),
-        "efforts": "reasoning_effort" in str(told.get("chat_template")),
+        "efforts": "reasoning_effort" in str(answer.get("chat_template")),
     }
 
 

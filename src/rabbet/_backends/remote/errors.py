@@ -4,7 +4,6 @@ import re
 import time
 from dataclasses import dataclass, field
 from email.utils import mktime_tz, parsedate_tz
-from typing import Any
 
 from rabbet._backends.remote.address import KEY_VARIABLE, Address
 from rabbet._core.errors import (
@@ -16,22 +15,16 @@ from rabbet._core.errors import (
     RequestFailed,
     Unsupported,
 )
-
-Json = dict[str, Any]
+from rabbet._openai.errors import read_error, read_overflow
+from rabbet._openai.values import Json
 
 NO_ANSWER = 0  # in place of a status: the connection failed, or the stream ended early
-_CONTEXT = re.compile(r"(?:maximum context length is |maximum model length of |context length \(|context of )(\d{1,9})")
-_PROMPT = re.compile(
-    r"(?:contains|has|resulted in) (?:at least |about )?(\d{1,9}) (?:input )?tokens"
-    r"|(?:[Ii]nput(?: length)? \(|prompt \(length )(\d{1,9})"
-    r"|(\d{1,9}) (?:tokens from the input|in the messages)"
-)
 _ABOUT_SCHEMA = re.compile(r"schema|grammar|response_format|structured.output|guided", re.IGNORECASE)
 
 
 @dataclass(eq=False, repr=False)
 class ServerError(Exception):
-    """Its message may repeat the key, so it never leaves this package: `error` does."""
+    """Its message may repeat the key, so it never leaves this package: `translate` gives what may."""
 
     status: int
     message: str
@@ -44,15 +37,7 @@ class ServerError(Exception):
     @classmethod
     def of(cls, payload: object, status: int | None = None) -> "ServerError":
         """Inside a stream there is no status, but most servers put one in `code`."""
-        match payload:
-            case {"error": dict(details)}:
-                pass
-            case {"error": str(message)} | {"detail": message}:
-                details = {"message": message}
-            case dict(details):
-                pass
-            case _:
-                details = {"message": payload}
+        details = read_error(payload)
         if status is None:
             code, at_fault = details.get("code"), details.get("type") == "invalid_request_error"
             status = code if isinstance(code, int) and 400 <= code < 600 else 400 if at_fault else 500
@@ -68,7 +53,7 @@ class ServerError(Exception):
         return self.status in (429, 503)
 
     @property
-    def passing(self) -> bool:
+    def retryable(self) -> bool:
         """Whether the same request may succeed later."""
         if self.details.get("code") in ("insufficient_quota", "content_filter"):
             return False
@@ -85,14 +70,9 @@ class ServerError(Exception):
         match self.details:
             case {"n_prompt_tokens": int(prompt), "n_ctx": int(context)}:
                 return ContextOverflow(prompt, context)
-        if not (self.refuses and (limit := _CONTEXT.search(self.message))):
-            return None
-        if not (length := _PROMPT.search(self.message)):
-            return ContextOverflow(int(limit[1]), int(limit[1]), estimated=True)
-        estimated = "at least " in length[0] or "about " in length[0]
-        return ContextOverflow(int(length[length.lastindex or 0]), int(limit[1]), estimated)
+        return read_overflow(self.message) if self.refuses else None
 
-    def error(self, address: Address) -> RabbetError:
+    def translate(self, address: Address) -> RabbetError:
         if overflow := self.overflow:
             return overflow
         if self.status == NO_ANSWER:

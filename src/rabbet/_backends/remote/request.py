@@ -8,13 +8,15 @@ from typing import Any
 from rabbet._backends.backend import RawText, Turn
 from rabbet._backends.generation_config import NEUTRAL, is_greedy, wants_right_answer, with_effort
 from rabbet._backends.remote.discovery import Server
-from rabbet._backends.remote.errors import Json, ServerError
-from rabbet._backends.remote.history import spell_messages
-from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, RABBET, SGLANG, VLLM
+from rabbet._backends.remote.errors import ServerError
+from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, RABBET, SGLANG, VLLM, Profile
 from rabbet._backends.remote.schemas import response_schema
 from rabbet._constraints.lark import gbnf_rule, regex_rule
 from rabbet._core.errors import InvalidRequest, SchemaError, Unsupported
-from rabbet._core.messages import Tool
+from rabbet._core.messages import Channel, Message, Tool, ToolCall
+from rabbet._openai.errors import INVALID_SCHEMA
+from rabbet._openai.messages import to_openai
+from rabbet._openai.values import Json
 from rabbet._templates.roles import is_prefill
 
 _NO_LIMIT = {RABBET: -1, LLAMA: -1, VLLM: None}  # left out, a text completion ends after 16 tokens
@@ -29,7 +31,7 @@ class Request:
         self._turn = turn if server.has_efforts else with_effort(turn, None)
         self._server, self._profile = server, server.profile
         self.is_ollama = server.profile is OLLAMA
-        self._spare: set[str] = set()  # fields without which the caller still gets what was asked for
+        self._optional: set[str] = set()  # fields without which the caller still gets what was asked for
         if turn.raw:
             self._add_text(turn.raw)
         else:
@@ -39,7 +41,7 @@ class Request:
 
     def for_reply(self) -> "Request":
         self._put({"stream": True, "stream_options.include_usage": True})
-        self._spare.add("stream_options")
+        self._optional.add("stream_options")
         self._add_sampling()
         self._add_ending()
         self._add_logprobs()
@@ -51,41 +53,41 @@ class Request:
     def with_caching(self) -> "Request":
         options = self._turn.options
         if options.cache_salt is not None:
-            self._ask("cache_salt", options.cache_salt)
+            self._require("cache_salt", options.cache_salt)
         if not options.cache_prompt:
             salted = self._profile.fields.get("cache_prompt") == "cache_salt"
-            self._ask("cache_prompt", secrets.token_hex(16) if salted else False)
+            self._require("cache_prompt", secrets.token_hex(16) if salted else False)
         return self
 
     @property
     def has_schema(self) -> bool:
         return "response_format" in self.body or "json_schema" in self.body
 
-    def blames_schema(self, complaint: ServerError) -> bool:
+    def blames_schema(self, error: ServerError) -> bool:
         """Servers word that in too many ways to know. If the cause lies elsewhere, the next request will show it."""
-        if not self.has_schema or complaint.overflow:
+        if not self.has_schema or error.overflow:
             return False
         if self._profile is RABBET:
-            return complaint.details.get("code") == "invalid_schema"
-        return complaint.names_schema or complaint.refuses
+            return error.details.get("code") == INVALID_SCHEMA
+        return error.names_schema or error.refuses
 
-    def mend(self, complaint: ServerError) -> bool:
+    def adjust(self, error: ServerError) -> bool:
         """Changes what the server objects to, if the request then still means the same."""
         body = self.body
         field = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
         limit = body.get(field) or 0
-        if overflow := complaint.overflow:  # here a reply ends with the context; some servers want to be promised that
+        if overflow := error.overflow:  # here a reply ends with the context; some servers want to be promised that
             room = overflow.context - overflow.prompt_tokens - 1
             if 0 < room < limit:
                 body[field] = room
             return 0 < room < limit
-        if not complaint.refuses:
+        if not error.refuses:
             return False
-        if limit and field == "max_tokens" and "max_completion_tokens" in complaint.message:
+        if limit and field == "max_tokens" and "max_completion_tokens" in error.message:
             body["max_completion_tokens"] = body.pop("max_tokens")
             return True
         # OpenAI takes a prediction only without many other fields, and may blame either.
-        named = [name for name in self._spare if name in body and (name in complaint.message or name == "prediction")]
+        named = [name for name in self._optional if name in body and (name in error.message or name == "prediction")]
         for name in named:
             del body[name]
         return bool(named)
@@ -95,7 +97,7 @@ class Request:
             outer, _, name = path.rpartition(".")
             (self.body.setdefault(outer, {}) if outer else self.body)[name] = value
 
-    def _ask(self, option: str, value: object) -> None:
+    def _require(self, option: str, value: object) -> None:
         if option not in self._profile.fields:
             raise self._server.refusal(option.replace("thinking_budget", "a budget for thinking"))
         self._put({self._profile.fields[option]: value})
@@ -105,11 +107,11 @@ class Request:
             raise self._server.refusal("complete: it applies the chat template even to raw text")
         self.body["prompt"] = raw.text
         if raw.parse_special is False or self._profile is RABBET:  # the others always parse them
-            self._ask("parse_special", bool(raw.parse_special))
+            self._require("parse_special", bool(raw.parse_special))
 
     def _add_messages(self) -> None:
         turn, profile = self._turn, self._profile
-        self.body["messages"] = spell_messages(turn, profile)
+        self.body["messages"] = _write_messages(turn, profile)
         if is_prefill(turn.messages):
             if profile.continuation is None:
                 raise self._server.refusal("a last message of the assistant's, to be continued")
@@ -131,40 +133,40 @@ class Request:
         named = choice not in ("auto", "none", "required")
         if named and self._profile is LLAMA:  # it takes a name for "auto"
             tools, choice = tuple(tool for tool in tools if tool.name == choice), "required"
-        self.body["tools"] = [self._spell_tool(tool) for tool in tools]
+        self.body["tools"] = [self._write_tool(tool) for tool in tools]
         if choice != "auto":
-            spelled = choice if choice in ("none", "required") else {"type": "function", "function": {"name": choice}}
-            self._ask("tool_choice", spelled)
+            written = choice if choice in ("none", "required") else {"type": "function", "function": {"name": choice}}
+            self._require("tool_choice", written)
         if named or not options.parallel_tool_calls:
-            self._ask("parallel_tool_calls", False)
+            self._require("parallel_tool_calls", False)
             if options.parallel_tool_calls:
-                self._spare.add("parallel_tool_calls")
+                self._optional.add("parallel_tool_calls")
         elif self._profile is LLAMA:
-            self._ask("parallel_tool_calls", True)
+            self._require("parallel_tool_calls", True)
 
-    def _spell_tool(self, tool: Tool) -> Json:
+    def _write_tool(self, tool: Tool) -> Json:
         """Under `strict`, OpenAI refuses most schemas. Arguments are checked here in any case."""
-        spelled = replace(tool, parameters=tool.as_sent or tool.parameters).as_openai()
+        written = replace(tool, parameters=tool.as_sent or tool.parameters).as_openai()
         if tool.strict and self._profile is not OTHER:
-            spelled["function"]["strict"] = True
-        return spelled
+            written["function"]["strict"] = True
+        return written
 
     def _add_thinking(self) -> None:
         options = self._turn.options
         thinking = False if options.thinking == 0 else options.thinking
         effort = options.reasoning_effort if self._server.has_efforts else None
         if options.template_variables:
-            self._ask("template_variables", dict(options.template_variables))
+            self._require("template_variables", dict(options.template_variables))
         if self._profile is OLLAMA_V1 and thinking is False:
             thinking, effort = None, "none"
         elif self._profile in (LLAMA, OLLAMA) and effort == "none" and thinking is None:
             thinking = False
         if thinking is not None:
-            self._ask("thinking", bool(thinking))
+            self._require("thinking", bool(thinking))
         if thinking and thinking is not True:
-            self._ask("thinking_budget", thinking)
+            self._require("thinking_budget", thinking)
         if effort and thinking is not False and not (self.is_ollama and effort == "none"):
-            self._ask("reasoning_effort", effort)
+            self._require("reasoning_effort", effort)
 
     def _add_sampling(self) -> None:
         """What the caller left open is left to the server, which has the model's own settings."""
@@ -172,30 +174,30 @@ class Request:
         given, greedy = turn.options.sampling, wants_right_answer(turn) and is_greedy(turn)
         for name, value in given.items():
             if name not in NEUTRAL or value != NEUTRAL[name]:
-                self._ask(name, self._spell_sampling(name, value))
+                self._require(name, self._sampling_value(name, value))
             elif name in known:
-                self._suggest(name, self._spell_sampling(name, value))
+                self._suggest(name, self._sampling_value(name, value))
             elif self._profile in (OTHER, OLLAMA_V1):  # it may have another default, and may know the option
                 self._put({name: value})
-                self._spare.add(name)
+                self._optional.add(name)
         if "greedy_answer" in known:  # it cannot tell a batch's row, or a schema that is only shown
             if greedy or turn.options.greedy_answer is False:
-                self._ask("greedy_answer", greedy)
+                self._require("greedy_answer", greedy)
             return
         if greedy and given.get("temperature"):
             raise self._server.refusal("greedy_answer together with a temperature for the reasoning")
         if greedy and "temperature" not in given:
-            (self._ask if turn.options.greedy_answer else self._suggest)("temperature", 0)
+            (self._require if turn.options.greedy_answer else self._suggest)("temperature", 0)
         if given.get("temperature", 0 if greedy else None) == 0 and "repetition_penalty" not in given:
             self._suggest("repetition_penalty", 1)
 
     def _suggest(self, option: str, value: object) -> None:
         """Sends what the request can do without, where the server takes it."""
         if option in self._profile.fields:
-            self._ask(option, value)
-            self._spare.add(self._profile.fields[option])
+            self._require(option, value)
+            self._optional.add(self._profile.fields[option])
 
-    def _spell_sampling(self, name: str, value: Any) -> object:
+    def _sampling_value(self, name: str, value: Any) -> object:
         match name:
             case "seed":
                 return int(value) % self._profile.seeds
@@ -208,9 +210,9 @@ class Request:
     def _add_ending(self) -> None:
         turn, profile, context = self._turn, self._profile, self._server.capabilities.context
         if limit := turn.options.max_tokens:
-            self._ask("max_tokens", min(limit, context) if context and profile in (VLLM, SGLANG) else limit)
+            self._require("max_tokens", min(limit, context) if context and profile in (VLLM, SGLANG) else limit)
         elif turn.raw and (profile in _NO_LIMIT or context):
-            self._ask("max_tokens", _NO_LIMIT.get(profile, context))
+            self._require("max_tokens", _NO_LIMIT.get(profile, context))
         elif turn.raw:
             raise self._server.refusal("complete without max_tokens")
         if not turn.options.stop:
@@ -223,7 +225,7 @@ class Request:
             self.body["stop"] = turn.options.stop
         elif not (turn.channels or turn.schema):
             self.body["stop"] = turn.options.stop
-            self._spare.add("stop")
+            self._optional.add("stop")
 
     def _add_logprobs(self) -> None:
         if (alternatives := self._turn.options.logprobs) is None:
@@ -239,29 +241,59 @@ class Request:
         if self._profile is RABBET:  # the schema is in the prompt already, and retries are made from here
             self._put({"include_schema_in_prompt": False, "fallback": "raw"})
         if options.close_on_length:
-            self._ask("close_on_length", True)
+            self._require("close_on_length", True)
         for name, source, check in (("regex", options.regex, regex_rule), ("grammar", options.grammar, gbnf_rule)):
             if source is not None:
                 check(source)
-                if obstacle := self._obstacle():
-                    raise self._server.refusal(f"{name} together with {obstacle}")
-                self._ask(name, source.removeprefix("\ufeff") if name == "grammar" else source)
+                if conflict := self._conflict():
+                    raise self._server.refusal(f"{name} together with {conflict}")
+                self._require(name, source.removeprefix("\ufeff") if name == "grammar" else source)
         if turn.schema and options.use_grammar:
             self._add_schema(response_schema(turn.schema, self._profile))
 
     def _add_schema(self, schema: object) -> None:
         raw, profile = self._turn.raw, self._profile
-        if obstacle := "raw text" if raw and profile is OTHER else self._obstacle():
-            raise SchemaError(f"{profile.title} cannot enforce a schema together with {obstacle}")
+        if conflict := "raw text" if raw and profile is OTHER else self._conflict():
+            raise SchemaError(f"{profile.title} cannot enforce a schema together with {conflict}")
         if raw and profile is LLAMA:  # it reads `response_format` only in chats
             self.body["json_schema"] = schema
         else:
             self.body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
-    def _obstacle(self) -> str:
+    def _conflict(self) -> str:
         """Other servers constrain the whole reply from its start, which leaves no way to call or to continue."""
         if self._profile is RABBET:
             return ""
         if self._turn.tools and self._turn.options.tool_choice != "none":
             return "tools"
         return "an answer that has begun" if self._turn.prefill and self._turn.prefill.text else ""
+
+
+def _write_messages(turn: Turn, profile: Profile) -> list[Json]:
+    messages = [_with_shown_calls(message.with_preamble()) for message in turn.messages]
+    if "channels" in profile.fields:
+        return [to_openai(message) for message in messages]
+    return [_write_message(_with_channels(message, turn.channels), profile) for message in messages]
+
+
+def _with_shown_calls(message: Message) -> Message:
+    """Servers refuse a history whose arguments do not parse."""
+    calls = (ToolCall(call.id, call.name, call.shown_arguments) for call in message.tool_calls)
+    return replace(message, tool_calls=tuple(calls))
+
+
+def _with_channels(message: Message, channels: tuple[Channel, ...]) -> Message:
+    """Those that later prompts show go back into the text."""
+    shown = [channel for channel in channels if channel.in_prompt and message.channels.get(channel.name)]
+    preamble = "".join(channel.opener + message.channels[channel.name] + channel.closer for channel in shown)
+    rest = {name: text for name, text in message.channels.items() if all(name != channel.name for channel in shown)}
+    return replace(message, preamble=preamble, channels=rest).with_preamble() if shown else message
+
+
+def _write_message(message: Message, profile: Profile) -> Json:
+    written = to_openai(replace(message, channels={}))
+    if message.role == "developer":  # few templates know the role
+        written["role"] = "system"
+    if message.reasoning and profile.reasoning_key:
+        written[profile.reasoning_key] = message.reasoning
+    return written

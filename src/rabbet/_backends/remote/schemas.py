@@ -7,9 +7,9 @@ from typing import Any
 
 import pydantic
 
-from rabbet._backends.remote.errors import Json
 from rabbet._backends.remote.profiles import RABBET, Profile
 from rabbet._json.pointers import part_at, steps_of
+from rabbet._openai.values import Json
 from rabbet._schemas.compiler.cases import Case
 from rabbet._schemas.compiler.objects import listed_keys
 from rabbet._schemas.node import Node

@@ -28,8 +28,8 @@ async def count_tokens(connection: Connection, server: Server, turn: Turn) -> in
     if any(message.images for message in turn.messages):
         raise server.refusal("a count of tokens for images")
     prompt = (await connection.ask("../apply-template", body))["prompt"]
-    told = await connection.ask("../tokenize", {"model": server.model, "content": prompt, "add_special": True})
-    return len(told["tokens"])
+    answer = await connection.ask("../tokenize", {"model": server.model, "content": prompt, "add_special": True})
+    return len(answer["tokens"])
 
 
 async def label_logprobs(connection: Connection, server: Server, turn: Turn, labels: Sequence[str]) -> list[float]:
@@ -41,23 +41,23 @@ async def label_logprobs(connection: Connection, server: Server, turn: Turn, lab
     body, slots = Request(turn, server).with_caching().body, asyncio.Semaphore(server.capabilities.slots)
     salt = {"cache_salt": body.pop("cache_salt")} if "cache_salt" in body else {}
 
-    async def spell(label: str) -> list[int]:
+    async def tokenize(label: str) -> list[int]:
         messages = [*body["messages"], {"role": "assistant", "content": label}]
         async with slots:
-            told = await connection.ask("../tokenize", body | {"messages": messages, "add_generation_prompt": False})
-        return list(told["tokens"])
+            answer = await connection.ask("../tokenize", body | {"messages": messages, "add_generation_prompt": False})
+        return list(answer["tokens"])
 
-    async def weigh(tokens: list[int]) -> float:
-        reading = {"model": server.model, "prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 1}
+    async def score(tokens: list[int]) -> float:
+        request = {"model": server.model, "prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 1}
         async with slots:
-            told = await connection.ask("completions", reading | salt)
-        return float(sum(told["choices"][0]["logprobs"]["token_logprobs"][start : len(tokens)]))
+            answer = await connection.ask("completions", request | salt)
+        return float(sum(answer["choices"][0]["logprobs"]["token_logprobs"][start : len(tokens)]))
 
     # Two more replies show what the template puts round one. Of its ending only the first token is the model's.
-    first, second, *spelled = await asyncio.gather(*map(spell, ["A", "B", *labels]))
-    start = _shared([first, second, *spelled])
+    first, second, *tokenized = await asyncio.gather(*map(tokenize, ["A", "B", *labels]))
+    start = _shared([first, second, *tokenized])
     surplus = max(0, _shared([first[::-1], second[::-1]]) - 1)
-    return await asyncio.gather(*(weigh(tokens[: len(tokens) - surplus]) for tokens in spelled))
+    return await asyncio.gather(*(score(tokens[: len(tokens) - surplus]) for tokens in tokenized))
 
 
 def _shared(rows: list[list[int]]) -> int:

@@ -3,9 +3,11 @@
 from importlib.resources import files
 from pathlib import PurePath
 
-from fastapi import APIRouter, HTTPException, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
-# Spelled out, since `mimetypes` asks the system, and some call JavaScript plain text.
+# Listed here, since `mimetypes` asks the system, and some call JavaScript plain text.
 _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -27,17 +29,9 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 
-router = APIRouter(include_in_schema=False)
 
-
-@router.get("/")
-def _page() -> Response:
-    return _file("index.html")
-
-
-@router.get("/playground/{name}")
-def _file(name: str) -> Response:
-    if name not in _FILES:
+def serve_file(request: Request) -> Response:
+    if (name := request.path_params.get("name", "index.html")) not in _FILES:
         raise HTTPException(404, "The playground has no such file.")
     media_type = _MEDIA_TYPES[PurePath(name).suffix]
     return Response(_FILES[name].read_bytes(), media_type=media_type, headers=_HEADERS)

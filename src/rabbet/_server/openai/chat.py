@@ -1,0 +1,104 @@
+"""`/v1/chat/completions`"""
+
+from collections.abc import Sequence
+
+from rabbet._chat.chat import Chat
+from rabbet._chat.model import Model
+from rabbet._chat.reply import Reply
+from rabbet._core.events import Event, Finish, Logprob, OutputEvent, ToolCallEnd
+from rabbet._openai.chunks import write_delta, write_logprobs
+from rabbet._openai.messages import write_call, write_channels
+from rabbet._openai.values import Json, invalid, without_empty
+from rabbet._server.api import Context, Encoder
+from rabbet._server.openai.choices import ChoicesEncoder
+from rabbet._server.openai.extras import call_extras
+from rabbet._server.openai.fields import reading, refuse_unless
+from rabbet._server.openai.options import choice_options, open_chat, response_schema, turn_options, verbosity_text
+from rabbet._server.openai.protocol import ChatRequest
+
+
+def create(context: Context, body: Json) -> Encoder:
+    with reading(body, ChatRequest, "messages") as body:
+        chat, options = _prepare(context.model, body)
+        streams = [chat.fork().stream(**choice) for choice in choice_options(body, options)]
+    added = len(chat.messages) - len(body["messages"])  # for the verbosity
+    positions = {index + added: index for index in range(len(body["messages"]))}
+    return _ChatEncoder(streams, body, context.model_name, positions)
+
+
+def count_tokens(context: Context, body: Json) -> Json:
+    with reading(body, ChatRequest, "messages") as body:
+        chat, options = _prepare(context.model, body)
+        return {"object": "response.input_tokens", "input_tokens": int(chat.count_tokens(**options))}
+
+
+def _prepare(model: Model, body: Json) -> tuple[Chat, Json]:
+    options, tools = turn_options(body), body.get("tools")
+    if body.get("logprobs"):
+        options["logprobs"] = body.get("top_logprobs", 0)
+    elif body.get("top_logprobs"):
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    match options.get("tool_choice"):
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+            tools, options["tool_choice"] = _allowed_tools(tools, allowed), mode
+    chat = open_chat(model, body, body["messages"], tools, verbosity_text(body.get("verbosity"), "verbosity"))
+    _check_framing(body, continues=any(message.role == "assistant" for message in chat.messages[-1:]))
+    return chat, {**options, "schema": response_schema(body)}
+
+
+def _check_framing(body: Json, *, continues: bool) -> None:
+    """Other servers are told these. Here they follow from the messages."""
+    for name, fact in (("continue_final_message", continues), ("add_generation_prompt", not continues)):
+        if bool(body.get(name, fact)) != fact:
+            raise invalid(name, "cannot be honoured: a last message is continued if it is the assistant's")
+    refuse_unless(body, "add_special_tokens", False)
+
+
+def _allowed_tools(tools: object, allowed: list[object]) -> list[object]:
+    declared = {_name_of(tool): tool for tool in tools} if isinstance(tools, list) else {}
+    if not all(name and name in declared for name in map(_name_of, allowed)):
+        raise invalid("tool_choice", "allows a tool that is not among the tools")
+    return [declared[name] for name in dict.fromkeys(map(_name_of, allowed))]
+
+
+def _name_of(tool: object) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    return None
+
+
+class _ChatEncoder(ChoicesEncoder):
+    prompt_field = "messages"
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole_choice(self, index: int, reply: Reply) -> Json:
+        calls = [write_call(c.id, c.name, c.text) | call_extras(c, self.positions) for c in reply.tool_calls]
+        message = {"role": "assistant", "content": None if calls and not reply.text else reply.text, "refusal": None}
+        return {
+            "message": self._shown(message | write_channels(reply.channels) | without_empty({"tool_calls": calls})),
+            "logprobs": _logprobs(reply.logprobs) if self.body.get("logprobs") else None,
+        }
+
+    def first_choice(self, index: int) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+
+    def next_choice(self, index: int, event: Event) -> Json | None:
+        delta = self._shown(write_delta(event))
+        if isinstance(event, ToolCallEnd) and (extras := call_extras(event.call, self.positions)):
+            # Some clients expect a function in every delta.
+            delta = {"tool_calls": [{"index": event.index, "function": {"arguments": ""}, **extras}]}
+        if isinstance(event, Finish) or (isinstance(event, OutputEvent) and (delta or event.logprobs)):
+            return {"delta": delta, "logprobs": _logprobs(event.logprobs) if event.logprobs else None}
+        return None
+
+    def _shown(self, message: Json) -> Json:
+        if not self.body.get("include_reasoning", True):
+            message.pop("reasoning_content", None)
+        return message
+
+
+def _logprobs(logprobs: Sequence[Logprob]) -> Json:
+    return {"content": write_logprobs(logprobs), "refusal": None}

@@ -1,0 +1,173 @@
+"""Checks a request's fields, so that none which asks for something is accepted and ignored, and names them in errors.
+
+The tables follow the requests of OpenAI, llama-server, vLLM, SGLang and Ollama.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from rabbet._core.errors import BackendError, InvalidOutput, InvalidRequest, RabbetError, SchemaError
+from rabbet._core.misspellings import closest, misplaced
+from rabbet._openai.values import Json, invalid
+from rabbet._server.body import check_limit
+from rabbet._server.openai import aliases
+from rabbet._server.openai.protocol import SHARED_OPTIONS
+
+T = TypeVar("T")
+
+_MAX_FIELDS = 512
+_OFF: Sequence[object] = (0, "", [], {})  # 0 is false too
+
+
+def _each(names: str, values: Sequence[T]) -> dict[str, Sequence[T]]:
+    return dict.fromkeys(names.split(), values)
+
+
+# Refused where they are not the route's own, but for the values that ask for nothing.
+_NEUTRAL: dict[str, Sequence[object]] = {
+    **_each("channels chat_template_kwargs enable_thinking include_schema_in_prompt tools", _OFF),
+    **_each("messages prompt input instructions system images text schema template_variables", _OFF),
+    **_each("response_format json_schema max_completion_tokens logprobs top_logprobs echo suffix parse_special", _OFF),
+    **_each("previous_response_id conversation background context_management max_tool_calls", _OFF),
+    **_each("audio moderation web_search_options", ()),
+    **_each("functions chat_template template raw documents input_ids prompt_embeds lora lora_path", _OFF),
+    **_each("continue_final_message truncate truncate_prompt_tokens mm_processor_kwargs media_io_kwargs", _OFF),
+    **_each("mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a samplers", _OFF),
+    **_each("use_beam_search bad_words banned_strings allowed_token_ids no_repeat_ngram_size", _OFF),
+    **_each("logits_processors custom_logit_processor custom_params vllm_xargs watermark watermarking", _OFF),
+    **_each("ignore_eos min_tokens stop_token_ids stop_regex repetition_detection n_indent", _OFF),
+    **_each("include_stop_str_in_output no_stop_trim reasoning_budget_message", _OFF),
+    **_each("structural_tag guided_whitespace_pattern grammar_lazy grammar_triggers", _OFF),
+    **_each("n_probs post_sampling_probs logprob_token_ids return_tokens return_token_ids", _OFF),
+    **_each("return_tokens_as_token_ids return_hidden_states return_prompt_text response_fields", _OFF),
+    **_each("top_n_sigma adaptive_target t_max_predict_ms", (0, -1)),
+    **_each("n best_of typical_p typ_p tfs tfs_z", (1,)),
+    **_each("add_generation_prompt skip_special_tokens include_reasoning separate_reasoning", (True,)),
+    **_each("function_call tool_choice", ("auto", "none")),
+    "add_special_tokens": (),
+    "modalities": ([], ["text"]),
+    "overflow": ("error",),
+    "parallel_tool_calls": (True, False),
+    "prompt_logprobs": (),
+    "reasoning_budget_tokens": (-1,),
+    "reasoning_effort": ("none",),
+    "reasoning_format": ("auto", "deepseek"),
+    "repeat_last_n": (64,),
+    "truncation": ("disabled",),
+    "verbosity": ("medium",),
+}
+# The first of these that the route has is what was meant.
+_INSTEAD: dict[str, Sequence[str]] = {
+    **_each("schema json_schema response_format text", ("response_format", "text.format")),
+    **_each("messages prompt input instructions system images", ("messages", "input", "prompt")),
+    "function_call": ("tool_choice",),
+    "functions": ("tools",),
+    "max_completion_tokens": ("max_output_tokens",),
+    "n_probs": ("top_logprobs", "logprobs"),
+    "template_variables": ("chat_template_kwargs",),
+    "truncation": ("overflow",),
+    "verbosity": ("text.verbosity",),
+}
+# Objects in which SDKs, and other APIs, keep what goes at the top of the body here.
+_WRAPPERS = ("extra_body", "options", "parameters", "sampling_params", "generation_config", "model_kwargs", "nvext")
+_HARMLESS = ("model", "models", "speed", "prompt_id", "return_token_offsets")  # others' fields that ask for nothing
+
+
+@contextmanager
+def reading(body: Json, shape: type, prompt_field: str) -> Iterator[Json]:
+    """Gives the body, checked against its route's `shape`. Errors raised within name the request's own fields."""
+    body = _resolve_aliases(body, SHARED_OPTIONS.union(shape.__annotations__))
+    try:
+        _validate(body, shape)
+        yield body
+    except RabbetError as error:
+        raise name_field(error, body, prompt_field) from None
+
+
+def name_field(error: RabbetError, body: Json, prompt_field: str) -> RabbetError:
+    """The library has other names for some fields, and knows none for an error in a prompt or a grammar."""
+    field = getattr(error, "field", None)
+    if not field and isinstance(error, SchemaError):
+        otherwise = "text.format.schema" if prompt_field == "input" else "response_format"
+        field = next((name for name in ("grammar", "regex", "tools", "json_schema") if body.get(name)), otherwise)
+    if not field:
+        return error if isinstance(error, BackendError | InvalidOutput) else with_field(error, prompt_field)
+    names = {"variables": "chat_template_kwargs", "tool_results": prompt_field, "messages": prompt_field}
+    with suppress(InvalidRequest):  # a route may have a field of its own under an alias's name
+        names |= {alias.field: alias.path for alias in aliases.aliases_in(body)}
+    if "max_completion_tokens" in body:
+        names["max_tokens"] = "max_completion_tokens"
+    if field in names and type(error) is InvalidRequest and str(error).startswith(f"{field} "):
+        return invalid(names[field], str(error).removeprefix(f"{field} "))
+    return with_field(error, names.get(field, field))
+
+
+def with_field(error: RabbetError, field: str) -> RabbetError:
+    """Any kind of error can name a field here, which the client gets as `param`."""
+    vars(error)["field"] = field
+    return error
+
+
+def refuse_unless(body: Json, name: str, *neutral: object) -> None:
+    """For a known field that nothing here can honour, with the values that ask for nothing."""
+    if name in body and body[name] not in neutral:
+        raise invalid(name, "is not supported")
+
+
+@cache
+def _adapter(shape: type) -> TypeAdapter[Any]:
+    return TypeAdapter(shape)
+
+
+def _validate(body: Json, shape: type) -> None:
+    try:
+        _adapter(shape).validate_python(body, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{first['msg'].replace('Input should', 'must')}, not {first['input']!r:.40}"
+        raise invalid(
+            ".".join(map(str, first["loc"])), "is required" if first["type"] == "missing" else cause
+        ) from None
+
+
+def _resolve_aliases(body: Json, taken: frozenset[str]) -> Json:
+    """The body, with rabbet's field beside each alias. `taken` is what the route reads."""
+    check_limit("the body", len(body), _MAX_FIELDS, "fields")
+    for name in body:
+        if name not in taken and name not in aliases.NAMES and not _repeats(body, name, taken):
+            _check(name, name, body[name], taken)
+    read, sources = dict(body), dict[str, str]()
+    for path, field, value in aliases.aliases_in(body, taken):
+        if field not in taken:
+            _check(path, field, value, taken)
+        elif read.setdefault(field, value) != value:
+            raise InvalidRequest(f"{path} and {sources.get(field, field)} ask for different things: give one", path)
+        sources[field] = path
+    return read
+
+
+def _repeats(body: Json, name: str, taken: frozenset[str]) -> bool:
+    """Clients that pass their own settings on send `maxTokens` beside `max_tokens`."""
+    return name not in _NEUTRAL and (meant := _meant(name, taken)) in taken and body.get(str(meant)) == body[name]
+
+
+def _check(path: str, name: str, value: object, taken: frozenset[str]) -> None:
+    if name in _NEUTRAL:
+        if value not in _NEUTRAL[name]:
+            instead = next((other for other in _INSTEAD.get(name, ()) if other.split(".")[0] in taken), None)
+            raise InvalidRequest(f"{path} is not supported here" + (f": use {instead}" if instead else ""), path)
+    elif isinstance(value, dict) and closest(name, _WRAPPERS):
+        check_limit(path[:200], len(value), _MAX_FIELDS, "fields")
+        for key, member in value.items():
+            if member is not None and (meant := _meant(key, taken)) and member not in _NEUTRAL.get(meant, ()):
+                raise misplaced(f"{path}.{key}", f"{meant}, at the top of the body")
+    elif (meant := _meant(name, taken)) and value not in _NEUTRAL.get(meant, ("", [], {})):
+        raise misplaced(path, meant)
+
+
+def _meant(name: str, taken: frozenset[str]) -> str | None:
+    return None if name in _HARMLESS else closest(name, [*sorted(taken), *sorted(aliases.NAMES), *_NEUTRAL])

@@ -1,0 +1,190 @@
+"""Turns the fields that the generating routes share into the library's arguments, which the library then checks."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rabbet._chat.chat import Chat
+from rabbet._chat.model import Model
+from rabbet._core.arguments import check_choice, check_flag
+from rabbet._core.errors import InvalidRequest, SchemaError
+from rabbet._core.messages import MAX_CHANNELS, Channel, Message
+from rabbet._core.misspellings import misplaced, refuse_misspellings
+from rabbet._core.options import Options
+from rabbet._openai.messages import from_openai
+from rabbet._openai.values import Json, invalid
+from rabbet._schemas.schema import Schema
+from rabbet._server.body import check_limit, without_nulls
+from rabbet._server.openai.aliases import read_schema
+from rabbet._server.openai.fields import with_field
+from rabbet._server.openai.protocol import SENTINELS, SHARED_OPTIONS
+from rabbet._server.settings import MAX_IMAGES, MAX_MESSAGES, MAX_TOOLS
+
+_TURN_OPTIONS = ("include_schema_in_prompt", "tool_choice", "parallel_tool_calls", "reasoning_effort")
+_SEED_STEP = 0xD1B54A32D192ED03  # so that a second choice is not the first one of the next seed
+_BANNED = -100
+_VERBOSITY = {
+    "low": "Keep your answers brief: give what was asked for, with no preamble or elaboration.",
+    "medium": "",
+    "high": "Give thorough answers, with details and explanations.",
+}
+_WITH_SCHEMA = '{"type": "json_schema", "json_schema": {"schema": ...}}'
+_FORMAT_KEYS = ("type", "json_schema", "schema", "name", "description", "strict")
+_SCHEMA_KEYS = ("json_schema", "schema", "value", "properties", "required")
+
+
+def completion_options(body: Json) -> Json:
+    """All but `logprobs`."""
+    options = {name: body[name] for name in SHARED_OPTIONS if name in body}
+    for name, meanings in SENTINELS.items():
+        if isinstance(given := options.get(name), int | float | str):
+            options[name] = meanings.get(given, given)
+    if "max_completion_tokens" in body:
+        options["max_tokens"] = body["max_completion_tokens"]
+    if "prediction" in options:
+        options["prediction"] = _prediction(options["prediction"])
+    if "logit_bias" in options:
+        options["logit_bias"] = _biases(options["logit_bias"])
+    return options
+
+
+def turn_options(body: Json) -> Json:
+    variables, budget = dict(body.get("chat_template_kwargs", {})), body.get("reasoning_budget_tokens", -1)
+    if (in_template := variables.pop("enable_thinking", None)) is not None:
+        check_flag("chat_template_kwargs.enable_thinking", in_template)
+    enabled = body.get("enable_thinking", in_template)
+    if in_template not in (None, enabled):
+        raise InvalidRequest("chat_template_kwargs.enable_thinking says the opposite", "enable_thinking")
+    thinking = enabled if enabled is False or budget == -1 else budget
+    named = {name: body[name] for name in _TURN_OPTIONS if name in body}
+    return {**completion_options(body), **named, "thinking": thinking, "template_variables": variables}
+
+
+def choice_options(body: Json, options: Json) -> list[Json]:
+    """The options of each of `n` choices. Only the first may be greedy by default, or all would be the same."""
+    choices = [options, *[{"greedy_answer": False} | options] * (body.get("n", 1) - 1)]
+    if (seed := Options.of({"seed": options.get("seed")}).seed) is None:
+        return choices
+    return [{**choice, "seed": (seed + index * _SEED_STEP) % (1 << 64)} for index, choice in enumerate(choices)]
+
+
+def verbosity_text(verbosity: object, field: str) -> str:
+    """For the system message: open models have no setting for it, but they follow words."""
+    check_choice(field, verbosity, (None, *_VERBOSITY))
+    return _VERBOSITY.get(str(verbosity), "")
+
+
+def schema_of(form: object, field: str) -> Schema | None:
+    """Reads `response_format`, or the Responses API's flat form of it. No string reaches the library as a file name."""
+    if isinstance(form, dict):
+        refuse_misspellings(form := without_nulls(form), _FORMAT_KEYS, field)
+        if isinstance(inner := form.get("json_schema"), dict):
+            refuse_misspellings(inner, _FORMAT_KEYS, f"{field}.json_schema")
+    match form:
+        case None | {} if not form:
+            return None
+        case {"type": "text", **rest}:
+            _refuse_schema_in(rest, field, field)
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as source, **rest}, **outer}:
+            _refuse_schema_in(rest, f"{field}.json_schema", field)
+            _refuse_schema_in({key: value for key, value in outer.items() if value != source}, field, field)
+            return _compiled(_described(source, rest.get("description"), field), field)
+        case {"type": "json_schema" | "json_object", "schema": dict() | bool() as source, **rest}:
+            _refuse_schema_in(rest, field, field)
+            return _compiled(_described(source, rest.get("description"), field), field)
+        case {"type": "json_object", **rest} if "schema" not in rest:
+            _refuse_schema_in(rest, field, field)
+            return Schema({"type": "object"})
+    raise InvalidRequest(f"{field} must be of the type text or json_object, or {_WITH_SCHEMA}", field)
+
+
+def response_schema(body: Json) -> Schema | None:
+    formatted = schema_of(body.get("response_format"), "response_format")
+    if "json_schema" not in body:
+        return formatted
+    schema = _compiled(read_schema(body["json_schema"], "json_schema"), "json_schema")
+    if formatted and formatted.compiled.json not in (schema.compiled.json, {"type": "object"}):
+        raise InvalidRequest("response_format has another schema: give one of them", "json_schema")
+    return schema
+
+
+def open_chat(model: Model, body: Json, messages: object, tools: Any, instruction: str = "") -> Chat:
+    """`messages` and `tools` are in the shapes of chat completions. An `instruction` joins the system message."""
+    if not isinstance(messages, list):
+        raise invalid("messages", "must be a list")
+    check_limit("messages", len(messages), MAX_MESSAGES, "messages")
+    check_limit("messages", sum(map(_count_images, messages)), MAX_IMAGES, "images")
+    check_limit("tools", len(tools) if isinstance(tools, list) else 0, MAX_TOOLS, "tools")
+    channels = _channels(body.get("channels", []))
+    history = _instructed(from_openai(messages), instruction)
+    try:
+        return model.chat(messages=history, tools=tools, channels=channels, overflow=body.get("overflow", "error"))
+    except SchemaError as error:
+        raise with_field(error, "tools") from None
+
+
+def _instructed(messages: list[Message], instruction: str) -> list[Message]:
+    if not (instruction and messages):
+        return messages
+    if (first := messages[0]).role in ("system", "developer") and not first.images:
+        return [replace(first, content=f"{first.text}\n\n{instruction}"), *messages[1:]]
+    return [Message("system", instruction), *messages]
+
+
+def _refuse_schema_in(keys: Mapping[Any, object], where: str, field: str) -> None:
+    """A schema, or a part of one, in a place where it would have no effect."""
+    if stray := next((key for key in _SCHEMA_KEYS if keys.get(key)), None):
+        raise misplaced(f"{where}.{stray}", f"{field} = {_WITH_SCHEMA}")
+
+
+def _prediction(given: object) -> str:
+    match given:
+        case str(text) | {"content": str(text)} | {"type": "text", "text": str(text)}:
+            return text
+        case list(parts) | {"content": list(parts)}:
+            return "".join(map(_prediction, parts))
+    raise invalid("prediction", "must have a content, which is a string or a list of text parts")
+
+
+def _biases(given: object) -> dict[object, object]:
+    """llama-server also takes a list of pairs, and false to ban a token."""
+    pairs = [[*pair] for pair in without_nulls(given).items()] if isinstance(given, dict) else given
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise invalid("logit_bias", "must map token ids to numbers, or list such pairs")
+    if not all(str(token).isdecimal() and len(str(token)) < 10 for token, _ in pairs):
+        raise invalid("logit_bias", "must name each token by its id")
+    return {int(token): _BANNED if bias is False else bias for token, bias in pairs}
+
+
+def _described(source: Json | bool, description: object, field: str) -> Json | bool:
+    """A format's description is meant for the model, which is shown the schema."""
+    if not isinstance(description, str | None):
+        raise InvalidRequest(f"the description in {field} must be a string", field)
+    return {"description": description} | source if description and isinstance(source, dict) else source
+
+
+def _compiled(source: object, field: str) -> Schema:
+    try:
+        return Schema(source)
+    except SchemaError as error:
+        raise with_field(error, field) from None
+
+
+def _count_images(message: object) -> int:
+    parts = message.get("content") if isinstance(message, dict) else None
+    return sum(isinstance(part, dict) and "image_url" in part for part in parts) if isinstance(parts, list) else 0
+
+
+def _channels(described: object) -> list[Channel]:
+    if not isinstance(described, list) or not all(isinstance(each, dict) for each in described):
+        raise invalid("channels", "must be a list of objects, each with a name, opener and closer")
+    check_limit("channels", len(described), MAX_CHANNELS, "channels")
+    channels: list[Any] = [without_nulls(each) for each in described]
+    for each in channels:
+        refuse_misspellings(each, ("name", "opener", "closer", "in_prompt"), "channels")
+        check_flag("channels.in_prompt", each.get("in_prompt", False))
+    return [
+        Channel(each.get("name"), each.get("opener"), each.get("closer"), in_prompt=each.get("in_prompt", False))
+        for each in channels
+    ]

@@ -1,0 +1,402 @@
+"""The shapes of requests and responses, which `/openapi.json` is made from.
+
+A request's shape also lists the fields that its route takes, and checks those that are the server's own. The library
+checks its options, and their schemas here are taken from it. What is `Nested` is checked by the code that reads it.
+"""
+
+from typing import Annotated, Any, Literal, NotRequired, Required, TypeVar
+
+from pydantic import ConfigDict, Field, SkipValidation, with_config
+from typing_extensions import TypedDict  # Pydantic needs this one on Python 3.11
+
+from rabbet._core.arguments import Effort, Overflow
+from rabbet._core.events import FinishReason
+from rabbet._core.messages import Role
+from rabbet._core.options import MAX_TOP_LOGPROBS, CompletionOptions, Options
+from rabbet._openai.values import Json
+from rabbet._server.settings import MAX_CHOICES
+
+T = TypeVar("T")
+Nested = Annotated[T, SkipValidation]
+Option = Any  # the library's option of the same name
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+SHARED_OPTIONS = frozenset(CompletionOptions.model_fields) - {"logprobs"}  # which each route has in its own form
+# How the clients of llama-server and Ollama ask for an option's default, and what that stands for.
+SENTINELS: dict[str, dict[object, object]] = {
+    "max_tokens": {-1: None, -2: None},
+    "top_k": {-1: 0},
+    "grammar": {"": None},
+}
+
+
+def _allow_nulls(schema: Json) -> None:
+    """A null is as good as no field."""
+    for name in schema["properties"].keys() - schema.get("required", ()):
+        schema["properties"][name] = {"anyOf": [schema["properties"][name], {"type": "null"}]}
+
+
+def _add_options(schema: Json) -> None:
+    fields = schema["properties"]
+    for name, option in Options.model_json_schema()["properties"].items():
+        if (name in SHARED_OPTIONS or name in fields) and fields.get(name, {}).keys() <= {"title"}:
+            fields[name] = {"anyOf": [option, {"enum": [*SENTINELS[name]]}]} if name in SENTINELS else option
+    fields["model"] = {"type": "string", "description": "Any name will do."}
+    schema["description"] = "Other servers' names for these fields, such as `guided_json`, are taken too."
+    _allow_nulls(schema)
+
+
+@with_config(ConfigDict(json_schema_extra=_allow_nulls))
+class _Input(TypedDict):
+    pass
+
+
+class Part(_Input, total=False):
+    type: Required[Literal["text", "refusal", "image_url"]]
+    text: str
+    refusal: str
+    image_url: Annotated[str | Json, Field(description="A data URL, or an object with one as `url`, and a `detail`.")]
+
+
+class FunctionCall(_Input, total=False):
+    name: str
+    arguments: str | Json
+
+
+class InputCall(_Input):
+    id: str
+    function: FunctionCall
+
+
+class InputMessage(_Input, total=False):
+    role: Required[Role]
+    content: str | list[str | Part]
+    name: str
+    reasoning_content: str
+    channels: dict[str, str]
+    tool_calls: list[InputCall]
+    tool_call_id: str
+
+
+class Function(_Input, total=False):
+    name: str
+    description: str
+    parameters: Json
+    strict: bool
+
+
+class Tool(_Input):
+    type: NotRequired[Literal["function"]]
+    function: Function
+
+
+class NamedSchema(_Input, total=False):
+    name: str
+    description: str
+    schema: Json | bool
+    strict: bool
+
+
+class ResponseFormat(NamedSchema, total=False):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema
+
+
+class Channel(_Input):
+    name: str
+    opener: str
+    closer: str
+    in_prompt: NotRequired[bool]
+
+
+class StreamOptions(TypedDict, total=False):
+    include_usage: bool | None
+
+
+@with_config(ConfigDict(json_schema_extra=_add_options))
+class _Generation(TypedDict, total=False):
+    stream: bool
+    json_schema: Nested[Json | bool | str]
+    logit_bias: Nested[dict[str, float | Literal[False] | None] | list[tuple[int | str, float | Literal[False]]]]
+    prediction: Nested[str | Json | list[str | Json]]
+
+
+class _Choices(_Generation, total=False):
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+    max_completion_tokens: Nested[int]
+    response_format: Nested[ResponseFormat]
+    stream_options: StreamOptions
+
+
+class _Turn(_Generation, total=False):
+    include_schema_in_prompt: Option
+    parallel_tool_calls: Option
+    reasoning_effort: Option
+    tool_choice: Option
+    channels: Nested[list[Channel]]
+    chat_template_kwargs: Json
+    enable_thinking: bool
+    overflow: Nested[Overflow]
+    reasoning_budget_tokens: Annotated[int, Field(ge=-1, description="-1 for no limit.")]
+    top_logprobs: Alternatives
+
+
+class ChatRequest(_Choices, _Turn, total=False):
+    messages: Required[Nested[list[InputMessage]]]
+    tools: Nested[list[Tool]]
+    logprobs: bool
+    include_reasoning: bool
+    verbosity: Nested[Literal["low", "medium", "high"]]
+    add_generation_prompt: Nested[bool]
+    continue_final_message: Nested[bool]
+    add_special_tokens: Nested[Literal[False]]
+
+
+class CompletionRequest(_Choices, total=False):
+    prompt: Required[Nested[str | list[str]]]
+    logprobs: Option
+    echo: bool
+    parse_special: bool
+    best_of: Annotated[Nested[int], Field(description="Only 1, or the same as `n`.")]
+    add_special_tokens: Nested[Literal[True]]
+
+
+class TextOptions(_Input, total=False):
+    format: ResponseFormat
+    verbosity: Literal["low", "medium", "high"]
+
+
+class ResponseRequest(_Turn, total=False):
+    input: Nested[str | list[Json]]
+    instructions: str
+    tools: Nested[list[Json]]
+    text: Nested[TextOptions]
+    max_output_tokens: Nested[int]
+    previous_response_id: str
+    store: bool
+    truncation: Literal["auto", "disabled"]
+    include: list[Nested[str]]
+    metadata: dict[str, str]
+    stream_options: Nested[Json]
+
+
+class PageQuery(TypedDict, total=False):
+    after: str
+    limit: Annotated[int, Field(ge=1, le=100)]
+    order: Literal["asc", "desc"]
+
+
+class GrammarRequest(TypedDict):
+    schema: Json | bool
+
+
+class Source(TypedDict):
+    message: int
+    start: int
+    end: int
+
+
+class _CallExtras(TypedDict, total=False):
+    overruled: list[str]
+    sources: dict[str, Source]
+
+
+class _Extras(_CallExtras, total=False):
+    valid: Literal[False]
+    problem: str
+    closed: list[str]
+    relaxed: list[str]
+    confidence: dict[str, float]
+    dropped: dict[Literal["messages", "tokens"], int]
+
+
+class Call(_CallExtras, total=False):
+    index: Annotated[int, Field(description="Only in a stream.")]
+    id: str
+    type: Literal["function"]
+    function: Required[dict[Literal["name", "arguments"], str]]
+
+
+class Message(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning_content: str
+    channels: dict[str, str]
+    tool_calls: list[Call]
+
+
+class Logprob(TypedDict):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: NotRequired[list["Logprob"]]
+
+
+class Logprobs(TypedDict):
+    content: list[Logprob]
+    refusal: None
+
+
+class LogprobColumns(TypedDict):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class _Choice(_Extras):
+    index: int
+    finish_reason: FinishReason | None
+
+
+class ChatChoice(_Choice):
+    message: Message
+    logprobs: Logprobs | None
+
+
+class ChunkChoice(_Choice):
+    delta: Message
+    logprobs: Logprobs | None
+
+
+class TextChoice(_Choice):
+    text: str
+    logprobs: LogprobColumns | None
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    completion_tokens_details: dict[Literal["reasoning_tokens"], int]
+    extra: dict[str, float]
+
+
+class _Heading(TypedDict):
+    id: str
+    created: int
+    model: str
+    usage: NotRequired[Usage]
+
+
+class ChatCompletion(_Heading):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class ChatChunk(_Heading):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChunkChoice]
+
+
+class Completion(_Heading):
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class ErrorDetails(TypedDict):
+    type: str
+    message: str
+    param: str | None
+    code: str | None
+    path: NotRequired[Annotated[str, Field(description="Into the schema, with the code `invalid_schema`.")]]
+    text: NotRequired[Annotated[str, Field(description="The last attempt, with the code `invalid_output`.")]]
+
+
+class ErrorResponse(TypedDict):
+    type: NotRequired[Annotated[Literal["error"], Field(description="Only in a stream.")]]
+    error: ErrorDetails
+
+
+class OutputItem(_CallExtras, total=False):
+    id: Required[str]
+    type: Required[Literal["message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"]]
+    status: Required[Literal["in_progress", "completed", "incomplete"]]
+    role: Literal["assistant"]
+    content: list[Json]
+    summary: list[Json]
+    encrypted_content: str
+    call_id: str
+    name: str
+    namespace: str
+    arguments: str | Json
+    input: str
+    execution: Literal["client"]
+
+
+class ResponseUsage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
+    output_tokens_details: dict[Literal["reasoning_tokens"], int]
+    extra: dict[str, float]
+
+
+class Response(_Extras):
+    """It also repeats the request's settings, such as `instructions`, `tools` and `metadata`."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    completed_at: int | None
+    model: str
+    status: Literal["in_progress", "completed", "incomplete", "failed", "cancelled"]
+    output: list[OutputItem]
+    usage: ResponseUsage | None
+    error: Json | None
+    incomplete_details: Json | None
+    reasoning: dict[Literal["effort", "summary"], Effort | None]
+    store: bool
+    skipped: NotRequired[list[str]]
+    channels: NotRequired[dict[str, str]]
+
+
+class ResponseEvent(TypedDict, total=False):
+    """Its `type` says which other fields it has, as in OpenAI's API."""
+
+    type: Required[str]
+    sequence_number: Required[int]
+    response: Response
+    item: OutputItem
+    delta: str
+    error: ErrorDetails
+
+
+class DeletedResponse(TypedDict):
+    id: str
+    object: Literal["response.deleted"]
+    deleted: Literal[True]
+
+
+class ItemPage(TypedDict):
+    object: Literal["list"]
+    data: list[Json]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class TokenCount(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
+class Grammar(TypedDict):
+    object: Literal["grammar"]
+    grammar: str
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: Literal["rabbet"]
+    meta: dict[Literal["context", "images", "slots"], int | bool | None]
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]

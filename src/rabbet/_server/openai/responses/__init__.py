@@ -1,0 +1,1 @@
+"""The Responses API. Start at `routes.py`."""

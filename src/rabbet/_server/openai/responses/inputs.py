@@ -1,0 +1,186 @@
+"""A request's `instructions` and input items, as messages and tools."""
+
+import base64
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain, groupby
+from typing import Any
+
+from rabbet._chat.history import pending_calls
+from rabbet._core.arguments import check_choice
+from rabbet._core.messages import REASONING, Image, Message, Part, ToolCall
+from rabbet._openai.messages import content_of, read_call, read_image_url
+from rabbet._openai.values import Json, invalid, objects, optional, required
+from rabbet._server.body import check_limit
+from rabbet._server.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Tools
+from rabbet._server.settings import MAX_MESSAGES
+
+Item = tuple[Json, str]  # with its path in the request
+_REASONING_MARK = "rabbet:"
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
+
+
+def items_of(body: Json) -> list[Item]:
+    if isinstance(given := body.get("input", []), str):
+        return [({"role": "user", "content": given}, "input")]
+    if not isinstance(given, list):
+        raise invalid("input", "must be a string or a list of items")
+    check_limit("input", len(given), MAX_MESSAGES, "items")
+    return list(objects(body, "input"))
+
+
+class History:
+    def __init__(self, body: Json, items: list[Item], *, max_images: int) -> None:
+        """With `max_images` 0, the model reads text only."""
+        self.messages = [Message("system", body["instructions"])] if body.get("instructions") else []
+        self.skipped: list[str] = []
+        self.positions: dict[int, int] = {}  # among the items, of each message that is not the assistant's
+        self.tools = Tools(
+            chain(objects(body, "tools"), _tools_in(items, "additional_tools")), _tools_in(items, "tool_search_output")
+        )
+        self._max_images, self._images = max_images, 0
+        self._call_paths: dict[str, str] = {}  # of the calls so far, by id
+        kept = [(item, where) for item, where in items if _is_in_history(item)]
+        self._answered = {required(item, "call_id", str, where) for item, where in kept if kind_of(item) in _OUTPUTS}
+        positions = {where: index for index, (_, where) in enumerate(items)}
+        for by_assistant, group in groupby(kept, lambda entry: _is_from_assistant(entry[0])):
+            if by_assistant:
+                self.messages += self._turn(list(group))
+                continue
+            for item, where in group:
+                self.positions[len(self.messages)] = positions[where]
+                self.messages.append(self._message(item, where))
+        # The chat itself answers a malformed call, with an error.
+        if waiting := [call for call in pending_calls(self.messages) if call.complete]:
+            raise invalid(self._call_paths[waiting[0].id], "is a call, and no output with its call_id follows")
+
+    def _turn(self, items: list[Item]) -> list[Message]:
+        """One message for all the items of a turn, which is how the model wrote them and the cache holds them."""
+        texts: list[str] = []
+        calls: list[ToolCall] = []
+        channels: defaultdict[str, list[str]] = defaultdict(list)
+        previous = None
+        for item, where in items:
+            if (kind := kind_of(item)) == "reasoning":
+                channels[REASONING].append(self._reasoning(item, where))
+            elif kind == "message":
+                # Text that a call or reasoning interrupted goes on where it left off.
+                texts += ["\n\n" if previous == "message" else "", self._text(item, where)]
+                for name in (given := optional(item, "channels", dict, where)):
+                    channels[name].append(optional(given, name, str, f"{where}.channels"))
+            else:
+                calls += self._call(item, where)
+            previous = kind
+        joined = {name: text for name, parts in channels.items() if (text := "".join(parts))}
+        if not (texts or calls):  # reasoning alone is a reply that was cut before it began
+            return []
+        return [Message("assistant", "".join(texts), channels=joined, tool_calls=tuple(calls))]
+
+    def _message(self, item: Json, where: str) -> Message:
+        if (kind := kind_of(item)) == "message":
+            check_choice(f"{where}.role", item.get("role"), ("user", "system", "developer", "assistant"))
+            return Message(item["role"], self._content(item, "content", where))
+        if kind in _OUTPUTS:
+            if item["call_id"] not in self._call_paths:
+                raise invalid(f"{where}.call_id", "is that of no call before it: send the call's item too")
+            output = self._found(item, where) if kind == "tool_search_output" else self._content(item, "output", where)
+            return Message("tool", output, tool_call_id=item["call_id"])
+        raise invalid(f"{where}.type", f"must be a message, reasoning, a call or a call's output, not {kind!r:.40}")
+
+    def _found(self, item: Json, where: str) -> str:
+        """Only their names, since the tools themselves join those that the model is shown."""
+        names = [name for tool, _ in objects(item, "tools", where) for name in self.tools.aliases_in(tool)]
+        return f"These tools can now be called: {', '.join(names)}" if names else "No tools were found."
+
+    def _text(self, item: Json, where: str) -> str:
+        if not isinstance(content := self._content(item, "content", where), str):
+            raise invalid(f"{where}.content", "holds an image, which the assistant cannot write")
+        return content
+
+    def _content(self, item: Json, name: str, where: str) -> str | tuple[Part, ...]:
+        if isinstance(content := item.get(name), str):
+            return content
+        if not isinstance(content, list):
+            raise invalid(f"{where}.{name}", "must be a string or a list of parts")
+        return content_of([self._part(*entry) for entry in objects(item, name, where)])
+
+    def _part(self, part: Json, where: str) -> Part:
+        match part.get("type"):
+            case "input_text" | "output_text" | "text":
+                return str(required(part, "text", str, where))
+            case "refusal":
+                return str(required(part, "refusal", str, where))
+            case "input_image":
+                return self._image(part, where)
+        raise invalid(where, f"must be text or an image, not {part.get('type')!r:.40}")
+
+    def _image(self, part: Json, where: str) -> Image:
+        if part.get("file_id"):
+            raise invalid(f"{where}.file_id", "names a file, but files are not stored: send a data URL as image_url")
+        if not self._max_images:
+            raise invalid(where, "is an image, but the model reads text only: it has no projector")
+        self._images += 1
+        if self._images > self._max_images:
+            raise invalid(where, f"is one image too many: a request takes up to {self._max_images}")
+        detail: Any = part.get("detail") or "auto"
+        check_choice(f"{where}.detail", detail, ("auto", "low", "high", "original"))
+        url = required(part, "image_url", str, where)
+        return read_image_url(url, "high" if detail == "original" else detail, f"{where}.image_url")
+
+    def _reasoning(self, item: Json, where: str) -> str:
+        def text_of(name: str) -> str:
+            return "\n\n".join(required(part, "text", str, at) for part, at in objects(item, name, where))
+
+        encrypted = optional(item, "encrypted_content", str, where)
+        text = text_of("content") or _decode_reasoning(encrypted, f"{where}.encrypted_content") or text_of("summary")
+        if encrypted and not text:
+            self.skipped.append(f"{where}.encrypted_content")
+        return text
+
+    def _call(self, item: Json, where: str) -> list[ToolCall]:
+        call_id, cut = required(item, "call_id", str, where), item.get("status") == "incomplete"
+        if cut and call_id not in self._answered:
+            return []
+        self._call_paths[call_id] = where
+        if item["type"] == "tool_search_call":
+            return [read_call(call_id, self.tools.alias(*SEARCH), item.get("arguments"), f"{where}.arguments")]
+        name = self.tools.alias(optional(item, "namespace", str, where), required(item, "name", str, where))
+        if item["type"] == "custom_tool_call":
+            return [ToolCall(call_id, name, {CUSTOM_ARGUMENT: required(item, "input", str, where)})]
+        return [read_call(call_id, name, item.get("arguments"), f"{where}.arguments")]
+
+
+def kind_of(item: Json) -> object:
+    """The API lets messages and references go without a type."""
+    return item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message")
+
+
+def _tools_in(items: list[Item], kind: str) -> Iterator[Item]:
+    return (tool for item, where in items if kind_of(item) == kind for tool in objects(item, "tools", where))
+
+
+def _is_in_history(item: Json) -> bool:
+    """A search that another server ran has no `call_id`, and leaves only its tools."""
+    if kind_of(item) in ("tool_search_call", "tool_search_output"):
+        return item.get("call_id") is not None and item.get("execution") != "server"
+    return kind_of(item) != "additional_tools"
+
+
+def _is_from_assistant(item: Json) -> bool:
+    return item.get("role") == "assistant" if kind_of(item) == "message" else kind_of(item) in ("reasoning", *_CALLS)
+
+
+def encode_reasoning(text: str) -> str:
+    """As `encrypted_content`, which is all that some clients send back. It is no secret."""
+    return _REASONING_MARK + base64.b64encode(text.encode(errors="replace")).decode()
+
+
+def _decode_reasoning(content: str, where: str) -> str:
+    """Empty if another server wrote it."""
+    if not content.startswith(_REASONING_MARK):
+        return ""
+    try:
+        return base64.b64decode(content.removeprefix(_REASONING_MARK), validate=True).decode()
+    except ValueError as error:
+        raise invalid(where, "is damaged: send it back as it came") from error
