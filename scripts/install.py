@@ -12,7 +12,7 @@ def main():
         sys.exit("rabbet needs Python 3.11 or newer")
     sys.path.insert(0, str(ROOT / "src"))
     from rabbet._core.errors import RabbetError
-    from rabbet._install import builds, environment, installer, progress
+    from rabbet._install import builds, environment, installer
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", choices=builds.CHOICES, help="of llama.cpp; without this, one that is there stays")
@@ -20,7 +20,7 @@ def main():
     options = parser.parse_args()
     try:
         installer.ensure(options.build)
-        progress.say(f"Installing rabbet into {sys.prefix}.")
+        environment.log(f"Installing rabbet into {sys.prefix}.")
         environment.install("Installing rabbet", *(options.arguments or [str(ROOT)]))
     except (RabbetError, OSError) as error:
         sys.exit(f"rabbet: {error}")

@@ -70,7 +70,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "install", site.install)
     monkeypatch.setattr(environment.sys, "prefix", str(tmp_path))
     for module in (installer, machine):
-        monkeypatch.setattr(module, "look", lambda: site.machine)
+        monkeypatch.setattr(module, "detect_machine", lambda: site.machine)
     monkeypatch.setattr(native, "which", lambda program: program in site.programs)
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(site.folder), prepend=os.pathsep)

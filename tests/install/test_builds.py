@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 from support.fake_installs import AVX2, ILLEGAL, MAC, MANYLINUX, NVIDIA, PC, library
 
-from rabbet._install import builds, cuda, environment, gpus, index, machine
-from rabbet._install.gpus import CudaGpu, VulkanGpu
-from rabbet._install.machine import Machine
-from rabbet._install.probe import probe
+from rabbet._install import builds, cuda, environment, index, machine
+from rabbet._install.machine import CudaGpu, Machine, VulkanGpu
+from rabbet._install.probe import check_build
 
 
 def nvidia(driver, *capabilities):
@@ -86,16 +85,16 @@ def test_nvidia_renamed_its_packages_for_cuda_13():
 def test_gpus_are_asked_of_their_drivers(tmp_path, monkeypatch, flags, found):
     for constant, name in (("_CUDA", "libcuda.so.1"), ("_VULKAN", "libvulkan.so.1")):
         (tmp_path / name).write_bytes(library(*flags))
-        monkeypatch.setattr(gpus, constant, str(tmp_path / name))
-    assert gpus.find() == (found, (VulkanGpu("RX 7600", False), VulkanGpu("Iris Xe", True)))
+        monkeypatch.setattr(machine, constant, str(tmp_path / name))
+    assert machine._find_gpus() == (found, (VulkanGpu("RX 7600", False), VulkanGpu("Iris Xe", True)))
 
 
 def test_a_mac_is_asked_for_its_features(monkeypatch):
-    told = "hw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_I8MM: 0\nhw.optional.neon: 1\n"
-    monkeypatch.setattr(machine, "_output", lambda *_: told)
+    reported = "hw.optional.arm.FEAT_DotProd: 1\nhw.optional.arm.FEAT_I8MM: 0\nhw.optional.neon: 1\n"
+    monkeypatch.setattr(machine, "_output", lambda *_: reported)
     for name, value in {"system": "Darwin", "machine": "arm64", "mac_ver": ("15.1",)}.items():
         monkeypatch.setattr(machine.platform, name, lambda value=value: value)
-    assert machine.look() == replace(MAC, features={"NEON": True, "DOTPROD": True, "MATMUL_INT8": False})
+    assert machine.detect_machine() == replace(MAC, features={"NEON": True, "DOTPROD": True, "MATMUL_INT8": False})
 
 
 @pytest.mark.parametrize(("kernel", "lacking"), [("5.10.16-WSL2", ["AVX512"]), ("6.1.0", ["AVX512", "AVX_VNNI"])])
@@ -107,7 +106,7 @@ def test_a_feature_is_not_lacking_because_linux_is_too_old_to_list_it(monkeypatc
 
 
 def test_the_real_library_computes_with_features_that_this_cpu_has():
-    here = machine.look()
-    found = probe(environment.installed().libraries, here)
+    here = machine.detect_machine()
+    found = check_build(environment.installed().libraries, here)
     assert found.fault is None
     assert any(here.features.get(name) for name in found.features)

@@ -1,4 +1,4 @@
-"""What `rabbet doctor` finds, and that its commands mend it."""
+"""What `rabbet doctor` finds, and that its commands fix it."""
 
 import os
 import shlex
@@ -15,10 +15,9 @@ from gguf import GGUFWriter
 from support.fake_installs import AVX2, GPU, ILLEGAL, NVIDIA, PC, library, wheel
 
 from rabbet._cli.app import dispatch
-from rabbet._cli.doctor import build, report
-from rabbet._cli.doctor import store as stored
+from rabbet._cli.doctor import checks
 from rabbet._install import installer
-from rabbet._install.gpus import VulkanGpu
+from rabbet._install.machine import VulkanGpu
 from rabbet._models import store
 
 
@@ -30,8 +29,8 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def findings(examine, *arguments):
-    examine(*arguments, found := report.Report())
+def findings(check, *arguments):
+    check(*arguments, found := checks.Report())
     return found.findings
 
 
@@ -47,7 +46,7 @@ def findings(examine, *arguments):
         (replace(PC, vulkan=(VulkanGpu("RX 7600", False),)), wheel, "cannot use the RX 7600", "rabbet install vulkan"),
     ],
 )
-def test_the_command_mends_the_build(site, index, capsys, machine, make, cause, command):
+def test_the_command_fixes_the_build(site, index, capsys, machine, make, cause, command):
     site.machine = machine
     if make:
         site.put(make())
@@ -57,15 +56,15 @@ def test_the_command_mends_the_build(site, index, capsys, machine, make, cause, 
     *_, problem, shown = capsys.readouterr().out.splitlines()
     assert cause in problem and shown.strip() == command
     assert not dispatch(command.split()[1:])
-    assert findings(build.examine, machine) == []
+    assert findings(checks.check_llama_cpp, machine) == []
 
 
 def test_missing_cuda_libraries_need_no_new_wheel(site):
     site.put(wheel(GPU, needs="libcudart.so.99"))
-    [found] = findings(build.examine, NVIDIA)
+    [found] = findings(checks.check_llama_cpp, NVIDIA)
     site.install("", *shlex.split(found.command)[-2:])
     assert site.fetched == ["nvidia-cuda-runtime==99.*", "nvidia-cublas==99.*"]
-    assert findings(build.examine, NVIDIA) == []
+    assert findings(checks.check_llama_cpp, NVIDIA) == []
 
 
 def test_a_wheel_that_failed_is_not_offered_again(site, index):
@@ -73,7 +72,7 @@ def test_a_wheel_that_failed_is_not_offered_again(site, index):
     index.add("cu124", wheel(GPU, ILLEGAL))
     index.add("cpu", wheel())
     installer.ensure()
-    [found] = findings(build.examine, NVIDIA)
+    [found] = findings(checks.check_llama_cpp, NVIDIA)
     assert found.command == "rabbet install native" and "needs nvcc" in found.text
 
 
@@ -89,7 +88,7 @@ def test_what_may_be_faster_is_a_tip(site, capsys):
 
 def test_no_tip_would_trade_the_gpu_for_a_native_build(site):
     site.put(wheel(GPU))
-    assert findings(build.examine, replace(NVIDIA, features=AVX2 | {"AVX512": True})) == []
+    assert findings(checks.check_llama_cpp, replace(NVIDIA, features=AVX2 | {"AVX512": True})) == []
 
 
 def add_model(name, padding=0):
@@ -107,15 +106,15 @@ def test_a_damaged_model_is_named(tmp_path):
     add_model("a/whole")
     os.truncate(add_model("a/cut"), 30)
     add_model(str(tmp_path / "gone folder")).unlink()
-    commands = [found.command for found in findings(stored.examine)]
+    commands = [found.command for found in findings(checks.check_store)]
     assert commands == [f"rabbet rm '{tmp_path}/gone folder'", "rabbet pull a/cut"]
     assert not dispatch(shlex.split(commands[0])[1:])
-    assert len(findings(stored.examine)) == 1
+    assert len(findings(checks.check_store)) == 1
 
 
 def test_a_damaged_import_with_a_tag_is_imported_again(tmp_path):
     add_model(f"{tmp_path}:Q4_K_M").unlink()
-    assert [found.command for found in findings(stored.examine)] == [f"rabbet pull {tmp_path}:Q4_K_M"]
+    assert [found.command for found in findings(checks.check_store)] == [f"rabbet pull {tmp_path}:Q4_K_M"]
 
 
 def test_leftovers_are_found_but_not_a_running_download_or_the_users_folder(home):
@@ -124,7 +123,7 @@ def test_leftovers_are_found_but_not_a_running_download_or_the_users_folder(home
     busy = busy.rename(busy.with_suffix(".partial"))
     shutil.copytree(busy, home / "models/mine")
     with FileLock(busy.with_suffix(".lock")):
-        [found] = findings(stored.examine)
+        [found] = findings(checks.check_store)
     subprocess.run(found.command, shell=True, check=True)
     assert {path for path in (home / "models").iterdir() if path.is_dir()} == {kept, busy, home / "models/mine"}
 
@@ -133,13 +132,13 @@ def test_leftovers_are_found_but_not_a_running_download_or_the_users_folder(home
 def test_a_full_disk(monkeypatch, free, command):
     add_model("a/small"), add_model("a/large", 2000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
-    [found] = findings(stored.examine)
+    [found] = findings(checks.check_store)
     assert found.is_problem and found.command.startswith(command)
 
 
 def test_a_home_that_is_a_file(home):
     home.touch()
-    assert "is not a folder" in findings(stored.examine)[0].text
+    assert "is not a folder" in findings(checks.check_store)[0].text
 
 
 def test_on_this_machine_it_reports_the_real_build(capsys):
@@ -170,8 +169,8 @@ def test_rabbet_itself_finds_nvidias_packages(site):
 
 def test_a_binding_that_lacks_a_dependency(site, monkeypatch):
     site.put(wheel())
-    monkeypatch.setattr(build, "_devices", lambda: __import__("a_dependency"))
-    [found] = findings(build.examine, PC)
+    monkeypatch.setattr(checks, "_devices", lambda: __import__("a_dependency"))
+    [found] = findings(checks.check_llama_cpp, PC)
     assert (
         "a_dependency" in found.text and "pip install" in found.command and found.command.endswith("llama-cpp-python")
     )

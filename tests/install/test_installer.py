@@ -7,7 +7,7 @@ import pytest
 from support.fake_installs import GPU, ILLEGAL, NVIDIA, library, wheel
 
 from rabbet import InvalidRequest
-from rabbet._install import environment, installer, progress
+from rabbet._install import environment, installer
 from rabbet._install import index as wheels
 from rabbet._install.environment import InstallError
 
@@ -191,7 +191,7 @@ def test_bad_input_gets_a_clear_error(site, monkeypatch):
 def test_compiling_shows_progress_and_a_failure_its_cause(monkeypatch, capsys):
     script = "echo '  [12/345] /usr/bin/c++ -c ggml.cpp'; echo 'error: no nvcc'; exit 1"
     monkeypatch.setattr(environment, "install_command", lambda: ["sh", "-c", script])
-    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    monkeypatch.setattr(environment, "_LOG_SECONDS", 0)
     with pytest.raises(InstallError, match="compiling failed"):
         environment.install("Compiling")
     said = capsys.readouterr().err

@@ -11,12 +11,12 @@ from gguf import GGUFReader
 from models.test_logits import RECORDED, TOLERANCE, tiny_error
 from support import checkpoints, families
 from support.families import GEMMA3, MINISTRAL3, MISTRAL, QWEN2, QWEN3, VARIANTS, YARN
-from support.models import refusal, weights
+from support.models import resolve_error, weights
 
 import rabbet
+from rabbet._core.gguf_header import read_header
 from rabbet._core.images import read_image
 from rabbet._core.options import LoadOptions
-from rabbet._models.header import read_header
 from rabbet._models.importer.gemma3 import read_gemma3, read_gemma3_text
 from rabbet._models.importer.source import Source
 from rabbet._models.resolve import resolve
@@ -156,13 +156,13 @@ def test_a_tied_head_is_kept_only_if_it_has_moved(folder, change, has_head):
     ],
 )
 def test_what_llama_cpp_would_compute_otherwise_is_refused(folder, overrides, cause):
-    assert cause in refusal(families.write_model(folder, **overrides))
+    assert cause in resolve_error(families.write_model(folder, **overrides))
 
 
 def test_a_wrapper_is_checked_too(folder):
-    assert "already quantised" in refusal(families.write_wrapped(folder, GEMMA3, quantization_config={"bits": 4}))
-    assert "Gemma3Model" in refusal(families.write_wrapped(folder, GEMMA3, architectures=["Gemma3Model"]))
-    assert "groups of patches" in refusal(families.write_wrapped(folder, GEMMA3, mm_tokens_per_image=256))
+    assert "already quantised" in resolve_error(families.write_wrapped(folder, GEMMA3, quantization_config={"bits": 4}))
+    assert "Gemma3Model" in resolve_error(families.write_wrapped(folder, GEMMA3, architectures=["Gemma3Model"]))
+    assert "groups of patches" in resolve_error(families.write_wrapped(folder, GEMMA3, mm_tokens_per_image=256))
     config = json.loads((folder / "config.json").read_bytes())
     checkpoints.write_json(folder / "config.json", config | {"text_config": None})
-    assert "text_config" in refusal(folder)
+    assert "text_config" in resolve_error(folder)

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 from support import checkpoints
-from support.models import files_in, refusal, weights
+from support.models import files_in, resolve_error, weights
 
 from rabbet._cli.serve import _shown_name
 from rabbet._core.errors import ModelError
-from rabbet._models.header import read_header
+from rabbet._core.gguf_header import read_header
 from rabbet._models.resolve import remove, stored_sizes
 
 
@@ -47,11 +47,11 @@ def test_a_dot_does_not_cut_the_served_name(tmp_path):
 
 def test_a_wrong_tag_lists_the_right_ones(tmp_path):
     checkpoints.write_model(tmp_path / "m")
-    assert "cannot import to Q4: " in refusal("m:Q4")
-    assert "Q4_K_M" in refusal("m:latest")
-    assert "there is no file or folder ./gone:Q4_K_M" in refusal("./gone:Q4_K_M")
+    assert "cannot import to Q4: " in resolve_error("m:Q4")
+    assert "Q4_K_M" in resolve_error("m:latest")
+    assert "there is no file or folder ./gone:Q4_K_M" in resolve_error("./gone:Q4_K_M")
     (tmp_path / "m.gguf").write_bytes(b"GGUF....")
-    assert "only a folder of safetensors or a repository takes a tag" in refusal("m.gguf:Q4_K_M")
+    assert "only a folder of safetensors or a repository takes a tag" in resolve_error("m.gguf:Q4_K_M")
 
 
 def test_a_colon_may_be_part_of_a_name(tmp_path):
@@ -67,11 +67,11 @@ def test_a_clone_of_ggufs_does_not_hide_its_repositorys_tags(tmp_path, hub):
 
 def test_what_a_trainer_leaves_is_explained(tmp_path, hub):
     checkpoint = checkpoints.write_model(tmp_path / "out" / "checkpoint-500")
-    assert f"name a checkpoint, such as {checkpoint}" in refusal("out")
+    assert f"name a checkpoint, such as {checkpoint}" in resolve_error("out")
     (checkpoint / "tokenizer.json").unlink()
-    assert "save_pretrained" in refusal(checkpoint)
+    assert "save_pretrained" in resolve_error(checkpoint)
     (checkpoint / "model.safetensors").rename(checkpoint / "adapter_model.safetensors")
     checkpoints.write_json(checkpoint / "adapter_config.json", {})
     hub.add_folder("Org/Lora", checkpoint)
     for name in (checkpoint, "Org/Lora"):
-        assert "merge_and_unload" in refusal(name)
+        assert "merge_and_unload" in resolve_error(name)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from gguf import GGUFReader
 from support import checkpoints
-from support.models import files_in, open_llama, refusal, weights
+from support.models import files_in, open_llama, resolve_error, weights
 
-from rabbet._models.importer.output import write_gguf
 from rabbet._models.importer.source import Source
 from rabbet._models.importer.tensors import StoredTensor, Tensor
+from rabbet._models.importer.writer import write_gguf
 
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
@@ -68,7 +68,7 @@ def test_the_publishers_sampling_is_recorded(folder):
     )
     assert recorded() == sampling | {"temp": 0.5, "penalty_repeat": 1.25}
     checkpoints.write_json(folder / "generation_config.json", {"temperature": 1e99})
-    assert "generation_config.json" in refusal(folder)
+    assert "generation_config.json" in resolve_error(folder)
 
 
 def test_memory_does_not_grow_with_a_tensor(tmp_path):
@@ -120,7 +120,7 @@ def test_the_matching_tokenizer_is_found_and_spells_text_back(folder, tokenizer,
 )
 def test_a_tokenizer_that_llama_cpp_cannot_match_is_refused(folder, home, tokenizer):
     checkpoints.write_model(folder, tokenizer=tokenizer)
-    assert "no tokenizer in llama.cpp matches its tokenizer.json" in refusal(folder)
+    assert "no tokenizer in llama.cpp matches its tokenizer.json" in resolve_error(folder)
     assert files_in(home) == []
 
 
@@ -145,7 +145,7 @@ def test_every_end_token_ends_generation(folder):
         vocab = llama_cpp.llama_model_get_vocab(model.model)
         assert [token for token in range(20) if llama_cpp.llama_vocab_is_eog(vocab, token)] == [2, 3, 4, 5, 6]
     checkpoints.write_json(folder / "generation_config.json", {"eos_token_id": [5, 6, 7]})
-    assert "more than a GGUF can record" in refusal(folder)
+    assert "more than a GGUF can record" in resolve_error(folder)
 
 
 def test_named_templates_and_tokens_from_the_tokenizer_config(folder):
@@ -185,7 +185,7 @@ def test_named_templates_and_tokens_from_the_tokenizer_config(folder):
     ],
 )
 def test_what_cannot_be_represented_points_to_gguf_repositories(folder, overrides, cause):
-    message = refusal(checkpoints.write_model(folder, **overrides))
+    message = resolve_error(checkpoints.write_model(folder, **overrides))
     assert cause in message
     assert "GGUF repository" in message
 
@@ -199,7 +199,7 @@ def test_what_cannot_be_represented_points_to_gguf_repositories(folder, override
     ],
 )
 def test_wrong_weights_are_named(folder, home, edit, cause):
-    assert cause in refusal(checkpoints.write_model(folder, edit_weights=edit))
+    assert cause in resolve_error(checkpoints.write_model(folder, edit_weights=edit))
     assert files_in(home) == []
 
 
@@ -219,7 +219,7 @@ def test_wrong_weights_are_named(folder, home, edit, cause):
 )
 def test_a_damaged_file_is_named(folder, filename, damage, cause):
     (folder / filename).write_bytes(damage((folder / filename).read_bytes()))
-    message = refusal(folder)
+    message = resolve_error(folder)
     assert filename in message
     assert cause in message
 
@@ -230,4 +230,4 @@ def test_a_damaged_file_is_named(folder, filename, damage, cause):
 def test_a_missing_file_is_named(tmp_path, filename):
     folder = checkpoints.write_model(tmp_path / "sharded", shards=2)
     (folder / filename).unlink()
-    assert filename in refusal(folder)
+    assert filename in resolve_error(folder)

@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 from gguf import GGUFReader
 from support import checkpoints, vision_checkpoints
-from support.models import files_in, refusal
+from support.models import files_in, resolve_error
 from support.vision_checkpoints import TILE, TILE_CELLS
 
 from rabbet._core.errors import BackendError, InvalidRequest, ModelError
@@ -73,7 +73,7 @@ def test_a_projector_that_cannot_see_is_dropped_and_a_cut_one_refused(hub, tmp_p
     hub.repos["Org/Speech"] = {"m.gguf": b"GGUF of a model", "mmproj.gguf": projector}
     hub.repos["Org/Cut"] = {"m.gguf": b"GGUF of a model", "mmproj.gguf": projector[:-500]}
     assert resolve("Org/Speech", importing).projector is None
-    assert "mmproj.gguf is cut short" in refusal("Org/Cut")
+    assert "mmproj.gguf is cut short" in resolve_error("Org/Cut")
 
 
 def test_an_import_keeps_its_projector_and_prefers_the_processors_template(hub, tmp_path):
@@ -99,7 +99,7 @@ def test_an_import_keeps_its_projector_and_prefers_the_processors_template(hub, 
     ],
 )
 def test_an_encoder_that_cannot_be_imported_is_named(tmp_path, home, overrides, cause):
-    assert cause in refusal(vision_checkpoints.write_idefics(tmp_path / "vlm", **overrides))
+    assert cause in resolve_error(vision_checkpoints.write_idefics(tmp_path / "vlm", **overrides))
     assert files_in(home) == []
 
 

@@ -10,11 +10,11 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 from support import checkpoints
 from support.fake_hub import COMMIT
-from support.models import files_in, refusal, weights
+from support.models import files_in, resolve_error, weights
 
 from rabbet._cli import models as commands
 from rabbet._core.errors import ModelError
-from rabbet._models.importer.output import write_header
+from rabbet._models.importer.writer import write_header
 from rabbet._models.resolve import remove, stored_sizes
 
 PARTS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
@@ -63,7 +63,7 @@ def test_a_split_model_comes_whole(hub):
 def test_a_safetensors_repository_leaves_only_its_gguf(hub, home):
     (path,) = weights("Org/Tiny")
     assert files_in(home) == ["Tiny-Q8_0.gguf", "entry.json"]
-    assert "Q4_K_M" in refusal("Org/Tiny:IQ1_S")
+    assert "Q4_K_M" in resolve_error("Org/Tiny:IQ1_S")
     hub.requests = 0
     assert weights("Org/Tiny") == weights("Org/Tiny:q8_0") == (path,)
     assert hub.requests == 0
@@ -71,7 +71,7 @@ def test_a_safetensors_repository_leaves_only_its_gguf(hub, home):
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, tmp_path):
     hub.add_folder("Org/Other", checkpoints.write_model(tmp_path / "other", model_type="mamba"))
-    assert "GGUF repository" in refusal("Org/Other")
+    assert "GGUF repository" in resolve_error("Org/Other")
     assert hub.downloads == ["config.json"]
 
 
@@ -80,40 +80,40 @@ def test_hub_failures_name_their_cause(hub, home):
     hub.repos["Org/Empty"] = {"README.md": b"hello"}
     hub.repos["Org/Fake"] = {"m.gguf": b"<html>"}
     del hub.repos["Org/M-GGUF"][PARTS[1]]
-    assert "gated" in refusal("Org/Tiny")
-    assert "neither a GGUF" in refusal("Org/Empty")
-    assert "not a GGUF" in refusal("Org/Fake")
-    assert f"lacks the file {PARTS[1]}" in refusal("Org/M-GGUF:Q8_0")
-    assert refusal("Org/Nope").startswith("there is no file or folder Org/Nope, and the hub has no repository")
+    assert "gated" in resolve_error("Org/Tiny")
+    assert "neither a GGUF" in resolve_error("Org/Empty")
+    assert "not a GGUF" in resolve_error("Org/Fake")
+    assert f"lacks the file {PARTS[1]}" in resolve_error("Org/M-GGUF:Q8_0")
+    assert resolve_error("Org/Nope").startswith("there is no file or folder Org/Nope, and the hub has no repository")
     assert files_in(home) == []
 
 
 def test_without_a_network_the_stored_tags_are_offered(hub, monkeypatch):
     weights("Org/M-GGUF:Q2_K")
     hub.stop()
-    message = refusal("Org/M-GGUF")
+    message = resolve_error("Org/M-GGUF")
     assert "the connection to the hub failed" in message
     assert message.endswith("the store has Org/M-GGUF:Q2_K")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert "HF_HUB_OFFLINE" in refusal("Org/M-GGUF")
+    assert "HF_HUB_OFFLINE" in resolve_error("Org/M-GGUF")
 
 
 def test_a_failed_download_keeps_the_finished_parts(hub):
     hub.refused.add(PARTS[1])
-    assert "403" in refusal("Org/M-GGUF:Q8_0")
+    assert "403" in resolve_error("Org/M-GGUF:Q8_0")
     assert stored_sizes() == {}
     hub.refused.clear()
     assert len(weights("Org/M-GGUF:Q8_0")) == 2
     assert hub.downloads == PARTS
 
 
-@pytest.mark.parametrize("step", ["huggingface_hub.file_download.http_get", "rabbet._models.importer.output.quantize"])
+@pytest.mark.parametrize("step", ["huggingface_hub.file_download.http_get", "rabbet._models.importer.writer.quantize"])
 def test_a_full_disk_is_named_and_freed(home, monkeypatch, step):
     def fail(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(step, fail)
-    assert "No space left on device" in refusal("Org/Tiny")
+    assert "No space left on device" in resolve_error("Org/Tiny")
     assert files_in(home) == []
 
 
@@ -160,7 +160,7 @@ def test_a_gguf_that_is_cut_short_is_never_reported_as_pulled(hub, tmp_path, cap
     whole = imported.read_bytes()
     cut = whole[: int(len(whole) * kept) if kept == 0.5 else kept]
     hub.repos |= {"Org/Whole": {"m.gguf": whole}, "Org/Cut": {"m.gguf": cut}}
-    assert "cut short" in refusal("Org/Cut") and "Org/Cut" not in str(stored_sizes())
+    assert "cut short" in resolve_error("Org/Cut") and "Org/Cut" not in str(stored_sizes())
     for name in ("Org/Whole", "Org/Tiny"):
         [stored] = weights(name)
         stored.write_bytes(cut)
@@ -209,7 +209,7 @@ def test_format_1_opens_and_a_newer_one_is_refused(hub, home):
     (folder / "entry.json").write_text(json.dumps(manifest))
     assert weights("a/b") == (folder / "b.gguf",)
     (folder / "entry.json").write_text('{"format": 2}')
-    assert "upgrade rabbet" in refusal("a/b")
+    assert "upgrade rabbet" in resolve_error("a/b")
     assert hub.requests == 0
 
 
@@ -248,5 +248,5 @@ def test_rm_leaves_alone_what_is_not_rabbets(hub, tmp_path):
 def test_a_head_under_a_models_name_is_known_by_its_header(hub, home, tmp_path):
     write_header(tmp_path / "head", "dflash", lambda _: None)
     hub.repos["Org/Head"] = {"M-DSpark-Q8_0.gguf": (tmp_path / "head").read_bytes()}
-    assert "is a draft head, not a model" in refusal("Org/Head")
+    assert "is a draft head, not a model" in resolve_error("Org/Head")
     assert files_in(home) == []

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, LlamaFileType, dequantize
 from support import checkpoints
-from support.models import files_in, open_llama, refusal, weights
+from support.models import files_in, open_llama, resolve_error, weights
 
-from rabbet._models.importer.source import QUANTS
+from rabbet._models.names import QUANTS
 from rabbet._models.resolve import stored_sizes
 from rabbet._runtimes.llama_cpp import importing
 
@@ -59,7 +59,7 @@ def test_every_tag_names_a_file_type():
 
 def test_a_failure_is_named_and_leaves_nothing(publish, home):
     publish(edit_weights=lambda stored: stored["model.layers.0.mlp.up_proj.weight"].fill(1e30))
-    assert "quantized data validation failed" in refusal("Org/M:Q4_0")
+    assert "quantized data validation failed" in resolve_error("Org/M:Q4_0")
     assert files_in(home) == []
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from models.test_importer import LLAMA3_WORDS, SPACES, metadata, split_by
 from support import checkpoints, llama_source
-from support.models import refusal, weights
+from support.models import resolve_error, weights
 from tokenizers import Tokenizer as Reference
 
 import rabbet
@@ -90,7 +90,7 @@ def test_a_qwen_that_was_converted_elsewhere_is_normalised_too():
 
 def test_other_normal_forms_are_refused(folder):
     for form in ("NFD", "NFKC"):
-        assert "no tokenizer" in refusal(
+        assert "no tokenizer" in resolve_error(
             checkpoints.write_model(folder, tokenizer=qwen() | {"normalizer": {"type": form}})
         )
 
@@ -106,8 +106,8 @@ def test_a_token_without_a_row_is_dropped_unless_something_would_use_it(folder):
     checkpoints.write_model(folder, vocab_size=size, tokenizer=with_added(gemma(), "<image_soft_token>", special=True))
     assert len(metadata(folder)["tokens"]) == size
     (folder / "chat_template.jinja").write_text("<image_soft_token>")
-    assert "resize_token_embeddings" in refusal(folder)
-    assert f"hold {size} tokens" in refusal(
+    assert "resize_token_embeddings" in resolve_error(folder)
+    assert f"hold {size} tokens" in resolve_error(
         checkpoints.write_model(folder, vocab_size=size, tokenizer=with_added(gemma(), "é"))
     )
 

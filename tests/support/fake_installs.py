@@ -16,8 +16,7 @@ from pathlib import Path
 import pytest
 
 from rabbet._install.builds import VERSION
-from rabbet._install.gpus import CudaGpu, VulkanGpu
-from rabbet._install.machine import Machine
+from rabbet._install.machine import CudaGpu, Machine, VulkanGpu
 
 AVX2 = dict.fromkeys(("AVX", "AVX2", "FMA", "F16C", "BMI2"), True) | {"AVX512": False}
 PC = Machine("Linux", "x86_64", "glibc", (2, 36), AVX2)

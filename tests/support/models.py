@@ -13,7 +13,7 @@ def weights(name) -> tuple[Path, ...]:
     return resolve(name, importing).weights
 
 
-def refusal(name) -> str:
+def resolve_error(name) -> str:
     with pytest.raises(ModelError) as raised:
         weights(name)
     assert "\n" not in str(raised.value)

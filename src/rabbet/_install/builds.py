@@ -3,8 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rabbet._install.gpus import Version
-from rabbet._install.machine import Machine
+from rabbet._install.machine import Machine, Version
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
 AUTO, NATIVE = "auto", "native"

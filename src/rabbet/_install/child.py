@@ -20,7 +20,7 @@ _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
 
 
 class Failed(Exception):
-    """Its text goes on from "it"."""
+    """The message completes a sentence that begins with "it"."""
 
 
 def call(function: Callable[..., object], *arguments: str, seconds: float) -> Any:

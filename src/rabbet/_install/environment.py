@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -18,9 +19,11 @@ from pathlib import Path
 
 from rabbet._core.errors import RabbetError
 from rabbet._install.builds import NATIVE, PACKAGE
-from rabbet._install.progress import Progress, say
 
-_NOTE = "rabbet-build.json"
+_LOG_SECONDS, _TERMINAL_SECONDS = 15, 0.1
+
+
+_ORIGIN_FILE = "rabbet-build.json"
 _STEP = re.compile(r"\[(\d+/\d+| *\d+%)\] ")  # as Ninja and Make count them
 
 
@@ -30,7 +33,7 @@ class InstallError(RabbetError):
 
 @dataclass(frozen=True)
 class Origin:
-    """How rabbet came by a build, so that the next version can be got in the same way."""
+    """How rabbet got a build, so that the next version can be installed in the same way."""
 
     choice: str
     name: str
@@ -51,16 +54,16 @@ def installed() -> Installed | None:
         return None
     origin = None
     with suppress(OSError, ValueError, KeyError, TypeError):
-        note = json.loads(_beside(package, _NOTE).read_bytes())
-        origin = Origin(**note["origin"]) if note["files"] == _digest(package) else None
+        stored = json.loads(_beside(package, _ORIGIN_FILE).read_bytes())
+        origin = Origin(**stored["origin"]) if stored["files"] == _digest(package) else None
     is_local = "-none-linux_" in (package.read_text("WHEEL") or "")  # those that are published name their libc
     name = origin.name if origin else NATIVE if is_local else None
     return Installed(package.version, _beside(package, "llama_cpp/lib"), name, origin)
 
 
-def remember(origin: Origin) -> None:
+def save_origin(origin: Origin) -> None:
     if package := _package():
-        _beside(package, _NOTE).write_text(json.dumps({"origin": asdict(origin), "files": _digest(package)}))
+        _beside(package, _ORIGIN_FILE).write_text(json.dumps({"origin": asdict(origin), "files": _digest(package)}))
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
@@ -83,7 +86,7 @@ def backup() -> Iterator[Callable[[], None]]:
         yield restore
 
 
-def uses_uv() -> bool:
+def _uses_uv() -> bool:
     """If uv made the environment, or there is no pip."""
     settings = Path(sys.prefix, "pyvenv.cfg")
     made_by_uv = settings.is_file() and b"\nuv =" in settings.read_bytes()
@@ -91,7 +94,7 @@ def uses_uv() -> bool:
 
 
 def install_command(*arguments: str) -> list[str]:
-    if uses_uv():  # without the index that pyproject.toml names for uv's own commands
+    if _uses_uv():  # without the index that pyproject.toml names for uv's own commands
         return [str(_uv()), "pip", "install", "--no-sources", "--python", sys.executable, *arguments]
     if not importlib.util.find_spec("pip"):
         raise InstallError(f"there is neither pip nor uv: run {shlex.join([sys.executable, '-m', 'ensurepip'])}")
@@ -99,7 +102,7 @@ def install_command(*arguments: str) -> list[str]:
 
 
 def install(title: str, *arguments: str, variables: dict[str, str] | None = None) -> None:
-    """Shows how far the installer is, and its own words only if it fails."""
+    """Shows how far the installer is, and its output only if it fails."""
     lines, state, done = [], "starting", 0
     with (
         subprocess.Popen(
@@ -124,7 +127,7 @@ def install(title: str, *arguments: str, variables: dict[str, str] | None = None
                 state = "unpacking"
             progress.show(state)
     if process.returncode:
-        say("\n".join(lines[-30:]))
+        log("\n".join(lines[-30:]))
         raise InstallError(f"{title.lower()} failed: the installer's last words are above")
 
 
@@ -154,3 +157,38 @@ def _digest(package: importlib.metadata.Distribution) -> str:
     return hashlib.sha256(
         repr(sorted(line for line in lines if line.startswith("llama_cpp/lib/"))).encode()
     ).hexdigest()
+
+
+def log(text: str) -> None:
+    """Prints to stderr without control characters, since some of the text comes from servers and compilers."""
+    print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text), file=sys.stderr)
+
+
+class Progress:
+    """One line that a terminal redraws, and that a log gets now and then."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._on_terminal = sys.stderr.isatty()
+        self._began = self._shown = time.monotonic()
+        self._width = 0
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._width:
+            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
+
+    def show(self, state: str) -> None:
+        now = time.monotonic()
+        if now - self._shown < (_TERMINAL_SECONDS if self._on_terminal else _LOG_SECONDS):
+            return
+        self._shown = now
+        minutes, seconds = divmod(int(now - self._began), 60)
+        line = f"  {self._title}: {state} ({minutes}:{seconds:02})"
+        if self._on_terminal:
+            self._width = max(self._width, len(line))
+            print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
+        else:
+            log(line)

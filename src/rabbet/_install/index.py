@@ -18,8 +18,8 @@ from urllib.request import Request, urlopen
 
 from rabbet._core.errors import InvalidRequest
 from rabbet._install.builds import PACKAGE, Build, wheel_fits
+from rabbet._install.environment import Progress
 from rabbet._install.machine import Machine
-from rabbet._install.progress import Progress
 
 DEFAULT = "https://abetlen.github.io/llama-cpp-python/whl"
 VARIABLE = "RABBET_WHEEL_INDEX"
@@ -34,7 +34,7 @@ class Unreachable(Exception):
 
 
 class BadWheel(Exception):
-    """Its text goes on from "it"."""
+    """The message completes a sentence that begins with "it"."""
 
 
 def root() -> str:

@@ -7,10 +7,9 @@ from shutil import which
 
 from rabbet._install import environment
 from rabbet._install.builds import PACKAGE, VERSION, backends
-from rabbet._install.environment import InstallError
+from rabbet._install.environment import InstallError, log
 from rabbet._install.machine import Machine
-from rabbet._install.probe import probe
-from rabbet._install.progress import say
+from rabbet._install.probe import check_build
 
 _TOOLKITS = {"cuda": ("nvcc", "-DGGML_CUDA=on"), "vulkan": ("glslc", "-DGGML_VULKAN=on")}  # Metal is on by itself
 _COMPILERS = {
@@ -52,14 +51,14 @@ def install(machine: Machine, cmake_args: str) -> None:
             f"compiling llama.cpp needs a C++ compiler: {f'run {command}' if command else 'install one'}"
         )
     if not cmake_args and (toolkit := missing_toolkit(machine)):
-        say(f"This build will not use the GPU: that needs {toolkit}.")
+        log(f"This build will not use the GPU: that needs {toolkit}.")
     if not cmake_args and (for_gpu := _gpu_args(machine)):
         try:
             return _compile(machine, for_gpu)
         except InstallError as error:
             if environment.installed():
                 raise
-            say(f"For the GPU, {error}.")
+            log(f"For the GPU, {error}.")
     return _compile(machine, cmake_args)
 
 
@@ -70,7 +69,7 @@ def _gpu_args(machine: Machine) -> str:
 
 def _compile(machine: Machine, cmake_args: str) -> None:
     options = f" with {cmake_args}" if cmake_args else ""
-    say(f"Compiling llama.cpp{options}: about 10 minutes on 2 cores, and more for a GPU.")
+    log(f"Compiling llama.cpp{options}: about 10 minutes on 2 cores, and more for a GPU.")
     given = os.environ.get("CMAKE_ARGS", "")
     variables = {"CMAKE_ARGS": given if cmake_args in given else f"{given} {cmake_args}".strip()}
     is_first = not environment.installed()
@@ -81,10 +80,10 @@ def _compile(machine: Machine, cmake_args: str) -> None:
             flags = ["--verbose", "--no-deps", "--force-reinstall", "--no-binary", PACKAGE, *caching]
             environment.install("Compiling", *flags, f"{PACKAGE}=={VERSION}", variables=variables)
             compiled = environment.installed()
-            if not (fault := probe(compiled.libraries, machine).fault if compiled else "is missing"):
+            if not (fault := check_build(compiled.libraries, machine).fault if compiled else "is missing"):
                 return None
             if is_first and not machine.cuda and "libcuda.so" in fault:  # as when an image is built
-                return say("There is no CUDA driver here, so the build cannot be tried.")
-            say(f"What was compiled {fault}.")
+                return log("There is no CUDA driver here, so the build cannot be tried.")
+            log(f"What was compiled {fault}.")
             restore()
     raise InstallError("the compiled llama.cpp does not work here: set CMAKE_ARGS, or take a wheel")

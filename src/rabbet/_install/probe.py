@@ -18,20 +18,20 @@ _CPU = 0
 
 
 @dataclass(frozen=True)
-class Probe:
-    fault: str | None = None  # goes on from "it"
+class BuildStatus:
+    fault: str | None = None  # completes a sentence that begins with "it"
     features: tuple[str, ...] = ()  # that its CPU code was compiled with
     has_gpu: bool = False
 
 
-def probe(libraries: Path, machine: Machine) -> Probe:
+def check_build(libraries: Path, machine: Machine) -> BuildStatus:
     try:
-        system_info, has_gpu = child.call(_exercise, str(libraries), seconds=_SECONDS)
+        system_info, has_gpu = child.call(_compute, str(libraries), seconds=_SECONDS)
     except child.Failed as failure:
-        return Probe(str(failure).replace(f"{libraries}{os.sep}", ""))
+        return BuildStatus(str(failure).replace(f"{libraries}{os.sep}", ""))
     features = tuple(re.findall(r"(\w+) = 1\b", system_info.partition("CPU : ")[2]))
     lacking = machine.lacks(features)  # these would end the process in whichever kernel has them
-    return Probe(f"needs {', '.join(lacking)}, which this CPU lacks" if lacking else None, features, has_gpu)
+    return BuildStatus(f"needs {', '.join(lacking)}, which this CPU lacks" if lacking else None, features, has_gpu)
 
 
 class _InitParams(ctypes.Structure):
@@ -61,7 +61,7 @@ class _Libraries:
         return c_void_p(pointer)
 
 
-def _exercise(folder: str) -> tuple[str, bool]:
+def _compute(folder: str) -> tuple[str, bool]:
     ggml = _Libraries(Path(folder))
     ggml.call("llama_backend_init", None)
     _multiply(ggml, ggml.make("ggml_backend_init_by_type", _CPU, None))

@@ -1,4 +1,4 @@
-"""What a model's files are called, and whether they are what they claim to be."""
+"""The names of a model's files, and checks that they are complete."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Protocol
 
 from rabbet._core.errors import ModelError
-from rabbet._models.header import read_header
+from rabbet._core.gguf_header import read_header
 
+CONFIG = "config.json"
+NAMED_TEMPLATES = "additional_chat_templates"
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
 
 
-class Toolkit(Protocol):
+class ImportTools(Protocol):
     """What an import needs of llama.cpp, which only a higher layer may load."""
 
     def open_tokenizer(self, path: Path) -> AbstractContextManager[Callable[[str], list[int]]]:
@@ -71,17 +73,26 @@ def require_whole(path: Path) -> None:
         raise ModelError(f"{path} is cut short: it has {size:,} of its {header.size:,} bytes")
 
 
-def find_damage(*paths: Path) -> ModelError | None:
+def find_damage(*paths: Path) -> ModelError | OSError | None:
     try:
         for path in paths:
             require_whole(path)
-    except ModelError as error:
+    except (ModelError, OSError) as error:
         return error
     return None
 
 
+def refuse_adapter(model_name: str, filenames: tuple[str, ...]) -> None:
+    """What a LoRA run saves is not yet a model."""
+    if "adapter_config.json" in filenames and not any(name.startswith("model.safetensors") for name in filenames):
+        raise ModelError(
+            f"{model_name} holds an adapter, not a whole model: "
+            "merge it into its base with PEFT's merge_and_unload(), and save that with its tokenizer"
+        )
+
+
 def read_start(path: Path) -> bytes:
-    """A file's first bytes. Refuses the stand-ins that a failed download or clone leaves."""
+    """A file's first bytes. Rejects the placeholders that a failed download or clone leaves."""
     if not path.is_file():
         raise ModelError(f"{path} is not a regular file" if path.exists() else f"{path} is missing")
     with path.open("rb") as file:
@@ -94,7 +105,7 @@ def read_start(path: Path) -> bytes:
 
 
 @contextmanager
-def os_errors_reported(doing: str) -> Iterator[None]:
+def reporting_os_errors(doing: str) -> Iterator[None]:
     """A full disk or a denied permission becomes one line."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""Tell a path from the name of a hub repository."""
+"""Parses a model's name: a path, a hub repository or a URL, and the tag that names a quantisation."""
 
 import os
 import re
@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rabbet._core.errors import ModelError
-from rabbet._models.importer.source import CONFIG
+from rabbet._models.files import CONFIG
+
+DEFAULT_QUANT = "Q8_0"
+# Those of llama.cpp's that need no importance matrix.
+QUANTS = (
+    *("Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q4_K_S", "Q4_K_M"),
+    *("Q5_0", "Q5_1", "Q5_K_S", "Q5_K_M", "Q6_K", DEFAULT_QUANT, "F16", "BF16"),
+)
 
 _HUB_NAME = re.compile(
     r"(?P<host>(?:https://)?(?:hf|huggingface)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<tag>\S+))?", re.ASCII
@@ -56,3 +63,17 @@ def parse_name(name: str | os.PathLike[str]) -> Path | HubName:
     if match["repo"].lower().endswith(_FILE_SUFFIXES) and not (match["host"] or match["tag"]):
         return path
     return HubName(match["repo"], match["tag"])
+
+
+def read_quant(model_name: str, tag: str | None) -> str:
+    quant = (tag or DEFAULT_QUANT).upper()
+    if quant not in QUANTS:
+        raise ModelError(
+            f"{model_name} holds no GGUF, and rabbet cannot import to {tag}: "
+            f"write {model_name}:TAG with one of {', '.join(QUANTS)}"
+        )
+    return quant
+
+
+def gguf_name(model_name: str, quant: str) -> str:
+    return f"{model_name}-{quant}.gguf"

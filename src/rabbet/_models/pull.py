@@ -1,31 +1,43 @@
-"""Bring a hub repository's model into the store."""
+"""Downloads a hub repository's model into the store. Nothing else in this package uses the network."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import httpx2
+from huggingface_hub import HfApi, errors, hf_hub_download
+
 from rabbet._core.errors import ModelError
-from rabbet._models import hub, store
-from rabbet._models.files import Toolkit, find_damage, require_whole
-from rabbet._models.header import read_header
-from rabbet._models.importer import source
-from rabbet._models.names import HubName
+from rabbet._core.gguf_header import read_header
+from rabbet._models import store
+from rabbet._models.files import CONFIG, ImportTools, find_damage, first_line, refuse_adapter, require_whole
+from rabbet._models.names import DEFAULT_QUANT, HubName, gguf_name, read_quant
 from rabbet._models.variants import Variant, choose_projector, choose_variant, default_variant, find_variants
 
 _COMPANIONS = {"clip": "a projector", **dict.fromkeys(("dflash", "eagle3", "gemma4-assistant"), "a draft head")}
+_LISTING_TIMEOUT_SECONDS = 30
 
 
-def pull(name: HubName, toolkit: Toolkit) -> store.Entry:
-    repository = hub.look_up(name.repo)
+@dataclass(frozen=True)
+class Repository:
+    name: str  # As the hub writes it.
+    revision: str
+    filenames: tuple[str, ...]
+
+
+def pull(name: HubName, tools: ImportTools) -> store.Entry:
+    repository = _look_up(name.repo)
     if variants := find_variants(repository.filenames):
         return _pull_gguf(name, repository, variants)
-    source.refuse_adapter(name.repo, repository.filenames)
-    if source.CONFIG not in repository.filenames:
-        raise ModelError(f"{name.repo} holds neither a GGUF model nor a {source.CONFIG} to import one from")
-    return _pull_safetensors(name, repository, toolkit)
+    refuse_adapter(name.repo, repository.filenames)
+    if CONFIG not in repository.filenames:
+        raise ModelError(f"{name.repo} holds neither a GGUF model nor a {CONFIG} to import one from")
+    return _pull_safetensors(name, repository, tools)
 
 
-def _pull_gguf(name: HubName, repository: hub.Repository, variants: Sequence[Variant]) -> store.Entry:
+def _pull_gguf(name: HubName, repository: Repository, variants: Sequence[Variant]) -> store.Entry:
     variant = choose_variant(name, variants)
     projector = choose_projector(variant, repository.filenames)
     weights = tuple(PurePosixPath(file).name for file in variant.files)
@@ -35,12 +47,12 @@ def _pull_gguf(name: HubName, repository: hub.Repository, variants: Sequence[Var
         _link_undamaged(entry, target)
         wanted = {file: target / PurePosixPath(file).name for file in (*variant.files, projector) if file}
         lacking = [file for file, path in wanted.items() if not path.exists()]
-        folder = hub.download(repository, lacking, scratch)
+        folder = _download(repository, lacking, scratch)
         for file in lacking:
             require_whole(folder / file)
             if file != projector:
                 _require_model(folder / file, repository)
-            if file != projector or _sees_images(folder / file):
+            if file != projector or _has_vision_encoder(folder / file):
                 (folder / file).rename(wanted[file])
         return wanted[projector].name if projector and wanted[projector].exists() else None
 
@@ -56,41 +68,91 @@ def _link_undamaged(entry: store.Entry, target: Path) -> None:
                     (target / path.name).hardlink_to(path)
 
 
-def _require_model(path: Path, repository: hub.Repository) -> None:
+def _require_model(path: Path, repository: Repository) -> None:
     """A file's name does not always say what it is."""
     header = read_header(path)
     if header and (kind := _COMPANIONS.get(header.metadata.get("general.architecture", ""))):
         raise ModelError(f"{path.name} of {repository.name} is {kind}, not a model: pull the model that it belongs to")
 
 
-def _sees_images(projector: Path) -> bool:
+def _has_vision_encoder(projector: Path) -> bool:
     """A speech model's projector is named like any other, and would stop its model from loading."""
     header = read_header(projector)
     return not header or bool(header.metadata.get("clip.has_vision_encoder"))
 
 
-def _pull_safetensors(name: HubName, repository: hub.Repository, toolkit: Toolkit) -> store.Entry:
+def _pull_safetensors(name: HubName, repository: Repository, tools: ImportTools) -> store.Entry:
     from rabbet._models.importer.convert import import_model
+    from rabbet._models.importer.source import Source
 
-    quant = source.read_quant(name.repo, name.tag)
-    filename = source.gguf_name(PurePosixPath(repository.name).name, quant)
-    entry = _entry(name, repository, [quant], (filename,), is_default=quant == source.DEFAULT_QUANT)
+    quant = read_quant(name.repo, name.tag)
+    filename = gguf_name(PurePosixPath(repository.name).name, quant)
+    entry = _entry(name, repository, [quant], (filename,), is_default=quant == DEFAULT_QUANT)
 
     def build(target: Path, scratch: Path) -> str | None:
         def fetch(file: str) -> Path:
-            return hub.download(repository, [file], scratch) / file
+            return _download(repository, [file], scratch) / file
 
-        files = source.Source(repository.name, repository.filenames, fetch)
-        return import_model(files, target / filename, toolkit, quant)
+        files = Source(repository.name, repository.filenames, fetch)
+        return import_model(files, target / filename, tools, quant)
 
     return store.add(entry, build)
 
 
 def _entry(
-    name: HubName, repository: hub.Repository, tags: Sequence[str], weights: tuple[str, ...], *, is_default: bool
+    name: HubName, repository: Repository, tags: Sequence[str], weights: tuple[str, ...], *, is_default: bool
 ) -> store.Entry:
     # The two spellings differ when the hub redirects a renamed repository.
     repos = {name.repo, repository.name}
     all_tags = [*tags, None] if is_default else list(tags)
     aliases = {str(HubName(repo, tag)).casefold() for repo in repos for tag in all_tags}
     return store.Entry(f"{repository.name}:{tags[0]}", tuple(sorted(aliases)), repository.revision, weights)
+
+
+def _look_up(repo: str) -> Repository:
+    # `models/llama` could as well be a mistyped path, so a failure here mentions both.
+    with _reporting_hub_errors(repo, f"there is no file or folder {repo}, and "):
+        info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
+    return Repository(info.id, info.sha or "main", tuple(file.rfilename for file in info.siblings or ()))
+
+
+def _download(repository: Repository, filenames: Iterable[str], scratch: Path) -> Path:
+    """Fetch the files that are not yet under `scratch`, and return their folder.
+
+    They bypass the hub's shared cache, so that rabbet owns whatever it later deletes.
+    """
+    folder = scratch / repository.revision
+    for leftover in scratch.rglob("*.incomplete"):
+        leftover.unlink()
+    for filename in filenames:
+        if filename not in repository.filenames:
+            raise ModelError(f"{repository.name} lacks the file {filename}")
+        # The library draws its bar on a terminal only, and a log should not fall silent for minutes either.
+        if filename.lower().endswith((".gguf", ".safetensors")):
+            print(f"Downloading {filename} from {repository.name}", file=sys.stderr)
+        with _reporting_hub_errors(repository.name, f"cannot download {filename}: "):
+            hf_hub_download(repository.name, filename, revision=repository.revision, local_dir=folder)
+    return folder
+
+
+@contextmanager
+def _reporting_hub_errors(repo: str, lead: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{repo} is gated: ask for access at https://huggingface.co/{repo}, then set HF_TOKEN to your token"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(f"{lead}the hub has no repository {repo} (a private one needs HF_TOKEN)") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise store.Interrupted(f"{lead}HF_HUB_OFFLINE forbids asking the hub") from error
+    except errors.HfHubHTTPError as error:
+        status = f"{error.response.status_code} {error.response.reason_phrase}"
+        raise store.Interrupted(f"{lead}the hub answered {status}") from error
+    except errors.LocalEntryNotFoundError as error:
+        raise store.Interrupted(f"{lead}{first_line(error.__cause__ or error)}") from error
+    except httpx2.HTTPError as error:
+        raise store.Interrupted(f"{lead}the connection to the hub failed: {first_line(error)}") from error
+    except (errors.XetDownloadError, RuntimeError) as error:  # The Xet client's failures may come unwrapped.
+        raise ModelError(f"{lead}{first_line(error)}") from error

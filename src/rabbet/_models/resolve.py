@@ -1,30 +1,38 @@
 """From a model's name to its files, and back out of the store."""
 
+import hashlib
+import json
 import os
 import sys
 from pathlib import Path
 
 from rabbet._core.errors import ModelError
 from rabbet._models import store
-from rabbet._models.files import ModelFiles, Toolkit, find_damage, local_gguf, os_errors_reported
-from rabbet._models.importer import source
-from rabbet._models.names import HubName, parse_name, split_tag
+from rabbet._models.files import (
+    CONFIG,
+    NAMED_TEMPLATES,
+    ImportTools,
+    ModelFiles,
+    find_damage,
+    local_gguf,
+    refuse_adapter,
+    reporting_os_errors,
+)
+from rabbet._models.names import DEFAULT_QUANT, HubName, gguf_name, parse_name, read_quant, split_tag
 
-__all__ = ["ModelFiles", "Toolkit", "remove", "resolve", "stored_sizes"]
 
-
-def resolve(name: str | os.PathLike[str], toolkit: Toolkit, *, verify: bool = False) -> ModelFiles:
+def resolve(name: str | os.PathLike[str], tools: ImportTools, *, verify: bool = False) -> ModelFiles:
     """The files of a model, downloaded and imported if need be. A stored model costs no network call.
 
     With `verify` each file is checked, and a stored model that has been damaged is fetched again.
     """
-    with os_errors_reported(f"get {os.fspath(name)}"):
+    with reporting_os_errors(f"get {os.fspath(name)}"):
         parsed = parse_name(name)
         if isinstance(parsed, HubName):
-            return _from_hub(parsed, toolkit, verify)
+            return _from_hub(parsed, tools, verify)
         path, tag = split_tag(parsed)
         if path.is_dir():
-            return _from_folder(path.resolve(), tag, toolkit, verify)
+            return _from_folder(path.resolve(), tag, tools, verify)
         if tag and path.is_file():
             raise ModelError(f"{path} is a file, and only a folder of safetensors or a repository takes a tag")
         if not parsed.exists():
@@ -38,13 +46,13 @@ def resolve(name: str | os.PathLike[str], toolkit: Toolkit, *, verify: bool = Fa
 
 def stored_sizes() -> dict[str, int]:
     """The bytes that each stored model takes, by name."""
-    with os_errors_reported("read the model store"):
+    with reporting_os_errors("read the model store"):
         return {entry.name: entry.size for entry in store.entries()}
 
 
 def remove(name: str) -> str:
     """Delete rabbet's own copy of a model, and return the name that it was stored under."""
-    with os_errors_reported(f"remove {name}"):
+    with reporting_os_errors(f"remove {name}"):
         parsed = parse_name(name)
         entry = store.find(str(parsed)) if isinstance(parsed, HubName) else None
         entry = entry or _find_by_path(Path(name) if isinstance(parsed, HubName) else parsed)
@@ -63,7 +71,7 @@ def _is_usable(entry: store.Entry, verify: bool) -> bool:
     return entry.is_whole
 
 
-def _from_hub(name: HubName, toolkit: Toolkit, verify: bool) -> ModelFiles:
+def _from_hub(name: HubName, tools: ImportTools, verify: bool) -> ModelFiles:
     stored = store.find(str(name))
     if stored and _is_usable(stored, verify):
         return stored.files
@@ -71,7 +79,7 @@ def _from_hub(name: HubName, toolkit: Toolkit, verify: bool) -> ModelFiles:
     from rabbet._models.pull import pull
 
     try:
-        pulled = pull(name, toolkit)
+        pulled = pull(name, tools)
     except store.Interrupted as error:
         raise ModelError(f"{error}{_other_tags(name)}") from error
     if stored and stored.name != pulled.name:  # The repository has changed, and the name would find either.
@@ -79,33 +87,46 @@ def _from_hub(name: HubName, toolkit: Toolkit, verify: bool) -> ModelFiles:
     return pulled.files
 
 
-def _from_folder(folder: Path, tag: str | None, toolkit: Toolkit, verify: bool) -> ModelFiles:
-    filenames = source.list_folder(folder)
-    source.refuse_adapter(str(folder), filenames)
-    if source.CONFIG not in filenames:
-        raise ModelError(f"{folder} has no {source.CONFIG} to import a model from{_model_inside(folder, filenames)}")
-    quant = source.read_quant(str(folder), tag)
-    filename = source.gguf_name(folder.name, quant)
-    entry = store.Entry(_stored_name(folder, quant), (), source.fingerprint(folder, filenames), (filename,))
+def _from_folder(folder: Path, tag: str | None, tools: ImportTools, verify: bool) -> ModelFiles:
+    filenames = _list_folder(folder)
+    refuse_adapter(str(folder), filenames)
+    if CONFIG not in filenames:
+        raise ModelError(f"{folder} has no {CONFIG} to import a model from{_model_inside(folder, filenames)}")
+    quant = read_quant(str(folder), tag)
+    filename = gguf_name(folder.name, quant)
+    entry = store.Entry(_stored_name(folder, quant), (), _fingerprint(folder, filenames), (filename,))
 
     def build(target: Path, _scratch: Path) -> str | None:
         from rabbet._models.importer.convert import import_model
+        from rabbet._models.importer.source import Source
 
-        return import_model(source.Source(str(folder), filenames, folder.joinpath), target / filename, toolkit, quant)
+        return import_model(Source(str(folder), filenames, folder.joinpath), target / filename, tools, quant)
 
     stored = store.find(entry.name)
     return (stored if stored and stored == entry and _is_usable(stored, verify) else store.add(entry, build)).files
 
 
+def _list_folder(folder: Path) -> tuple[str, ...]:
+    paths = [*folder.iterdir(), *folder.glob(f"{NAMED_TEMPLATES}/*")]
+    return tuple(sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file()))
+
+
+def _fingerprint(folder: Path, filenames: tuple[str, ...]) -> str:
+    """Changes when a file that the importer may read does, at no cost that grows with the weights."""
+    stats = {name: (folder / name).stat() for name in filenames if name.endswith((".json", ".jinja", ".safetensors"))}
+    facts = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
 def _model_inside(folder: Path, filenames: tuple[str, ...]) -> str:
     if ggufs := [name for name in filenames if name.endswith(".gguf")]:
         return f": to use a GGUF, name the file, such as {folder / ggufs[0]}"
-    newest = max(folder.glob(f"*/{source.CONFIG}"), key=lambda path: path.stat().st_mtime_ns, default=None)
+    newest = max(folder.glob(f"*/{CONFIG}"), key=lambda path: path.stat().st_mtime_ns, default=None)
     return f": name a checkpoint, such as {newest.parent}" if newest else ""
 
 
 def _stored_name(folder: Path, tag: str | None) -> str:
-    return str(folder) if not tag or tag.upper() == source.DEFAULT_QUANT else f"{folder}:{tag.upper()}"
+    return str(folder) if not tag or tag.upper() == DEFAULT_QUANT else f"{folder}:{tag.upper()}"
 
 
 def _find_by_path(path: Path) -> store.Entry | None:

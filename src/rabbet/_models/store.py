@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -56,7 +56,7 @@ class Entry:
 
 
 def entries() -> list[Entry]:
-    found = (_read(folder) for folder in _root().glob(_KEY_GLOB))
+    found = (_read(folder) for folder in root().glob(_KEY_GLOB))
     return sorted(filter(None, found), key=lambda entry: entry.name.casefold())
 
 
@@ -100,20 +100,32 @@ def remove(entry: Entry) -> None:
 
 def sweep() -> None:
     """Delete the unfinished work of processes that are gone."""
+    for partial in _not_in_use(root().glob(f"{_KEY_GLOB}.partial")):
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def leftovers() -> list[Path]:
+    """What killed downloads left, and models whose manifest cannot be read. `entries` gives neither."""
+    folders = {*root().glob(_KEY_GLOB), *root().glob(f"{_KEY_GLOB}.partial")}
+    return list(_not_in_use(sorted(folders - {_folder(entry.name) for entry in entries()})))
+
+
+def root() -> Path:
+    return home() / "models"
+
+
+def _not_in_use(folders: Iterable[Path]) -> Iterator[Path]:
+    """Those that no process is writing. Each is locked until the next is asked for."""
     from filelock import FileLock, Timeout
 
-    for partial in _root().glob(f"{_KEY_GLOB}.partial"):
-        with suppress(Timeout), FileLock(partial.with_suffix(".lock"), blocking=False):
-            shutil.rmtree(partial, ignore_errors=True)
-
-
-def _root() -> Path:
-    return home() / "models"
+    for folder in folders:
+        with suppress(Timeout), FileLock(folder.with_suffix(".lock"), blocking=False):
+            yield folder
 
 
 def _folder(name: str) -> Path:
     readable = re.sub(r"[^a-z0-9_]+", "-", name.lower())[-60:].strip("-")
-    return _root() / f"{readable}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
+    return root() / f"{readable}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
 
 
 def _partial(folder: Path) -> Path:
@@ -124,7 +136,7 @@ def _partial(folder: Path) -> Path:
 def _locked(name: str) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
-    _root().mkdir(parents=True, exist_ok=True)
+    root().mkdir(parents=True, exist_ok=True)
     lock = FileLock(_folder(name).with_suffix(".lock"))
     try:
         held = lock.acquire(timeout=1)

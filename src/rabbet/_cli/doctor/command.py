@@ -1,6 +1,5 @@
-"""The commands."""
+"""The commands, which import their work late so that the others start quickly."""
 
-import platform
 import sys
 from typing import Annotated
 
@@ -11,28 +10,10 @@ from rabbet._cli import terminal
 
 def doctor() -> None:
     """Check llama.cpp, the machine and the store, and say how to mend what is wrong."""
-    from importlib.metadata import version
+    from rabbet._cli.doctor.checks import check_all
+    from rabbet._install.machine import detect_machine
 
-    import psutil
-
-    from rabbet._cli.doctor import build, store
-    from rabbet._cli.doctor.report import Report, size
-    from rabbet._install.machine import look
-    from rabbet._runtimes.llama_cpp.machine import free_memory, usable_cores
-
-    machine = look()
-    features = " ".join(name for name, is_there in machine.features.items() if is_there)
-    report = Report(
-        {
-            "rabbet": f"{version('rabbet')}, with Python {platform.python_version()} in {sys.prefix}",
-            "System": machine.platform_text,
-            "CPU": f"{usable_cores()} usable cores; {features or 'no known vector instructions'}",
-            "GPU": machine.gpu_text,
-            "Memory": f"{size(free_memory())} of {size(psutil.virtual_memory().total)} free",
-        }
-    )
-    build.examine(machine, report)
-    store.examine(report)
+    report = check_all(detect_machine())
     terminal.write(str(report), sys.stdout)
     if any(finding.is_problem for finding in report.findings):
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""What frames a conversation: the chat template, the tokens that begin and end it, and how to sample."""
+"""A model's chat settings: its templates, its BOS and end tokens, and its default sampling."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from gguf import GGUFWriter
 from pydantic import BaseModel, Field
 
-from rabbet._models.importer.settings import parse_settings
-from rabbet._models.importer.source import CONFIG, NAMED_TEMPLATES, Source
+from rabbet._models.files import CONFIG, NAMED_TEMPLATES
+from rabbet._models.importer.source import Source, parse_settings
 from rabbet._models.importer.vocabulary import TOKENIZER_CONFIG, Vocabulary
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -134,8 +134,8 @@ def _token_id(token: str | _Token | None, source: Source, vocabulary: Vocabulary
 def _automatic_prefix(source: Source, vocabulary: Vocabulary) -> int | None:
     """The token that tokenizer.json puts before every text."""
     plain = vocabulary.reference.encode("a", add_special_tokens=False).ids
-    framed = vocabulary.reference.encode("a").ids
-    prefix = framed[: framed.index(plain[0])] if plain else []
+    with_special = vocabulary.reference.encode("a").ids
+    prefix = with_special[: with_special.index(plain[0])] if plain else []
     if len(prefix) > 1:
         raise source.unsupported("its tokenizer puts more than one token before every text")
     return prefix[0] if prefix else None

@@ -10,17 +10,16 @@ from typing import Any
 
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
 
-from rabbet._models.files import Toolkit
+from rabbet._models.files import CONFIG, ImportTools
 from rabbet._models.importer import gemma3, idefics, llama, mistral, qwen, smollm3
-from rabbet._models.importer.check import find_scheme
-from rabbet._models.importer.composite import Composite, split_tensors
 from rabbet._models.importer.conversation import Conversation, add_conversation, read_conversation
 from rabbet._models.importer.decoder import Decoder, add_hyperparameters, plan_tensors
-from rabbet._models.importer.output import progress, write_gguf, write_header
-from rabbet._models.importer.siglip import describe_projector
-from rabbet._models.importer.source import CONFIG, DEFAULT_QUANT, Source
+from rabbet._models.importer.multimodal import Composite, describe_projector, split_tensors
+from rabbet._models.importer.source import Source
 from rabbet._models.importer.tensors import StoredTensor, index_tensors
-from rabbet._models.importer.vocabulary import Scheme, add_vocabulary, read_vocabulary
+from rabbet._models.importer.vocabulary import Scheme, add_vocabulary, find_scheme, read_vocabulary
+from rabbet._models.importer.writer import progress, write_gguf, write_header
+from rabbet._models.names import DEFAULT_QUANT
 
 # Both by `model_type`.
 _DECODERS: dict[str, Callable[[dict[str, Any], Source], Decoder]] = {
@@ -40,11 +39,11 @@ _COMPOSITES: dict[str, Callable[[dict[str, Any], Source], Composite]] = {
 }
 
 
-def import_model(source: Source, target: Path, toolkit: Toolkit, quant: str = DEFAULT_QUANT) -> str | None:
-    """Writes `target`. For a model that sees, it writes a projector beside it, and returns that file's name."""
-    whole, model = _read_model(source)
+def import_model(source: Source, target: Path, tools: ImportTools, quant: str) -> str | None:
+    """Writes `target`. For a vision model, it writes a projector beside it, and returns that file's name."""
+    composite, model = _read_model(source)
     vocabulary = read_vocabulary(source, model.config.vocab_size)
-    conversation = read_conversation(source, whole.text_config, vocabulary)
+    conversation = read_conversation(source, composite.text_config, vocabulary)
     file_type = LlamaFileType[f"MOSTLY_{quant}"]
     unfinished = target.with_name("unfinished")
 
@@ -60,17 +59,17 @@ def import_model(source: Source, target: Path, toolkit: Toolkit, quant: str = DE
         # An ordinary token that also ends a reply is kept out of prompts, which is no fault of the scheme's.
         plain = replace(conversation, ends=conversation.ends[:1])
         write_header(unfinished, model.architecture, partial(describe, scheme, plain))
-        return toolkit.open_tokenizer(unfinished)
+        return tools.open_tokenizer(unfinished)
 
     header = partial(describe, find_scheme(source, vocabulary, open_scheme), conversation)
-    stored, seeing = split_tensors(index_tensors(source))
+    stored, vision = split_tensors(index_tensors(source))
     tensors = plan_tensors(model, stored, source)
     projector = target.with_name(f"mmproj-{target.name}")
-    if whole.plan_projector and seeing:
-        planned = whole.plan_projector(model.config.hidden_size, seeing)
+    if composite.plan_projector and vision:
+        planned = composite.plan_projector(model.config.hidden_size, vision)
         write_gguf(projector, "clip", partial(describe_projector, planned), planned.tensors, source)
-    elif whole.plan_projector or seeing:
-        reason = "rabbet cannot import its image encoder" if seeing else "its weights hold no image encoder"
+    elif composite.plan_projector or vision:
+        reason = "rabbet cannot import its image encoder" if vision else "its weights hold no image encoder"
         print(f"{source.name} will read text only: {reason}", file=sys.stderr)
     if quant == DEFAULT_QUANT:
         write_gguf(unfinished, model.architecture, header, tensors, source)
@@ -78,22 +77,22 @@ def import_model(source: Source, target: Path, toolkit: Toolkit, quant: str = DE
     else:
         write_gguf(unfinished, model.architecture, header, tensors, source, _lossless_type(stored))
         with progress(f"Quantising to {quant}", len(tensors)) as advance:
-            toolkit.quantise(unfinished, target, file_type, partial(advance, 1))
+            tools.quantise(unfinished, target, file_type, partial(advance, 1))
         unfinished.unlink()
     return projector.name if projector.exists() else None
 
 
 def _read_model(source: Source) -> tuple[Composite, Decoder]:
     config = source.json(CONFIG)
-    read_whole = _COMPOSITES.get(str(config.get("model_type")))
-    whole = read_whole(config, source) if read_whole else Composite(config)
-    found = str(whole.text_config.get("model_type") or f"not named in its {CONFIG}")
+    read_composite = _COMPOSITES.get(str(config.get("model_type")))
+    composite = read_composite(config, source) if read_composite else Composite(config)
+    found = str(composite.text_config.get("model_type") or f"not named in its {CONFIG}")
     if found not in _DECODERS:
         known = ", ".join(sorted([*_DECODERS, *_COMPOSITES]))
         raise source.unsupported(f"its architecture is {found}, and rabbet imports only {known}")
-    if config.get("quantization_config") or whole.text_config.get("quantization_config"):
+    if config.get("quantization_config") or composite.text_config.get("quantization_config"):
         raise source.unsupported("its weights are already quantised", "save it in 16 bits")
-    return whole, _DECODERS[found](whole.text_config, source)
+    return composite, _DECODERS[found](composite.text_config, source)
 
 
 def _lossless_type(stored: dict[str, StoredTensor]) -> GGMLQuantizationType:

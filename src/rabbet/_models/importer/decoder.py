@@ -8,9 +8,9 @@ import numpy as np
 from gguf import GGUFWriter
 from pydantic import BaseModel
 
+from rabbet._models.files import CONFIG
 from rabbet._models.importer.rope import Rope, add_rope, context_length, llama3_frequency_divisors, read_rope
-from rabbet._models.importer.settings import Count, LayerCount, Positive, parse_settings
-from rabbet._models.importer.source import CONFIG, Source
+from rabbet._models.importer.source import Count, LayerCount, Positive, Source, parse_settings
 from rabbet._models.importer.tensors import Floats, Layout, StoredTensor, Tensor, take_tensors
 
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -95,7 +95,7 @@ def read_decoder(
 
 
 def sliding_layers(config: Config, source: Source, by_default: Callable[[int], bool]) -> tuple[bool, ...]:
-    """`by_default` tells a layer that has a window, in files from before `layer_types`."""
+    """`by_default` says whether a layer has a window, in files from before `layer_types`."""
     if config.sliding_window is None:
         return ()
     sliding = [kind == "sliding_attention" for kind in config.layer_types]

@@ -1,4 +1,4 @@
-"""Gemma 3: four norms to a layer, and most layers with a window and a rope of their own. The larger ones see."""
+"""Gemma 3: four norms to a layer, and most layers with a window and a rope of their own. The larger take images."""
 
 import math
 from dataclasses import replace
@@ -7,12 +7,12 @@ from typing import Any
 from gguf import GGUFWriter, VisionProjectorType
 from pydantic import BaseModel
 
-from rabbet._models.importer import siglip
-from rabbet._models.importer.composite import Composite, text_config
+from rabbet._models.files import CONFIG
+from rabbet._models.importer import multimodal
 from rabbet._models.importer.decoder import Config, Decoder, read_decoder, sliding_layers
+from rabbet._models.importer.multimodal import Composite, text_config
 from rabbet._models.importer.rope import read_rope
-from rabbet._models.importer.settings import Count, Positive, parse_settings
-from rabbet._models.importer.source import CONFIG, Source
+from rabbet._models.importer.source import Count, Positive, Source, parse_settings
 from rabbet._models.importer.tensors import Floats, Layout, StoredTensor, Tensor
 
 _ACTIVATION = "gelu_pytorch_tanh"
@@ -43,7 +43,7 @@ _PROJECTOR_NORM = "multi_modal_projector.mm_soft_emb_norm.weight"
 
 
 class _Ropes(BaseModel):
-    """As transformers 5 spells them."""
+    """As transformers 5 writes them."""
 
     full_attention: dict[str, Any] | None = None
     sliding_attention: dict[str, Any] | None = None
@@ -100,8 +100,8 @@ def read_gemma3(raw: dict[str, Any], source: Source) -> Composite:
     text = text_config(raw, source, "gemma3_text", "Gemma3ForConditionalGeneration", "Gemma3ForCausalLM")
     vision = parse_settings(_Vision, raw, source, CONFIG)
 
-    def plan_projector(text_width: int, stored: dict[str, StoredTensor]) -> siglip.Projector:
-        encoder = siglip.read_encoder(_ENCODER_DEFAULTS | vision.vision_config, source)
+    def plan_projector(text_width: int, stored: dict[str, StoredTensor]) -> multimodal.Projector:
+        encoder = multimodal.read_encoder(_ENCODER_DEFAULTS | vision.vision_config, source)
         pooling = encoder.image_size // encoder.patch_size // math.isqrt(vision.mm_tokens_per_image)
         connector: Layout = {
             _PROJECTOR_NORM: ("mm.soft_emb_norm.weight", (encoder.hidden_size,)),
@@ -109,16 +109,16 @@ def read_gemma3(raw: dict[str, Any], source: Source) -> Composite:
         }
         # Only SigLIP's own classifier uses its pooling head.
         stored = {name: tensor for name, tensor in stored.items() if not name.startswith("vision_model.head.")}
-        tensors = [_for_mtmd(tensor) for tensor in siglip.plan_tensors(encoder, pooling, connector, stored, source)]
-        pixels = siglip.read_preprocessor(source)
-        return siglip.Projector(VisionProjectorType.GEMMA3, encoder, pixels, pooling, text_width, tensors)
+        tensors = [_for_mtmd(tensor) for tensor in multimodal.plan_tensors(encoder, pooling, connector, stored, source)]
+        pixels = multimodal.read_preprocessor(source)
+        return multimodal.Projector(VisionProjectorType.GEMMA3, encoder, pixels, pooling, text_width, tensors)
 
     # transformers caps the logits of the text-only class alone.
     return Composite(text | {"final_logit_softcapping": None}, plan_projector)
 
 
 def _assumed_attention_scalar(config: Config) -> int:
-    """llama.cpp reads no `query_pre_attn_scalar`: it tells the 27B model, which has another, by its depth."""
+    """llama.cpp reads no `query_pre_attn_scalar`: it detects the 27B model, which has another, by its depth."""
     is_27b = config.num_hidden_layers == _LAYERS_OF_27B
     return config.hidden_size // config.num_attention_heads if is_27b else config.head_size
 

@@ -5,10 +5,10 @@ from typing import Any
 from gguf import VisionProjectorType
 from pydantic import BaseModel
 
-from rabbet._models.importer import siglip
-from rabbet._models.importer.composite import Composite, text_config
-from rabbet._models.importer.settings import Count, parse_settings
-from rabbet._models.importer.source import CONFIG, Source
+from rabbet._models.files import CONFIG
+from rabbet._models.importer import multimodal
+from rabbet._models.importer.multimodal import Composite, text_config
+from rabbet._models.importer.source import Count, Source, parse_settings
 from rabbet._models.importer.tensors import Layout, StoredTensor
 
 _CONNECTOR = "connector.modality_projection.proj.weight"
@@ -23,15 +23,15 @@ class _Config(BaseModel):
 
 def read_idefics(raw: dict[str, Any], source: Source) -> Composite:
     config = parse_settings(_Config, raw, source, CONFIG)
-    encoder = siglip.read_encoder(_ENCODER_DEFAULTS | config.vision_config, source)
-    pixels, pooling = siglip.read_preprocessor(source), config.scale_factor
+    encoder = multimodal.read_encoder(_ENCODER_DEFAULTS | config.vision_config, source)
+    pixels, pooling = multimodal.read_preprocessor(source), config.scale_factor
     if not pixels.size.longest_edge:
-        raise source.unsupported(f"it has no {siglip.PREPROCESSOR} that gives an image's longest_edge")
+        raise source.unsupported(f"it has no {multimodal.PREPROCESSOR} that gives an image's longest_edge")
 
-    def plan_projector(text_width: int, stored: dict[str, StoredTensor]) -> siglip.Projector:
+    def plan_projector(text_width: int, stored: dict[str, StoredTensor]) -> multimodal.Projector:
         connector: Layout = {_CONNECTOR: ("mm.model.fc.weight", (text_width, encoder.hidden_size * pooling**2))}
-        tensors = siglip.plan_tensors(encoder, pooling, connector, stored, source)
-        return siglip.Projector(VisionProjectorType.IDEFICS3, encoder, pixels, pooling, text_width, tensors)
+        tensors = multimodal.plan_tensors(encoder, pooling, connector, stored, source)
+        return multimodal.Projector(VisionProjectorType.IDEFICS3, encoder, pixels, pooling, text_width, tensors)
 
     text = text_config(raw | {"architectures": None}, source, "llama")
     return Composite(text | {"tie_word_embeddings": config.tie_word_embeddings}, plan_projector)

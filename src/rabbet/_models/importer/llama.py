@@ -1,4 +1,4 @@
-"""The Llama architecture, from which the others are told by how they differ."""
+"""The Llama architecture, which the other families are described as changes to."""
 
 from dataclasses import replace
 from typing import Any

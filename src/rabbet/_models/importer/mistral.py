@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rabbet._models.importer.composite import Composite, text_config
 from rabbet._models.importer.decoder import Decoder, read_decoder, sliding_layers
+from rabbet._models.importer.multimodal import Composite, text_config
 from rabbet._models.importer.source import Source
 from rabbet._models.importer.tensors import Tensor
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rabbet._models.files import CONFIG
 from rabbet._models.importer.decoder import Decoder, read_decoder, sliding_layers
-from rabbet._models.importer.settings import parse_settings
-from rabbet._models.importer.source import CONFIG, Source
+from rabbet._models.importer.source import Source, parse_settings
 
 # Where transformers has other defaults than for a Llama.
 _DEFAULTS = {

@@ -1,4 +1,4 @@
-"""Rotary position encoding, as transformers 4 and 5 spell it and as a GGUF does."""
+"""Rotary position encoding, as transformers 4 and 5 configure it and as a GGUF does."""
 
 import math
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 from pydantic import BaseModel
 
-from rabbet._models.importer.settings import Count, Positive, parse_settings
-from rabbet._models.importer.source import CONFIG, Source
+from rabbet._models.files import CONFIG
+from rabbet._models.importer.source import Count, Positive, Source, parse_settings
 from rabbet._models.importer.tensors import Floats
 
 
@@ -31,18 +31,18 @@ class Rope(BaseModel):
     llama_4_scaling_beta: float = 0.0
 
 
-class _Spellings(BaseModel):
+class _Versions(BaseModel):
     rope_scaling: dict[str, Any] = {}  # transformers 4
     rope_parameters: dict[str, Any] = {}  # transformers 5
 
 
 def read_rope(raw: dict[str, Any], positions: int, source: Source, scalings: tuple[str, ...]) -> Rope:
     """`scalings` are those that llama.cpp has for this architecture."""
-    spellings = parse_settings(_Spellings, raw, source, CONFIG)
-    scaling = spellings.rope_scaling or spellings.rope_parameters
+    versions = parse_settings(_Versions, raw, source, CONFIG)
+    scaling = versions.rope_scaling or versions.rope_parameters
     # Older files keep the base at the top level, and call the kind of scaling "type".
     fallbacks = {
-        "rope_theta": spellings.rope_parameters.get("rope_theta") or raw.get("rope_theta"),
+        "rope_theta": versions.rope_parameters.get("rope_theta") or raw.get("rope_theta"),
         "partial_rotary_factor": raw.get("partial_rotary_factor"),
         "rope_type": scaling.get("type"),
         "original_max_position_embeddings": positions,

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rabbet._models.files import CONFIG
 from rabbet._models.importer.decoder import Decoder, read_decoder
-from rabbet._models.importer.settings import Count, parse_settings
-from rabbet._models.importer.source import CONFIG, Source
+from rabbet._models.importer.source import Count, Source, parse_settings
 
 _INTERVAL = 4  # llama.cpp takes no other from a GGUF.
 # Where transformers has other defaults than for a Llama.

@@ -12,9 +12,8 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from rabbet._core.errors import ModelError
-from rabbet._models.files import first_line
-from rabbet._models.importer.settings import parse_settings
-from rabbet._models.importer.source import CONFIG, Source
+from rabbet._models.files import CONFIG, first_line
+from rabbet._models.importer.source import Source, parse_settings
 
 Floats = NDArray[np.float32]
 Layout = dict[str, tuple[str, tuple[int, ...]]]  # Each tensor's GGUF name and shape, by its name in transformers.

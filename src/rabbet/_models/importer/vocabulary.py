@@ -1,6 +1,10 @@
-"""A tokenizer.json, and the ways in which a GGUF might describe it."""
+"""Converts a tokenizer.json, and finds the tokenizer of llama.cpp's that gives the same ids."""
 
 import json
+import random
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +13,7 @@ from pydantic import BaseModel
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
 from rabbet._models.files import first_line
-from rabbet._models.importer.settings import parse_settings
-from rabbet._models.importer.source import Source
+from rabbet._models.importer.source import Source, parse_settings
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -41,6 +44,27 @@ _SENTENCEPIECE = (
     Scheme("gpt2", "domyn-small", first_space_prefix=True),
     Scheme("llama", space_prefix=True, doubles_space=False),
 )
+# Test texts. Each aims at a place where pre-tokenizers and normalisers differ.
+_TEXTS = (
+    "Hello world",
+    " Hello  world ",
+    "The quick brown fox jumps over the lazy dog. Isn't it? I'm sure they've, we'll, he'd; DON'T, IT'S, O'Neil's.",
+    "camelCase PascalCase snake_case SCREAMING_CASE HTTPServer iPhone x86_64 (parens) $price #tag @name",
+    "1 12 123 1234 12345 1234567890 3.14159 1,000,000 -42 1e-9 2024-02-29T23:59:59Z a1b22c333 ½ ٣٤٥ ２０",
+    "a\nb\n\nc\n\n\nd\r\ne \n f\t\tg   h    \n\n  i  7   8",
+    "   ",
+    "\n",
+    '{"name": "Ada", "tags": ["a", "b"], "n": null, "x": {"y": [1, 2.5]}}\n{"a":"\\u00e9\\n"}',
+    "def f(x):\n    if x >= 10 and not y:\n        return x**2  # note\n\treturn [i for i in z];\n}\n/* c */\n//d",
+    "https://example.com/a/b?c=d&e=f#g user@example.com C:\\dir\\file.txt ... !!! ?! --- === <b>bold</b> `a|b`",
+    "Café naïve Straße señor Ærø İstanbul “quoted” — it’s… €5 ﬁne no\u00a0break",
+    "Cafe\u0301 n\u0303 a\u0302\u0323 \u1112\u1161\u11ab 5 \u212b",
+    "Привет, мир! Γειά σου. مرحبا بالعالم שלום नमस्ते दुनिया สวัสดี",
+    "你好，世界。今日は良い天気ですね。カタカナ 안녕하세요 mixed中文text",
+    "🙂 👍🏽 👩\u200d💻 🇫🇷 ✓→∑",
+)
+_RANDOM_TEXTS = 50
+_TOKENS_PER_TEXT = 40
 
 
 @dataclass(frozen=True)
@@ -86,7 +110,7 @@ def read_vocabulary(source: Source, size: int) -> Vocabulary:
     # Gemma 3 1B has no row for its image token, and many a fine-tune none for its padding. No text becomes those.
     if beyond := [token for token in ids.values() if token >= size and not (token in added and added[token].special)]:
         raise source.unsupported(f"its tokenizer has ids up to {max(beyond)}, but its weights hold {size} tokens")
-    # llama.cpp aborts on a character that it can spell neither whole nor in bytes.
+    # llama.cpp aborts on a character that it can encode neither whole nor in bytes.
     if bpe.byte_fallback and not _BYTE_TOKENS.issubset(ids):
         raise source.unsupported("its tokenizer falls back on bytes, but lacks a token for some")
     texts = {token_id: text for text, token_id in ids.items()}
@@ -95,6 +119,25 @@ def read_vocabulary(source: Source, size: int) -> Vocabulary:
     apart, composed = (reference.encode(text).ids for text in ("e\u0301", "\u00e9"))
     nfc = apart == composed
     return Vocabulary(reference, tokens, types, [_pair(merge) for merge in bpe.merges], _schemes(bpe, nfc), nfc)
+
+
+def find_scheme(
+    source: Source,
+    vocabulary: Vocabulary,
+    open_scheme: Callable[[Scheme], AbstractContextManager[Callable[[str], list[int]]]],
+) -> Scheme:
+    texts = [*_TEXTS, *_added_token_texts(vocabulary), *_random_texts(vocabulary)]
+    expected = {text: vocabulary.reference.encode(text, add_special_tokens=False).ids for text in texts}
+    failures = []
+    for scheme in vocabulary.schemes:
+        with open_scheme(scheme) as tokenize:
+            wrong = [text for text, ids in expected.items() if tokenize(text) != ids]
+        if not wrong:
+            return scheme
+        failures.append(wrong)
+    nearest = min(failures, key=len)
+    example = min(nearest, key=len)
+    raise source.unsupported(f"no tokenizer in llama.cpp matches its {TOKENIZER} (the nearest differs on {example!r})")
 
 
 def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, scheme: Scheme) -> None:
@@ -106,7 +149,7 @@ def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, scheme: Scheme) -
     if scheme.first_space_prefix or not scheme.doubles_space:
         writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "always" if scheme.space_prefix else "first")
     writer.add_bool("tokenizer.ggml.normalizer.nfc", vocabulary.nfc)
-    # The rows that only round the embeddings up were never trained, and spell nothing.
+    # The rows that only round the embeddings up were never trained, and have no text.
     padding = [token for token, kind in enumerate(vocabulary.types) if kind == TokenType.UNUSED]
     writer.add_array("tokenizer.ggml.suppress_tokens", padding)
     if scheme.model == "llama":
@@ -137,7 +180,7 @@ def _token_type(text: str | None, added: AddedToken | None, bpe: _Bpe) -> TokenT
         return TokenType.UNUSED
     if bpe.byte_fallback and text in _BYTE_TOKENS:
         return TokenType.BYTE
-    # Gemma adds its runs of spaces as tokens. llama.cpp would spell those with the mark that stands for a space.
+    # Gemma adds its runs of spaces as tokens. llama.cpp would decode those with the mark that stands for a space.
     if added is None or (bpe.byte_fallback and not added.special and not text.strip("▁")):
         return TokenType.NORMAL
     if text == bpe.unk_token and bpe.byte_fallback:
@@ -165,3 +208,26 @@ def _scores(vocabulary: Vocabulary) -> list[float]:
     for left, right in vocabulary.merges:
         ranks.setdefault(left + right, len(ranks))
     return [-float(ranks.get(token, len(ranks))) for token in vocabulary.tokens]
+
+
+def _added_token_texts(vocabulary: Vocabulary) -> list[str]:
+    """Added tokens may swallow the space around them, or change how the text after them begins."""
+    kinds = {}  # Thousands differ only by a number.
+    for token_id, token in sorted(vocabulary.reference.added_tokens.items()):
+        # An HTML `</s>` is encoded as ordinary tokens, since llama.cpp keeps that token from any text.
+        is_tag = token.content == "</s>" and not token.special
+        if token_id < len(vocabulary.types) and vocabulary.types[token_id] != TokenType.NORMAL and not is_tag:
+            flags = token.special, token.lstrip, token.rstrip, token.single_word, token.normalized
+            kinds[re.sub(r"\d+", "0", token.content), flags] = token.content
+    return [f"{text}user\nHi{text}\n{text} a {text}{text}" for text in kinds.values()]
+
+
+def _random_texts(vocabulary: Vocabulary) -> list[str]:
+    """Runs of the model's own tokens, which reach merges that no fixed text does."""
+    ordinary = [token for token, kind in enumerate(vocabulary.types) if kind == TokenType.NORMAL]
+    if not ordinary:
+        return []
+    sample = random.Random(0).choices(ordinary, k=_RANDOM_TEXTS * _TOKENS_PER_TEXT)
+    # Half a character decodes to U+FFFD, and rare scripts would test the libraries' Unicode versions instead.
+    decoded = (vocabulary.reference.decode(sample[start::_RANDOM_TEXTS]) for start in range(_RANDOM_TEXTS))
+    return ["".join(c for c in text if " " <= c <= "~" or c in "\n\t") for text in decoded]

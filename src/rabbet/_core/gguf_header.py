@@ -1,9 +1,10 @@
-"""A GGUF's header. The `gguf` package's reader makes an array of each string, which takes seconds for a vocabulary."""
+"""Reads a GGUF's header. The `gguf` package's reader takes seconds for a vocabulary, making an array of each string."""
 
 import math
 import mmap
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,19 @@ _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]  # without the arrays
-    tensors: tuple[str, ...]
+    array_lengths: dict[str, int]
+    tensors: dict[str, int]  # bytes, padding included
     size: int  # that the file must have at least
+
+
+def read_header(path: Path) -> Header | None:
+    """None for a version of the format that only llama.cpp may know."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        cursor = _Cursor(data)
+        try:
+            return _read(cursor) if cursor.number("I") in _VERSIONS else None
+        except (struct.error, ArithmeticError, KeyError, TypeError) as error:
+            raise ModelError(f"{path} is cut short or damaged: its header cannot be read") from error
 
 
 class _Cursor:
@@ -32,6 +44,7 @@ class _Cursor:
         return value
 
     def value(self, kind: int) -> Any:
+        """An array is skipped, and gives the range of its indexes."""
         if kind == _STRING:
             length = self.number("Q")
             self.offset += length
@@ -43,17 +56,7 @@ class _Cursor:
             self.offset += count * struct.calcsize(f"<{_SCALARS[kind]}")
         for _ in range(count if kind == _STRING else 0):
             self.offset += 8 + struct.unpack_from("<Q", self._data, self.offset)[0]
-        return None
-
-
-def read_header(path: Path) -> Header | None:
-    """None for a version of the format that is left to llama.cpp to judge."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        cursor = _Cursor(data)
-        try:
-            return _read(cursor) if cursor.number("I") in _VERSIONS else None
-        except (struct.error, ArithmeticError, KeyError, TypeError) as error:
-            raise ModelError(f"{path} is cut short or damaged: its header cannot be read") from error
+        return range(count)
 
 
 def _read(cursor: _Cursor) -> Header:
@@ -61,12 +64,18 @@ def _read(cursor: _Cursor) -> Header:
 
     tensor_count, field_count = cursor.number("Q"), cursor.number("Q")
     fields = {cursor.value(_STRING): cursor.value(cursor.number("I")) for _ in range(field_count)}
-    ends = {}
+    starts, end = {}, 0
     for _ in range(tensor_count):
         name = cursor.value(_STRING)
         elements = math.prod(cursor.number("Q") for _ in range(cursor.number("I")))
         block, block_bytes = GGML_QUANT_SIZES.get(cursor.number("I"), (1, 0))  # llama.cpp may know newer types
-        ends[name] = cursor.number("Q") + elements // block * block_bytes
-    padding = -cursor.offset % fields.get("general.alignment", GGUF_DEFAULT_ALIGNMENT) if ends else 0
-    metadata = {key: value for key, value in fields.items() if value is not None}
-    return Header(metadata, tuple(ends), cursor.offset + padding + max(ends.values(), default=0))
+        starts[name] = cursor.number("Q")
+        end = max(end, starts[name] + elements // block * block_bytes)
+    padding = -cursor.offset % fields.get("general.alignment", GGUF_DEFAULT_ALIGNMENT) if starts else 0
+    next_start = dict(pairwise([*sorted(starts.values()), end]))
+    return Header(
+        metadata={key: value for key, value in fields.items() if not isinstance(value, range)},
+        array_lengths={key: len(value) for key, value in fields.items() if isinstance(value, range)},
+        tensors={name: next_start[start] - start for name, start in starts.items()},
+        size=cursor.offset + padding + end,
+    )
