@@ -46,16 +46,16 @@ def test_the_tolerance_would_notice_an_ignored_option():
 
 
 @pytest.mark.parametrize("prefixes", families.PREFIXES)
-def test_gemma_3_sees_what_it_sees_in_transformers(folder, prefixes):
+def test_gemma_3_encodes_an_image_as_transformers_does(folder, prefixes):
     tokenizer = checkpoints.byte_level_tokenizer(specials=["<start_of_image>", "<end_of_image>"])
     files = resolve(families.write_wrapped(folder, GEMMA3 | {"tokenizer": tokenizer}, prefixes), importing)
     assert tiny_error(folder, "gemma3") < TOLERANCE
     PIL.Image.fromarray(families.PIXELS).save(file := io.BytesIO(), "PNG")
     with closing(LlamaRuntime(files.weights, LoadOptions(context=256, threads=1), files.projector)) as runtime:
-        opener, picture, closer = runtime.projector.see(read_image(file.getvalue(), "auto"))
-        picture.encode()
+        opener, chunk, closer = runtime.projector.preprocess(read_image(file.getvalue(), "auto"))
+        chunk.encode()
     assert (opener, closer) == (3, 4)
-    assert np.abs(picture.embeddings - RECORDED["gemma3 image"]).max() < 0.05
+    assert np.abs(chunk.embeddings - RECORDED["gemma3 image"]).max() < 0.05
 
 
 def test_the_processors_pixel_statistics_are_found_in_either_file(folder):

@@ -103,7 +103,7 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
         ),
     ],
 )
-def test_the_matching_tokenizer_is_found_and_spells_text_back(folder, tokenizer, expected):
+def test_the_matching_tokenizer_is_found_and_decodes_text_back(folder, tokenizer, expected):
     checkpoints.write_model(folder, tokenizer=tokenizer)
     assert expected.items() <= metadata(folder).items()
     text = "Hello the world\n é🙂".encode()

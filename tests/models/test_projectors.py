@@ -44,14 +44,14 @@ def image(size=(TILE, TILE), colour="red", detail="auto"):
     return read_image(file.getvalue(), detail)
 
 
-def pictures(projector, image):
-    return [item for item in projector.see(image) if not isinstance(item, int)]
+def chunks_of(projector, image):
+    return [item for item in projector.preprocess(image) if not isinstance(item, int)]
 
 
-def logits_after(runtime, picture):
+def logits_after(runtime, chunk):
     assert runtime.rewind(0, 0)
-    runtime.prefill_image(0, 0, picture)
-    return runtime.decode([Feed(0, picture.positions, [70], [0])])[0][0].copy()
+    runtime.prefill_image(0, 0, chunk)
+    return runtime.decode([Feed(0, chunk.positions, [70], [0])])[0][0].copy()
 
 
 def test_a_gguf_repository_comes_with_its_projector(hub, home, tmp_path):
@@ -68,7 +68,7 @@ def test_a_gguf_repository_comes_with_its_projector(hub, home, tmp_path):
     assert files_in(home) == []
 
 
-def test_a_projector_that_cannot_see_is_dropped_and_a_cut_one_refused(hub, tmp_path):
+def test_a_projector_without_a_vision_encoder_is_dropped_and_a_cut_one_refused(hub, tmp_path):
     projector = vision_checkpoints.write_projector(tmp_path / "p.gguf", "gemma3", sees=False).read_bytes()
     hub.repos["Org/Speech"] = {"m.gguf": b"GGUF of a model", "mmproj.gguf": projector}
     hub.repos["Org/Cut"] = {"m.gguf": b"GGUF of a model", "mmproj.gguf": projector[:-500]}
@@ -132,27 +132,27 @@ def test_a_wrong_projector_file_is_named(start, files, tmp_path):
 )
 def test_tiles_follow_the_size_and_the_detail(start, size, tiles):
     projector = start().projector
-    assert [len(pictures(projector, image(size, detail=detail))) for detail in ("low", "auto", "high")] == tiles
+    assert [len(chunks_of(projector, image(size, detail=detail))) for detail in ("low", "auto", "high")] == tiles
 
 
 def test_tiles_are_marked_as_the_family_was_trained(start):
     runtime = start()
 
-    def spelled(size):
-        items = runtime.projector.see(image(size))
+    def decoded(size):
+        items = runtime.projector.preprocess(image(size))
         pieces = [runtime.vocabulary.pieces[item] if isinstance(item, int) else b"#" for item in items]
         text = "".join(piece.decode() if isinstance(piece, bytes) else piece.text for piece in pieces)
         return text.replace("<fake_token_around_image>", "|")
 
-    assert spelled((9, 9)) == "|<global-img>#|"
-    assert spelled((64, 64)) == "|<row_1_col_1>#|<row_1_col_2>#\n|<row_2_col_1>#|<row_2_col_2>#\n\n|<global-img>#|"
+    assert decoded((9, 9)) == "|<global-img>#|"
+    assert decoded((64, 64)) == "|<row_1_col_1>#|<row_1_col_2>#\n|<row_2_col_1>#|<row_2_col_2>#\n\n|<global-img>#|"
 
 
 def test_a_model_of_any_resolution_is_shown_no_more_than_the_detail_and_the_image_allow(start):
     projector = start("qwen2vl_merger").projector
 
     def cells(size):
-        return [pictures(projector, image(size, detail=detail))[0].cells for detail in ("low", "auto", "high")]
+        return [chunks_of(projector, image(size, detail=detail))[0].cells for detail in ("low", "auto", "high")]
 
     assert cells((112, 112)) == [4 * 4] * 3
     assert cells((1120, 560)) == [16 * 8, 32 * 16, 40 * 20]
@@ -161,10 +161,11 @@ def test_a_model_of_any_resolution_is_shown_no_more_than_the_detail_and_the_imag
 
 
 @pytest.mark.parametrize("kind", [None, "gemma3", "qwen2vl_merger"])
-def test_a_picture_is_encoded_once_and_read_as_itself(start, kind):
+def test_a_chunk_is_encoded_once_and_prefilled_as_itself(start, kind):
     runtime = start(kind)
     red, blue, red_again = (
-        logits_after(runtime, pictures(runtime.projector, image(colour=colour))[0]) for colour in ("red", "blue", "red")
+        logits_after(runtime, chunks_of(runtime.projector, image(colour=colour))[0])
+        for colour in ("red", "blue", "red")
     )
     assert np.array_equal(red, red_again)
     assert not np.allclose(red, blue, atol=1e-3)
@@ -175,22 +176,22 @@ def test_a_chunk_that_must_be_read_whole_is_refused_if_it_cannot_be(start, monke
     assert start("gemma3").projector.min_batch == 256
     monkeypatch.setattr(vision, "_LARGEST_BATCH", 128)
     with pytest.raises(InvalidRequest, match="takes 256 tokens, and this model reads at most 128"):
-        start("gemma3").projector.see(image())
+        start("gemma3").projector.preprocess(image())
 
 
 def test_digests_tell_tiles_images_and_details_apart_in_any_projector(start):
     images = [image((64, 64)), image((64, 64), "blue"), image((64, 64), detail="high")]
-    first, second = ([p.digest for one in images for p in pictures(start().projector, one)] for _ in range(2))
+    first, second = ([p.digest for one in images for p in chunks_of(start().projector, one)] for _ in range(2))
     assert first == second
     assert len(set(first)) == 15
 
 
-def test_the_least_recently_seen_image_is_forgotten_first(start, monkeypatch):
+def test_the_least_recently_used_image_is_evicted_first(start, monkeypatch):
     encoded, waiting = 4 * TILE_CELLS * vision_checkpoints.TEXT_WIDTH, 12 * TILE * TILE
     monkeypatch.setattr(vision, "CACHE_BYTES", 2 * encoded + waiting)
     projector, counts = start().projector, []
     for colour in ("red", "blue", "green", "red", "white", "red", "blue"):
-        pictures(projector, image(colour=colour))[0].encode()
+        chunks_of(projector, image(colour=colour))[0].encode()
         counts.append(projector.encodes)
     assert counts == [1, 2, 3, 3, 4, 4, 5]
 
@@ -198,25 +199,29 @@ def test_the_least_recently_seen_image_is_forgotten_first(start, monkeypatch):
 def test_threads_share_one_encoding(start):
     projector = start().projector
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: [picture.encode() for picture in pictures(projector, image((64, 64)))], range(8)))
+        list(pool.map(lambda _: [chunk.encode() for chunk in chunks_of(projector, image((64, 64)))], range(8)))
     assert projector.encodes == 5
 
 
-def test_closing_ends_the_threads_that_are_looking(start):
+def test_closing_ends_the_threads_that_are_encoding(start):
     runtime, busy = start(), threading.Barrier(5)
-    (unread,) = pictures(runtime.projector, image())
+    (unencoded,) = chunks_of(runtime.projector, image())
 
-    def look(thread):
+    def encode_many(thread):
         busy.wait()
         for shade in range(1 << 16):
-            for picture in pictures(runtime.projector, image((64, 64), (thread, *divmod(shade, 256)))):
-                picture.encode()
+            for chunk in chunks_of(runtime.projector, image((64, 64), (thread, *divmod(shade, 256)))):
+                chunk.encode()
 
     with ThreadPoolExecutor(4) as pool:
-        results = [pool.submit(look, thread) for thread in range(4)]
+        results = [pool.submit(encode_many, thread) for thread in range(4)]
         busy.wait()
-        pictures(runtime.projector, image(colour="blue"))[0].encode()
+        chunks_of(runtime.projector, image(colour="blue"))[0].encode()
         runtime.close()
-    for late in (*(result.result for result in results), unread.encode, lambda: runtime.projector.see(image())):
+    for late in (
+        *(result.result for result in results),
+        unencoded.encode,
+        lambda: runtime.projector.preprocess(image()),
+    ):
         with pytest.raises(BackendError, match="the model is closed"):
             late()

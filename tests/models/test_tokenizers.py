@@ -66,7 +66,7 @@ def opened(folder):
     [qwen(), tekken(), metaspace("first"), metaspace("always"), gemma()],
     ids=["qwen", "tekken", "mistral", "legacy mistral", "gemma"],
 )
-def test_a_prompt_gets_the_models_own_ids_and_spells_its_spaces(folder, tokenizer):
+def test_a_prompt_gets_the_models_own_ids_and_keeps_its_spaces(folder, tokenizer):
     reference = Reference.from_str(json.dumps(tokenizer)).compile()
     with opened(checkpoints.write_model(folder, tokenizer=tokenizer)) as imported:
         vocabulary = imported.vocabulary()

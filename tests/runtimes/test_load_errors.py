@@ -26,7 +26,7 @@ def altered(folder, old, new):
         ),
     ],
 )
-def test_a_refusal_gives_the_reason_and_what_to_do(old, new, message, tmp_path):
+def test_a_load_error_gives_the_reason_and_what_to_do(old, new, message, tmp_path):
     with pytest.raises(rabbet.ModelError, match=f"does not load: .*{message}"):
         rabbet.load(altered(tmp_path, old, new))
 

@@ -21,34 +21,20 @@ from support.vision_checkpoints import write_projector
 import rabbet
 from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
-from rabbet._runtimes.llama_cpp import devices, library
+from rabbet._runtimes.llama_cpp import devices, library, planner
 from rabbet._runtimes.llama_cpp import probe as probes
-from rabbet._runtimes.llama_cpp import runtime as runtimes
+from rabbet._runtimes.llama_cpp.budget import MemoryBudget
+from rabbet._runtimes.llama_cpp.errors import AllocationError
 from rabbet._runtimes.llama_cpp.library import ggml, llama
 from rabbet._runtimes.llama_cpp.parameters import Kernel, capacity_of, context_parameters, new_context
-from rabbet._runtimes.llama_cpp.placement import HOST, Placement
-from rabbet._runtimes.llama_cpp.plan import MARGIN, Machine, plan_memory
+from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, FreeMemory, Placement, plan_memory
 from rabbet._runtimes.llama_cpp.probe import Probe
-from rabbet._runtimes.llama_cpp.refusal import AllocationError
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
-from rabbet._runtimes.llama_cpp.tuning import untuned
 from rabbet._runtimes.llama_cpp.weights import Weights
 
 MIB, GIB = 1 << 20, 1 << 30
+FLASH = Kernel("f16", flash=True)
 reads_a_cpp_map = pytest.mark.skipif(sys.platform != "linux", reason="needs libstdc++'s layout")
-
-
-@pytest.fixture
-def install(monkeypatch):
-    """Makes these the machine's devices, beside the CPU."""
-    cpu = ggml("ggml_backend_dev_by_type", c_void_p, ctypes.c_int)(0)
-
-    def install(*cards):
-        monkeypatch.setattr(devices, "_pointers", lambda: [*(card.pointer for card in cards), cpu])
-        return cards
-
-    install()
-    return install
 
 
 def allocated(context):
@@ -80,6 +66,7 @@ def test_a_plan_is_what_llama_cpp_allocates_and_a_gpu_changes_no_logit(kind, ins
     for layers in (0, 2):
         with closing(LlamaRuntime([path], LoadOptions(threads=1, gpu_layers=layers))) as runtime:
             assert runtime.capacity.context == 8192
+            assert runtime._unified == (kind not in ("deepseek4", "minimax-m3"))  # which is read from the log
             assert runtime.plan.taken == pytest.approx(allocated(runtime._context), rel=0.05)
             assert runtime.plan.taken["GPU0"] == pytest.approx(card.used, rel=0.05) and bool(card.used) == bool(layers)
             results.append(logits(runtime))
@@ -107,17 +94,17 @@ def test_a_plan_is_what_llama_cpp_allocates_and_a_gpu_changes_no_logit(kind, ins
 )
 def test_models_of_real_sizes_fit_each_device(name, free, cards, summary, install, tmp_path):
     install(*(FakeGpu(f"GPU{index}", int(size * GIB)) for index, size in enumerate(cards)))
-    path, tuning = write_large_model(name, tmp_path), untuned(Kernel("f16", flash=True), on_gpu=bool(cards))
+    path = write_large_model(name, tmp_path)
     with closing(Probe([path], name)) as probe:
-        machine = Machine(free * GIB, tuple(devices.gpus()))
-        plan = plan_memory(partial(probe.footprint, tuning, 0), machine, LoadOptions())
+        machine = FreeMemory(free * GIB, tuple(devices.gpus()))
+        plan = plan_memory(partial(probe.footprint, FLASH, 0), machine, LoadOptions())
     with closing(Weights([path], plan.placement, allocate=False)) as weights:
-        capacity = capacity_of(weights, context=plan.context, cells=plan.cells, batch=tuning.batch, costs=tuning.costs)
-        sizes = allocated(context := new_context(weights, context_parameters(capacity, tuning.kernel, 1)))
+        capacity = capacity_of(weights, context=plan.context, cells=plan.cells)
+        sizes = allocated(context := new_context(weights, context_parameters(capacity, FLASH, 1)))
         llama.llama_free(context)
     assert plan.summary() == summary
     assert plan.taken == pytest.approx(sizes, rel=0.05)
-    assert all(sizes[gpu.name] <= gpu.free - MARGIN for gpu in machine.gpus) and sizes[HOST] < machine.free
+    assert all(sizes[gpu.name] <= gpu.free - MARGIN for gpu in machine.gpus) and sizes[HOST] < machine.system
 
 
 def test_a_mixture_runs_on_two_gpus_with_experts_in_system_memory(install, monkeypatch, tmp_path):
@@ -130,7 +117,7 @@ def test_a_mixture_runs_on_two_gpus_with_experts_in_system_memory(install, monke
         with closing(Weights([path], placement)):
             used.append(np.array([card.used for card in cards]))
     assert list(used[0] - used[1]) == [runtime.plan.footprint.experts[0], 0] and used[1].all()
-    monkeypatch.setattr("rabbet._runtimes.llama_cpp.plan.place", lambda *_: placement)
+    monkeypatch.setattr("rabbet._runtimes.llama_cpp.plan._place", lambda *_: placement)
     with closing(LlamaRuntime([path], options)) as runtime:
         assert np.allclose(logits(runtime), expected, atol=0.05)
         assert [card.used for card in cards] == pytest.approx([runtime.plan.taken[f"GPU{n}"] for n in (0, 1)], rel=0.05)
@@ -147,36 +134,36 @@ def test_a_failed_allocation_is_tried_smaller(limit, ending, install, tmp_path, 
 
 
 def test_a_large_cache_in_system_memory_is_tried_smaller_too(install, monkeypatch, tmp_path):
-    def load(_, plan):
+    def load(_, plan, *__):
         contexts.append(plan.context)
         if plan.cache > 4 * GIB:
             raise AllocationError("failed to allocate")
 
     contexts = []
     monkeypatch.setattr(LlamaRuntime, "_load", load)
-    monkeypatch.setattr(runtimes, "free_memory", lambda: 32 * GIB)
-    LlamaRuntime([write_large_model("qwen3-14b", tmp_path)], LoadOptions())
+    LlamaRuntime([write_large_model("qwen3-14b", tmp_path)], LoadOptions(), budget=MemoryBudget(lambda: 32 * GIB))
     assert contexts[0] == 40960 and 8192 <= contexts[-1] < 32768
 
 
 @pytest.mark.parametrize(("free", "repacked"), [(GIB, True), (0, False)])
-def test_weights_that_do_not_fit_stay_mapped(free, repacked, install, monkeypatch, tmp_path):
-    monkeypatch.setattr(runtimes, "free_memory", lambda: free)
-    with closing(LlamaRuntime([write_model("plain", tmp_path)], LoadOptions(threads=1))) as runtime:
+def test_weights_that_do_not_fit_stay_mapped(free, repacked, install, tmp_path):
+    path, budget = write_model("plain", tmp_path), MemoryBudget(lambda: free)
+    with closing(LlamaRuntime([path], LoadOptions(threads=1), budget=budget)) as runtime:
         assert runtime.weights._params.use_extra_bufts == repacked
 
 
 def test_a_plan_is_read_from_the_log_in_any_locale_or_not_at_all(install, monkeypatch, tmp_path):
     def footprint(reword):
         @contextmanager
-        def recording():
-            with library.recording() as log:
+        def capture_log():
+            with library.capture_log() as log:
                 yield log
             log[:] = map(reword, log)
 
-        monkeypatch.setattr(probes, "recording", recording)
+        for module in ("probe", "weights"):
+            monkeypatch.setattr(f"rabbet._runtimes.llama_cpp.{module}.capture_log", capture_log)
         with closing(Probe([path], "plain")) as probe:
-            return probe._measure(untuned(Kernel("f16", flash=True), on_gpu=False), 0, Placement(), 4096)
+            return probe._measure(FLASH, 0, Placement(), 4096)
 
     path = write_model("plain", tmp_path)
     llama.llama_log_set(quiet := llama.llama_log_callback(lambda *_: None), None)
@@ -185,6 +172,12 @@ def test_a_plan_is_read_from_the_log_in_any_locale_or_not_at_all(install, monkey
     for word in ("assigned", "dev =", "compute buffer"):
         with pytest.raises(rabbet.ModelError, match="does not say what memory"):
             footprint(lambda line, word=word: line.replace(word, "other"))
+
+
+def test_a_log_that_does_not_say_how_the_cache_is_shared_is_an_error(install, monkeypatch, tmp_path):
+    monkeypatch.setattr("rabbet._runtimes.llama_cpp.context._KV_STREAMS", re.compile("other (wording)"))
+    with pytest.raises(rabbet.ModelError, match="does not say that chats can share"):
+        rabbet.load(write_model("plain", tmp_path), threads=1)
 
 
 def test_a_thread_hears_only_of_its_own_errors():
@@ -213,13 +206,12 @@ def test_gpu_layers_needs_a_gpu(install, tmp_path):
 @pytest.mark.parametrize(("size", "on_gpu"), [(4 * GIB, True), (2 * GIB, False)])
 def test_a_projector_takes_its_room_first(size, on_gpu, install, monkeypatch, tmp_path):
     install(FakeGpu("GPU0", size))
-    monkeypatch.setattr(runtimes, "projector_size", lambda *_: 1.5 * GIB)
-    monkeypatch.setattr(runtimes, "free_memory", lambda: 8 * GIB)
+    monkeypatch.setattr(planner, "projector_size", lambda *_: 1.5 * GIB)
     with (tmp_path / "mmproj.gguf").open("wb") as file:
         file.truncate(GIB)
-    machine, placed = runtimes._machine(LoadOptions(), tmp_path / "mmproj.gguf")
-    taken = (size - machine.gpus[0].free, 8 * GIB - machine.free)
-    assert placed == on_gpu and taken == ((1.5 * GIB, 0) if on_gpu else (0, 1.5 * GIB))
+    free, placed = planner._place_projector(tmp_path / "mmproj.gguf", FreeMemory(8 * GIB, tuple(devices.gpus())))
+    assert placed == {"GPU0" if on_gpu else HOST: 1.5 * GIB}
+    assert (size - free.gpus[0].free, 8 * GIB - free.system) == (placed["GPU0"], placed[HOST])
 
 
 def test_a_projector_s_compute_buffer_is_asked_of_llama_cpp(tmp_path):

@@ -8,8 +8,7 @@ import pytest
 import rabbet
 from rabbet._core.options import LoadOptions
 from rabbet._runtimes.llama_cpp.machine import Gpu
-from rabbet._runtimes.llama_cpp.placement import HOST, Footprint
-from rabbet._runtimes.llama_cpp.plan import MARGIN, Machine, plan_memory
+from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, Footprint, FreeMemory, plan_memory
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -30,7 +29,7 @@ def measure(placement, cells):
 
 def plan(free, *cards, unified=False, **options):
     gpus = tuple(Gpu(name=f"GPU{index}", free=int(size * GIB), unified=unified) for index, size in enumerate(cards))
-    return plan_memory(measure, Machine(int(free * GIB), gpus), LoadOptions(**options))
+    return plan_memory(measure, FreeMemory(int(free * GIB), gpus), LoadOptions(**options))
 
 
 @pytest.mark.parametrize(
@@ -63,18 +62,18 @@ def test_a_context_that_cannot_fit_is_refused(options):
 
 
 def test_a_long_context_leaves_room_for_idle_chats():
-    assert plan(32, context=131072).parking(None) == 6 * GIB
-    assert plan(256, context=131072).parking(None) == 32 * GIB
+    assert plan(32, context=131072).offload(None) == 6 * GIB
+    assert plan(256, context=131072).offload(None) == 32 * GIB
 
 
 def test_idle_chats_get_system_memory_whatever_the_gpu_has():
-    assert [plan(4, size, context=8192).parking(None) for size in (8, 80)] == [2 * GIB] * 2
+    assert [plan(4, size, context=8192).offload(None) for size in (8, 80)] == [2 * GIB] * 2
 
 
 def test_unified_memory_is_counted_once():
     shared, apart = plan(8, 12, unified=True), plan(8, 12)
     assert shared.all_on_gpus and (shared.context, apart.context) == (16384, 40960)
-    assert shared.taken.total() + 2 * shared.parking(None) == 8 * GIB
+    assert shared.taken.total() + 2 * shared.offload(None) == 8 * GIB
 
 
 def test_a_context_that_is_asked_for_moves_layers_off_the_gpu():
@@ -92,18 +91,18 @@ def test_no_gpu_is_ever_asked_for_more_than_it_has():
         cards = [chance.uniform(0, 10) for _ in range(chance.randint(1, 3))]
         chosen = plan(chance.uniform(16, 64), *cards, context=chance.choice([None, None, 512, 50_000]))
         assert chosen.footprint == measure(chosen.placement, chosen.cells)
-        assert all(chosen.taken[gpu.name] <= max(0, gpu.free - MARGIN) for gpu in chosen.machine.gpus)
+        assert all(chosen.taken[gpu.name] <= max(0, gpu.free - MARGIN) for gpu in chosen.free.gpus)
 
 
 def test_even_the_latest_chat_gets_no_more_than_is_left():
-    assert [plan(free).parking_limit(None) for free in (10, 16)] == [GIB / 2, 6.5 * GIB]
+    assert [plan(free).offload_limit(None) for free in (10, 16)] == [GIB / 2, 6.5 * GIB]
 
 
 def test_a_default_context_leaves_room_for_checkpoints():
     def with_windows(placement, cells):
         return replace(measure(placement, cells), cache=[160 * MIB + 1024 * cells] * 32 + [0], slots=4)
 
-    chosen = [plan_memory(with_windows, Machine(free * GIB), LoadOptions()) for free in (14, 16)]
+    chosen = [plan_memory(with_windows, FreeMemory(free * GIB), LoadOptions()) for free in (14, 16)]
     assert chosen[0].context < 32768 and chosen[1].context == 40960
 
 
@@ -113,7 +112,7 @@ def test_a_tied_embedding_that_a_gpu_reads_in_place_is_counted_once(maps_files, 
         return replace(measure(placement, cells), weights=[128 * MIB] * 32 + [GIB], embeddings=GIB, tied=GIB)
 
     gpu = Gpu(name="GPU0", free=16 * GIB, unified=True, maps_files=maps_files)
-    assert plan_memory(tied, Machine(16 * GIB, (gpu,)), LoadOptions()).spare == spare * GIB
+    assert plan_memory(tied, FreeMemory(16 * GIB, (gpu,)), LoadOptions()).spare == spare * GIB
 
 
 @pytest.mark.parametrize(

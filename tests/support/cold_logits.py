@@ -25,14 +25,14 @@ from rabbet.testing._models import CHATML
 SIDE = 6  # of a picture, in cells
 PICTURE = SimpleNamespace(digest=b"picture", cells=SIDE**2, positions=SIDE)
 PICTURE_TOKENS = placeholder_tokens(PICTURE)
-_PADDING = Costs((1, 2, 2, 1.2), 0.05, 0)  # at which long drafts pay, and passes are padded
+_CHEAP_TOKENS = Costs.linear(0.05)  # at which long drafts pay
 
 
 class TinyRuntime(Context):
     """A context of its own on loaded weights, of any size. It keeps the feeds of each pass."""
 
     def __init__(self, loaded, **capacity):
-        capacity = {"context": 1024, "cells": 2048, "parking": 1 << 28, "costs": _PADDING, **capacity}
+        capacity = {"context": 1024, "cells": 2048, "parking": 1 << 28, "costs": _CHEAP_TOKENS, **capacity}
         super().__init__(loaded.weights, replace(loaded.capacity, **capacity), loaded.kernel, 1)
         self.vocabulary, self.fingerprint = loaded.vocabulary, loaded.fingerprint
         self.passes = []

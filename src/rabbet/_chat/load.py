@@ -131,7 +131,7 @@ def _open(
             runtime.vocabulary = replace(runtime.vocabulary, ends=runtime.vocabulary.ends | each.ends)
     if sys.stderr and sys.stderr.isatty():
         print(runtime.plan.notice(options), file=sys.stderr)
-    tokenize_image = runtime.projector.see if runtime.projector else None
+    tokenize_image = runtime.projector.preprocess if runtime.projector else None
     # The files include the projector.
     shapes_replies = (runtime.files_digest, source, described, *filter(None, [tool_source]))
     identity = hashlib.sha256(ascii(shapes_replies).encode()).hexdigest()

@@ -11,6 +11,7 @@ from typing import Any
 from rabbet._core.errors import ModelError
 
 _VERSIONS = (2, 3)
+_MAX_DIMENSIONS = 4
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 
@@ -29,7 +30,7 @@ def read_header(path: Path) -> Header | None:
         cursor = _Cursor(data)
         try:
             return _read(cursor) if cursor.number("I") in _VERSIONS else None
-        except (struct.error, ArithmeticError, KeyError, TypeError) as error:
+        except (struct.error, ArithmeticError, KeyError, TypeError, ValueError) as error:
             raise ModelError(f"{path} is cut short or damaged: its header cannot be read") from error
 
 
@@ -67,7 +68,9 @@ def _read(cursor: _Cursor) -> Header:
     starts, end = {}, 0
     for _ in range(tensor_count):
         name = cursor.value(_STRING)
-        elements = math.prod(cursor.number("Q") for _ in range(cursor.number("I")))
+        if (dimensions := cursor.number("I")) > _MAX_DIMENSIONS:
+            raise ValueError(dimensions)
+        elements = math.prod(cursor.number("Q") for _ in range(dimensions))
         block, block_bytes = GGML_QUANT_SIZES.get(cursor.number("I"), (1, 0))  # llama.cpp may know newer types
         starts[name] = cursor.number("Q")
         end = max(end, starts[name] + elements // block * block_bytes)

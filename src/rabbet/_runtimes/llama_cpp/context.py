@@ -1,43 +1,61 @@
-"""A llama.cpp context. Its asserts abort the process, so limits are checked before each call."""
+"""A llama.cpp context: forward passes, and the KV cache that they fill."""
 
 import ctypes
 import mmap
+import re
+import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from rabbet._core.errors import BackendError
+from rabbet._core.errors import BackendError, ModelError
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
-from rabbet._runtimes.llama_cpp.layout import has_one_stream
-from rabbet._runtimes.llama_cpp.library import llama, release_workers, take_errors
+from rabbet._runtimes.llama_cpp.library import capture_log, llama, release_workers, take_errors
 from rabbet._runtimes.llama_cpp.parameters import Kernel, context_parameters, new_context
 from rabbet._runtimes.llama_cpp.weights import Weights
 
+_KV_STREAMS = re.compile(r"llama_kv_cache: size = .*/(\d+) seqs")
+
 
 class Context:
+    """Implements the engine's `Runtime`, which documents the methods. A slot is one of llama.cpp's sequence ids."""
+
     def __init__(self, weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, min_batch: int = 0) -> None:
         self.capacity = capacity
-        self._largest_batch = max(capacity.batch, min_batch)
-        self._vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(weights.pointer))
-        self._context = new_context(weights, context_parameters(capacity, kernel, threads, min_batch))
+        with capture_log() as log:
+            self._context = new_context(weights, context_parameters(capacity, kernel, threads, min_batch))
         self._memory = llama.llama_get_memory(self._context)
         self._batch = llama.llama_batch_init(capacity.batch, 0, 1)
-        self._shares_cells = has_one_stream(Context.save(self, 0))  # a subclass is not ready yet
-        # llama.cpp tells a window's size, but not whether it slides or starts afresh at each multiple of that.
+        self._vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(weights.pointer))
+        self._saved_sizes: dict[int, int] = {}  # of the saved states that are still in use
+        # llama.cpp reports a window's size, but not whether it slides or starts afresh at each multiple of that.
         self._chunked = weights.metadata("general.architecture") == "llama4"
+        self._unified = _has_unified_cache(weights, log)
+        if not self._unified and not capacity.needs_checkpoints:  # only whole sequences could be shared
+            Context.close(self)
+            raise ModelError("this build of llama.cpp does not say that chats can share its cache")
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
-        capacity, size = self.capacity, sum(len(feed.tokens) for feed in feeds)
-        assert size <= capacity.batch and sum(len(feed.outputs) for feed in feeds) <= capacity.outputs
-        scratch, filler = capacity.slots, [0] * (min(capacity.costs.padded(size), capacity.batch) - size)
-        if not filler or capacity.recurrent or not self._shares_cells or feeds[0].slot == scratch:
-            return self._decode(feeds)
-        try:
-            return self._decode([*feeds, Feed(scratch, 0, filler)])[:-1]
-        finally:
-            llama.llama_memory_seq_rm(self._memory, scratch, 0, -1)
+        # Over either limit, llama.cpp would abort the process.
+        assert sum(len(feed.tokens) for feed in feeds) <= self.capacity.batch
+        assert sum(len(feed.outputs) for feed in feeds) <= self.capacity.outputs
+        batch, size, rows = self._batch, 0, []
+        for feed in feeds:
+            rows.append([size + index for index in feed.outputs])
+            for index, token in enumerate(feed.tokens):
+                batch.token[size], batch.pos[size] = token, feed.position + index
+                batch.n_seq_id[size], batch.seq_id[size][0], batch.logits[size] = 1, feed.slot, index in feed.outputs
+                size += 1
+        batch.n_tokens = size
+        if code := llama.llama_decode(self._context, batch):
+            raise BackendError(f"llama.cpp could not decode: {'its cache is full' if code == 1 else take_errors()}")
+        return [[self._logits(row) for row in feed_rows] for feed_rows in rows]
+
+    def _logits(self, row: int) -> Logits:
+        address = ctypes.addressof(llama.llama_get_logits_ith(self._context, row).contents)
+        return _floats_at(address, self._vocabulary_size)
 
     def rewind(self, slot: int, position: int) -> bool:
         if not llama.llama_memory_seq_rm(self._memory, slot, position, -1):
@@ -45,16 +63,17 @@ class Context:
         window = self.capacity.window
         if not position or not window or self.capacity.recurrent:
             return True
-        # Removal succeeds even when cells that the next token has to see are gone.
-        first: int = llama.llama_memory_seq_pos_min(self._memory, slot)
-        return 0 <= first <= (position - position % window if self._chunked else max(0, position - window + 1))
+        # With a sliding window, removal succeeds even when cells that the next token attends to are gone.
+        first_kept: int = llama.llama_memory_seq_pos_min(self._memory, slot)
+        first_needed = position - position % window if self._chunked else max(0, position - window + 1)
+        return 0 <= first_kept <= first_needed
 
     def share(self, source: int, target: int, start: int, end: int) -> bool:
-        if not self._shares_cells:
+        if not self._unified:
             # llama.cpp would put the copy off until the next pass, by when either sequence may have changed.
             return self.restore(target, self.save(source))
         if self.capacity.needs_checkpoints:
-            start = end = -1  # some abort on a range, even one that holds everything
+            start = end = -1  # some models abort on a range, even one that holds everything
         llama.llama_memory_seq_cp(self._memory, source, target, start, end)
         # llama.cpp never recycles the cells of a window while they are shared, so the target gets its own.
         return not self.capacity.window or self.restore(target, self.save(source, checkpoint=True), checkpoint=True)
@@ -63,11 +82,23 @@ class Context:
         return int(llama.llama_state_seq_get_size_ext(self._context, slot, 0))
 
     def save(self, slot: int, *, checkpoint: bool = False) -> State:
+        """The bytes are in llama.cpp's private layout, so nothing but `restore` may interpret them."""
         flags = _state_flags(checkpoint)
-        state = _new_state(llama.llama_state_seq_get_size_ext(self._context, slot, flags))
+        state = self._new_state(llama.llama_state_seq_get_size_ext(self._context, slot, flags))
         if llama.llama_state_seq_get_data_ext(self._context, _address(state), len(state), slot, flags) != len(state):
             raise BackendError(f"llama.cpp could not save its state: {take_errors()}")
         return state
+
+    def _new_state(self, size: int) -> State:
+        """In pages of its own, which go back to the system as soon as it is dropped. The heap would keep them."""
+        pages = mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY)
+        self._saved_sizes[id(pages)] = size
+        weakref.finalize(pages, self._saved_sizes.pop, id(pages))
+        return np.frombuffer(pages, np.uint8, size)
+
+    def saved_bytes(self) -> int:
+        """What saved states take now, for the memory budget. Any thread may ask."""
+        return sum(self._saved_sizes.copy().values())
 
     def restore(self, slot: int, state: State, *, checkpoint: bool = False) -> bool:
         flags = _state_flags(checkpoint)
@@ -90,35 +121,17 @@ class Context:
             llama.llama_free(self._context)
             self._context = None
 
-    def _decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
-        batch, size = self._batch, 0
-        wanted = []
-        for feed in feeds:
-            wanted.append([size + index for index in feed.outputs])
-            for index, token in enumerate(feed.tokens):
-                batch.token[size], batch.pos[size] = token, feed.position + index
-                batch.n_seq_id[size], batch.seq_id[size][0], batch.logits[size] = 1, feed.slot, index in feed.outputs
-                size += 1
-        batch.n_tokens = size
-        if code := llama.llama_decode(self._context, batch):
-            raise BackendError(f"llama.cpp could not decode: {'its cache is full' if code == 1 else take_errors()}")
-        return [[self._logits(index) for index in indexes] for indexes in wanted]
 
-    def _logits(self, index: int) -> Logits:
-        return _floats_at(
-            ctypes.addressof(llama.llama_get_logits_ith(self._context, index).contents), self._vocabulary_size
-        )
+def _has_unified_cache(weights: Weights, log: list[str]) -> bool:
+    """Whether sequences can share cells. DeepSeek V4 ignores `kv_unified`, and only the log says so."""
+    streams = {found[1] for found in map(_KV_STREAMS.match, log) if found}
+    return streams == {"1"} or bool(llama.llama_model_is_recurrent(weights.pointer))
 
 
 @lru_cache(maxsize=256)
 def _floats_at(address: int, count: int) -> Logits:
-    """A view, which is slow to make. Each pass puts its logits in the same places."""
+    """Cached, since a view is slow to make and each pass puts its logits in the same places."""
     return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
-
-
-def _new_state(size: int) -> State:
-    """In pages of its own, which go back to the system as soon as the cache drops it. The heap would keep them."""
-    return np.frombuffer(mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY), np.uint8, size)
 
 
 def _state_flags(checkpoint: bool) -> int:

@@ -34,19 +34,19 @@ def quantise(source: Path, target: Path, file_type: int, on_tensor: Callable[[],
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env) as child:
         assert child.stdout
-        said = b""
+        last_line = b""
         try:
             for line in child.stdout:
                 if _TENSOR_BEGUN.match(line):
                     on_tensor()
                 else:
-                    said = line
+                    last_line = line
         except BaseException:
             child.kill()
             child.wait()
             raise
     if child.returncode:
-        cause = said.decode(errors="replace").strip() if child.returncode > 0 else f"signal {-child.returncode}"
+        cause = last_line.decode(errors="replace").strip() if child.returncode > 0 else f"signal {-child.returncode}"
         raise ModelError(f"llama.cpp's quantiser failed: {cause}")
 
 

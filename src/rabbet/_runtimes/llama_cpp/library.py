@@ -1,7 +1,8 @@
-"""The llama.cpp library itself: loading it, calling it, and its log."""
+"""The llama.cpp library itself: loading it, calling it safely, and reading its log."""
 
 import ctypes
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +11,7 @@ from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
-from rabbet._core.errors import ModelError
+from rabbet._core.errors import BackendError, ModelError
 from rabbet._install import cuda
 
 try:
@@ -28,14 +29,14 @@ _LOG_ERROR = 4
 _SOFT_PAUSE = 1
 _logger = logging.getLogger("rabbet.llama")
 _errors: ContextVar[deque[str]] = ContextVar("errors")  # by thread, or one load would give another's reason
-_recorded: ContextVar[list[str] | None] = ContextVar("recorded", default=None)
+_captured: ContextVar[list[str] | None] = ContextVar("captured", default=None)
 
 
 def _log(level: int, text: bytes, _: object) -> None:
     line = text.decode(errors="replace").strip()
     _logger.debug("%s", line)
-    if (recorded := _recorded.get()) is not None:
-        recorded.append(line)
+    if (captured := _captured.get()) is not None:
+        captured.append(line)
     if level == _LOG_ERROR:
         _recent_errors().append(line)
 
@@ -53,7 +54,7 @@ llama.llama_backend_init()
 
 def interruptibly(function: Callable[..., T], *arguments: object) -> T:
     """Makes a slow call on another thread. On the main one, Ctrl-C would be raised in the log callback and lost."""
-    return _aside(function, *arguments).result()
+    return _on_thread(function, *arguments).result()
 
 
 def create(
@@ -63,7 +64,7 @@ def create(
     abort: Callable[[], None] = lambda: None,
 ) -> T:
     """The same for a call that allocates. After Ctrl-C it must end before the caller frees what it is using."""
-    call = _aside(function, *arguments)
+    call = _on_thread(function, *arguments)
     try:
         return call.result()
     except KeyboardInterrupt:
@@ -76,7 +77,7 @@ def create(
         raise
 
 
-def _aside(function: Callable[..., T], *arguments: object) -> "Future[T]":
+def _on_thread(function: Callable[..., T], *arguments: object) -> "Future[T]":
     _recent_errors()  # so that the other thread adds to this one's
     pool = ThreadPoolExecutor(1, "rabbet-load")
     call = pool.submit(copy_context().run, function, *arguments)
@@ -94,19 +95,24 @@ def release_workers() -> None:
 
 
 @contextmanager
-def recording() -> Iterator[list[str]]:
+def capture_log() -> Iterator[list[str]]:
     """The lines that llama.cpp logs for this thread's calls meanwhile."""
     llama.llama_log_set(log_callback, None)  # again, since the program may have set its own
     lines: list[str] = []
-    token = _recorded.set(lines)
+    token = _captured.set(lines)
     try:
         yield lines
     finally:
-        _recorded.reset(token)
+        _captured.reset(token)
+
+
+def logged_bytes(mebibytes: str) -> int:
+    """A size from the log. C writes a decimal comma if the program has set such a locale."""
+    return round(float(mebibytes.replace(",", ".")) * 2**20)
 
 
 def take_errors() -> str:
-    """What llama.cpp has told this thread since the last call. Its functions return no more than a failure code."""
+    """The error that llama.cpp has logged for this thread since the last call. Its functions return only a code."""
     causes = [line.split(": ", 1)[-1] for line in list(_recent_errors())]
     _errors.set(deque(maxlen=16))
     return " ".join(causes[0].split()) if causes else "llama.cpp gave no reason"
@@ -122,3 +128,36 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
     if not hasattr(library, name):
         library = _ctypes_extensions.load_shared_library("ggml-base", _ggml.libggml_base_path)
     return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+
+
+class Handle:
+    """A C pointer that callers' threads use while another may be closing the model."""
+
+    def __init__(self, pointer: object) -> None:
+        self._pointer = pointer
+        self._users = 0
+        self._idle = threading.Condition()
+
+    def check_open(self) -> None:
+        if not self._pointer:
+            raise BackendError("the model is closed")
+
+    @contextmanager
+    def in_use(self) -> Iterator[object]:
+        with self._idle:
+            self.check_open()
+            pointer = self._pointer
+            self._users += 1
+        try:
+            yield pointer
+        finally:
+            with self._idle:
+                self._users -= 1
+                self._idle.notify_all()
+
+    def close(self) -> object:
+        """Refuses new users and waits for the rest. The first call gets the pointer to free, and later ones None."""
+        with self._idle:
+            pointer, self._pointer = self._pointer, None
+            self._idle.wait_for(lambda: not self._users)
+        return pointer

@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rabbet._core.errors import BackendError, InvalidRequest
-from rabbet._runtimes.llama_cpp.handle import Handle
-from rabbet._runtimes.llama_cpp.library import create, llama, log_callback, recording, take_errors
-from rabbet._runtimes.llama_cpp.refusal import failure
+from rabbet._runtimes.llama_cpp.errors import setup_error
+from rabbet._runtimes.llama_cpp.library import Handle, capture_log, create, llama, log_callback, take_errors
 from rabbet._runtimes.llama_cpp.weights import Weights
 
 # isort: split
@@ -83,13 +82,13 @@ class Encoder:
             raise BackendError(f"llama.cpp could not decode an image (code {code}): {take_errors()}")
 
     def close(self) -> None:
-        if pointer := self.handle.withdraw():
+        if pointer := self.handle.close():
             _mtmd.mtmd_free(pointer)
 
 
 def encoding_log(path: Path, *, on_gpu: bool, max_tokens: int) -> list[str]:
     """Of loading the projector alone and reserving its compute buffer, which it otherwise takes at the first image."""
-    with recording() as log:
+    with capture_log() as log:
         _mtmd.mtmd_free(_open(path, None, threads=1, on_gpu=on_gpu, max_tokens=max_tokens, reserve=True))
     return log
 
@@ -103,7 +102,7 @@ def _open(path: Path, model: Any, *, threads: int, on_gpu: bool, max_tokens: int
         return pointer
     cause = take_errors()
     problem = "belongs to another model" if "mismatch between text model" in cause else "does not load"
-    raise failure(f"the projector {path} {problem}", cause)
+    raise setup_error(f"the projector {path} {problem}", cause)
 
 
 def _unpack(chunk: Any) -> list[int | Chunk]:

@@ -1,18 +1,20 @@
-"""A model's eyes: images become marker tokens and pictures, each of which is encoded once."""
+"""Turns images into marker tokens and chunks, each of which is encoded once. Text models never import Pillow."""
 
 import hashlib
 import math
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rabbet._core.errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest, ModelError
+from rabbet._core.gguf_header import read_header
 from rabbet._core.images import upright_pixels
 from rabbet._core.salt import current_salt
 from rabbet._engine.images import ImageChunk
-from rabbet._runtimes.llama_cpp.framing import Idefics, padded, read_framing
 from rabbet._runtimes.llama_cpp.library import interruptibly
 from rabbet._runtimes.llama_cpp.mtmd import Chunk, Embeddings, Encoder
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
@@ -21,19 +23,114 @@ from rabbet._runtimes.llama_cpp.weights import Weights
 if TYPE_CHECKING:
     from PIL.Image import Image as Pixels
 
-    from rabbet._core.messages import Image
+    from rabbet._core.messages import Detail, Image
 
+# 448 is one tile to most models that cut tiles, and 896 is four, or all that Gemma 3 sees.
+_EDGES = {"low": 448, "auto": 896, "high": 4096}
+_SHORTEST_EDGE = 32
+_WIDEST_RATIO = 64
+_STRETCH = 0.25  # of a tile: an edge that falls short of another tile by more is shrunk instead
+_AROUND = "<fake_token_around_image>"
 CACHE_BYTES = 512 << 20
 _BYTES_PER_PIXEL = 12  # mtmd holds three floats.
 _BATCH_STEP, _LARGEST_BATCH = 256, 2048
 
 
-class _Picture:
+class Projector:
+    """Close it before its weights, whose vocabulary it uses."""
+
+    def __init__(self, path: Path, weights: Weights, *, threads: int, on_gpu: bool) -> None:
+        self._tiling = read_tiling(path)
+        self._encoder = Encoder(path, weights, threads=threads, on_gpu=on_gpu, max_tokens=self._tiling.max_tokens)
+        self._tokenizer = Tokenizer(weights)
+        self._cache: OrderedDict[tuple[str | None, bytes], list[int | _ImageChunk]] = OrderedDict()
+        self._lock = threading.Lock()
+        self.min_batch = 0 if self._encoder.causal else self._batch_for_whole_chunks()
+
+    @property
+    def encodes(self) -> int:
+        """How many chunks have been encoded."""
+        return self._encoder.encodes
+
+    def preprocess(self, image: "Image") -> list[int | ImageChunk]:
+        """The model's marker tokens and the image's chunks, in order. Nothing is encoded yet."""
+        self._encoder.handle.check_open()
+        key = current_salt(), image.digest
+        with self._lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                return list(self._cache[key])
+        items = interruptibly(self._prepare, image)
+        with self._lock:
+            items = self._cache.setdefault(key, items)  # Another thread may have been quicker.
+            self._trim()
+        return list(items)
+
+    def prefill(self, context: Any, slot: int, position: int, chunk: ImageChunk, batch: int) -> None:
+        assert isinstance(chunk, _ImageChunk)
+        chunk.encode()
+        assert chunk.embeddings is not None
+        self._encoder.decode(context, slot, position, chunk.mtmd_chunk, chunk.embeddings, max(batch, self.min_batch))
+
+    def close(self) -> None:
+        self._encoder.close()
+        with self._lock:
+            self._cache.clear()
+
+    def _prepare(self, image: "Image") -> "list[int | _ImageChunk]":
+        pixels = upright_pixels(image, self._tiling.longest_edge(image.detail))
+        items = list(self._split(pixels))
+        cells = [item.cells for item in items if isinstance(item, Chunk)]
+        if self.min_batch and max(cells) > self.min_batch:
+            raise InvalidRequest(
+                f"the image takes {max(cells)} tokens, and this model reads at most {self.min_batch} at once: "
+                "shrink it, or lower its detail",
+                "images",
+            )
+        size = _BYTES_PER_PIXEL * max(pixels.width * pixels.height // len(cells), self._tiling.tile**2)
+        return [
+            _ImageChunk(self._encoder, item, hashlib.sha256(image.digest + index.to_bytes(4)).digest(), size)
+            if isinstance(item, Chunk)
+            else item
+            for index, item in enumerate(items)
+        ]
+
+    def _split(self, pixels: "Pixels") -> Iterator[int | Chunk]:
+        if not isinstance(self._tiling, _IdeficsTiling):
+            pixels = _padded(pixels)
+            yield from self._encoder.split(pixels.size, pixels.tobytes())
+            return
+        for part in self._tiling.layout(pixels):
+            if isinstance(part, str):
+                with self._encoder.handle.in_use():  # Or the weights might be closed meanwhile.
+                    tokens = self._tokenizer.tokenize(part.encode(), parse_special=True)
+                yield from tokens
+            else:
+                yield next(item for item in self._encoder.split(part.size, part.tobytes()) if isinstance(item, Chunk))
+
+    def _trim(self) -> None:
+        sizes = [sum(item.size for item in items if isinstance(item, _ImageChunk)) for items in self._cache.values()]
+        excess = sum(sizes) - CACHE_BYTES
+        for size in sizes[:-1]:
+            if excess <= 0:
+                break
+            self._cache.popitem(last=False)
+            excess -= size
+
+    def _batch_for_whole_chunks(self) -> int:
+        """Where an image's tokens all attend to each other, a chunk split over batches would abort llama.cpp."""
+        edge = self._tiling.longest_edge("high")
+        cells = max(item.cells for item in self._encoder.split((edge, edge), None) if isinstance(item, Chunk))
+        # Rounded up, since other shapes than a square take a few more tokens.
+        return min(math.ceil(cells / _BATCH_STEP) * _BATCH_STEP, _LARGEST_BATCH)
+
+
+class _ImageChunk:
     """Holds pixels until it is encoded, and embeddings from then on."""
 
     def __init__(self, encoder: Encoder, chunk: Chunk, digest: bytes, size: int) -> None:
         self.digest, self.cells, self.positions = digest, chunk.cells, chunk.positions
-        self.chunk = chunk
+        self.mtmd_chunk = chunk
         self.embeddings: Embeddings | None = None
         self.size = size
         self._encoder = encoder
@@ -46,95 +143,91 @@ class _Picture:
     def _encode(self) -> None:
         with self._encoding:
             if self.embeddings is None:
-                embeddings = self._encoder.encode(self.chunk)
-                self.chunk, self.size = self.chunk.without_pixels(), embeddings.nbytes
+                embeddings = self._encoder.encode(self.mtmd_chunk)
+                self.mtmd_chunk, self.size = self.mtmd_chunk.without_pixels(), embeddings.nbytes
                 self.embeddings = embeddings
 
 
-class Projector:
-    """Close it before its weights, whose vocabulary it uses."""
+@dataclass(frozen=True)
+class Tiling:
+    """How large an image is made, and in what tiles.
 
-    def __init__(self, path: Path, weights: Weights, *, threads: int, on_gpu: bool) -> None:
-        self._framing = read_framing(path)
-        self._encoder = Encoder(path, weights, threads=threads, on_gpu=on_gpu, max_tokens=self._framing.max_tokens)
-        self._tokenizer = Tokenizer(weights)
-        self._seen: OrderedDict[tuple[str | None, bytes], list[int | _Picture]] = OrderedDict()
-        self._lock = threading.Lock()
-        self.min_batch = 0 if self._encoder.causal else self._batch_for_whole_chunks()
+    For most models, mtmd chooses tiles and tokens by the size of the pixels that it is given.
+    """
+
+    tile: int  # The edge of the square that the encoder was built for.
 
     @property
-    def encodes(self) -> int:
-        """How many chunks have been encoded."""
-        return self._encoder.encodes
+    def max_tokens(self) -> int:
+        """The limit to give mtmd; -1 leaves the model's own."""
+        return -1
 
-    def see(self, image: "Image") -> list[int | ImageChunk]:
-        """The model's marker tokens and the image's pictures, in order. Nothing is encoded yet."""
-        self._encoder.handle.check_open()
-        key = current_salt(), image.digest
-        with self._lock:
-            if key in self._seen:
-                self._seen.move_to_end(key)
-                return list(self._seen[key])
-        items = interruptibly(self._prepare, image)
-        with self._lock:
-            items = self._seen.setdefault(key, items)  # Another thread may have been quicker.
-            self._trim()
-        return list(items)
+    def longest_edge(self, detail: "Detail") -> int:
+        return _EDGES[detail]
 
-    def read(self, context: Any, slot: int, position: int, picture: ImageChunk, batch: int) -> None:
-        assert isinstance(picture, _Picture) and batch >= self.min_batch
-        picture.encode()
-        assert picture.embeddings is not None
-        self._encoder.decode(context, slot, position, picture.chunk, picture.embeddings, batch)
 
-    def close(self) -> None:
-        self._encoder.close()
-        with self._lock:
-            self._seen.clear()
+@dataclass(frozen=True)
+class _IdeficsTiling(Tiling):
+    """mtmd stretches every image to the most tiles that SmolVLM takes, so for this family they are cut here."""
 
-    def _prepare(self, image: "Image") -> list[int | _Picture]:
-        pixels = upright_pixels(image, self._framing.longest_edge(image.detail))
-        items = list(self._split(pixels))
-        cells = [item.cells for item in items if isinstance(item, Chunk)]
-        if self.min_batch and max(cells) > self.min_batch:
-            raise InvalidRequest(
-                f"the image takes {max(cells)} tokens, and this model reads at most {self.min_batch} at once: "
-                "shrink it, or lower its detail",
-                "images",
-            )
-        size = _BYTES_PER_PIXEL * max(pixels.width * pixels.height // len(cells), self._framing.tile**2)
-        return [
-            _Picture(self._encoder, item, hashlib.sha256(image.digest + index.to_bytes(4)).digest(), size)
-            if isinstance(item, Chunk)
-            else item
-            for index, item in enumerate(items)
-        ]
+    full_edge: int
 
-    def _split(self, pixels: "Pixels") -> Iterator[int | Chunk]:
-        if not isinstance(self._framing, Idefics):
-            pixels = padded(pixels)
-            yield from self._encoder.split(pixels.size, pixels.tobytes())
-            return
-        for part in self._framing.layout(pixels):
-            if isinstance(part, str):
-                with self._encoder.handle.in_use():  # Or the weights might be closed meanwhile.
-                    tokens = self._tokenizer.tokenize(part.encode(), parse_special=True)
-                yield from tokens
-            else:
-                yield next(item for item in self._encoder.split(part.size, part.tobytes()) if isinstance(item, Chunk))
+    @property
+    def max_tokens(self) -> int:
+        return 1  # mtmd then makes a single tile of whatever it is given.
 
-    def _trim(self) -> None:
-        sizes = [sum(item.size for item in items if isinstance(item, _Picture)) for items in self._seen.values()]
-        excess = sum(sizes) - CACHE_BYTES
-        for size in sizes[:-1]:
-            if excess <= 0:
-                break
-            self._seen.popitem(last=False)
-            excess -= size
+    def longest_edge(self, detail: "Detail") -> int:
+        return min({"low": self.tile, "auto": 2 * self.tile, "high": self.full_edge}[detail], self.full_edge)
 
-    def _batch_for_whole_chunks(self) -> int:
-        """Where an image's tokens all attend to each other, a chunk split over batches would abort llama.cpp."""
-        edge = self._framing.longest_edge("high")
-        cells = max(item.cells for item in self._encoder.split((edge, edge), None) if isinstance(item, Chunk))
-        # Rounded up, since other shapes than a square take a few more tokens.
-        return min(math.ceil(cells / _BATCH_STEP) * _BATCH_STEP, _LARGEST_BATCH)
+    def layout(self, pixels: "Pixels") -> Iterator["str | Pixels"]:
+        """Marker text and tiles, as the family was trained: the rows of tiles, if several, then the whole."""
+        from PIL.Image import Resampling
+
+        tile = self.tile
+        columns, rows = (max(1, int(edge / tile + _STRETCH)) for edge in pixels.size)
+        if columns * rows > 1:
+            grid = pixels.resize((columns * tile, rows * tile), Resampling.LANCZOS)
+            for row in range(rows):
+                for column in range(columns):
+                    line_break = "\n" if row and not column else ""
+                    yield f"{line_break}{_AROUND}<row_{row + 1}_col_{column + 1}>"
+                    yield grid.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
+            yield "\n\n"
+        yield f"{_AROUND}<global-img>"
+        yield pixels.resize((tile, tile), Resampling.LANCZOS)
+        yield _AROUND
+
+
+def read_tiling(path: Path) -> Tiling:
+    """Also rejects a file that is not a complete vision projector, in plainer words than mtmd's."""
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise ModelError(f"the projector {path} is not a GGUF file")
+    except OSError as error:
+        raise ModelError(f"cannot read the projector {path}: {error.strerror}") from error
+    header = None
+    with suppress(ModelError):
+        header = read_header(path)
+    if not header or header.size > path.stat().st_size:
+        raise ModelError(f"the projector {path} is cut short or damaged")
+    setting = header.metadata.get
+    if not setting("clip.has_vision_encoder"):
+        raise ModelError(f"{path} is not a vision projector: that file's name usually starts with mmproj")
+    tile = setting("clip.vision.image_size") or _EDGES["low"]
+    if "idefics3" in (setting("clip.projector_type"), setting("clip.vision.projector_type")):
+        # The vocabulary has markers for six rows and six columns.
+        return _IdeficsTiling(tile, min(setting("clip.vision.preproc_image_size") or 4 * tile, 6 * tile))
+    return Tiling(tile)
+
+
+def _padded(pixels: "Pixels") -> "Pixels":
+    """Gives a very thin image a white margin, so that no edge shrinks to nothing inside mtmd."""
+    from PIL.Image import new
+
+    least = max(_SHORTEST_EDGE, max(pixels.size) // _WIDEST_RATIO)
+    if min(pixels.size) >= least:
+        return pixels
+    page = new("RGB", (max(pixels.width, least), max(pixels.height, least)), "white")
+    page.paste(pixels)
+    return page

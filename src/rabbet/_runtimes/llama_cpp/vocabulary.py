@@ -1,12 +1,11 @@
-"""Reads a `Vocabulary` from a GGUF."""
+"""llama.cpp's tokenizer, and the `Vocabulary` that is read from it."""
 
 import ctypes
 import re
 
 from rabbet._core.errors import ModelError
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
-from rabbet._runtimes.llama_cpp.handle import Handle
-from rabbet._runtimes.llama_cpp.library import llama
+from rabbet._runtimes.llama_cpp.library import Handle, llama
 from rabbet._runtimes.llama_cpp.weights import Weights
 
 # Tokens that a publisher added are structure if they look like markup, but Gemma also adds HTML tags as plain words.
@@ -15,7 +14,7 @@ _HTML_TAG = re.compile(
     r"</?(a|b|i|u|s|em|strong|su[bp]|code|blockquote|h[1-6]|table|caption|t(head|body|foot|[rhd])"
     r"|html|body|img|span|bbox|ul|li|div|iframe|footer)>"
 )
-# A character that merges with nothing, so it can soak up the space that SentencePiece puts first.
+# A character that merges with nothing, so it can absorb the space that SentencePiece puts first.
 _FILLER = b"\x02"
 
 
@@ -45,9 +44,9 @@ class Tokenizer:
         for token in ends - {llama.llama_vocab_eos(self._pointer)}:
             if llama.llama_vocab_get_text(self._pointer, token) == b"</s>" and b"<s>" in pieces:
                 pieces[token], ends = b"</s>", ends - {token}
-        spaced = self._spells_space(pieces, b"a")
+        spaced = self._gets_space(pieces, b"a")
         marker = next((piece.text.encode() for piece in pieces if isinstance(piece, Special) and piece.text), b"")
-        adds_space = spaced and self._spells_space(pieces, marker + b"a")
+        adds_space = spaced and self._gets_space(pieces, marker + b"a")
         filler = _FILLER if spaced else b""
         skip = len(self.tokenize(filler))
         count = ctypes.c_int32()
@@ -68,33 +67,33 @@ class Tokenizer:
         )
 
     def close(self) -> None:
-        self._handle.withdraw()
+        self._handle.close()
         self._weights.close()
 
     def _uses_nfc(self) -> bool:
         """Qwen's tokenizers all do, and older GGUFs of them do not say so."""
-        if said := self._weights.metadata("tokenizer.ggml.normalizer.nfc"):
-            return said == "true"
+        if stated := self._weights.metadata("tokenizer.ggml.normalizer.nfc"):
+            return stated == "true"
         is_qwen = (self._weights.metadata("general.architecture") or "").startswith("qwen")
         return is_qwen and self._weights.metadata("tokenizer.ggml.pre") in ("qwen2", "qwen35", "deepseek-r1-qwen")
 
-    def _spells_space(self, pieces: list[Piece], text: bytes) -> bool:
-        spelled = [pieces[token] for token in self.tokenize(text, parse_special=True)]
-        return any(isinstance(piece, bytes) and piece.startswith(b" ") for piece in spelled)
+    def _gets_space(self, pieces: list[Piece], text: bytes) -> bool:
+        decoded = [pieces[token] for token in self.tokenize(text, parse_special=True)]
+        return any(isinstance(piece, bytes) and piece.startswith(b" ") for piece in decoded)
 
     def _piece(self, token: int, buffer: "ctypes.Array[ctypes.c_char]", ends: bool) -> Piece:
         size = llama.llama_token_to_piece(self._pointer, token, buffer, len(buffer), 0, True)
-        spelling = ctypes.string_at(buffer, max(size, 0))
+        raw = ctypes.string_at(buffer, max(size, 0))
         flags = llama.llama_vocab_get_attr(self._pointer, token)
         control = ends or bool(flags & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN))
-        if not control and not (flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED and _is_markup(spelling)):
-            return spelling
+        if not control and not (flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED and _is_markup(raw)):
+            return raw
         left, right = (bool(flags & flag) for flag in (llama.LLAMA_TOKEN_ATTR_LSTRIP, llama.LLAMA_TOKEN_ATTR_RSTRIP))
-        return Special(token, spelling.decode(errors="replace"), control, left, right)
+        return Special(token, raw.decode(errors="replace"), control, left, right)
 
 
-def _is_markup(spelling: bytes) -> bool:
-    text = spelling.decode(errors="replace")
+def _is_markup(raw: bytes) -> bool:
+    text = raw.decode(errors="replace")
     return bool(_MARKUP.fullmatch(text)) and not _HTML_TAG.fullmatch(text)
 
 

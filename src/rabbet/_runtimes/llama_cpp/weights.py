@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,9 +12,9 @@ from typing import Any
 
 from rabbet._core.errors import InvalidRequest, ModelError
 from rabbet._core.options import Options
-from rabbet._runtimes.llama_cpp.library import create, ggml, llama, take_errors
-from rabbet._runtimes.llama_cpp.placement import EXPERTS, Placement
-from rabbet._runtimes.llama_cpp.refusal import refusal
+from rabbet._runtimes.llama_cpp.errors import load_error
+from rabbet._runtimes.llama_cpp.library import capture_log, create, ggml, llama, logged_bytes, take_errors
+from rabbet._runtimes.llama_cpp.plan import EXPERTS, Placement
 
 _SAMPLING_KEYS = {
     "temperature": "temp",
@@ -22,8 +23,7 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-
-
+_BUFFER = re.compile(r"load_tensors: +(\S+) model buffer size = +([\d.,]+) MiB")
 _ON_THE_CPU = Placement()
 
 
@@ -53,16 +53,24 @@ class Weights:
         params.progress_callback = llama.llama_progress_callback(lambda *_: not aborted.is_set())
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
         take_errors()
-        self.pointer: Any = create(
-            llama.llama_model_load_from_splits,
-            names,
-            len(paths),
-            params,
-            free=llama.llama_model_free,
-            abort=aborted.set,
-        )
+        with capture_log() as self.log:
+            self.pointer: Any = create(
+                llama.llama_model_load_from_splits,
+                names,
+                len(paths),
+                params,
+                free=llama.llama_model_free,
+                abort=aborted.set,
+            )
         if not self.pointer:
-            raise refusal(paths[0], take_errors())
+            raise load_error(paths[0], take_errors())
+
+    @property
+    def mapped_bytes(self) -> int:
+        """Of the tensors that are used in place in the file, and not copied to a GPU or repacked."""
+        buffers = filter(None, map(_BUFFER.match, self.log))
+        copied = sum(logged_bytes(found[2]) for found in buffers if not found[1].endswith("_Mapped"))
+        return max(0, int(llama.llama_model_size(self.pointer)) - copied)
 
     def check_generates_text(self) -> None:
         model, architecture = self.pointer, self.metadata("general.architecture")

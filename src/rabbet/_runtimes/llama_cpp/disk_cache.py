@@ -1,4 +1,4 @@
-"""Keeps what was measured of models on this machine, in $RABBET_HOME/tuning. Any of those files can be deleted."""
+"""Caches what was measured of models on this machine, in $RABBET_HOME/tuning. Any of those files can be deleted."""
 
 import hashlib
 import json
@@ -23,27 +23,24 @@ def enabled() -> bool:
     return os.environ.get("RABBET_TUNE") != "0"
 
 
-def read(kind: str, question: str, make: Callable[..., T]) -> T | None:
-    """None if there is no answer, or a damaged one."""
+def read(kind: str, key: str, make: Callable[..., T]) -> T | None:
+    """None if there is no value, or a damaged one."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        if (
-            enabled()
-            and _digest((stored := json.loads(_path(kind, question).read_bytes()))["answer"]) == stored["digest"]
-        ):
+        if enabled() and _digest((stored := json.loads(_path(kind, key).read_bytes()))["answer"]) == stored["digest"]:
             return make(**stored["answer"])
     return None
 
 
-def write(kind: str, question: str, answer: dict[str, Any]) -> None:
+def write(kind: str, key: str, value: dict[str, Any]) -> None:
     with suppress(OSError):  # a home that cannot be written costs only time
         if enabled():
-            (path := _path(kind, question)).parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"answer": answer, "digest": _digest(answer)}))
+            (path := _path(kind, key)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps({"answer": value, "digest": _digest(value)}))
 
 
-def _path(kind: str, question: str) -> Path:
+def _path(kind: str, key: str) -> Path:
     machine = platform.machine(), platform.processor(), psutil.cpu_count(), repr(llama.llama_print_system_info())
-    return home() / "tuning" / kind / f"{_digest((_FORMAT, machine, question))}.json"
+    return home() / "tuning" / kind / f"{_digest((_FORMAT, machine, key))}.json"
 
 
 def _digest(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Why llama.cpp refused a file, and what to do about it."""
+"""Turns llama.cpp's reasons for not loading a model into errors that say what to do."""
 
 import re
 from contextlib import suppress
@@ -18,14 +18,14 @@ class AllocationError(ModelError):
     """A smaller plan may work."""
 
 
-def failure(problem: str, cause: str) -> ModelError:
+def setup_error(problem: str, cause: str) -> ModelError:
     return (AllocationError if _NO_MEMORY.search(cause) else ModelError)(f"{problem}: {cause}")
 
 
-def refusal(path: Path, cause: str) -> ModelError:
+def load_error(path: Path, cause: str) -> ModelError:
     cause = "".join(filter(str.isprintable, re.sub(r"^(error loading model[\w ]*: )+", "", cause)))
     if _NO_MEMORY.search(cause):
-        return failure(f"{path} does not fit in memory", cause)
+        return setup_error(f"{path} does not fit in memory", cause)
     if _CUT.search(cause):
         return ModelError(f"{path} is cut short or damaged: {cause}; `rabbet pull` mends a stored model")
     return ModelError(f"{path} does not load: {cause}; {_advice(path, cause)}")

@@ -1,0 +1,98 @@
+"""Plans a model's memory before it is loaded: gives `plan_memory` the probe's sizes and what the budget has free."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from rabbet._core.errors import InvalidRequest, ModelError, Unsupported
+from rabbet._core.options import LoadOptions
+from rabbet._runtimes.llama_cpp.budget import PROCESS_BUDGET, MemoryBudget
+from rabbet._runtimes.llama_cpp.devices import gpus
+from rabbet._runtimes.llama_cpp.errors import AllocationError
+from rabbet._runtimes.llama_cpp.parameters import Kernel
+from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, FreeMemory, Plan, plan_memory
+from rabbet._runtimes.llama_cpp.probe import Probe, projector_size
+from rabbet._runtimes.llama_cpp.vision import read_tiling
+from rabbet._runtimes.llama_cpp.weights import sample_digest
+
+_FALLBACKS = (0.8, 0.7, 0.5, 0)  # each a share of the plan that failed
+_IMAGE_BATCH = 1024  # which some projectors need, as is known only once they are loaded
+_EXTRA_SHARE, _EXTRA_BYTES = 0.15, 64 << 20  # what a faster kernel may add to a plan's memory
+
+
+def plan_model(
+    paths: Sequence[Path], options: LoadOptions, projector: Path | None = None, budget: MemoryBudget = PROCESS_BUDGET
+) -> Plan:
+    """What loading would take now (`total`), and whether there is room for it (`fits`). No weights are loaded."""
+    with closing(Planner(paths, options, projector)) as planner:
+        return next(planner.plans(budget))
+
+
+class Planner:
+    def __init__(self, paths: Sequence[Path], options: LoadOptions, projector: Path | None) -> None:
+        if projector:
+            read_tiling(projector)  # to reject a bad file before anything else reads it
+        self.files_digest = sample_digest([*paths, *filter(None, [projector])])
+        self.identity = f"llama-cpp-python {version('llama-cpp-python')} {self.files_digest}"
+        self.default_kernel = Kernel(options.cache_type or "f16", flash=options.cache_type != "f32")
+        self._options, self._projector = options, projector
+        self._probe = Probe(paths, self.identity)
+
+    def plans(self, budget: MemoryBudget) -> Iterator[Plan]:
+        """The best plan, and then ever smaller ones, since a device can have less to give than it reports."""
+        free = budget.available(() if self._options.gpu_layers == 0 else tuple(gpus()))
+        if self._options.gpu_layers and not free.gpus:
+            raise Unsupported("gpu_layers is set, but this build of llama.cpp sees no GPU; `rabbet doctor` says why")
+        free, projector = _place_projector(self._projector, free) if self._projector else (free, Counter[str]())
+        yield (plan := replace(self._plan(free), projector=projector))
+        with suppress(InvalidRequest):  # the options rule out a smaller one
+            for share in _FALLBACKS:
+                smaller = self._plan(plan.free_for_share(share))
+                if not smaller.placement.runs:
+                    projector = Counter({HOST: projector.total()})
+                if (smaller.placement, smaller.cells) != (plan.placement, plan.cells):
+                    yield (plan := replace(smaller, projector=projector))
+
+    def _plan(self, free: FreeMemory) -> Plan:
+        min_batch = _IMAGE_BATCH if self._projector and free.gpus else 0
+        return plan_memory(partial(self._probe.footprint, self.default_kernel, min_batch), free, self._options)
+
+    def with_kernel(self, plan: Plan, kernel: Kernel, min_batch: int) -> Plan:
+        return replace(plan, footprint=self._probe.footprint(kernel, min_batch, plan.placement, plan.cells))
+
+    def other_kernels(self, plan: Plan, min_batch: int) -> list[Kernel]:
+        """Those without flash attention that the options allow, llama.cpp accepts and memory has room for.
+
+        They hold the attention scores of a whole batch at once.
+        """
+        cache_type, base = self._options.cache_type, self.with_kernel(plan, self.default_kernel, min_batch)
+        allowed = {
+            Kernel("f16", flash=False): cache_type in (None, "f16"),
+            Kernel("f16", flash=False, bf16_keys=True): not cache_type,
+            Kernel("f32", flash=False): not (cache_type or self._options.cache_memory),
+        }
+        room = min(base.taken.total() * _EXTRA_SHARE + _EXTRA_BYTES, max(base.left // 2, _EXTRA_BYTES))
+        kernels = []
+        for kernel in filter(allowed.get, allowed):
+            with suppress(ModelError):  # such as for keys and values of two types, with latent attention
+                if base.left - self.with_kernel(plan, kernel, min_batch).left <= room:
+                    kernels.append(kernel)
+        return kernels
+
+    def close(self) -> None:
+        self._probe.close()
+
+
+def _place_projector(path: Path, free: FreeMemory) -> tuple[FreeMemory, Counter[str]]:
+    """What is free beside the projector, and what that takes of which device. mtmd can use only the first GPU."""
+    for gpu in free.gpus[:1]:
+        room = gpu.free - MARGIN
+        with suppress(AllocationError):
+            if path.stat().st_size <= room and (size := projector_size(path, gpu)) <= room:
+                return free.without(size, gpu), Counter({gpu.name: size})
+    size = projector_size(path, None)
+    return free.without(size, None), Counter({HOST: size})
