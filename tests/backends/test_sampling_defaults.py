@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import rabbet
 from rabbet._cli.app import app
-from rabbet._cli.loading import Loading
+from rabbet._cli.flags import ModelFlags
 from rabbet.testing._models import CHATML, fake_model
 from rabbet.testing._writers import script_writers
 
@@ -171,7 +171,7 @@ def test_a_rabbet_server_samples_as_the_library_does():
 
 @pytest.mark.parametrize(("flags", "expected"), [([], False), (["--temperature=0.8"], True)])
 def test_the_commands_fill_in_no_temperature(tmp_path, monkeypatch, flags, expected):
-    monkeypatch.setattr(Loading, "load", lambda _: torn(RUN))
+    monkeypatch.setattr(ModelFlags, "load", lambda _: torn(RUN))
     monkeypatch.setattr("rabbet._cli.terminal.piped_text", str)
     (tmp_path / "in.jsonl").write_text('"?"\n')
     CliRunner().invoke(app, ["batch", "m", str(tmp_path / "in.jsonl"), str(tmp_path / "out.jsonl"), *flags])

@@ -28,11 +28,11 @@ class Job:
 
     def finish(self, *, model="echo", retry_failed=False, **settings):
         """`model` is one, or the name of one that echoes."""
-        self.asked, self.watcher = [], Quiet()
+        self.asked, self.reporter = [], Quiet()
         echo = echo_model(lambda text, queue: self.asked.append(text) or self.before(text, queue), name=model)
         loaded = echo if isinstance(model, str) else model
         self.progress = run_job(
-            lambda: loaded, self.source, self.output, Settings(**settings), self.watcher, retry_failed=retry_failed
+            lambda: loaded, self.source, self.output, Settings(**settings), self.reporter, retry_failed=retry_failed
         )
 
     def rows(self):

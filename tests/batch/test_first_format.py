@@ -21,7 +21,7 @@ def begun(job, name):
 def test_rows_keep_their_answers_under_their_real_ids_and_one_that_was_cut_off_has_failed(job):
     cut = "the reply was cut off at its token limit"
     assert begun(job, "ids.jsonl").run() == [("r1", "a"), ("r2", "a"), ("r3", cut), ("r4", "last")]
-    assert (job.asked, job.watcher.notes, job.progress.failed, job.rows()[2]["text"]) == (["last"], [], 1, "lo")
+    assert (job.asked, job.reporter.notes, job.progress.failed, job.rows()[2]["text"]) == (["last"], [], 1, "lo")
     assert job.run(retry_failed=True)[2] == ("r3", "long") and job.asked == ["long"]
 
 
@@ -34,13 +34,13 @@ def test_rows_that_were_merged_are_asked_for_and_the_answer_to_the_merged_one_is
     assert [row_id for row_id, _ in begun(job, "quotes.tsv").run()] == list("zabcd") and "Fine" not in job.asked
     [replaced] = job.source.parent.glob("quotes-out.jsonl.job/replaced-*")
     assert "Awful battery" in json.loads(replaced.read_text())["value"]
-    assert f"misread when the job began: 1, moved to {replaced}" in job.watcher.notes[-1]
+    assert f"misread when the job began: 1, moved to {replaced}" in job.reporter.notes[-1]
 
 
-def test_columns_that_it_did_not_heed_stay_data(job):
+def test_columns_that_it_did_not_use_stay_data(job):
     assert begun(job, "system.csv").run() == [("a", "first"), ("b", "last")] and job.asked == ["last"]
     assert job.rows()[0]["input"] == {"system": "Be brief.", "temperature": "21"}
-    assert "begun without its rows' system messages" in job.watcher.notes[0]
+    assert "begun without its rows' system messages" in job.reporter.notes[0]
 
 
 def test_its_sampled_lines_cannot_join_those_of_a_greedy_job(job):

@@ -7,7 +7,7 @@ import pytest
 
 from rabbet import InvalidRequest
 from rabbet._batch import text
-from rabbet._batch.template import PromptTemplate
+from rabbet._batch.source import PromptTemplate
 
 LINES = '{"id": "a", "prompt": "Zoë"}\n{"id": 2, "prompt": "x,\\ny"}\n'
 TABLE = 'id,text\na,Zoë\n2,"x,\ny"\n'

@@ -96,6 +96,18 @@ def test_only_a_backend_that_fails_for_all_stops_the_job(job):
     assert [line["custom_id"] for line in job.rows() if line["error"]] == [7]
 
 
+def test_an_outage_in_the_last_rows_marks_none_and_the_model_is_sent_only_rows(job):
+    def before(text, queue):
+        if text == "b":
+            raise rabbet.BackendError("it broke")
+
+    job.write(request("a", "a"), request("b", "b"))
+    job.before = before
+    with pytest.raises(rabbet.BackendError, match="it broke"):
+        job.finish()
+    assert [line["custom_id"] for line in job.rows()] == ["a"] and sorted(job.asked) == ["a", "b"]
+
+
 @pytest.mark.parametrize("settings", [{"system": "a"}, {"schema": Schema(True)}, {"options": {"max_tokens": 5}}])
 def test_flags_that_a_body_would_override_are_refused(job, settings):
     job.write(request("a"))

@@ -127,8 +127,8 @@ def test_parquet_is_read_and_its_columns_keep_their_types(job, monkeypatch):
 
 
 def test_parquet_may_hold_messages_and_images(job):
-    PIL.Image.new("RGB", (2, 2)).save(picture := io.BytesIO(), "PNG")
-    row = {"messages": [{"role": "user", "content": "a"}], "images": [{"bytes": picture.getvalue(), "path": "x"}]}
+    PIL.Image.new("RGB", (2, 2)).save(image := io.BytesIO(), "PNG")
+    row = {"messages": [{"role": "user", "content": "a"}], "images": [{"bytes": image.getvalue(), "path": "x"}]}
     job.source = job.source.with_name("in.parquet")
     pq.write_table(pa.Table.from_pylist([row]), job.source)
     assert job.run() == [(0, "a")]

@@ -8,7 +8,7 @@ from support.echo import SCHEMA, Echo, answer
 
 import rabbet
 from rabbet import InvalidRequest, Schema
-from rabbet._batch.progress import Progress
+from rabbet._batch.job import Progress
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
@@ -31,7 +31,7 @@ def test_only_new_and_changed_rows_are_asked_and_no_answer_is_thrown_away(job):
     job.write(row("d", "4"), {**row("c", "3"), "note": "new"}, row("a", "5"))
     assert job.run() == [("d", "4"), ("c", "3"), ("a", "5")] and sorted(job.asked) == ["4", "5"]
     replaced = job.output.with_name("out.jsonl.job") / f"replaced-{job.rows()[0]['job']}.jsonl"
-    assert job.watcher.notes == [f"Answers to rows that have changed or gone: 2, moved to {replaced}"]
+    assert job.reporter.notes == [f"Answers to rows that have changed or gone: 2, moved to {replaced}"]
     job.output.write_text(job.output.read_text() + replaced.read_text())
     job.write(row("a", "1"), row("b", "2"))
     assert job.run() == [("a", "1"), ("b", "2")] and not job.asked
@@ -90,7 +90,7 @@ def test_any_text_stays_on_its_line(job):
     assert job.run() == job.run() == [("\ud800", text), (10**30, "a")] and not job.asked
 
 
-def test_an_output_that_is_cut_anywhere_is_mended(job):
+def test_an_output_that_is_cut_anywhere_is_repaired(job):
     job.write("é", "b")
     job.run()
     whole = job.output.read_bytes()
@@ -245,7 +245,7 @@ def test_a_job_of_the_first_format_keeps_that_formats_default_temperature(job, m
     assert asked == [{"temperature": 0.8}]
 
 
-def test_progress_tells_the_rate_of_this_run_and_the_time_left(monkeypatch):
+def test_progress_gives_the_rate_of_this_run_and_the_time_left(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: 40)
-    progress = Progress(rows=20_000, done=10_000, failed=3, fresh=100, began=0)
+    progress = Progress(rows=20_000, done=10_000, failed=3, answered=100, began=0)
     assert progress.describe() == "10,000 of 20,000 rows, 3 failed, 2.5 rows/s, 1:06:40 left"

@@ -105,13 +105,12 @@ def test_no_row_of_a_random_table_is_lost_or_merged(tmp_path):
         path = tmp_path / ("in.tsv" if separator == "\t" else "in.csv")
         path.write_text("\n".join(map(separator.join, table)) if by_hand else written(table, delimiter=separator))
         try:
-            records = list((source := Source(path)).records())
+            records = list(Source(path).records())
         except InvalidRequest as error:
             assert "--quoted" in str(error)
             stopped += 1
             continue
         assert len(records) == len(rows), path.read_text()
-        assert "Windows" not in str(source.notes)
         assert by_hand or [list(record.fields.values()) for record in records] == rows
     assert stopped < 60
 
@@ -131,18 +130,10 @@ def test_no_row_is_lost_between_a_stray_pair_of_marks(tmp_path):
             assert "--no-quoted" in str(error)
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("word", ["ü", "€", "5 €", "Müller", "„Spaß“", "café"])
-def test_a_short_file_in_the_encodings_of_excel(job, encoding, word):
+def test_a_short_file_in_each_form_of_unicode(job, encoding, word):
     assert job.given("in.csv", f"id;prompt\r\na;{word}\r\n".encode(encoding)).run() == [("a", word)]
-    assert any("Windows-1252" in note for note in job.watcher.notes) == (encoding == "cp1252")
-
-
-def test_short_western_texts_are_not_taken_for_another_code_page(job):
-    words = ["£5", "año", "½", "äöüß ÄÖÜ", "åæø", "éàèù", "€€€€", "Émile à Noël", "«\xa0café\xa0»", "Það þýðir", "ação"]
-    words.append("Það þýðir " * 20 + "áéýú")
-    for word in words:
-        assert job.given("in.csv", f"id;prompt\r\na;{word}\r\n".encode("cp1252")).run() == [("a", word)]
 
 
 @pytest.mark.parametrize("plain", [1, 200])
@@ -156,6 +147,8 @@ def test_a_stray_byte_in_utf_8_spoils_only_its_row(job, word, plain):
 @pytest.mark.parametrize(
     ("encoding", "text", "plain"),
     [
+        ("cp1252", "Müller", 200),
+        ("cp1252", "5 €", 0),
         ("cp1251", "Москва", 200),
         ("shift_jis", "東京", 200),
         ("cp1251", "Да, он не я", 0),
@@ -166,15 +159,22 @@ def test_a_stray_byte_in_utf_8_spoils_only_its_row(job, word, plain):
         ("mac-roman", "Les données ont été créées à côté du répertoire", 0),
     ],
 )
-def test_text_in_another_code_page_fails_and_is_never_sent_garbled(job, encoding, text, plain):
+def test_text_in_a_code_page_fails_and_is_never_sent_garbled(job, encoding, text, plain):
     content = "id;prompt\n" + "".join(f"{n};The battery is fine\n" for n in range(plain)) + f"a;Fine\nb;{text}\n"
     *_, good, bad = job.given("in.csv", content.encode(encoding)).run()
     assert good == ("a", "Fine") and "save it as UTF-8" in bad[1] and all(map(str.isascii, job.asked))
 
 
-def test_the_one_letter_of_windows_1252_may_come_late(job):
-    content = "id,prompt,note\na,x," + "word " * 100_000 + "\nb,Müller,\n"
-    assert job.given("in.csv", content.encode("cp1252")).run() == [("a", "x"), ("b", "Müller")]
+def test_a_table_in_windows_1252_goes_on_once_it_is_saved_as_utf_8(job):
+    content = "id;prompt\r\na;Fine\r\nb;Müller\r\n"
+    job.given("in.csv", content.encode("cp1252")).run()
+    assert job.given("in.csv", content).run() == [("a", "Fine"), ("b", "Müller")] and job.asked == ["Müller"]
+
+
+@pytest.mark.parametrize("prompt", ["{prompt}", "{Größe}"])
+def test_a_header_in_a_code_page_is_refused(job, prompt):
+    with pytest.raises(InvalidRequest, match="save it as CSV UTF-8"):
+        job.given("in.csv", "prompt;Größe\r\na;b\r\n".encode("cp1252")).run(prompt=prompt)
 
 
 def test_json_lines_are_unicode_and_a_bad_line_spoils_no_other(job):
@@ -208,7 +208,7 @@ def test_what_stands_above_the_rows(job, name, top):
     ],
 )
 @pytest.mark.parametrize("prompt", [None, "{prompt}"])
-def test_a_rows_id_and_system_message_under_any_spelling(job, turns, name, content, prompt):
+def test_a_rows_id_and_system_message_under_any_form_of_their_names(job, turns, name, content, prompt):
     assert job.given(name, content).run(system="Repeat.", prompt=prompt) == [("r1", "a"), ("r2", "b")]
     shared = ("system", "Repeat.")
     assert turns() == [[shared, ("system", "Be brief."), ("user", "a")], [shared, ("user", "b")]]

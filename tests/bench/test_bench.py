@@ -16,7 +16,7 @@ import pytest
 from support.serving import serving
 
 from rabbet import testing
-from rabbet._bench.client import Refusal, Server, read_server
+from rabbet._bench.client import RequestFailed, Server, read_server
 from rabbet._bench.race import connected, race
 from rabbet._bench.report import row_json
 from rabbet._bench.workloads import Name, workload
@@ -123,7 +123,10 @@ def test_a_strict_server_gets_standard_fields_and_its_key(monkeypatch):
     with rival(answer) as url:
         with connected([read_server(f"{url}/,model=a:b,key=RIVAL_KEY")]) as clients:
             assert [result.tally["tokens"] for result in race(clients, "prose", 1).values()] == [5]
-        with pytest.raises(Refusal, match=r"HTTP 400 not \.\.\.$"), connected([read_server(f"{url},key=RIVAL_KEY")]):
+        with (
+            pytest.raises(RequestFailed, match=r"HTTP 400 not \.\.\.$"),
+            connected([read_server(f"{url},key=RIVAL_KEY")]),
+        ):
             pass
 
 
@@ -145,7 +148,7 @@ def test_a_malformed_server_is_refused(text):
         read_server(text)
 
 
-def test_the_table_has_figures_ratios_and_refusals(smollm):
+def test_the_table_has_rates_ratios_and_refusals(smollm):
     def answer(body, _):
         return (500, {"error": {"message": "no [/schemas] here"}}) if "response_format" in body else SOME_TEXT
 
@@ -156,13 +159,6 @@ def test_the_table_has_figures_ratios_and_refusals(smollm):
     assert (done.returncode, done.stderr) == (0, "")
     assert records.endswith("refused: HTTP 500 no [/schemas] here") and "/4 valid" in validity
     assert "(rabbet " in prose and (sys.platform != "linux" or memory[0].endswith(" MiB"))
-
-
-@pytest.mark.parametrize(("flag", "cause"), [("--only=poems", "'poems'"), ("--threads=0", "threads must be")])
-def test_bad_flags_get_one_line(smollm, flag, cause):
-    done = subprocess.run([*BENCH, smollm, flag], capture_output=True, text=True, timeout=120)
-    [line] = done.stderr.splitlines()
-    assert done.returncode == 1 and cause in line
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import rabbet
 from rabbet._cli.app import app
-from rabbet._cli.loading import Loading
+from rabbet._cli.flags import ModelFlags
 from rabbet.testing import noise, scripted
 
 
@@ -295,7 +295,7 @@ def test_a_reader_who_cannot_take_text_back_gets_only_the_attempt_that_counts():
 
 def test_the_flags_of_run(monkeypatch, tmp_path):
     def run(reply, *flags):
-        monkeypatch.setattr(Loading, "load", lambda _: scripted([reply]))
+        monkeypatch.setattr(ModelFlags, "load", lambda _: scripted([reply]))
         return CliRunner().invoke(app, ["run", "fake", "?", *map(str, flags)])
 
     monkeypatch.setattr("rabbet._cli.terminal.piped_text", str)
@@ -305,5 +305,5 @@ def test_the_flags_of_run(monkeypatch, tmp_path):
     assert run("42 socks", "--regex", r"\d\d", "--fallback", "raw").stdout == "42\n"
     closed = run('"' + "a" * 50, "--schema", schema, "--close-on-length", "--max-tokens", 9)
     assert json.loads(closed.stdout).startswith("aaa") and "Cut short" in closed.stderr
-    assert "max_retries" in str(run("", "--max-retries", -1).exception)
+    assert "--max-retries" in str(run("", "--max-retries", -1).exception)
     assert "cannot read the grammar" in str(run("", "--grammar", tmp_path / "gone").exception)

@@ -2,19 +2,37 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from support.llama_source import models_folder
 
-from rabbet._cli.terminal import harmless
+from rabbet import load
+from rabbet._cli.app import dispatch
+from rabbet._cli.terminal import escape_controls
 
 RABBET = [sys.executable, "-m", "rabbet"]
 CONTACT = Path(__file__).parents[2] / "examples" / "contact.json"
 
 
-def rabbet(*arguments, piped=b"", **options):
-    return subprocess.run([*RABBET, *map(str, arguments)], input=piped, capture_output=True, timeout=120, **options)
+def rabbet(*arguments, piped=b""):
+    return subprocess.run([*RABBET, *map(str, arguments)], input=piped, capture_output=True, timeout=120)
+
+
+@pytest.fixture
+def in_process(capfd, monkeypatch, tmp_path):
+    """Runs a command without the cost of a new interpreter, and gives its status, output and stderr."""
+
+    def run(*arguments, piped=b""):
+        (tmp_path / "stdin").write_bytes(piped)
+        with ExitStack() as stack:
+            monkeypatch.setattr("rabbet.load", lambda *given, **options: stack.enter_context(load(*given, **options)))
+            monkeypatch.setattr(sys, "stdin", stack.enter_context((tmp_path / "stdin").open()))
+            return dispatch([*map(str, arguments)]) or 0, *capfd.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    return run
 
 
 def test_standard_output_holds_the_record_alone(smollm):
@@ -40,12 +58,12 @@ def test_standard_output_holds_the_record_alone(smollm):
         (["MODEL"], b"caf\xe9", "UTF-8"),
     ],
 )
-def test_bad_input_gets_one_line(smollm, tmp_path, arguments, piped, cause):
+def test_bad_input_gets_one_line(smollm, in_process, tmp_path, arguments, piped, cause):
     (tmp_path / "text.json").write_text("{% oops, and some more text")
     (tmp_path / "type.json").write_text('{"type": "text"}')
-    done = rabbet("run", *(smollm if word == "MODEL" else word for word in arguments), piped=piped, cwd=tmp_path)
-    [line] = done.stderr.decode().splitlines()
-    assert done.returncode in (1, 2) and cause in line
+    status, _, stderr = in_process("run", *(smollm if word == "MODEL" else word for word in arguments), piped=piped)
+    [line] = stderr.splitlines()
+    assert status in (1, 2) and cause in line
 
 
 def test_ctrl_c_stops_without_a_traceback(smollm):
@@ -72,13 +90,13 @@ def test_help_imports_nothing_heavy():
 
 
 def test_a_terminal_is_sent_no_escape_sequence():
-    assert harmless("a\x1b[2J\x9b\r\n\tb") == "a\\x1b[2J\\x9b\n\tb"
+    assert escape_controls("a\x1b[2J\x9b\r\n\tb") == "a\\x1b[2J\\x9b\n\tb"
 
 
 @pytest.mark.parametrize(("flag", "reasons"), [("--thinking-budget=4", True), ("--no-thinking", False)])
-def test_reasoning_goes_to_standard_error(smollm, flag, reasons):
+def test_reasoning_goes_to_standard_error(smollm, in_process, flag, reasons):
     template = models_folder() / "templates" / "Qwen3.5-4B.jinja"
     flags = ["--chat-template", template, "--schema", CONTACT, "--temperature", 0, flag]
-    done = rabbet("run", smollm, "Ada Moreau, 36, lives in Lyon.", *flags)
-    assert json.loads(done.stdout).keys() == {"name", "age", "city"}
-    assert (len(done.stderr.strip().splitlines()) > 1) == reasons
+    _, output, stderr = in_process("run", smollm, "Ada Moreau, 36, lives in Lyon.", *flags)
+    assert json.loads(output).keys() == {"name", "age", "city"}
+    assert (len(stderr.strip().splitlines()) > 1) == reasons

@@ -14,10 +14,10 @@ from rich.console import Console
 
 import rabbet
 from rabbet._cli.app import dispatch
-from rabbet._cli.chat import pages
+from rabbet._cli.chat import screen
 from rabbet._cli.chat.commands import COMMANDS
 from rabbet._cli.chat.conversation import Conversation
-from rabbet._cli.chat.editor import CommandCompleter
+from rabbet._cli.chat.repl import CommandCompleter
 from rabbet._cli.chat.screen import Screen
 from rabbet.testing._models import CHATML, fake_model
 from rabbet.testing._writers import script_writers
@@ -30,7 +30,7 @@ ERASE_ROW = "\x1b[A\x1b[2K"
 
 @pytest.fixture
 def piped(monkeypatch, capsys, tmp_path):
-    """Runs the command on piped lines, and gives its status, output and remarks."""
+    """Runs the command on piped lines, and gives its status, output and stderr."""
     monkeypatch.chdir(tmp_path)
 
     def run(lines, replies, *flags, context=4096):
@@ -48,8 +48,8 @@ def saved(path="chat"):
     return [message.text for message in rabbet.testing.scripted([]).load_chat(path).messages]
 
 
-def complaints(remarks):
-    return [line for line in remarks.splitlines() if line.startswith("rabbet: ")]
+def errors(stderr):
+    return [line for line in stderr.splitlines() if line.startswith("rabbet: ")]
 
 
 def test_a_pipe_gets_the_replies_alone_and_as_written(piped):
@@ -64,8 +64,8 @@ def test_reasoning_stays_out_of_a_pipe(capsys):
     conversation = Conversation(model, Screen(), {})
     conversation.chat = model.chat(channels=[rabbet.Channel("reasoning", "<aside>", "</aside>")])
     conversation.send("Well?")
-    output, remarks = capsys.readouterr()
-    assert output == "Yes.\n" and remarks.startswith("Hmm.\n")
+    output, stderr = capsys.readouterr()
+    assert output == "Yes.\n" and stderr.startswith("Hmm.\n")
 
 
 def test_undo_retry_reset_save_and_load(piped):
@@ -91,8 +91,8 @@ def test_a_schema_holds_until_it_is_lifted(piped, tmp_path):
 
 def test_a_reply_that_is_cut_off_says_so(piped):
     assert "cut off" in piped(["?"], ["Too long"], "--max-tokens", "3")[2]
-    status, _, remarks = piped([f"/schema {NUMBER}", "?"], ['{"n":1}'], "--max-tokens", "3")
-    assert status == 1 and "no value" in complaints(remarks)[0]
+    status, _, stderr = piped([f"/schema {NUMBER}", "?"], ['{"n":1}'], "--max-tokens", "3")
+    assert status == 1 and "no value" in errors(stderr)[0]
 
 
 @pytest.mark.parametrize(
@@ -119,31 +119,31 @@ def test_a_reply_that_is_cut_off_says_so(piped):
 )
 def test_a_mistake_is_one_line_and_the_chat_goes_on(piped, tmp_path, line, cause):
     (tmp_path / "notes.txt").write_text("Keep me.")
-    status, output, remarks = piped([line, "Hi", "/save chat"], ["Hello"])
-    assert (status, output, len(remarks.splitlines())) == (1, "Hello\n", 3)
-    assert cause in complaints(remarks)[0]
+    status, output, stderr = piped([line, "Hi", "/save chat"], ["Hello"])
+    assert (status, output, len(stderr.splitlines())) == (1, "Hello\n", 3)
+    assert cause in errors(stderr)[0]
     assert saved() == ["Hi", "Hello"] and (tmp_path / "notes.txt").read_text() == "Keep me."
 
 
 def test_bad_flags_and_bad_bytes_end_the_chat(piped):
-    for (status, output, remarks), cause in [
+    for (status, output, stderr), cause in [
         (piped(["Hi"], ["Hello"], "--temperature", "-1"), "temperature"),
         (piped("Hi\nHo\n".encode("utf-16"), ["Hello"]), "UTF-8"),
     ]:
-        [line] = remarks.splitlines()
+        [line] = stderr.splitlines()
         assert (status, output) == (1, "") and cause in line
 
 
 def test_retry_sends_a_message_that_failed(piped):
     lines = ["a" * 100, "b" * 100, "/undo", "/retry", "/save chat"]
-    _, _, remarks = piped(lines, ["A", "B"], context=200)
-    assert len(complaints(remarks)) == 1 and saved() == ["b" * 100, "B"]
+    _, _, stderr = piped(lines, ["A", "B"], context=200)
+    assert len(errors(stderr)) == 1 and saved() == ["b" * 100, "B"]
 
 
 def test_the_overflow_flag_holds_for_a_loaded_chat_too(piped):
     piped(["a" * 100, "/save chat"], ["A"])
-    status, output, remarks = piped(["/load chat", "b" * 100], ["B"], "--overflow", "drop_turns", context=200)
-    assert (status, output) == (0, "B\n") and "2 old messages left out" in remarks
+    status, output, stderr = piped(["/load chat", "b" * 100], ["B"], "--overflow", "drop_turns", context=200)
+    assert (status, output) == (0, "B\n") and "2 old messages left out" in stderr
 
 
 def test_images_go_with_the_next_message_only(piped):
@@ -153,11 +153,11 @@ def test_images_go_with_the_next_message_only(piped):
     assert [len(message.images) for message in rabbet.testing.noise().load_chat("chat").messages] == [2, 0, 0, 0]
 
 
-def test_a_model_without_sight_says_how_to_go_on(piped):
+def test_a_model_without_vision_says_how_to_go_on(piped):
     PIL.Image.new("RGB", (8, 8), "red").save("red.png")
-    _, output, remarks = piped(["/image red.png", "What?", "/image", "/retry", "/save chat"], ["Nothing."])
-    [complaint] = complaints(remarks)
-    assert "/image alone" in complaint and output == "Nothing.\n" and saved() == ["What?", "Nothing."]
+    _, output, stderr = piped(["/image red.png", "What?", "/image", "/retry", "/save chat"], ["Nothing."])
+    [error] = errors(stderr)
+    assert "/image alone" in error and output == "Nothing.\n" and saved() == ["What?", "Nothing."]
 
 
 def test_help_lists_every_command(piped):
@@ -178,13 +178,13 @@ def drawn(*parts, step=3, markdown=True):
     """What a terminal is sent for a reply. A part in a list is reasoning."""
     size = {"width": WIDTH, "height": HEIGHT}
     console = Console(file=io.StringIO(), force_terminal=True, color_system="standard", _environ={}, **size)
-    page = pages.LivePage(console, markdown=markdown)
+    renderer = screen.LiveRenderer(console, markdown=markdown)
     for part in parts:
         text = "".join(part)
         for start in range(0, len(text), step):
-            page._due = 0  # a frame for every piece
-            page.add(text[start : start + step], aside=isinstance(part, list))
-    page.close()
+            renderer._due = 0  # a frame for every piece
+            renderer.add(text[start : start + step], reasoning=isinstance(part, list))
+    renderer.close()
     return console.file.getvalue()
 
 
@@ -257,8 +257,8 @@ def test_a_reply_looks_the_same_however_it_arrives(seed):
 
 @pytest.mark.parametrize(("head", "line"), [("```\n", "x{}\n"), ("", "- x{}\n"), ("", "x{}\n\n"), ("", "x{}\n")])
 def test_a_long_reply_appears_once_and_costs_in_proportion(monkeypatch, head, line):
-    rendered, render = [], pages.markdown_rows
-    monkeypatch.setattr(pages, "markdown_rows", lambda console, text: rendered.append(text) or render(console, text))
+    rendered, render = [], screen.markdown_rows
+    monkeypatch.setattr(screen, "markdown_rows", lambda console, text: rendered.append(text) or render(console, text))
     rows = rows_left(drawn(head + "".join(map(line.format, range(100))), step=10))
     assert re.findall(r"x(\d+)", "\n".join(rows)) == [str(number) for number in range(100)]
     assert max(text.count("\n") for text in rendered[:-1]) <= HEIGHT

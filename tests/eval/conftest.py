@@ -49,7 +49,7 @@ class Evaluation:
         printed, self.errors = self.capsys.readouterr()
         return printed
 
-    def figures(self, schema, pairs, *flags):
+    def metrics(self, schema, pairs, *flags):
         """Of one run, on pairs of an expected value and a reply."""
         self.answers["m"] = {f"row {n}": reply for n, (_, reply) in enumerate(pairs)}
         rows = [{"id": n, "prompt": f"row {n}", "expected": expected} for n, (expected, _) in enumerate(pairs)]

@@ -100,7 +100,7 @@ def test_the_manuals_example_prints_what_it_shows(smollm, capsys, monkeypatch):
     command, shown = re.search(r"```sh\n(.*?)```\s*```text\n(.*?)```", page, re.S).groups()
     assert not dispatch([*shlex.split(command.replace("\\\n", ""))[1:], "--threads", "1"])
 
-    def forms(text):  # figures differ from one CPU to another
+    def forms(text):  # numbers differ from one CPU to another
         return {re.sub(r'".*|[\d\W]+', "", line) for line in text.splitlines() if not re.match(r" +\d", line)}
 
     printed = capsys.readouterr().out

@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 import rabbet
-from rabbet._eval.cases import BadRows, read_cases
+from rabbet._eval.dataset import BadRows, read_dataset
 
 TEXT, WHOLE, NUMBER, FLAG = ({"type": name} for name in ("string", "integer", "number", "boolean"))
 DATE = {"type": "string", "format": "date"}
@@ -27,7 +27,7 @@ def read(tmp_path):
     def read(schema, text, name="in.csv", id_field=None):
         (tmp_path / name).write_text(text)
         try:
-            cases = read_cases(tmp_path / name, [rabbet.Schema(schema)], [None], id_field, ())
+            cases = read_dataset(tmp_path / name, [rabbet.Schema(schema)], [None], id_field, ())
         except BadRows as error:
             return "\n".join(error.problems)
         return [case.expected for case in cases.rows]

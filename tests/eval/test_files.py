@@ -10,14 +10,14 @@ import pytest
 
 import rabbet
 import rabbet.testing
-from rabbet._eval.cases import read_cases
+from rabbet._eval.dataset import read_dataset
 
 SCHEMA = {"properties": {"price": {"type": "number"}, "day": {"type": "string", "format": "date"}}}
 
 
 def read(path):
-    cases = read_cases(path, [rabbet.Schema(SCHEMA)], [None], None, ())
-    asked = (cases.sources[None].row(case.asked).messages for case in cases.rows)
+    cases = read_dataset(path, [rabbet.Schema(SCHEMA)], [None], None, ())
+    asked = (cases.sources[None].row(case.record).messages for case in cases.rows)
     return [
         (case.id, [m.text for m in messages], case.expected) for case, messages in zip(cases.rows, asked, strict=True)
     ]
@@ -26,7 +26,7 @@ def read(path):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("in.csv", "sep=;\r\nPrices\r\nID;System;Prompt;Price\r\na;Hi;5 €;5,5\r\nb;;Müller;NaN\r\n".encode("cp1252")),
+        ("in.csv", "sep=;\r\nPrices\r\nID;System;Prompt;Price\r\na;Hi;5 €;5,5\r\nb;;Müller;NaN\r\n".encode()),
         ("in.tsv", "id\tsystem\tprompt\tprice\na\tHi\t5 €\t5.5\nb\t\tMüller\t\n".encode("utf-16")),
         (
             "in.jsonl",

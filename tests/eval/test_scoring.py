@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from rabbet._eval.statistics import auroc, sign_test, wilson_interval
+from rabbet._eval.metrics import auroc, sign_test, wilson_interval
 
 TEXT, NUMBER = {"type": ["string", "null"]}, {"type": "number"}
 LINE = {"type": "object", "properties": {"item": TEXT, "price": NUMBER}}
@@ -12,8 +12,8 @@ ORDER = {"type": "object", "properties": {"shop": TEXT, "lines": {"type": "array
 COUNTS = ("total", "right", "wrong", "missing", "invented", "failed")
 
 
-def counts(figures):
-    return {name: tuple(field[count] for count in COUNTS) for name, field in figures["fields"].items()}
+def counts(metrics):
+    return {name: tuple(field[count] for count in COUNTS) for name, field in metrics["fields"].items()}
 
 
 def lines(*pairs):
@@ -49,12 +49,12 @@ def lines(*pairs):
     ],
 )
 def test_what_counts_as_equal(evaluation, field, expected, got, flags, kinds):
-    [row] = evaluation.figures({"properties": {"x": field}}, [({"x": expected}, f'{{"x": {got}}}')], *flags)["results"]
+    [row] = evaluation.metrics({"properties": {"x": field}}, [({"x": expected}, f'{{"x": {got}}}')], *flags)["results"]
     assert [mistake["kind"] for mistake in row["mistakes"]] == kinds and row["right"] == (not kinds)
 
 
 def test_fields_are_counted_by_row_and_by_item_and_failed_rows_count_against_them(evaluation):
-    figures = evaluation.figures(
+    metrics = evaluation.metrics(
         ORDER,
         [
             ({"shop": "A", **lines(("tea", 1), ("jam", 2), ("egg", 3))}, lines(("egg", 3), ("jam", 9))),
@@ -63,30 +63,30 @@ def test_fields_are_counted_by_row_and_by_item_and_failed_rows_count_against_the
             (lines(("tea", 1)), "not JSON"),
         ],
     )
-    assert (figures["answered"], figures["right"], figures["failed"]) == (4, 1, 1)
-    assert [*counts(figures).items()] == [
+    assert (metrics["answered"], metrics["right"], metrics["failed"]) == (4, 1, 1)
+    assert [*counts(metrics).items()] == [
         ("shop", (4, 1, 0, 1, 1, 1)),
         ("lines[].item", (5, 2, 0, 1, 1, 1)),
         ("lines[].price", (5, 1, 1, 1, 1, 1)),
     ]
     wrong = {"field": "lines[].price", "path": "/lines/1/price", "kind": "wrong", "expected": 2, "got": 9}
-    assert wrong in figures["results"][0]["mistakes"] and figures["results"][3]["text"] == "not JSON"
+    assert wrong in metrics["results"][0]["mistakes"] and metrics["results"][3]["text"] == "not JSON"
 
 
 def test_a_label_and_a_map_are_fields_too(evaluation):
-    labels = evaluation.figures({"enum": ["a", "b"]}, [("a", '"b"'), ("b", '"a"'), ("b", '"a"'), ("a", '"a"')])
+    labels = evaluation.metrics({"enum": ["a", "b"]}, [("a", '"b"'), ("b", '"a"'), ("b", '"a"'), ("a", '"a"')])
     assert counts(labels) == {"(value)": (4, 1, 3, 0, 0, 0)}
     assert [(m["count"], m["expected"], m["ids"]) for m in labels["mistakes"]] == [(2, "b", [1, 2]), (1, "a", [0])]
-    prices = evaluation.figures({"additionalProperties": NUMBER}, [({"a": 1, "b": 2}, {"a": 1, "c": 2})])
+    prices = evaluation.metrics({"additionalProperties": NUMBER}, [({"a": 1, "b": 2}, {"a": 1, "c": 2})])
     assert counts(prices) == {"*": (3, 1, 0, 1, 1, 0)}
 
 
 def test_fields_that_are_not_scored_do_not_count(evaluation):
     schema = ORDER | {"required": ["shop"]}
     reply = '{"shop": "<0.1>A", "lines": [{"item": "<0.9>tea", "price": <0.2>5}]}', ("/shop",)
-    figures = evaluation.figures(schema, [(lines(("tea", 1)), reply)], "--ignore", "lines[].price")
-    assert figures["right"] == 1 and [*figures["fields"]] == ["lines[].item"] and not figures["overruled"]["values"]
-    assert figures["results"][0]["confidence"] == {"/lines/0/item": pytest.approx(0.9)}
+    metrics = evaluation.metrics(schema, [(lines(("tea", 1)), reply)], "--ignore", "lines[].price")
+    assert metrics["right"] == 1 and [*metrics["fields"]] == ["lines[].item"] and not metrics["overruled"]["values"]
+    assert metrics["results"][0]["confidence"] == {"/lines/0/item": pytest.approx(0.9)}
     assert "lacks them: lines\n" in evaluation.run(ORDER, "prompt,shop\nrow 0,A\n")
 
 
@@ -97,9 +97,9 @@ def test_confidence_and_overruled_values_follow_an_item_to_where_the_reply_has_i
         ([4], "[<0.92>5]"),
         ([6], "broken"),
     ]
-    figures = evaluation.figures({"type": "array"}, pairs)
-    records, values = figures["confidence"]["records"], figures["confidence"]["values"]
-    assert (records["auroc"], values["auroc"], figures["fields"]["[]"]["auroc"]) == (0.5, 0.75, 0.75)
+    metrics = evaluation.metrics({"type": "array"}, pairs)
+    records, values = metrics["confidence"]["records"], metrics["confidence"]["values"]
+    assert (records["auroc"], values["auroc"], metrics["fields"]["[]"]["auroc"]) == (0.5, 0.75, 0.75)
     assert [(t["kept"], t["right"]) for t in values["thresholds"]] == [
         (4, 2),
         (4, 2),
@@ -110,7 +110,7 @@ def test_confidence_and_overruled_values_follow_an_item_to_where_the_reply_has_i
         (0, 0),
     ]
     assert [(t["kept"], t["right"]) for t in records["thresholds"][:5]] == [(3, 1), (3, 1), (2, 1), (2, 1), (1, 0)]
-    assert figures["overruled"] == {"values": 2, "wrong": 1}
+    assert metrics["overruled"] == {"values": 2, "wrong": 1}
 
 
 def test_a_value_is_right_in_any_order_and_one_change_is_one_mistake(evaluation):
@@ -119,7 +119,7 @@ def test_a_value_is_right_in_any_order_and_one_change_is_one_mistake(evaluation)
         items = [(chance.choice("abc"), chance.randrange(3)) for _ in range(chance.randint(1, 8))]
         shuffled = chance.sample(items, len(items))
         pairs += [(lines(*items), lines(*shuffled)), (lines(*items), lines((shuffled[0][0], 9), *shuffled[1:]))]
-    assert [len(row["mistakes"]) for row in evaluation.figures(ORDER, pairs)["results"]] == [0, 1] * 40
+    assert [len(row["mistakes"]) for row in evaluation.metrics(ORDER, pairs)["results"]] == [0, 1] * 40
 
 
 def test_statistics_agree_with_their_definitions():

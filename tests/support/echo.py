@@ -33,14 +33,14 @@ def echo_model(*arguments, **options):
 
 
 class Quiet:
-    """Watches a job."""
+    """A job's reporter, which only keeps its notes."""
 
     def __init__(self):
         self.notes = []
         self.note = self.notes.append
 
-    def advanced(self, progress):
+    def update(self, progress):
         pass
 
-    def failed(self, row_id, error):
+    def row_failed(self, row_id, error):
         pass

@@ -1,4 +1,4 @@
-"""A line of the output. It holds its row's digest, so the one write that delivers an answer also records progress."""
+"""A line of the output. It holds its row's digest, so the one write that stores an answer also records progress."""
 
 import json
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from rabbet._core.errors import InvalidOutput, RabbetError
 from rabbet._schemas.digits import Written, dumps, with_digits
 from rabbet._schemas.quotes.passages import Passages
 
-OPENING = b'{"id": '
+LINE_START = b'{"id": '
 CUT_OFF = "the reply was cut off at its token limit"
 _LINE_BREAKS = ("\x85", "\u2028", "\u2029")  # to some readers, although not to JSON
 
@@ -20,14 +20,14 @@ class Answer:
     id: Id
     job: str
     digest: str
-    fields: dict[str, Any]  # `value` or `error`, and what there is to say of it; or OpenAI's `response` and `error`
-    outdated: bool = False  # whether its line in the file says less than this
+    fields: dict[str, Any]  # `value` or `error`, with details; or OpenAI's `response` and `error`
+    outdated: bool = False  # whether its line in the file is in an older format
 
     @property
     def error(self) -> str | None:
         return _response_error(self.fields) if "response" in self.fields else self.fields.get("error")
 
-    def line(self) -> bytes:
+    def serialize(self) -> bytes:
         head = (
             {"id": f"batch_req_{self.digest}", "custom_id": self.id} if "response" in self.fields else {"id": self.id}
         )
@@ -37,7 +37,7 @@ class Answer:
         return text.encode(errors="backslashreplace") + b"\n"  # a lone surrogate becomes its JSON escape
 
 
-def read_answer(line: bytes) -> Answer | None:
+def parse_answer(line: bytes) -> Answer | None:
     try:
         fields = json.loads(line, parse_float=Written)
     except (ValueError, RecursionError):
@@ -47,11 +47,11 @@ def read_answer(line: bytes) -> Answer | None:
             del fields["id"]
             return Answer(fields.pop("custom_id"), fields.pop("job"), fields.pop("digest"), fields)
         case {"id": str() | int(), "job": str(), "digest": str()} if ("value" in fields) != ("error" in fields):
-            return _current(Answer(fields.pop("id"), fields.pop("job"), fields.pop("digest"), fields))
+            return _upgrade(Answer(fields.pop("id"), fields.pop("job"), fields.pop("digest"), fields))
     return None
 
 
-def _current(answer: Answer) -> Answer:
+def _upgrade(answer: Answer) -> Answer:
     """In the first format, a reply that was cut off has a `value`."""
     fields = dict(answer.fields)
     if "value" not in fields or not (fields.pop("finish_reason", None) or "closed" in fields):
@@ -60,7 +60,7 @@ def _current(answer: Answer) -> Answer:
     return replace(answer, fields={"error": CUT_OFF} | kept | fields, outdated=True)
 
 
-def shortfall(reply: Reply) -> str:
+def incomplete_reason(reply: Reply) -> str:
     """Why the reply is not the model's whole answer, if it is not."""
     if reply.closed:
         cause = CUT_OFF if reply.finish_reason == "length" else "the reply came to a dead end"
@@ -68,11 +68,11 @@ def shortfall(reply: Reply) -> str:
     return {"length": CUT_OFF, "cancelled": "the reply was cancelled"}.get(reply.finish_reason, "")
 
 
-def fields_of(outcome: Reply | RabbetError, *, structured: bool, row: Row, known: int) -> dict[str, Any]:
-    """`known` counts the messages that come before the row's own."""
+def reply_fields(outcome: Reply | RabbetError, *, structured: bool, row: Row, shared: int) -> dict[str, Any]:
+    """The fields of a row's line. `shared` counts the messages that come before the row's own."""
     if isinstance(outcome, RabbetError):
         return _failure(outcome)
-    problem = shortfall(outcome)
+    problem = incomplete_reason(outcome)
     if not structured:
         return _failure(InvalidOutput(problem, outcome.text)) if problem else {"value": outcome.text}
     try:
@@ -82,15 +82,15 @@ def fields_of(outcome: Reply | RabbetError, *, structured: bool, row: Row, known
     except ValueError:
         return _failure(InvalidOutput("the reply holds a number that is too large", outcome.text))
     value = with_digits(outcome.value, outcome.text)
-    said = {"closed": outcome.closed, "overruled": outcome.overruled, "sources": _sources(outcome, row, known)}
+    details = {"closed": outcome.closed, "overruled": outcome.overruled, "sources": _sources(outcome, row, shared)}
     fields = {"error": problem, "partial": value} if problem else {"value": value}
-    return fields | {name: remark for name, remark in said.items() if remark}
+    return fields | {name: detail for name, detail in details.items() if detail}
 
 
-def _sources(reply: Reply, row: Row, known: int) -> dict[str, Any]:
+def _sources(reply: Reply, row: Row, shared: int) -> dict[str, Any]:
     """Counted within the row: in a field of it where a template made the prompt, and else in one of its messages."""
-    sources, first = reply.sources, known + row.has_system
-    places: list[dict[str, Any]] = [{"message": index - first} for index in range(known + len(row.messages))]
+    sources, first = reply.sources, shared + row.has_system
+    places: list[dict[str, Any]] = [{"message": index - first} for index in range(shared + len(row.messages))]
     if row.texts:
         prompt = row.messages[-1].text
         strings = {path: prompt[source.start : source.end] for path, source in sources.items()}

@@ -1,21 +1,29 @@
-"""An output that is a table. It cannot be added to safely, so it is written whole once the job has all its lines."""
+"""An output that is a table: the input's columns, and beside them one for each field of the answers.
+
+A table cannot be appended to safely, so it is written whole once the job has all its lines.
+"""
 
 import csv
 import hashlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from rabbet._batch.answers import Answer
+from rabbet._batch.fields import Shape
 from rabbet._batch.output import Output
-from rabbet._batch.sheet import Sheet
+from rabbet._batch.records import FolderReader, as_text
 from rabbet._batch.source import Source
-from rabbet._batch.template import as_text
 from rabbet._core.errors import InvalidRequest
 from rabbet._schemas.schema import Schema
 
+Key = tuple[str, ...]  # of a column: ("id",), ("input", name), ("value", *path) or one of the last columns
+Pairs = Callable[[], Iterable[tuple[dict[str, Any], Answer]]]  # each row's fields with its answer, from the start
+
+_MAX_DEPTH = 3  # of objects that are spread over columns, since a schema may be recursive
+_LAST_COLUMNS = {"error": "error", "text": "reply", "closed": "closed", "overruled": "overruled"}  # by field of a line
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NEGATIVE = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")
 
@@ -26,7 +34,7 @@ class Export:
     def __init__(self, output: Output, source: Source) -> None:
         self._output, self._source = output, source
         self._digests = output.folder / "written"  # of the tables that this job wrote, and so may replace
-        self._stamp = _stamp(source.path)
+        self._version = _version(source.path)
         if output.suffix == ".parquet":
             from rabbet._batch import parquet  # noqa: F401 (without pyarrow, it fails now and not after the job)
         self._own_digest()
@@ -38,37 +46,38 @@ class Export:
             if output.suffix == ".parquet":
                 self._write_parquet(schema, file)
             else:
-                _write_text(Sheet(self._pairs, schema, with_ids=self._adds_ids), file, output.suffix)
+                _write_csv(_Table(self._pairs, schema, with_ids=self._adds_ids), file, output.suffix)
             file.flush()
             self._check_input()
-            # Both are noted before either replaces the other, so that a kill leaves a table that is known.
+            # Both are recorded before either replaces the other, so that a kill leaves a table that is known.
             digests = filter(None, [self._own_digest(), _digest(Path(file.name))])
-            with output.replacing(self._digests) as note:
-                note.write("\n".join(digests).encode())
+            with output.replacing(self._digests) as record:
+                record.write("\n".join(digests).encode())
 
     def _write_parquet(self, schema: Schema | None, file: BinaryIO) -> None:
-        from rabbet._batch import parquet
+        from rabbet._batch.parquet import ParquetReader, write_parquet
 
-        source = self._source
-        beside = source.path if source.kind == "parquet" else None
-        pairs, taken = (self._answers, parquet.names(beside)) if beside else (self._pairs, ())
-        parquet.write(Sheet(pairs, schema, with_ids=self._adds_ids, taken=taken), file, beside)
+        reader = self._source.reader
+        beside = reader.path if isinstance(reader, ParquetReader) else None
+        pairs, taken = (self._answers, reader.columns or ()) if beside else (self._pairs, ())
+        table = _Table(pairs, schema, with_ids=self._adds_ids, taken=taken)
+        write_parquet(file, table.columns, table.rows, beside)
 
     @property
     def _adds_ids(self) -> bool:
-        return self._source.kind == "folder" or not self._source.has_ids
+        return self._source.reader_type is FolderReader or not self._source.has_ids
 
     def _answers(self) -> Iterator[tuple[dict[str, Any], Answer]]:
         return (({}, answer) for _, answer in self._output.read())
 
     def _pairs(self) -> Iterator[tuple[dict[str, Any], Answer]]:
-        if self._source.kind == "folder":  # a whole document is too much for a cell
+        if self._source.reader_type is FolderReader:  # a whole document is too much for a cell
             return self._answers()
         rows = zip(self._source.records(), self._output.read(), strict=False)
         return ((record.exact(), answer) for record, (_, answer) in rows)
 
     def _check_input(self) -> None:
-        if _stamp(self._source.path) != self._stamp:
+        if _version(self._source.path) != self._version:
             raise self._source.changed()
 
     def _own_digest(self) -> str | None:
@@ -85,13 +94,76 @@ class Export:
         return digest
 
 
-def _write_text(sheet: Sheet, file: BinaryIO, suffix: str) -> None:
+class _Table:
+    """`columns` has the JSON types that the schema allows in each, by name. No name is among those that are `taken`."""
+
+    def __init__(self, pairs: Pairs, schema: Schema | None, *, with_ids: bool, taken: Sequence[str] = ()) -> None:
+        self._pairs, self._with_ids = pairs, with_ids
+        self._shape = None if schema is None else Shape.of(schema)
+        declared = dict(_declared(self._shape, ("value",)))
+        keys = dict.fromkeys([*declared, ("error",)])
+        for fields, answer in pairs():
+            keys.update(dict.fromkeys(self._cells(fields, answer)))
+        order = ["id", "input", "value", *_LAST_COLUMNS.values()]
+        self._keys = sorted(keys, key=lambda key: order.index(key[0]))
+        names = _names(self._keys, taken)
+        self.columns = {names[key]: declared.get(key, set()) for key in self._keys}
+
+    def rows(self) -> Iterator[list[Any]]:
+        for fields, answer in self._pairs():
+            cells = self._cells(fields, answer)
+            yield [cells.get(key) for key in self._keys]
+
+    def _cells(self, fields: dict[str, Any], answer: Answer) -> dict[Key, Any]:
+        line = answer.fields
+        cells: dict[Key, Any] = {("id",): answer.id} if self._with_ids else {}
+        cells |= {("input", name): value for name, value in fields.items()}
+        cells |= _flatten(line.get("value", line.get("partial")), self._shape, ("value",))
+        return cells | {(name,): line[field] for field, name in _LAST_COLUMNS.items() if field in line}
+
+
+def _members(shape: Shape | None, key: Key) -> dict[str, Shape]:
+    return {name: shape.child(name) for name in shape.properties} if shape and len(key) <= _MAX_DEPTH else {}
+
+
+def _declared(shape: Shape | None, key: Key) -> Iterator[tuple[Key, set[str]]]:
+    if not (members := _members(shape, key)):
+        yield key, shape.types if shape else set()
+    for name, member in members.items():
+        yield from _declared(member, (*key, name))
+
+
+def _flatten(value: Any, shape: Shape | None, key: Key) -> dict[Key, Any]:
+    """Keys that the schema does not name share the column of their object."""
+    if not (isinstance(value, dict) and (members := _members(shape, key))):
+        return {} if value is None else {key: value}
+    others = {name: member for name, member in value.items() if name not in members}
+    cells: dict[Key, Any] = {key: others} if others else {}
+    for name, member in members.items():
+        cells |= _flatten(value.get(name), member, (*key, name))
+    return cells
+
+
+def _names(keys: list[Key], taken: Sequence[str]) -> dict[Key, str]:
+    """The input's columns keep their names. Databases do not tell `Name` from `name`."""
+    names = {key: key[1] for key in keys if key[0] == "input"}
+    used = {name.casefold() for name in (*taken, *names.values())}
+    for key in sorted((key for key in keys if key not in names), key=len):
+        name = ".".join(key[1:]) or key[0]
+        while name.casefold() in used:
+            name = f"answer.{name}"
+        used.add(name.casefold())
+        names[key] = name
+    return names
+
+
+def _write_csv(table: _Table, file: BinaryIO, suffix: str) -> None:
     """Without a byte order mark Excel takes UTF-8 for a code page. Quotes keep a cell from being split at a `;`."""
     text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
     try:
         writer = csv.writer(text, delimiter="\t" if suffix == ".tsv" else ",", quoting=csv.QUOTE_ALL)
-        writer.writerow(_cell(column.name) for column in sheet.columns)
-        writer.writerows(map(_cell, row) for row in sheet.rows())
+        writer.writerow(map(_cell, table.columns))
+        writer.writerows(map(_cell, row) for row in table.rows())
     finally:
         text.detach()
 
@@ -106,6 +178,6 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _version(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return () if path.is_dir() else (status.st_ino, status.st_size, status.st_mtime_ns)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
 from enum import Enum
 from functools import cached_property
 from typing import Any, Self
@@ -38,7 +37,7 @@ def scope_of(field: Field) -> Field:
     return field[: max((index for index, step in enumerate(field, 1) if isinstance(step, Each)), default=0)]
 
 
-def loose(name: str) -> str:
+def fold_name(name: str) -> str:
     """The column "First Name" is the field `first_name`."""
     return re.sub(r"[\s_-]", "", name).casefold()
 
@@ -51,7 +50,7 @@ class Shape:
     """All that a schema may ask of one place in a value, whichever branch applies. The validator has the last word."""
 
     def __init__(self, roots: list[Node], document: Any) -> None:
-        self._roots, self._document = roots, document
+        self.roots, self._document = roots, document
         self._nodes = [node for root in roots for node in reachable(root, _branches)]
         self._children: dict[Step, Shape] = {}
 
@@ -72,7 +71,7 @@ class Shape:
         """A key or an index, as it is in a field."""
         if isinstance(key, int):
             return key if key < self.positions else Each.ITEM
-        is_map = any(node.keywords for node in self.child(Each.KEY)._roots if node.keywords != {"enum": []})
+        is_map = any(node.keywords for node in self.child(Each.KEY).roots if node.keywords != {"enum": []})
         return Each.KEY if is_map and key not in self.properties else key
 
     @cached_property
@@ -105,17 +104,17 @@ class Shape:
         branches = (branch for union in ("anyOf", "oneOf") for each in self._values(union) for branch in each)
         objects = [Shape([each], self._document) for each in branches if "object" in each.keywords.get("type", ())]
         named = all(shape.properties for shape in (self, *objects)) and set(self.required) <= self.properties.keys()
-        return named and all(node.keywords == {"enum": []} for node in self.child(Each.KEY)._roots)
+        return named and all(node.keywords == {"enum": []} for node in self.child(Each.KEY).roots)
 
     @cached_property
     def required(self) -> list[str]:
         """The keys that every object here must have."""
-        return sorted(self._required_by_all(self._roots))
+        return sorted(self._required_by_all(self.roots))
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
         """What it means that a key is left out."""
-        found = {name: self.child(name)._default() for name in self.properties}
+        found = {name: self.child(name).default_value() for name in self.properties}
         return {name: default for name, default in found.items() if default is not None}
 
     def find(self, name: str) -> Field | None:
@@ -124,7 +123,7 @@ class Shape:
             return ()
         if mark := re.match(r"\[\]|\.?\*|\[(\d{1,4})\]", name):
             step: Step = int(mark[1]) if mark[1] else Each.ITEM if mark[0] == "[]" else Each.KEY
-            rest = self.child(step).find(name[mark.end() :]) if self.child(step)._roots else None
+            rest = self.child(step).find(name[mark.end() :]) if self.child(step).roots else None
             return None if rest is None else (step, *rest)
         for end in [len(name), *(found.start() for found in re.finditer(r"(?<=.)[.\[]", name))]:
             key = self._named(name[:end]) or self._named(name[:end].removeprefix("."))
@@ -140,9 +139,16 @@ class Shape:
         place = self.properties.get(step, len(self.properties)) if isinstance(step, str) else len(self.properties)
         return [(step if isinstance(step, int) else place, str(step)), *self.child(step).order(field[1:])]
 
+    def default_value(self) -> Any:
+        """The graph has only what asserts something, so this is looked up in the schema as it was given."""
+        if len(self.roots) != 1:
+            return None
+        part = part_at(self._document, steps_of(self.roots[0].path))
+        return part.get("default") if isinstance(part, dict) else None
+
     def _named(self, name: str) -> str | None:
-        alike = [key for key in self.properties if loose(key) == loose(name)]
-        return name if name in self.properties else alike[0] if len(alike) == 1 else None
+        similar = [key for key in self.properties if fold_name(key) == fold_name(name)]
+        return name if name in self.properties else similar[0] if len(similar) == 1 else None
 
     def _values(self, keyword: str) -> list[Any]:
         return [node.keywords[keyword] for node in self._nodes if keyword in node.keywords]
@@ -155,18 +161,6 @@ class Shape:
         keywords = node.keywords
         unions = (self._required_by_all(keywords.get(union, [])) for union in ("anyOf", "oneOf"))
         return set(keywords.get("required", ())).union(*map(self._required_by, keywords.get("allOf", ())), *unions)
-
-    def _default(self) -> Any:
-        """The graph has only what asserts something, so this is looked up in the schema as it was given."""
-        if len(self._roots) != 1:
-            return None
-        part = part_at(self._document, steps_of(self._roots[0].path))
-        return part.get("default") if isinstance(part, dict) else None
-
-
-def number_of(value: float | Decimal) -> Decimal:
-    """A float counts as the digits that it is written with."""
-    return Decimal(repr(value) if isinstance(value, float) else value)
 
 
 def _branches(node: Node) -> Iterator[Node]:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from rabbet._batch.answers import Answer
-from rabbet._batch.scratch import scratch_database
+from rabbet._batch.records import temporary_database
 from rabbet._batch.source import Id, Row, bad_row
 from rabbet._schemas.digits import Written, dumps
 
 # Ids are kept as JSON, which tells 1 from "1" and has room for any number.
 _TABLES = """
 CREATE TABLE rows (
-    position INTEGER PRIMARY KEY, id TEXT, place TEXT, digest TEXT, nameless TEXT, problem TEXT, input TEXT
+    position INTEGER PRIMARY KEY, id TEXT, place TEXT, digest TEXT, digest_without_id TEXT, problem TEXT, input TEXT
 );
 CREATE UNIQUE INDEX ids ON rows (id) WHERE id IS NOT NULL;
 CREATE TABLE lines (offset INTEGER PRIMARY KEY, id TEXT, digest TEXT, failed INTEGER, outdated INTEGER, input TEXT);
@@ -42,16 +42,16 @@ class Entry:
     id: Id
     digest: str
     problem: str
-    others: dict[str, Any]  # the fields of the row that its line repeats
+    extra: dict[str, Any]  # the fields of the row that its line repeats
 
     def answer(self, job: str, fields: dict[str, Any]) -> Answer:
-        said = {name: value for name, value in fields.items() if name != "input"}
-        return Answer(self.id, job, self.digest, said | ({"input": self.others} if self.others else {}))
+        kept = {name: value for name, value in fields.items() if name != "input"}
+        return Answer(self.id, job, self.digest, kept | ({"input": self.extra} if self.extra else {}))
 
 
 class Index:
     def __init__(self) -> None:
-        self._database = scratch_database()
+        self._database = temporary_database()
         self._database.executescript(_TABLES)
         self._has_ids = False
         self.size = 0
@@ -59,16 +59,16 @@ class Index:
     def close(self) -> None:
         self._database.close()
 
-    def add(self, row: Row, others: dict[str, Any]) -> None:
+    def add(self, row: Row, extra: dict[str, Any]) -> None:
         key = None if row.id is None else json.dumps(row.id)
         problem = row.problem and json.dumps(row.problem)
-        values = (self.size, key, json.dumps(row.place), row.digest, row.nameless, problem, _encoded(others))
+        values = (self.size, key, json.dumps(row.place), row.digest, row.digest_without_id, problem, _serialize(extra))
         if self._database.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", values).rowcount:
             self.size += 1
             self._has_ids |= key is not None
         else:
             [(first,)] = self._database.execute("SELECT place FROM rows WHERE id = ?", (key,))
-            self.add(bad_row(row.place, None, f"the id {row.id!r:.80} is already that of {json.loads(first)}"), others)
+            self.add(bad_row(row.place, None, f"the id {row.id!r:.80} is already that of {json.loads(first)}"), extra)
 
     def pair(self, lines: Iterable[tuple[int, Answer]], *, retry_failed: bool = False) -> None:
         """Finds each row's line among these. A row that has since been given an id keeps its line."""
@@ -76,10 +76,10 @@ class Index:
         self._database.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", (_line(*each) for each in lines))
         self._database.execute(_PAIR.format(digest="digest"), (retry_failed,))
         if self._has_ids and self.count_lines() > self.count_paired()[0]:
-            self._database.execute(_PAIR.format(digest="nameless"), (retry_failed,))
+            self._database.execute(_PAIR.format(digest="digest_without_id"), (retry_failed,))
 
     def first_problem(self) -> str | None:
-        """That of the first row, if no row is sound."""
+        """That of the first row, if no row is usable."""
         [(problem,)] = self._database.execute("SELECT problem FROM rows ORDER BY problem != '', position LIMIT 1")
         return json.loads(problem) if problem else None
 
@@ -108,8 +108,8 @@ class Index:
         query = "SELECT offset FROM lines LEFT JOIN pairs USING (offset) WHERE position IS NULL"
         return (offset for (offset,) in self._database.execute(f"{query} AND (outdated OR NOT failed)"))
 
-    def _entry(self, position: int, key: str | None, place: str, digest: str, problem: str, others: str) -> Entry:
-        fields = json.loads(others, parse_float=Written) if others else {}
+    def _entry(self, position: int, key: str | None, place: str, digest: str, problem: str, extra: str) -> Entry:
+        fields = json.loads(extra, parse_float=Written) if extra else {}
         return Entry(
             position, json.loads(self._key(position, key, place)), digest, problem and json.loads(problem), fields
         )
@@ -120,9 +120,9 @@ class Index:
 
 
 def _line(offset: int, answer: Answer) -> tuple[object, ...]:
-    failed, others = answer.error is not None, _encoded(answer.fields.get("input"))
-    return offset, json.dumps(answer.id), answer.digest, failed, answer.outdated, others
+    failed, extra = answer.error is not None, _serialize(answer.fields.get("input"))
+    return offset, json.dumps(answer.id), answer.digest, failed, answer.outdated, extra
 
 
-def _encoded(others: object) -> str:
-    return dumps(others) if others else ""
+def _serialize(extra: object) -> str:
+    return dumps(extra) if extra else ""

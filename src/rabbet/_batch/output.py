@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from rabbet._batch.answers import OPENING, Answer, read_answer
+from rabbet._batch.answers import LINE_START, Answer, parse_answer
 from rabbet._batch.index import Entry
-from rabbet._batch.settings import Saved, read_saved
+from rabbet._batch.settings import SavedJob, read_saved
 from rabbet._core.errors import InvalidRequest
 
 _SYNC_PERIOD = 5  # seconds of answers that a power cut can cost
@@ -31,7 +31,7 @@ class Output:
         self.folder = self.target.with_name(f"{self.target.name}.job")
         self.path = self.folder / "answers.jsonl" if self.is_table else self.target
         self.shown = self.path if self.is_table else path
-        self.restart = f"delete it and {path}.job" if self.is_table else "delete it"
+        self.how_to_restart = f"delete it and {path}.job" if self.is_table else "delete it"
         self._settings = self.folder / "settings.json"
         if path.exists() and not path.is_file():
             raise InvalidRequest(f"the output {path} must be a regular file, which a job can read back")
@@ -39,13 +39,13 @@ class Output:
             raise InvalidRequest(f"the output is a plain file of JSON Lines, or a .csv, .tsv or .parquet, not {path}")
         if not self.target.parent.is_dir():
             raise InvalidRequest(f"cannot write {path}: there is no folder {path.parent}")
-        self.job = ""  # the mark of its lines, once the settings are read or saved
+        self.job = ""  # the id that its lines carry, once the settings are read or saved
 
     @property
     def replaced(self) -> Path:
         return self.folder / f"replaced-{self.job}.jsonl"
 
-    def saved(self) -> Saved | None:
+    def saved_job(self) -> SavedJob | None:
         """The job that the output's rows are of, if it has any."""
         if not self.path.exists() or not self.path.stat().st_size:
             return None
@@ -56,9 +56,9 @@ class Output:
         self.job = saved.job
         return saved
 
-    def save(self, saved: Saved) -> None:
+    def save(self, saved: SavedJob) -> None:
         with self.replacing(self._settings) as file:
-            file.write(saved.encode())
+            file.write(saved.serialize())
         self.job = saved.job
 
     @contextmanager
@@ -72,13 +72,13 @@ class Output:
             yield
 
     def read(self) -> Iterator[tuple[int, Answer]]:
-        """Each answer with its offset. A last line that was being written when the job died is mended."""
+        """Each answer with its offset. A last line that was being written when the job died is repaired."""
         if not self.path.exists():
             return
         with self.path.open("r+b") as file:
             offset = 0
             for number, line in enumerate(file, 1):
-                if answer := read_answer(line):
+                if answer := parse_answer(line):
                     if answer.job != self.job:
                         cause = f"line {number} of {self.shown} is of a job with another model or other settings"
                         raise InvalidRequest(f"{cause}: delete the lines of job {answer.job!r:.20}, or {_ELSEWHERE}")
@@ -98,7 +98,7 @@ class Output:
 
         def append(answer: Answer) -> None:
             nonlocal synced
-            file.write(answer.line())
+            file.write(answer.serialize())
             file.flush()
             if time.monotonic() > synced + _SYNC_PERIOD:
                 _sync(file)
@@ -108,7 +108,7 @@ class Output:
             yield append
             _sync(file)
 
-    def set_aside(self, offsets: Iterable[int]) -> None:
+    def archive(self, offsets: Iterable[int]) -> None:
         with self.path.open("rb") as old, self.replacing(self.replaced) as new:
             if self.replaced.exists():
                 with self.replaced.open("rb") as earlier:
@@ -120,28 +120,28 @@ class Output:
         with self.replacing(self.path) as new, self.path.open("rb") as old:
             for offset, entry in kept:
                 line = _line_at(old, offset)
-                answer = entry and read_answer(line)
-                new.write(entry.answer(self.job, answer.fields).line() if entry and answer else line)
+                answer = entry and parse_answer(line)
+                new.write(entry.answer(self.job, answer.fields).serialize() if entry and answer else line)
 
     @contextmanager
-    def replacing(self, target: Path, draft_name: str = "draft") -> Iterator[BinaryIO]:
-        draft = self.folder / draft_name
+    def replacing(self, target: Path, temporary_name: str = "draft") -> Iterator[BinaryIO]:
+        temporary = self.folder / temporary_name
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 if original := next((path for path in (self.target, self.path) if path.exists()), None):
-                    shutil.copymode(original, draft)
+                    shutil.copymode(original, temporary)
                 yield file
                 _sync(file)
-            draft.replace(target)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def _is_torn(line: bytes) -> bool:
     try:
         json.loads(line)
     except (ValueError, RecursionError):
-        return OPENING.startswith(line.rstrip(b"\0")[: len(OPENING)])  # a power cut can leave zeros
+        return LINE_START.startswith(line.rstrip(b"\0")[: len(LINE_START)])  # a power cut can leave zeros
     return False
 
 

@@ -1,8 +1,8 @@
-"""Parquet files, read as records and written from a sheet."""
+"""Reads Parquet as records, and writes a job's table as Parquet."""
 
 import base64
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, time
 from decimal import Decimal, InvalidOperation
@@ -11,10 +11,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from rabbet._batch.names import distinct
-from rabbet._batch.records import Record
-from rabbet._batch.sheet import Sheet
-from rabbet._batch.template import as_text
+from rabbet._batch.records import Reader, ReadOptions, Record, as_text, unique_names
 from rabbet._core.errors import InvalidRequest, Unsupported
 from rabbet._schemas.digits import Written
 
@@ -36,26 +33,29 @@ _TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "long": pa.int64(), "num
 _WIDER = {frozenset(("integer", "long")): "long", frozenset(("integer", "number")): "number"}
 
 
-def names(path: Path) -> tuple[str, ...]:
-    with _reading(path) as file:
-        return tuple(file.schema_arrow.names)
+class ParquetReader(Reader):
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        super().__init__(path, options)
+        with _reading(path) as file:
+            self.columns = tuple(file.schema_arrow.names)
+
+    def records(self) -> Iterator[Record]:
+        with _reading(self.path) as file:
+            keys, numbers = unique_names(file.schema_arrow.names), count(1)
+            for batch in file.iter_batches(_ROWS):
+                for values in zip(*(_microseconds(column).to_pylist() for column in batch.columns), strict=True):
+                    yield Record(f"row {next(numbers)}", dict(zip(keys, map(_as_json, values), strict=True)))
 
 
-def records(path: Path) -> Iterator[Record]:
-    with _reading(path) as file:
-        keys, numbers = distinct(file.schema_arrow.names), count(1)
-        for batch in file.iter_batches(_ROWS):
-            for values in zip(*(_microseconds(column).to_pylist() for column in batch.columns), strict=True):
-                yield Record(f"row {next(numbers)}", dict(zip(keys, map(_as_json, values), strict=True)))
-
-
-def write(sheet: Sheet, target: BinaryIO, beside: Path | None) -> None:
-    """The columns of the Parquet file `beside` come first, with their own types."""
-    kinds: list[Kind] = [_declared(column.types) for column in sheet.columns]
-    for row in sheet.rows():
+def write_parquet(
+    target: BinaryIO, types: Mapping[str, set[str]], read_rows: Callable[[], Iterator[list[Any]]], beside: Path | None
+) -> None:
+    """`types` has the JSON types of each column. The columns of the Parquet file `beside` come first, unchanged."""
+    kinds: list[Kind] = list(map(_declared, types.values()))
+    for row in read_rows():
         kinds = list(map(_widened, kinds, row))
-    fields = [pa.field(_encodable(c.name), _type(kind)) for c, kind in zip(sheet.columns, kinds, strict=True)]
-    rows = sheet.rows()
+    fields = [pa.field(_encodable(name), _type(kind)) for name, kind in zip(types, kinds, strict=True)]
+    rows = read_rows()
 
     def arrays(chunk: list[list[Any]]) -> list[Any]:
         columns = zip(zip(*chunk, strict=True), kinds, fields, strict=True)
@@ -107,7 +107,7 @@ def _as_json(value: Any) -> Any:
     return str(value)
 
 
-def _declared(types: frozenset[str]) -> Kind:
+def _declared(types: set[str]) -> Kind:
     """So that a column has its field's type, whatever the values of this job."""
     if (types := types - {"null"}) in ({"number"}, {"integer", "number"}):
         return "number"

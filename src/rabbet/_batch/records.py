@@ -1,24 +1,30 @@
-"""JSON Lines and folders, as records of named fields. One that cannot be read does not spoil the rest."""
+"""Reads an input as records of named fields: the base class of all readers, JSON Lines and folders.
+
+A record that cannot be read carries its problem, and does not spoil the rest.
+"""
 
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rabbet._batch.scratch import scratch_database
-from rabbet._batch.text import MAX_ROW, NOT_UTF8, UNICODE, encoding_of, lines, not_text
+from rabbet._batch.fields import fold_name
+from rabbet._batch.text import MAX_ROW, NOT_UTF8, open_text, read_lines, text_problem
 from rabbet._core.arguments import nests_deeper
 from rabbet._core.errors import InvalidRequest
-from rabbet._schemas.digits import Written
+from rabbet._schemas.digits import Written, dumps
 
 _DOCUMENT = re.compile(r'\s*(\[\s*([{"]|$)|\{\s*$)')  # how one JSON value that fills the file begins
-_TOO_LONG = f"it is longer than {MAX_ROW >> 20} MiB"
 _MAX_DEPTH = 200
-_LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
+_SYSTEM_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
+_SYNONYMS = {"id": ("customid",), "system": ("systemprompt", "systemmessage")}
 # NaN is what pandas has for no value.
 _PLAIN = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 _EXACT = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else name, parse_float=Written)
@@ -37,32 +43,44 @@ class Record:
         return fields if isinstance(fields, dict) else self.fields
 
 
-def json_lines(path: Path) -> Iterator[Record]:
-    """JSON is Unicode. So one bad line fails alone, and does not make the others Windows-1252."""
-    numbered = enumerate(lines(path, encoding_of(path, UNICODE)), 1)
-    stripped = ((number, line.removeprefix("\ufeff")) for number, line in numbered)  # joined files have several
-    for position, (number, line) in enumerate(each for each in stripped if each[1].strip()):
-        record = _json_record(f"line {number}", line)
-        if not position and record.problem and _DOCUMENT.match(line):
-            raise InvalidRequest(
-                f"{path} is a JSON array, or JSON spread over lines, but each row must be one object on a line "
-                "of its own: `jq -c '.[]'` turns an array into that"
-            )
-        yield record
+@dataclass(frozen=True)
+class ReadOptions:
+    needed: Sequence[str]  # the columns that a header must have
+    quoted: bool | None  # whether quotation marks enclose cells; None to detect it
+    skipped: Collection[Path]  # the job's own files, in case they are inside the input
 
 
-def folder(path: Path, skipped: Collection[Path]) -> Iterator[Record]:
-    """In the order of their names, which are sorted on disk since there may be millions."""
-    with closing(scratch_database()) as names:
-        names.execute("CREATE TABLE files (name)")
-        found = _file_names(path.resolve(), "", {os.fspath(each) for each in skipped})
-        names.executemany("INSERT INTO files VALUES (?)", ((os.fsencode(name),) for name in found))
-        for (name,) in names.execute("SELECT name FROM files ORDER BY name"):
-            yield _file_record(path, os.fsdecode(name))
+class Reader(ABC):
+    """One kind of input. `source.reader_type` chooses among them."""
+
+    default_prompt: str | None = None  # without one, a record has its own `prompt` or `messages`
+    columns: tuple[str, ...] | None = None  # if the input has a header
+    notes: Sequence[str] = ()  # how the input is read, where that is not plain to see
+
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.path, self.options = path, options
+
+    @abstractmethod
+    def records(self) -> Iterator[Record]:
+        """From the start, each time that it is called."""
+
+
+class JsonLinesReader(Reader):
+    def records(self) -> Iterator[Record]:
+        numbered = enumerate(read_lines(self.path), 1)
+        stripped = ((number, line.removeprefix("\ufeff")) for number, line in numbered)  # joined files have several
+        for position, (number, line) in enumerate(each for each in stripped if each[1].strip()):
+            record = _json_record(f"line {number}", line)
+            if not position and record.problem and _DOCUMENT.match(line):
+                raise InvalidRequest(
+                    f"{self.path} is a JSON array, or JSON spread over lines, but each row must be one object on a "
+                    "line of its own: `jq -c '.[]'` turns an array into that"
+                )
+            yield record
 
 
 def _json_record(place: str, line: str) -> Record:
-    if problem := not_text(line):
+    if problem := text_problem(line):
         return Record(place, problem=problem)
     try:
         value = _PLAIN.decode(line.rstrip("\n"))
@@ -77,10 +95,30 @@ def _json_record(place: str, line: str) -> Record:
     return Record(place, problem=f"it must be a JSON object or a string, not {line.strip():.40}")
 
 
+class FolderReader(Reader):
+    default_prompt = "{text}"
+
+    def records(self) -> Iterator[Record]:
+        """In the order of their names, which are sorted on disk since there may be millions."""
+        with closing(temporary_database()) as names:
+            names.execute("CREATE TABLE files (name)")
+            found = _file_names(self.path.resolve(), "", set(map(os.fspath, self.options.skipped)))
+            names.executemany("INSERT INTO files VALUES (?)", ((os.fsencode(name),) for name in found))
+            for (name,) in names.execute("SELECT name FROM files ORDER BY name"):
+                yield _file_record(self.path, os.fsdecode(name))
+
+
+def temporary_database() -> sqlite3.Connection:
+    """SQLite keeps a database without a name in a temporary file, which not even a killed process leaves behind."""
+    database = sqlite3.connect("")
+    database.executescript("PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE")
+    return database
+
+
 def _file_names(path: Path, prefix: str, skipped: set[str]) -> Iterator[str]:
     with os.scandir(path) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _LITTER or entry.path in skipped:
+            if entry.name.startswith(".") or entry.name in _SYSTEM_FILES or entry.path in skipped:
                 continue
             if entry.is_dir(follow_symlinks=False):
                 try:
@@ -92,16 +130,39 @@ def _file_names(path: Path, prefix: str, skipped: set[str]) -> Iterator[str]:
 
 
 def _file_record(root: Path, name: str) -> Record:
-    named, path = {"id": name, "name": name}, root / name
+    fields, path = {"id": name, "name": name}, root / name
     try:
         if not path.is_file():
-            return Record(name, named, "it is a folder that cannot be read, a link to a folder, or no regular file")
-        with path.open(encoding=encoding_of(path), errors="surrogateescape") as file:
+            return Record(name, fields, "it is a folder that cannot be read, a link to a folder, or no regular file")
+        with open_text(path) as file:
             text = file.read(MAX_ROW + 1)
     except OSError as error:
-        return Record(name, named, f"it cannot be read: {error.strerror}")
+        return Record(name, fields, f"it cannot be read: {error.strerror}")
     except UnicodeError:
-        return Record(name, named, NOT_UTF8)
-    if problem := _TOO_LONG if len(text) > MAX_ROW else not_text(text):
-        return Record(name, named, problem)
-    return Record(name, {**named, "text": text.rstrip("\n")})
+        return Record(name, fields, NOT_UTF8)
+    if problem := f"it is longer than {MAX_ROW >> 20} MiB" if len(text) > MAX_ROW else text_problem(text):
+        return Record(name, fields, problem)
+    return Record(name, {**fields, "text": text.rstrip("\n")})
+
+
+def matching_names(names: Sequence[str], wanted: str) -> list[str]:
+    """The names that stand for the one that is wanted: "ID" is "id", unless another has that very name."""
+    found = [name for name in names if name == wanted]
+    for each in (fold_name(wanted), *_SYNONYMS.get(wanted, ())):
+        found = found or [name for name in names if fold_name(name) == each and not name.startswith("_")]  # no `_id`
+    return found
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """A name for each column, although a header may repeat one or leave it blank."""
+    given = [name or f"column {number}" for number, name in enumerate(names, 1)]
+    reserved, taken = set(given), dict[str, None]()
+    for name in given:
+        numbered = (other for number in count(2) if (other := f"{name} ({number})") not in reserved)
+        reserved.add(name := next(numbered) if name in taken else name)
+        taken[name] = None
+    return list(taken)
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else "" if value is None else dumps(value, ensure_ascii=False)

@@ -14,7 +14,7 @@ from rabbet._schemas.schema import Schema
 
 FORMAT = 2  # of the saved settings, and of the output's lines
 _FIRST_TEMPERATURE = 0.8  # in format 1, of a job that names none
-_HARMLESS = ("max_retries", "max_tokens", "cache_salt", "prediction")
+_MAY_CHANGE = ("max_retries", "max_tokens", "cache_salt", "prediction")
 _NAMES = {"system": "system message", "include_schema_in_prompt": "schema-in-prompt"}
 
 
@@ -32,41 +32,41 @@ class Settings:
     def structured(self) -> bool:
         return self.schema is not None or any(self.options.get(name) is not None for name in ("regex", "grammar"))
 
-    def decisive(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """Leaves out what changes no answer, or only turns a failure into one, so that a retry may change it."""
-        return {name: value for name, value in self._given().items() if name not in _HARMLESS}
+        return {name: value for name, value in self._given().items() if name not in _MAY_CHANGE}
 
     def given(self) -> list[str]:
-        return [_shown(name) for name in self._given()]
+        return [_display_name(name) for name in self._given()]
 
     def _given(self) -> dict[str, Any]:
         given, defaults = _flat(Options.of(self.options)), _flat(Options())
         options = {name: value for name, value in given.items() if value != defaults.get(name)}
         schema = self.schema and self.schema.compiled.json
-        shaping = {"schema": schema, "system": self.system, "prompt": self.prompt, "id": self.id_field}
-        shaping["system_field"] = self.system_field
-        return {name: value for name, value in shaping.items() if value is not None} | options
+        settings = {"schema": schema, "system": self.system, "prompt": self.prompt, "id": self.id_field}
+        settings["system_field"] = self.system_field
+        return {name: value for name, value in settings.items() if value is not None} | options
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedJob:
     settings: dict[str, Any]
     model: str
     now: datetime  # the date that templates show, on every run
-    job: str  # marks each line, since people move and join outputs
+    job: str  # an id, which each line carries, since people move and join outputs
     implied: dict[str, Any] = field(default_factory=dict)  # options that it has, whether or not they are given
     version: int = FORMAT
 
     @classmethod
-    def begun(cls, settings: Settings, model: str) -> "Saved":
-        """Equal settings give the same mark, so that a job can be run in parts whose outputs are then joined."""
-        decisive = settings.decisive()
-        # Without a temperature, the mark must not be that of a job of format 1, which then samples.
-        marked = decisive | {"temperature": decisive.get("temperature")}
-        job = hashlib.blake2b(json.dumps([marked, model]).encode(), digest_size=4).hexdigest()
-        return cls(decisive, model, datetime.now(), job)
+    def create(cls, settings: Settings, model: str) -> "SavedJob":
+        """Equal settings give the same id, so that a job can be run in parts whose outputs are then joined."""
+        fingerprint = settings.fingerprint()
+        # Without a temperature, the id must not be that of a job of format 1, which then samples.
+        hashed = fingerprint | {"temperature": fingerprint.get("temperature")}
+        job = hashlib.blake2b(json.dumps([hashed, model]).encode(), digest_size=4).hexdigest()
+        return cls(fingerprint, model, datetime.now(), job)
 
-    def encode(self) -> bytes:
+    def serialize(self) -> bytes:
         record = {"settings": self.settings, "model": self.model, "now": self.now.isoformat(), "job": self.job}
         return json.dumps({"rabbet_batch": FORMAT, **record}, indent=2).encode() + b"\n"
 
@@ -76,28 +76,28 @@ class Saved:
 
     def changes(self, settings: Settings) -> list[str]:
         """Compared as text, since the order of a schema's properties is the order in which they are answered."""
-        old, new = self.settings | self.implied, self.resumed(settings).decisive()
+        old, new = self.settings | self.implied, self.resumed(settings).fingerprint()
         if self.version == 1 and "id" not in old and new.get("id") == "":  # it numbered rows that have an "ID"
             del new["id"]
-        names = (name for name in old | new if name not in _HARMLESS)
+        names = (name for name in old | new if name not in _MAY_CHANGE)
         changed = [name for name in names if json.dumps(old.get(name)) != json.dumps(new.get(name))]
-        return list(map(_shown, changed))
+        return list(map(_display_name, changed))
 
 
-def read_saved(path: Path) -> Saved:
+def read_saved(path: Path) -> SavedJob:
     try:
         record = json.loads(path.read_bytes())
         if (version := record["rabbet_batch"]) <= FORMAT:
             now = datetime.fromisoformat(record["now"])
             settings = dict(record["settings"])
             implied = {"temperature": _FIRST_TEMPERATURE} if version == 1 and "temperature" not in settings else {}
-            return Saved(settings, record["model"], now, record["job"], implied, version)
+            return SavedJob(settings, record["model"], now, record["job"], implied, version)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InvalidRequest(f"{path} is damaged ({type(error).__name__}: {error}), so its job cannot go on") from error
     raise InvalidRequest(f"{path} has format {version}, which needs a newer rabbet than this one")
 
 
-def _shown(name: str) -> str:
+def _display_name(name: str) -> str:
     return _NAMES.get(name, name.replace("_", "-"))
 
 

@@ -1,58 +1,37 @@
-"""A file as lines of text."""
+"""Reads a text file as UTF-8 or UTF-16.
 
+A code page such as Windows-1252 is not guessed at, since a wrong guess garbles text silently. A row with bytes that do
+not decode has a `text_problem`, and fails alone.
+"""
+
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-
-import chardet
+from typing import TextIO
 
 from rabbet._core.errors import InvalidRequest
 
 MAX_ROW = 64 << 20  # characters
-UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-WINDOWS = "cp1252"  # the only code page that is read: a short file does not tell the others apart
 NOT_UTF8 = "it is not plain UTF-8 text: save it as UTF-8"
-_CODE_PAGES = (*(f"cp{number}" for number in (874, 932, 949, 950, *range(1250, 1258))), "gb18030", "mac-roman")
-_TIE = 0.035  # in confidence: another code page can lead by this much on a few western words
-_UTF8 = re.compile(rb"[\xc2-\xc5\xe2][\x80-\xbf]")  # how its commonest characters begin
-_OTHER_SCRIPT = re.compile(rb"(?![\x80\x85\x95-\x97\xc4-\xed\xf6-\xfc]{4})[^\0-\x7f\xa0]{4}")  # but not €€€€ or äöüß
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def encoding_of(path: Path, candidates: Sequence[str] = (*UNICODE, *_CODE_PAGES)) -> str:
-    """Any other is taken for UTF-8, in which a row that does not decode is `not_text`, and fails alone."""
-    size = 16 << 20 if WINDOWS in candidates else 4096  # its first letter that is not ASCII may come late
+def open_text(path: Path, *, keep_endings: bool = False) -> TextIO:
     with path.open("rb") as file:
-        sample = file.read(size)
-    ranked = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        max_bytes=size,
-        include_encodings=candidates,
-        no_match_encoding=None,
-        compat_names=False,
-    )
-    likeliest = [each["encoding"] for each in ranked if each["confidence"] >= ranked[0]["confidence"] - _TIE]
-    if WINDOWS in likeliest and _is_western(sample):
-        return WINDOWS
-    return name if (name := likeliest[0]) in UNICODE and name != "ascii" else "utf-8"  # more may follow ASCII
+        encoding = json.detect_encoding(file.read(4))  # which form of Unicode, for any text
+    return path.open(encoding=encoding, errors="surrogateescape", newline="" if keep_endings else None)
 
 
-def _is_western(sample: bytes) -> bool:
-    """Nearly anything decodes as Windows-1252, and among English chardet overlooks a few words that it would garble."""
-    beyond_ascii = len(sample.translate(None, bytes(range(128))))
-    return not _UTF8.search(sample) and len(_OTHER_SCRIPT.findall(sample)) <= beyond_ascii // 40
-
-
-def not_text(text: str) -> str:
+def text_problem(text: str) -> str:
     """What is wrong with it, if anything."""
     if _UNDECODED.search(text):
         return NOT_UTF8
     return "it holds a NUL character, which no text has: take that out" if "\0" in text else ""
 
 
-def lines(path: Path, encoding: str, *, keep_endings: bool = False) -> Iterator[str]:
-    with path.open(encoding=encoding, errors="surrogateescape", newline="" if keep_endings else None) as file:
+def read_lines(path: Path, *, keep_endings: bool = False) -> Iterator[str]:
+    with open_text(path, keep_endings=keep_endings) as file:
         try:
             while line := file.readline(MAX_ROW + 1):
                 if len(line) > MAX_ROW:

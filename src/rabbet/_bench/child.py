@@ -21,7 +21,7 @@ RABBET_SERVE = (sys.executable, "-m", "rabbet", "serve")
 
 
 @dataclass(frozen=True)
-class Child:
+class ServerProcess:
     server: Server
     pid: int
 
@@ -33,7 +33,7 @@ class Child:
 
 
 @contextmanager
-def started(name: str, command: Sequence[str]) -> Iterator[Child]:
+def started(name: str, command: Sequence[str]) -> Iterator[ServerProcess]:
     """`command` must take `--port` and answer `/health`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -50,7 +50,7 @@ def started(name: str, command: Sequence[str]) -> Iterator[Child]:
                     cause = log.read().strip().rpartition("\n")[2].removeprefix("rabbet: ")
                     raise BackendError(f"the server did not start: {cause or f'exit status {process.returncode}'}")
                 time.sleep(0.2)
-            yield Child(Server(name, f"{url}/v1"), process.pid)
+            yield ServerProcess(Server(name, f"{url}/v1"), process.pid)
         finally:
             process.kill()
             process.wait()

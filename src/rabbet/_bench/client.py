@@ -10,15 +10,15 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from rabbet._bench.checks import Json
+from rabbet._bench.workloads import Json
 from rabbet._core.errors import InvalidRequest, RabbetError
 
 _TIMEOUT = httpx2.Timeout(600, connect=10)
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_GREETING = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+_WARM_UP = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 
 
-class Refusal(RabbetError):
+class RequestFailed(RabbetError):
     """A server gave no reply that can be measured."""
 
 
@@ -75,27 +75,27 @@ class Client:
     def warm_up(self) -> None:
         """Also learns whether the server is one that refuses fields it does not know."""
         try:
-            self.ask(_GREETING)
-        except Refusal:
+            self.ask(_WARM_UP)
+        except RequestFailed:
             self._extra = {}
             try:
-                self.ask(_GREETING)
-            except Refusal as refusal:
-                raise Refusal(f"{self.server.name} does not answer a chat request: {refusal}") from refusal
+                self.ask(_WARM_UP)
+            except RequestFailed as error:
+                raise RequestFailed(f"{self.server.name} does not answer a chat request: {error}") from error
 
     def ask(self, body: Json) -> Answer:
         body = {**body, **self._extra, "model": self.server.model}
         try:
             with self._http.stream("POST", "chat/completions", json=body) as response:
                 if not response.is_success:
-                    raise Refusal(f"HTTP {response.status_code} {self._complaint(response)}")
-                return _first_token(response.iter_lines()) if body.get("stream") else _whole(response.read())
+                    raise RequestFailed(f"HTTP {response.status_code} {self._error_message(response)}")
+                return _first_token(response.iter_lines()) if body.get("stream") else _parse_completion(response.read())
         except httpx2.HTTPError as error:
-            raise Refusal(str(error) or type(error).__name__) from error
+            raise RequestFailed(str(error) or type(error).__name__) from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Refusal("the reply is not a chat completion") from error
+            raise RequestFailed("the reply is not a chat completion") from error
 
-    def _complaint(self, response: httpx2.Response) -> str:
+    def _error_message(self, response: httpx2.Response) -> str:
         try:
             text = str(json.loads(response.read())["error"]["message"])
         except (ValueError, LookupError, TypeError):
@@ -103,7 +103,7 @@ class Client:
         return " ".join((text.replace(self.server.key, "...") if self.server.key else text).split())[:200]
 
 
-def _whole(content: bytes) -> Answer:
+def _parse_completion(content: bytes) -> Answer:
     arrived = time.perf_counter()
     reply = json.loads(content)
     tokens = (reply.get("usage") or {}).get("completion_tokens", 0)

@@ -5,13 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from rabbet._bench.client import Client, Refusal, Server
+from rabbet._bench.child import RABBET_SERVE, started
+from rabbet._bench.client import Client, RequestFailed, Server
 from rabbet._bench.workloads import CLIENTS, Case, Name, workload
 
-# A record or a call is the unit of work however many tokens spell it. Free text is compared token for token.
-UNITS: dict[Name, str] = {
+OURS = "rabbet"
+# A record or a call is the unit of work however many tokens it takes. Free text is compared token for token.
+_UNITS: dict[Name, str] = {
     "records": "valid",
     "calls": "valid",
     "clients": "valid",
@@ -36,10 +39,38 @@ class Result:
     def times_as_fast_as(self, other: "Result") -> float | None:
         return self.rate / other.rate if self.rate and other.rate else None
 
-    def figures(self) -> dict[str, object]:
+    def json(self) -> dict[str, object]:
         if self.refusal:
             return {"refusal": self.refusal}
         return {"seconds": round(self.seconds, 3), **self.tally, "rate": self.rate}
+
+
+def measure(
+    serve_arguments: Sequence[str],
+    rivals: Sequence[Server],
+    names: Sequence[Name],
+    size: int,
+    advance: Callable[[Name, int], None],
+) -> tuple[dict[Name, dict[str, Result]], int | None]:
+    """Races `rabbet serve` against any rivals. Gives the results by workload and server, and rabbet's peak memory.
+
+    The rivals are tried first, so that a wrong URL is reported before a model has taken its time to load.
+    """
+    with (
+        connected(_with_unique_names(rivals)) as others,
+        started(OURS, [*RABBET_SERVE, *serve_arguments]) as process,
+        connected([process.server]) as ours,
+    ):
+        rows = {name: race([*ours, *others], name, size, partial(advance, name)) for name in names}
+        return rows, process.peak_memory()
+
+
+def _with_unique_names(rivals: Sequence[Server]) -> list[Server]:
+    names = [OURS, *(rival.name for rival in rivals)]
+    return [
+        replace(rival, name=f"{rival.name} ({number})") if names.count(rival.name) > 1 else rival
+        for number, rival in enumerate(rivals, 1)
+    ]
 
 
 @contextmanager
@@ -56,7 +87,7 @@ def race(
 ) -> dict[str, Result]:
     """A server that refuses a request sits out the rest of the workload."""
     cases, width = workload(name, size), CLIENTS if name == "clients" else 1
-    results = {client.server.name: Result(UNITS[name]) for client in clients}
+    results = {client.server.name: Result(_UNITS[name]) for client in clients}
     for turn, start in enumerate(range(0, len(cases), width)):
         group, first = cases[start : start + width], turn % len(clients)
         for client in (*clients[first:], *clients[:first]):
@@ -72,8 +103,8 @@ def _run(client: Client, group: list[Case], result: Result) -> None:
     began = time.perf_counter()
     try:
         answers = list(pool.map(client.ask, [case.body for case in group]))
-    except Refusal as refusal:
-        result.refusal = str(refusal)
+    except RequestFailed as error:
+        result.refusal = str(error)
         pool.shutdown()  # the rest of the group must not run into a rival's time
         return
     finally:

@@ -1,16 +1,14 @@
-"""The figures of a run, as JSON and as a table."""
+"""The results of a race, as JSON and as a table."""
 
 from dataclasses import dataclass
 
 from rich.table import Table
 from rich.text import Text
 
-from rabbet._bench.checks import Json
-from rabbet._bench.race import Result
-from rabbet._bench.workloads import Name
+from rabbet._bench.race import OURS, Result
+from rabbet._bench.workloads import Json, Name
 
-OURS = "rabbet"
-TITLES: dict[Name, str] = {
+_TITLES: dict[Name, str] = {
     "records": "Valid records a second",
     "calls": "Tool calls a second",
     "clients": "Records, 4 clients",
@@ -33,7 +31,7 @@ class Report:
         for server in next(iter(self.rows.values())):
             table.add_column(Text(server), overflow="fold")
         for name, row in self.rows.items():
-            table.add_row(TITLES[name], *(Text(_cell(name, result, row[OURS])) for result in row.values()))
+            table.add_row(_TITLES[name], *(Text(_cell(name, result, row[OURS])) for result in row.values()))
         if self.peak_memory:
             table.add_row("Peak memory", f"{self.peak_memory >> 20:,} MiB")
         return table
@@ -41,7 +39,7 @@ class Report:
 
 def row_json(row: dict[str, Result]) -> Json:
     return {
-        "servers": {server: result.figures() for server, result in row.items()},
+        "servers": {server: result.json() for server, result in row.items()},
         "speedup": {server: row[OURS].times_as_fast_as(result) for server, result in row.items() if server != OURS},
     }
 

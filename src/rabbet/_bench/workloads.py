@@ -7,13 +7,14 @@ import tomllib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import partial
 from importlib.resources import files
 from typing import Any, Literal
 
-from rabbet._bench import checks
-from rabbet._bench.checks import Json
+import jsonschema_rs
 
+Json = dict[str, Any]
 Name = Literal["records", "calls", "clients", "prose", "rewrite", "chats"]
 MAX_SIZE = 4
 CLIENTS = 4
@@ -25,8 +26,9 @@ _QUESTIONS = ("Which of these notes should I deal with first?", "Sum up the last
 @dataclass(frozen=True)
 class Case:
     body: Json
-    check: Callable[[Json], Counter[str]] = checks.nothing  # takes the reply's message
-    timed: bool = True  # False for a request that only sets the scene
+    # Scores the reply's message: whether it is `valid`, and how many of its `fields` are `right`.
+    check: Callable[[Json], Counter[str]] = lambda message: Counter()
+    timed: bool = True  # False for a request that only warms the cache
 
 
 def workload(name: Name, size: int = MAX_SIZE) -> list[Case]:
@@ -57,7 +59,7 @@ def _record(name: str, schema: Json, text: str, gold: Json) -> Case:
     system = f"Extract the {name} from the user's text, as JSON that fits this schema:\n{json.dumps(schema)}"
     shape = {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
     body = _body([{"role": "system", "content": system}, _user(text)], 256, response_format=shape)
-    return Case(body, partial(checks.record, schema, gold))
+    return Case(body, partial(_check_record, schema, gold))
 
 
 def _calls() -> list[Case]:
@@ -71,7 +73,7 @@ def _calls() -> list[Case]:
     return [
         Case(
             _body([*tasks["example"], _user(call["text"])], 160, **choice),
-            partial(checks.call, schemas, call["gold"]),
+            partial(_check_call, schemas, call["gold"]),
         )
         for call in tasks["calls"]
     ]
@@ -79,7 +81,7 @@ def _calls() -> list[Case]:
 
 def _rewrite(task: str, text: str, changes: dict[str, str]) -> Case:
     wanted = re.sub(r"\w+", lambda word: changes.get(word[0], word[0]), text)
-    return Case(_body([_user(f"{task}\n\n{text}")], 128), partial(checks.rewrite, wanted))
+    return Case(_body([_user(f"{task}\n\n{text}")], 128), partial(_check_rewrite, wanted))
 
 
 def _chats(size: int) -> list[Case]:
@@ -111,3 +113,43 @@ def _user(text: str) -> Json:
 
 def _read(name: str) -> dict[str, Any]:
     return tomllib.loads((files("rabbet._bench") / f"{name}.toml").read_text(encoding="utf-8"))
+
+
+def _check_record(schema: Json, gold: Json, message: Json) -> Counter[str]:
+    return _score(gold, _valid_value(schema, message.get("content")))
+
+
+def _check_call(schemas: dict[str, Json], gold: Json, message: Json) -> Counter[str]:
+    """Valid is one call that fits its tool's schema. The tool's name counts as a field."""
+    match message.get("tool_calls"):
+        case [{"function": {"name": str(name), "arguments": text}}] if name in schemas:
+            if (arguments := _valid_value(schemas[name], text)) is not None:
+                return _score(gold, {"name": name, "arguments": arguments})
+    return _score(gold, None)
+
+
+def _check_rewrite(wanted: str, message: Json) -> Counter[str]:
+    """The fields are the words of the right answer."""
+    words = wanted.split()
+    matcher = SequenceMatcher(None, words, str(message.get("content") or "").split(), autojunk=False)
+    return Counter(fields=len(words), right=sum(block.size for block in matcher.get_matching_blocks()))
+
+
+def _valid_value(schema: Json, text: Any) -> Json | None:
+    try:
+        value: Json = json.loads(text)
+        return value if jsonschema_rs.is_valid(schema, value) else None
+    except (ValueError, TypeError, RecursionError):
+        return None
+
+
+def _score(gold: Json, value: Json | None) -> Counter[str]:
+    wanted = _leaves(gold)
+    return Counter(fields=len(wanted), valid=int(value is not None), right=len(wanted & _leaves(value or {})))
+
+
+def _leaves(value: object, path: tuple[object, ...] = ()) -> set[tuple[object, ...]]:
+    if not isinstance(value, dict | list):
+        return {(*path, value.casefold() if isinstance(value, str) else value)}
+    members = value.items() if isinstance(value, dict) else enumerate(value)
+    return {leaf for key, member in members for leaf in _leaves(member, (*path, key))}

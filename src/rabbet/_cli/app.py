@@ -5,7 +5,7 @@ import sys
 import typer
 
 from rabbet._cli import batch, bench, inspect, models, run, schema, serve, terminal
-from rabbet._cli.chat.command import chat
+from rabbet._cli.chat import chat
 from rabbet._cli.doctor.command import doctor, install
 from rabbet._cli.eval import evaluate
 from rabbet._core.errors import RabbetError
@@ -37,14 +37,14 @@ def dispatch(arguments: list[str]) -> int | None:
     try:
         status: int | None = typer.main.get_command(app).main(arguments or ["--help"], "rabbet", standalone_mode=False)
     except (RabbetError, OSError) as error:
-        return _complain(str(error), 1)
+        return _fail(str(error), 1)
     except typer.Abort:
         raise KeyboardInterrupt from None
     except typer.TyperException as error:
-        return _complain(error.format_message(), 2)
+        return _fail(error.format_message(), 2)
     return status
 
 
-def _complain(cause: str, status: int) -> int:
+def _fail(cause: str, status: int) -> int:
     terminal.note(f"rabbet: {cause}")
     return status

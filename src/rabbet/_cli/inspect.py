@@ -7,19 +7,20 @@ from typing import Annotated
 import typer
 
 from rabbet._cli import terminal
-from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._cli.flags import ModelFlags, expand_flags
 from rabbet._core.errors import Unsupported
 
 
-@loads_a_model
+@expand_flags()
 def inspect(
-    loading: Loading,
     dialect_only: Annotated[
         bool, typer.Option("--dialect-only", help="Print only the JSON that --dialect takes.")
     ] = False,
+    *,
+    model_flags: ModelFlags,
 ) -> None:
-    """Show how a model spells reasoning and tool calls, or what a server can do."""
-    report = loading.load().backend.inspect()
+    """Show how a model writes reasoning and tool calls, or what a server can do."""
+    report = model_flags.load().backend.inspect()
     facts = "".join(f"{name}: {fact}\n" for name, fact in report.facts.items())
     if report.dialect is None:
         if dialect_only:

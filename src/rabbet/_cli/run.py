@@ -10,33 +10,31 @@ import typer
 
 import rabbet
 from rabbet._cli import terminal
-from rabbet._cli.answering import Answering, answers_prompts
-from rabbet._cli.caveats import caveats
-from rabbet._cli.loading import Loading, loads_a_model
+from rabbet._cli.flags import AnswerFlags, ModelFlags, expand_flags
 from rabbet._core.images import read_image
 
 
-@loads_a_model
-@answers_prompts
+@expand_flags()
 def run(
-    loading: Loading,
-    answering: Answering,
     prompt: Annotated[str | None, typer.Argument(help="Piped text follows it, or takes its place.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image to show the model. Can be repeated.")] = None,
+    *,
+    flags: AnswerFlags,
+    model_flags: ModelFlags,
 ) -> None:
     """Answer one prompt."""
     text = _prompt_text(prompt)
-    schema, options = answering.read()
+    schema, options = flags.validate()
     images = [read_image(path) for path in image or ()]
-    chat = loading.load().chat(system=answering.system)
+    chat = model_flags.load().chat(system=flags.system)
     began = time.perf_counter()
     stream = chat.stream(text, images=images, schema=schema, **options)
     _show(stream.append_only())
-    if schema or answering.grammar or answering.regex is not None:
+    if schema or flags.grammar or flags.regex is not None:
         _ = stream.reply.value  # raises if there is none
-    for line in caveats(stream.reply):
+    for line in terminal.reply_warnings(stream.reply):
         terminal.note(line)
-    terminal.note(_figures(stream.reply, time.perf_counter() - began))
+    terminal.note(_usage_line(stream.reply, time.perf_counter() - began))
 
 
 def _show(stream: "rabbet.Stream") -> None:
@@ -56,7 +54,7 @@ def _show(stream: "rabbet.Stream") -> None:
 
 def _write_dim(text: str) -> None:
     if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
-        typer.secho(terminal.harmless(text), dim=True, nl=False, err=True)
+        typer.secho(terminal.escape_controls(text), dim=True, nl=False, err=True)
     else:
         terminal.write(text, sys.stderr)
 
@@ -71,7 +69,7 @@ def _prompt_text(argument: str | None) -> str:
     return text
 
 
-def _figures(reply: "rabbet.Reply", seconds: float) -> str:
+def _usage_line(reply: "rabbet.Reply", seconds: float) -> str:
     usage = reply.usage
     cut = ", cut off at the limit" if reply.finish_reason == "length" else ""
     return (

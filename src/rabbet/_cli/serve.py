@@ -1,33 +1,38 @@
 """`rabbet serve`"""
 
 import math
+import os
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from rabbet._cli import keys, terminal
-from rabbet._cli.loading import Loading, loads_a_local_model
+from rabbet._cli import terminal
+from rabbet._cli.flags import LocalModelFlags, expand_flags
 from rabbet._core.errors import InvalidRequest
 from rabbet._models.names import HubName, is_url, parse_name, split_tag
 from rabbet._server.settings import Settings
 
+_API_KEY = "RABBET_API_KEY"
+_METRICS_KEY = "RABBET_METRICS_KEY"
 
-@loads_a_local_model
+
+@expand_flags()
 def serve(
-    loading: Loading,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8000,
     api_key: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY", help=f"A key that clients may send. Repeatable. Default: ${keys.API_VARIABLE}."),
+        typer.Option(metavar="KEY", help=f"A key that clients may send. Repeatable. Default: ${_API_KEY}."),
     ] = None,
     api_key_file: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="A file of such keys, one to a line. Repeatable.")
     ] = None,
     metrics_key: Annotated[
-        str | None, typer.Option(metavar="KEY", help=f"Reads all keys' /metrics. Default: ${keys.METRICS_VARIABLE}.")
+        str | None, typer.Option(metavar="KEY", help=f"Reads all keys' /metrics. Default: ${_METRICS_KEY}.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="A site whose pages may call the server, or *. Repeatable.")
@@ -43,21 +48,23 @@ def serve(
         float, typer.Option(metavar="SECONDS", help="How long replies may go on after SIGTERM or Ctrl-C.")
     ] = Settings.drain,
     name: Annotated[str | None, typer.Option(help="The model's name, as clients see it.")] = None,
+    *,
+    model_flags: LocalModelFlags,
 ) -> None:
     """Serve a model through OpenAI's API."""
-    from rabbet._server import access_control as gate
+    from rabbet._server import access_control
     from rabbet._server import serve as server
 
-    if is_url(loading.model):
+    if is_url(model_flags.model):
         raise InvalidRequest("serve runs a model on this machine and takes no URL: point clients at that server itself")
     if not 0 <= drain < math.inf:
         raise InvalidRequest(f"--drain must be 0 or more seconds, not {drain:g}")
     settings = Settings(
-        name=_shown_name(name, loading.model),
-        api_keys=keys.api_keys(api_key or [], api_key_file or []),
-        metrics_key=keys.metrics_key(metrics_key),
-        origins=tuple(map(gate.read_origin, allow_origin or ())),
-        hosts=tuple(map(gate.read_host, allow_host or ())),
+        name=_shown_name(name, model_flags.model),
+        api_keys=_api_keys(api_key or [], api_key_file or []),
+        metrics_key=_metrics_key(metrics_key),
+        origins=tuple(map(access_control.read_origin, allow_origin or ())),
+        hosts=tuple(map(access_control.read_host, allow_host or ())),
         queue=queue,
         store=store << 20,
         drain=drain,
@@ -68,13 +75,13 @@ def serve(
         if host and ":" not in host and (settings.loopback or settings.hosts):  # the announced URL must work
             settings = replace(settings, hosts=(*settings.hosts, host))
         url = f"http://{f'[{host}]' if ':' in host else host or '0.0.0.0'}:{listener.getsockname()[1]}/v1"
-        server.serve(loading.load(), settings, listener, lambda: _announce(url, settings))
+        server.serve(model_flags.load(), settings, listener, lambda: _announce(url, settings))
 
 
 def _announce(url: str, settings: Settings) -> None:
     terminal.note(f"Serving {url}")
     if not (settings.loopback or settings.api_keys):
-        remedy = f"Set {keys.API_VARIABLE} or --api-key."
+        remedy = f"Set {_API_KEY} or --api-key."
         terminal.note(f"Warning: anyone who can reach this port can use the model. {remedy}")
 
 
@@ -91,3 +98,37 @@ def _shown_name(flag: str | None, model: str) -> str:
     if folder.is_dir():
         return ":".join(filter(None, [folder.resolve().name, tag]))
     return source.stem if source.suffix[1:].isalpha() else source.name  # `qwen2.5-7b` has no extension
+
+
+def _api_keys(flags: Sequence[str], files: Sequence[Path]) -> tuple[str, ...]:
+    """Variables are read here because Typer takes an empty one for none, which would leave the server open."""
+    keys = [_valid_key(key, "--api-key") for key in flags] + [key for file in files for key in _read_keys(file)]
+    if not keys and (text := os.environ.get(_API_KEY)) is not None:
+        # By lines alone: a comma may be part of a key, and the words of a passphrase must not each become one.
+        keys = [_valid_key(key, _API_KEY) for key in re.split(r"[\r\n]+", text.strip())]
+    return tuple(dict.fromkeys(keys))
+
+
+def _metrics_key(flag: str | None) -> str | None:
+    source, key = ("--metrics-key", flag) if flag is not None else (_METRICS_KEY, os.environ.get(_METRICS_KEY))
+    return None if key is None else _valid_key(key, source)
+
+
+def _read_keys(file: Path) -> list[str]:
+    try:
+        text = file.read_text("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise InvalidRequest(f"cannot read the key file {file}: {error.strerror}") from None
+    lines = enumerate(map(str.strip, text.split("\n")), 1)
+    keys = [_valid_key(line, f"line {number} of {file}") for number, line in lines if line and not line.startswith("#")]
+    if not keys:
+        raise InvalidRequest(f"{file} holds no key: write one on each line")
+    return keys
+
+
+def _valid_key(key: str, source: str) -> str:
+    if not key:
+        raise InvalidRequest(f"{source} is empty: give a key, or leave it out to serve without one")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise InvalidRequest(f"{source} holds a space, a line ending or a character beyond ASCII, such as a BOM")
+    return key

@@ -7,25 +7,32 @@ import stat
 import sys
 from typing import TextIO
 
+import rabbet
 from rabbet._core.errors import InvalidRequest
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MAX_PIPED = 64 << 20
 
 
-def harmless(text: str) -> str:
-    """Text that a terminal can only show. An escape sequence could make it do things."""
+def escape_controls(text: str) -> str:
+    """An escape sequence in a model's or a user's text could control the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
 
 
 def write(text: str, file: TextIO) -> None:
-    file.write(harmless(text) if file.isatty() else text)
+    file.write(escape_controls(text) if file.isatty() else text)
     file.flush()
 
 
 def note(line: str) -> None:
-    """Harmless even in a log, which `tee` or `tail` brings to a terminal."""
-    write(harmless(" ".join(line.split())) + "\n", sys.stderr)
+    """Escaped even in a log, which `tee` or `tail` brings to a terminal."""
+    write(escape_controls(" ".join(line.split())) + "\n", sys.stderr)
+
+
+def reply_warnings(reply: "rabbet.Reply") -> list[str]:
+    """Names the fields of a reply that are not the model's own answer."""
+    fields = {"Cut short or filled in": reply.closed, "The schema overruled the model at": reply.overruled}
+    return [f"{what}: {', '.join(path or '/' for path in paths)}" for what, paths in fields.items() if paths]
 
 
 def piped_text() -> str:

@@ -1,4 +1,4 @@
-"""Holds a reply's value against the expected one, field by field."""
+"""Compares a reply's value with the expected one, field by field."""
 
 import re
 import unicodedata
@@ -11,7 +11,7 @@ from decimal import Decimal
 from itertools import zip_longest
 from typing import Any, Literal
 
-from rabbet._batch.fields import Each, Field, Shape, kind_of, number_of
+from rabbet._batch.fields import Each, Field, Shape, kind_of
 from rabbet._eval.values import is_empty, members
 from rabbet._json.pointers import step
 
@@ -51,7 +51,7 @@ class Comparison:
         sides = [_with_defaults(side, shape) for side in (expected, got)]
         kinds = {kind_of(side) for side in sides if isinstance(side, dict) or not is_empty(side)}
         if kinds not in ({"object"}, {"array"}):
-            self._judge(expected, got, shape, field, pointer)
+            self._compare_leaf(expected, got, shape, field, pointer)
             return
         wanted, given = (dict(members(side)) if kind_of(side) in kinds else {} for side in sides)
         for wanted_key, given_key in self._pairs(wanted, given, shape, field):
@@ -62,25 +62,25 @@ class Comparison:
             if isinstance(below, Each) and len(self.checks) > checked:
                 self.items[*field, below] += 1
 
-    def _judge(self, expected: Any, got: Any, shape: Shape, field: Field, pointer: str) -> None:
+    def _compare_leaf(self, expected: Any, got: Any, shape: Shape, field: Field, pointer: str) -> None:
         expected, got = (None if is_empty(side) else side for side in (expected, got))
         if expected is None and got is None:
             return
         outcome: Outcome = "missing" if got is None else "invented" if expected is None else "wrong"
-        if outcome == "wrong" and self._meaning(expected, shape) == self._meaning(got, shape):
+        if outcome == "wrong" and self._canonical(expected, shape) == self._canonical(got, shape):
             outcome = "right"
         self.checks.append(Check(field, pointer, outcome, expected, got))
 
     def _pairs(self, wanted: dict[Any, Any], given: dict[Any, Any], shape: Shape, field: Field) -> list[Any]:
         """The keys or indexes that are compared with each other."""
-        loose = [[key for key in side if shape.step(key) is Each.ITEM] for side in (wanted, given)]
-        if self._rules.in_order or not any(loose):
+        unordered = [[key for key in side if shape.step(key) is Each.ITEM] for side in (wanted, given)]
+        if self._rules.in_order or not any(unordered):
             return [(key, key) for key in wanted | given]
         fixed = [(key, key) for key in wanted | given if shape.step(key) is not Each.ITEM]
         item, below = shape.child(Each.ITEM), (*field, Each.ITEM)
         leaves = (
             {key: found for key in keys if (found := frozenset(self._leaves(side[key], item, below)))}
-            for keys, side in zip(loose, (wanted, given), strict=True)
+            for keys, side in zip(unordered, (wanted, given), strict=True)
         )
         return [*fixed, *_align(*leaves)]
 
@@ -88,16 +88,16 @@ class Comparison:
         if field in self._unscored:
             return
         if not isinstance(value, dict | list) and not is_empty(value):
-            yield field, keys, self._meaning(value, shape)
+            yield field, keys, self._canonical(value, shape)
         for key, member in members(_with_defaults(value, shape)):
             below = shape.step(key)
             inner = (*keys, str(key)) if below is Each.KEY else keys
             yield from self._leaves(member, shape.child(below), (*field, below), inner)
 
-    def _meaning(self, value: Any, shape: Shape) -> Hashable:
+    def _canonical(self, value: Any, shape: Shape) -> Hashable:
         """Equal for two values that count as the same."""
         if (kind := kind_of(value)) == "number":
-            return kind, number_of(value)
+            return kind, Decimal(str(value))  # a default may be a float, which counts as its digits
         if kind != "string":
             return kind, value if kind == "boolean" else None  # an array or object is here only opposite another kind
         text = " ".join(unicodedata.normalize("NFC", value).split())
@@ -107,8 +107,8 @@ class Comparison:
             with suppress(ValueError):
                 if name in shape.formats:
                     return name, moment.fromisoformat(text.upper())
-        told_apart = sum(isinstance(each, str) and each.casefold() == text.casefold() for each in shape.choices) > 1
-        return kind, text if self._rules.match_case or told_apart else text.casefold()
+        case_matters = sum(isinstance(each, str) and each.casefold() == text.casefold() for each in shape.choices) > 1
+        return kind, text if self._rules.match_case or case_matters else text.casefold()
 
 
 def _with_defaults(value: Any, shape: Shape) -> Any:

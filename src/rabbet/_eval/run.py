@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from rabbet._batch.answers import shortfall
+from rabbet._batch.answers import incomplete_reason
 from rabbet._batch.fields import Field, Shape
-from rabbet._batch.progress import Progress, Watcher
+from rabbet._batch.job import Progress, Reporter
 from rabbet._batch.source import Id
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
 from rabbet._core.arguments import AnswerArguments
 from rabbet._core.errors import InvalidOutput, RabbetError
-from rabbet._eval.cases import Case, Cases
 from rabbet._eval.compare import Check, Comparison, Rules
-from rabbet._eval.values import loads, members, places
+from rabbet._eval.dataset import Case, Dataset
+from rabbet._eval.values import members, parse_comparable, walk
 from rabbet._schemas.schema import Schema
 
 
@@ -62,34 +62,36 @@ class Run:
     results: dict[int, Result] = field(default_factory=dict)  # by position; they stay if the run is cut short
 
 
-def evaluate(runs: Sequence[Run], cases: Cases, rules: Rules, options: AnswerArguments, watcher: Watcher) -> None:
+def evaluate(runs: Sequence[Run], dataset: Dataset, rules: Rules, options: AnswerArguments, reporter: Reporter) -> None:
     """Only one model is in memory at a time."""
-    progress = Progress(len(runs) * len(cases.rows), 0, 0)
+    progress = Progress(len(runs) * len(dataset.rows), 0, 0)
     for load, its_runs in groupby(runs, lambda run: run.load):
         with load() as model:
             for run in its_runs:
                 shape = Shape.of(run.schema)
-                for position, outcome in _answers(model, run, cases, options):
-                    result = run.results[position] = _score(cases.rows[position], outcome, shape, rules, cases.unscored)
-                    progress.done = progress.fresh = progress.done + 1
+                for position, outcome in _answers(model, run, dataset, options):
+                    result = run.results[position] = _score(
+                        dataset.rows[position], outcome, shape, rules, dataset.unscored
+                    )
+                    progress.done = progress.answered = progress.done + 1
                     progress.failed += result.error is not None
-                    watcher.advanced(progress)
+                    reporter.update(progress)
 
 
 def _answers(
-    model: Model, run: Run, cases: Cases, options: AnswerArguments
+    model: Model, run: Run, dataset: Dataset, options: AnswerArguments
 ) -> Iterator[tuple[int, Reply | RabbetError]]:
     """A server may claim logprobs, and then refuse them or send none. That must not count against its answers."""
     run.logprobs = model.capabilities["logprobs"]
     while True:
         rows = (
-            {"id": position, "messages": cases.sources[run.prompt].row(case.asked).messages}
-            for position, case in enumerate(cases.rows)
+            {"id": position, "messages": dataset.sources[run.prompt].row(case.record).messages}
+            for position, case in enumerate(dataset.rows)
             if position not in run.results
         )
-        asked: AnswerArguments = {**options, "logprobs": run.logprobs}
+        arguments: AnswerArguments = {**options, "logprobs": run.logprobs}
         try:
-            with closing(model.chat(system=run.system).map(rows, schema=run.schema, **asked)) as outcomes:
+            with closing(model.chat(system=run.system).map(rows, schema=run.schema, **arguments)) as outcomes:
                 for position, outcome in outcomes:
                     if isinstance(outcome, RabbetError) and run.logprobs and _about_logprobs(outcome):
                         raise outcome
@@ -115,7 +117,7 @@ def _score(case: Case, outcome: Reply | RabbetError, shape: Shape, rules: Rules,
         text = error.text if isinstance(error, InvalidOutput) else ""
         return Result(id=case.id, checks=nothing.checks, items=nothing.items, error=str(error), text=text)
     comparison = Comparison(case.expected, value, shape, rules, unscored)
-    parts = [*places(value, shape)]
+    parts = [*walk(value, shape)]
     left_out = {pointer for path, pointer, _ in parts if any(path[: len(each)] == each for each in unscored)}
     leaves = [pointer for _, pointer, part in parts if not any(members(part)) and pointer not in left_out]
     return Result(
@@ -132,9 +134,9 @@ def _value_of(reply: Reply) -> Any:
     """From the text, so that no number passes through a float."""
     if not reply.valid:
         raise InvalidOutput(reply.problem, reply.text)
-    if problem := shortfall(reply):  # what was filled in could be right by chance
+    if problem := incomplete_reason(reply):  # what was filled in could be right by chance
         raise InvalidOutput(problem, reply.text)
     try:
-        return loads(reply.text)
+        return parse_comparable(reply.text)
     except ValueError as error:
         raise InvalidOutput(f"the reply cannot be scored: {error}", reply.text) from error

@@ -27,12 +27,12 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Command:
-    act: Callable[[Conversation, str], None]
+    run: Callable[[Conversation, str], None]
     summary: str
     argument: str = ""
 
 
-def obey(conversation: Conversation, text: str) -> None:
+def handle_line(conversation: Conversation, text: str) -> None:
     if text.startswith("/schema {"):  # pasted JSON may span lines
         _schema(conversation, text.partition(" ")[2])
     elif found := _COMMAND.fullmatch(text.rstrip()):
@@ -41,7 +41,7 @@ def obey(conversation: Conversation, text: str) -> None:
             raise InvalidRequest(f"{name:.40} is no command: /help lists them, and a space before it sends it as text")
         if argument and not command.argument:
             raise InvalidRequest(f"{name} takes nothing after it")
-        command.act(conversation, argument)
+        command.run(conversation, argument)
     elif text.strip():
         conversation.send(text)
 
@@ -68,7 +68,7 @@ def _load(conversation: Conversation, argument: str) -> None:
         raise InvalidRequest("/load needs the name of a file")
     conversation.load(_path(argument))
     messages = conversation.chat.messages
-    conversation.screen.recall(messages[-2:])
+    conversation.screen.replay(messages[-2:])
     conversation.screen.note(f"Loaded {count(len(messages), 'message')} from {conversation.file}.")
 
 
@@ -97,7 +97,7 @@ def _schema(conversation: Conversation, argument: str) -> None:
 
 
 def _quit(conversation: Conversation, _: str) -> None:
-    conversation.over = True
+    conversation.done = True
 
 
 def _path(argument: str) -> Path:

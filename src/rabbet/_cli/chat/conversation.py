@@ -7,8 +7,8 @@ from pathlib import Path
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
-from rabbet._cli.caveats import caveats
 from rabbet._cli.chat.screen import Screen
+from rabbet._cli.terminal import reply_warnings
 from rabbet._core.arguments import AnswerArguments, Overflow
 from rabbet._core.errors import ContextOverflow, InvalidRequest, Unsupported
 from rabbet._core.events import ChannelDelta, Retry, TextDelta
@@ -33,7 +33,7 @@ class Conversation:
         self.images: list[Image] = []  # for the next message
         self.unanswered: str | None = None  # a message whose reply failed or was cancelled
         self.file: Path | None = None  # where the chat was last saved to or loaded from
-        self.over = False
+        self.done = False
         self._model = model
         self._options = options
         self._overflow = overflow
@@ -76,10 +76,10 @@ class Conversation:
     def _show(self, stream: Stream) -> None:
         began = time.perf_counter()
         try:
-            with self.screen.reply(markdown=not self.schema) as page, stream:
+            with self.screen.reply(markdown=not self.schema) as renderer, stream:
                 for event in stream.append_only():
                     if isinstance(event, TextDelta | ChannelDelta):
-                        page.add(event.text, aside=isinstance(event, ChannelDelta))
+                        renderer.add(event.text, reasoning=isinstance(event, ChannelDelta))
                     elif isinstance(event, Retry):
                         self.screen.note(f"Trying again, because {event.reason}")
         except KeyboardInterrupt:
@@ -87,9 +87,9 @@ class Conversation:
             raise
         except ContextOverflow as error:
             raise InvalidRequest(f"{error}: /undo or /reset makes room, and so does --overflow") from error
-        for line in caveats(stream.reply):
+        for line in reply_warnings(stream.reply):
             self.screen.note(line)
-        self.screen.note(_figures(stream.reply, time.perf_counter() - began))
+        self.screen.note(_usage_line(stream.reply, time.perf_counter() - began))
         if self.schema:
             _ = stream.reply.value  # raises if there is none
 
@@ -98,7 +98,7 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _figures(reply: Reply, seconds: float) -> str:
+def _usage_line(reply: Reply, seconds: float) -> str:
     usage, dropped = reply.usage, reply.dropped
     parts = [
         f"{count(usage.completion_tokens, 'token')} in {seconds:.1f} s",

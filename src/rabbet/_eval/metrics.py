@@ -1,6 +1,7 @@
-"""The results of runs, summed up. As JSON, these are what `--json` prints."""
+"""The metrics of runs, and their statistics. The fields of these classes are the keys that `--json` prints."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -8,17 +9,17 @@ from typing import Any
 
 from rabbet._batch.fields import Field, Shape, name_of, scope_of
 from rabbet._batch.source import Id
-from rabbet._eval.cases import Cases
+from rabbet._eval.dataset import Dataset
 from rabbet._eval.run import Result, Run
-from rabbet._eval.statistics import auroc, sign_test, wilson_interval
 from rabbet._schemas.digits import dumps
 
-THRESHOLDS = (0.0, 0.2, 0.5, 0.8, 0.9, 0.95, 0.99)
+_THRESHOLDS = (0.0, 0.2, 0.5, 0.8, 0.9, 0.95, 0.99)
 _MISTAKES, _EXAMPLES = 10, 3
+_Z = 1.959964  # for 95%
 
 
 @dataclass(frozen=True)
-class FieldFigures:
+class FieldMetrics:
     total: int
     right: int
     wrong: int
@@ -46,14 +47,14 @@ class Threshold:
 
 
 @dataclass(frozen=True)
-class Separation:
+class ConfidenceMetrics:
     total: int
     auroc: float | None
     thresholds: list[Threshold]
 
 
 @dataclass(frozen=True)
-class Split:
+class SignTest:
     better: int
     worse: int
     p: float
@@ -64,12 +65,12 @@ class Paired:
     """Against the first run, on the rows that both answered."""
 
     rows: int
-    records: Split  # rows that only one of them has right
-    mistakes: Split  # rows where one of them makes fewer
+    records: SignTest  # rows that only one of them has right
+    mistakes: SignTest  # rows where one of them makes fewer
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunFigures:
+class RunMetrics:
     name: str
     model: str
     schema: str
@@ -79,40 +80,42 @@ class RunFigures:
     right: int
     failed: int
     interval: tuple[float, float]
-    fields: dict[str, FieldFigures]
+    fields: dict[str, FieldMetrics]
     mistakes: list[Mistake]
-    confidence: dict[str, Separation] | None  # of "records" and of "values"
+    confidence: dict[str, ConfidenceMetrics] | None  # of "records" and of "values"
     overruled: dict[str, int]
     paired: Paired | None
 
 
 @dataclass(frozen=True)
-class Figures:
+class Metrics:
     rows: int
     complete: bool
     unscored: list[str]
-    runs: list[RunFigures]
+    runs: list[RunMetrics]
 
 
-def sum_up(runs: Sequence[Run], cases: Cases) -> Figures:
+def compute_metrics(runs: Sequence[Run], dataset: Dataset) -> Metrics:
     """Of the runs that have begun."""
     shape = Shape.of(runs[0].schema)
     begun = [run for run in runs if run.results]
     seen = {check.field for run in begun for result in run.results.values() for check in result.checks}
     fields = sorted(seen, key=shape.order)
-    return Figures(
-        rows=len(cases.rows),
-        complete=all(len(run.results) == len(cases.rows) for run in runs),
-        unscored=[name_of(field) for field in sorted(cases.unscored, key=shape.order)],
-        runs=[_figures(run, fields, None if run is runs[0] else _paired(runs[0], run, len(runs) - 1)) for run in begun],
+    return Metrics(
+        rows=len(dataset.rows),
+        complete=all(len(run.results) == len(dataset.rows) for run in runs),
+        unscored=[name_of(field) for field in sorted(dataset.unscored, key=shape.order)],
+        runs=[
+            _run_metrics(run, fields, None if run is runs[0] else _paired(runs[0], run, len(runs) - 1)) for run in begun
+        ],
     )
 
 
-def as_json(figures: Figures, runs: Sequence[Run], *, with_rows: bool) -> str:
+def as_json(metrics: Metrics, runs: Sequence[Run], *, with_rows: bool) -> str:
     """In ASCII, so that it holds nothing that a terminal would act on."""
-    whole = asdict(figures)
-    for summed, run in zip(whole["runs"], runs if with_rows else (), strict=False):
-        summed["results"] = [_row(result) for result in in_order(run)]
+    whole = asdict(metrics)
+    for run_metrics, run in zip(whole["runs"], runs if with_rows else (), strict=False):
+        run_metrics["results"] = [_row(result) for result in in_order(run)]
     return dumps(whole)
 
 
@@ -131,7 +134,7 @@ def _row(result: Result) -> dict[str, Any]:
     return row | {"confidence": result.confidence, "overruled": result.overruled}
 
 
-def _figures(run: Run, fields: list[Field], paired: Paired | None) -> RunFigures:
+def _run_metrics(run: Run, fields: list[Field], paired: Paired | None) -> RunMetrics:
     results = in_order(run)
     right = sum(result.right for result in results)
     values: defaultdict[Field, list[tuple[float, bool]]] = defaultdict(list)  # those that the model gave
@@ -140,8 +143,11 @@ def _figures(run: Run, fields: list[Field], paired: Paired | None) -> RunFigures
             if check.got is not None and check.pointer in result.confidence:
                 values[check.field].append((result.confidence[check.pointer], check.outcome == "right"))
     records = [(result.lowest_confidence or 0.0, result.right) for result in results if result.error is None]
-    confidence = {"records": _separation(records), "values": _separation([v for f in values.values() for v in f])}
-    return RunFigures(
+    confidence = {
+        "records": _confidence_metrics(records),
+        "values": _confidence_metrics([v for f in values.values() for v in f]),
+    }
+    return RunMetrics(
         name=run.name,
         model=run.model,
         schema=run.schema_name,
@@ -161,22 +167,22 @@ def _figures(run: Run, fields: list[Field], paired: Paired | None) -> RunFigures
 
 def _by_field(
     results: list[Result], fields: list[Field], values: dict[Field, list[tuple[float, bool]]]
-) -> dict[str, FieldFigures]:
+) -> dict[str, FieldMetrics]:
     """A field is right wherever it occurs with no mistake, also where it is rightly empty."""
     totals, failed = Counter[Field](), Counter[Field]()
     for result in results:
         for counts in (totals,) if result.error is None else (totals, failed):
             counts.update({(): 1, **result.items})
     mistakes = Counter((check.field, check.outcome) for result in results for check in result.mistakes)
-    figures = {}
+    metrics = {}
     for field in fields:
         total, lost = totals[scope_of(field)], failed[scope_of(field)]
         wrong, missing, invented = mistakes[field, "wrong"], mistakes[field, "missing"], mistakes[field, "invented"]
         right = total - lost - wrong - missing - invented
-        figures[name_of(field)] = FieldFigures(
+        metrics[name_of(field)] = FieldMetrics(
             total, right, wrong, missing, invented, lost, auroc(values.get(field, []))
         )
-    return figures
+    return metrics
 
 
 def _commonest(results: list[Result]) -> list[Mistake]:
@@ -196,9 +202,11 @@ def _commonest(results: list[Result]) -> list[Mistake]:
     return commonest
 
 
-def _separation(scored: list[tuple[float, bool]]) -> Separation:
-    kept = {least: [right for score, right in scored if score >= least] for least in THRESHOLDS}
-    return Separation(len(scored), auroc(scored), [Threshold(least, len(k), sum(k)) for least, k in kept.items()])
+def _confidence_metrics(scored: list[tuple[float, bool]]) -> ConfidenceMetrics:
+    kept = {least: [right for score, right in scored if score >= least] for least in _THRESHOLDS}
+    return ConfidenceMetrics(
+        len(scored), auroc(scored), [Threshold(least, len(k), sum(k)) for least, k in kept.items()]
+    )
 
 
 def _overruled(results: list[Result]) -> dict[str, int]:
@@ -213,9 +221,9 @@ def _overruled(results: list[Result]) -> dict[str, int]:
 def _paired(first: Run, run: Run, comparisons: int) -> Paired:
     """Among many runs one wins by chance, so each p is multiplied by their number (Bonferroni)."""
 
-    def split(gains: list[float]) -> Split:
+    def test(gains: list[float]) -> SignTest:
         better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
-        return Split(better, worse, min(1.0, comparisons * sign_test(better, worse)))
+        return SignTest(better, worse, min(1.0, comparisons * sign_test(better, worse)))
 
     def cost(result: Result) -> float:
         return len(result.mistakes) if result.error is None else math.inf
@@ -223,6 +231,30 @@ def _paired(first: Run, run: Run, comparisons: int) -> Paired:
     pairs = [(first.results[position], run.results[position]) for position in first.results.keys() & run.results]
     return Paired(
         rows=len(pairs),
-        records=split([new.right - old.right for old, new in pairs]),
-        mistakes=split([cost(old) - cost(new) for old, new in pairs if cost(old) != cost(new)]),
+        records=test([new.right - old.right for old, new in pairs]),
+        mistakes=test([cost(old) - cost(new) for old, new in pairs if cost(old) != cost(new)]),
     )
+
+
+def wilson_interval(right: int, total: int) -> tuple[float, float]:
+    spread = _Z * math.sqrt(right * (total - right) / total + _Z**2 / 4)
+    centre, size = right + _Z**2 / 2, total + _Z**2
+    return max(0.0, (centre - spread) / size), min(1.0, (centre + spread) / size)
+
+
+def auroc(scored: Sequence[tuple[float, bool]]) -> float | None:
+    """The chance that a right one scores above a wrong one, with a tie as half. It takes some of each."""
+    rights = [score for score, right in scored if right]
+    wrongs = sorted(score for score, right in scored if not right)
+    if not rights or not wrongs:
+        return None
+    doubled = sum(bisect_left(wrongs, score) + bisect_right(wrongs, score) for score in rights)
+    return doubled / (2 * len(rights) * len(wrongs))
+
+
+def sign_test(better: int, worse: int) -> float:
+    """The chance of a split this uneven, either way, between two that are equally good. It is McNemar's exact test."""
+    total = better + worse
+    base = math.lgamma(total + 1) - total * math.log(2)
+    tail = (math.exp(base - math.lgamma(k + 1) - math.lgamma(total - k + 1)) for k in range(min(better, worse) + 1))
+    return min(1.0, 2 * math.fsum(tail))
