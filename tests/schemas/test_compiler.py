@@ -8,12 +8,10 @@ import pytest
 
 import rabbet
 from rabbet._constraints.matcher import BYTES
-from rabbet._schemas.compiler.blame import blame
-from rabbet._schemas.compiler.cases import NEGATION
-from rabbet._schemas.compiler.expansion import Expander
-from rabbet._schemas.compiler.keywords import demands, failures
-from rabbet._schemas.compiler.values import Judge
-from rabbet._schemas.normalise import normalise
+from rabbet._schemas.compiler import sites_to_guard
+from rabbet._schemas.compiler.cases import NEGATION, constraints_of, failures
+from rabbet._schemas.compiler.expansion import Evaluator, Expander
+from rabbet._schemas.graph.normalise import normalise
 
 KEYS = ["a", "b", "c"]
 SCALARS = [None, True, False, 0, 1, 2, -3, 6, 0.5, 1.2, "", "a", "b", "ab", "abc"]
@@ -128,9 +126,9 @@ def test_conditions_that_would_multiply_are_left_to_guards():
     assert schema.accepts("{}") and not schema.accepts('{"p0": 1}') and not schema.accepts('{"p39": 1}')
 
 
-def test_a_node_s_own_demands_and_the_ways_to_fail_them():
+def test_a_node_s_own_constraints_and_the_ways_to_fail_them():
     node = normalise({"type": "array", "minItems": 2, "contains": TEXT})
-    case = demands(node, placed=True)
+    case = constraints_of(node, ordered=True)
     assert (case.kinds, case.limits, case.loose) == ({"array"}, {"minItems": 2}, ((node, "contains"),))
     other_kind, too_short, lacking = failures(node)
     assert "array" not in other_kind.kinds and too_short.limits == {"maxItems": 1} and lacking.loose
@@ -138,7 +136,7 @@ def test_a_node_s_own_demands_and_the_ways_to_fail_them():
 
 def test_expansion_drops_cases_that_contradict_themselves():
     root = normalise(PAIR | {"anyOf": [TEXT, {"required": ["c"]}, {"required": ["b"]}]})
-    assert [case.required for case in Expander(Judge()).cases(((root, True),))] == [("b",)]
+    assert [case.required for case in Expander(Evaluator()).cases(((root, True),))] == [("b",)]
 
 
 def test_what_has_no_end_is_left_out():
@@ -147,10 +145,13 @@ def test_what_has_no_end_is_left_out():
     assert matcher.consume(b"[") and not matcher.allows(b"[") and matcher.allows(b"]")
 
 
-def test_a_loose_negation_is_blamed_only_where_the_node_is_negated():
+def test_a_loose_negation_is_guarded_only_where_the_node_is_negated():
     root = normalise({"items": {"pattern": "a"}, "not": {"$ref": "#/items"}})
-    assert blame(root, {(root.keywords["items"], NEGATION)}) == {(root, "not")}
-    assert blame(root, {(root.keywords["items"], "pattern")}) == {(root, "not"), (root.keywords["items"], "pattern")}
+    assert sites_to_guard(root, {(root.keywords["items"], NEGATION)}) == {(root, "not")}
+    assert sites_to_guard(root, {(root.keywords["items"], "pattern")}) == {
+        (root, "not"),
+        (root.keywords["items"], "pattern"),
+    }
 
 
 def random_value(rng, depth=2):

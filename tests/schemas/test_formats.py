@@ -6,9 +6,8 @@ import pytest
 
 import rabbet
 from rabbet._constraints.matcher import BYTES
-from rabbet._schemas import strings
-from rabbet._schemas.format_regexes import FORMAT_REGEXES, LOOSE_FORMATS
-from rabbet._schemas.formats import FORMATS, is_format
+from rabbet._schemas.formats import FORMAT_REGEXES, FORMATS, LOOSE_FORMATS, is_format
+from rabbet._schemas.llguidance import strings
 
 URIS = ["https://ann:pw@example.org:80/a/b%20c?x=1&y=/#top", "urn:isbn:123", "ftp://[::1]/", "x://[v1.a]", "a:"]
 EXAMPLES = {  # some that are valid, and one that is not
@@ -38,7 +37,7 @@ EXAMPLES = {  # some that are valid, and one that is not
 
 
 def test_every_format_has_examples():
-    assert EXAMPLES.keys() == FORMATS == FORMAT_REGEXES.keys() | LOOSE_FORMATS.standard
+    assert EXAMPLES.keys() == FORMATS == FORMAT_REGEXES.keys() | LOOSE_FORMATS
 
 
 def mutations(name, count=400, strays="0129aZ:/.-+%@#?~[]{} é'_"):

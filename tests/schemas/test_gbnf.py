@@ -17,10 +17,10 @@ from rabbet._constraints.lark import gbnf_rule
 from rabbet._constraints.matcher import BYTES
 from rabbet._runtimes.llama_cpp.library import llama
 from rabbet._runtimes.llama_cpp.weights import Weights
-from rabbet._schemas.formats import is_format
-from rabbet._schemas.gbnf import formats
-from rabbet._schemas.gbnf.export import export
-from rabbet._schemas.normalise import normalise
+from rabbet._schemas import compiler
+from rabbet._schemas.formats import is_format, is_loose
+from rabbet._schemas.gbnf.grammar import export
+from rabbet._schemas.graph.normalise import normalise
 
 MASKBENCH = Path(__file__).parents[3] / "shared/schemas/maskbench.jsonl.gz"
 FIRST_BYTE, END = 3, 2  # tokens of Llama's SentencePiece vocabulary, which has one for every byte
@@ -71,7 +71,8 @@ class Own:
 
 
 def grammar_of(schema):
-    return export(normalise(schema))
+    root = normalise(schema)
+    return export(root, compiler.compile(root))
 
 
 def named(grammar):
@@ -167,6 +168,12 @@ WHOLE = {
         {"oneOf": [record("k", k={"const": "a"}, v=INTEGER), record("k", k={"const": "b"}, v=STRING)]},
         [{"k": k, "v": v} for k in "abc" for v in (1, "")],
     ),
+    "not a word": ({"type": "string", "not": {"const": "a"}}, ["", "a", "b", "ab"]),
+    "overlapping branches": ({"oneOf": [{"minimum": 2}, {"maximum": 5}]}, [1, 2, 3.5, 7, "a"]),
+    "condition": (
+        {"properties": {"a": INTEGER}, "if": {"required": ["a"]}, "then": {"required": ["b", "c"]}},
+        [{}, {"a": 1}, {"a": 1, "b": 1}, {"a": 1, "b": 1, "c": 1}, {"a": 1, "c": 1, "x": 1, "b": 1}, {"c": 1}],
+    ),
     "recursion": (TREE, [1, [[1, {"a": [2]}], []], {"a": {"a": "x"}}, {"a": {"a": None}}, [["x"]]]),
     "keys that name rules": (
         record("root", root={"enum": [1, 2]}, start={"enum": [3, 4]}, nothing={"enum": [5, 6]}),
@@ -230,10 +237,10 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", [*formats.EXACT, *formats.LOOSE])
+@pytest.mark.parametrize("name", SAMPLES)
 def test_a_format_allows_what_the_validator_does(name):
     grammar = rabbet.Schema({"type": "string", "format": name}).gbnf()
-    assert named(grammar) == ([] if name in formats.EXACT else ["format at /"])
+    assert named(grammar) == (["format at /"] if is_loose(name) else [])
     chance, texts = random.Random(2), list(SAMPLES[name])
     for sample in SAMPLES[name] * (200 // len(texts)):
         at = chance.randrange(len(sample))
@@ -241,7 +248,7 @@ def test_a_format_allows_what_the_validator_does(name):
     valid = {text for text in texts if is_format(name, text)}
     for matcher in (Native(grammar), Own(grammar)):
         accepted = {text for text in texts if matcher.accepts(spelled(text))}
-        assert accepted == valid if name in formats.EXACT else accepted >= valid
+        assert accepted >= valid if is_loose(name) else accepted == valid
         assert not matcher.accepts(spelled("a b"))
 
 
@@ -249,14 +256,15 @@ def test_a_format_allows_what_the_validator_does(name):
     ("schema", "names", "valid"),
     [
         ({"items": {"uniqueItems": True}}, ["uniqueItems at /items"], [[1, 2]]),
-        ({"type": "string", "uniqueItems": True, "not": {"const": "a"}}, ["not at /"], "b"),
-        ({"oneOf": [{"minimum": 2}, {"maximum": 5}]}, ["oneOf at /"], 7),
+        ({"type": "string", "uniqueItems": True, "not": {"pattern": "a"}}, ["not at /"], "b"),
+        ({"oneOf": [{"pattern": "a"}, {"pattern": "b"}]}, ["oneOf at /"], "a"),
         ({"pattern": r"^(?!ab)\w+$"}, ["pattern at /"], "ba"),
         ({"pattern": r"^\p{L}(.)\1$"}, ["pattern at /"], "éaa"),
         ({"pattern": "^a+b+$", "maxLength": 3}, ["maxLength at /"], "abb"),
         ({"multipleOf": 3, "maximum": 3e38}, ["multipleOf at /"], 9),
         ({"maximum": 3e38}, ["maximum at /"], 2.5e38),
         ({"if": INTEGER, "then": {"minimum": 1}, "maxItems": 2**40}, ["if at /", "maxItems at /"], [1]),
+        ({"type": "string", "x-quote": True}, ["x-quote at /"], "a"),
         (
             {"properties": {"a\nroot ::= x\r": {"contains": INTEGER}}},
             [r'contains at "/properties/a\nroot ::= x\r"'],
@@ -317,7 +325,7 @@ def test_choices_that_multiply_are_cut_short_and_named():
 def test_real_schemas_load_and_name_what_they_let_through():
     for row in map(json.loads, gzip.decompress(MASKBENCH.read_bytes()).splitlines()[::60]):
         root = normalise(row["schema"])
-        grammar = export(root)
+        grammar = export(root, compiler.compile(root))
         for matcher in (Native(grammar), Own(grammar)):
             for test in row["tests"]:
                 accepted = matcher.accepts(spelled(in_order(test["data"], [root])))

@@ -7,11 +7,11 @@ import pytest
 from rabbet import Schema
 from rabbet._constraints.guard import Violation
 from rabbet._schemas import guards
-from rabbet._schemas.grammar import STRICT
+from rabbet._schemas.graph.normalise import normalise
 from rabbet._schemas.guards.numbers import MAX_DIGITS
 from rabbet._schemas.guards.rules import walk
 from rabbet._schemas.guards.tracker import MAX_NESTING
-from rabbet._schemas.normalise import normalise
+from rabbet._schemas.llguidance.grammar import STRICT
 
 
 def guard_of(schema, only=None):

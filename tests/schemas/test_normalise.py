@@ -1,9 +1,8 @@
 import pytest
 
 import rabbet
-from rabbet._schemas.normalise import MAX_CHAIN, normalise
-from rabbet._schemas.rendering import render
-from rabbet._schemas.validator import build_validator
+from rabbet._schemas.graph.normalise import MAX_CHAIN, normalise
+from rabbet._schemas.validator import build_validator, render
 
 DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "https://json-schema.org/draft-07/schema"
 TEXT, NUMBER = {"type": ["string"]}, {"type": ["number"]}

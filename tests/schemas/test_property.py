@@ -10,9 +10,9 @@ import pytest
 from rabbet import Schema, SchemaError
 from rabbet._constraints.guard import Violation
 from rabbet._schemas import guards
-from rabbet._schemas.grammar import STRICT
+from rabbet._schemas.graph.normalise import normalise
 from rabbet._schemas.guards.rules import walk
-from rabbet._schemas.normalise import normalise
+from rabbet._schemas.llguidance.grammar import STRICT
 
 KEYS = ["a", "b", "ab", "é"]
 SCALARS = [None, True, False, 0, 1, 2, 3, -1, 1.5, "", "a", "b", "ab", "é\n"]

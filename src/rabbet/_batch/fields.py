@@ -7,10 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from rabbet._json.pointers import part_at, steps_of
-from rabbet._schemas.node import Node
-from rabbet._schemas.normalise import reachable
+from rabbet._schemas.graph.node import TYPES, Node, reachable
 from rabbet._schemas.schema import Schema
-from rabbet._schemas.vocabulary import TYPES
 
 
 class Each(Enum):

@@ -17,17 +17,13 @@ from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.messages import Tool, ToolCall
 from rabbet._openai.tools import checked_name, checked_parameters
 from rabbet._schemas.digits import Numbers, dumps, with_digits
-from rabbet._schemas.normalise import normalise
-from rabbet._schemas.python_types.sent import Sent
+from rabbet._schemas.graph.normalise import normalise
+from rabbet._schemas.graph.references import inlined
+from rabbet._schemas.python_types.describe import Description, describe_type
+from rabbet._schemas.python_types.shown import Sent
 from rabbet._schemas.quotes.keyword import QuoteCheck, has_quotes
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
-from rabbet._schemas.sources import Description, describe_type
-from rabbet._schemas.vocabulary import LISTED, ONE
-
-_HOLD_SCHEMAS = ONE | LISTED | {"contentSchema"}
-_NAME_SCHEMAS = ("properties", "patternProperties")
-_NOISE = ("title", "discriminator", "$defs")
 
 
 class Function:
@@ -131,29 +127,4 @@ def _describe(fields: dict[str, Any]) -> Description:
 
 def _plain(schema: dict[str, Any]) -> dict[str, Any]:
     """Without what only costs tokens, and with references written out, since many templates do not follow them."""
-    definitions = schema.get("$defs", {})
-    recursive: list[str] = []
-
-    def rewritten(node: Any, within: tuple[str, ...]) -> Any:
-        if not isinstance(node, dict):
-            return [rewritten(each, within) for each in node] if isinstance(node, list) else node
-        node = {key: value for key, value in node.items() if key not in _NOISE}
-        for key, value in node.items():
-            if key in _HOLD_SCHEMAS:
-                node[key] = rewritten(value, within)
-            elif key in _NAME_SCHEMAS:
-                node[key] = {name: rewritten(each, within) for name, each in value.items()}
-        name = node.get("$ref", "").removeprefix("#/$defs/")
-        if name in definitions and name not in within:
-            del node["$ref"]
-            return rewritten(definitions[name], (*within, name)) | node
-        if name in definitions:
-            recursive.append(name)
-        return node
-
-    plain: dict[str, Any] = {"type": "object", **rewritten(schema, ())}
-    if recursive:
-        # Written out, a recursive type would be there twice.
-        plain = {"type": "object", **rewritten(schema, tuple(definitions))}
-        plain["$defs"] = {name: rewritten(each, tuple(definitions)) for name, each in definitions.items()}
-    return plain
+    return {"type": "object", **inlined(schema, without=("title", "discriminator"))}

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from rabbet._cli import terminal
+from rabbet._schemas.errors import display_path
 
 
 def schema(
@@ -16,7 +17,7 @@ def schema(
     gbnf: Annotated[bool, typer.Option("--gbnf", help="Print only a grammar for llama.cpp.")] = False,
 ) -> None:
     """Show what the decoder enforces of a schema, and what is left to the validator."""
-    from rabbet._schemas.normalise import reachable, subschemas
+    from rabbet._schemas.graph.node import descendants
     from rabbet._schemas.schema import Schema, compile_schema
 
     compiled = Schema(file)
@@ -26,7 +27,7 @@ def schema(
         return
     late, idle = set(compiled.unenforced), compiled.compiled.misplaced
     guarded = {f"{node.path}/{keyword}" for node, keyword in compiled.compiled.rules.guarded}
-    nodes = reachable(compiled.compiled.root, lambda node: (part for _, part in subschemas(node)))
+    nodes = descendants(compiled.compiled.root)
     every = {
         f"{node.path}/{keyword}"
         for node in nodes
@@ -43,7 +44,7 @@ def schema(
         "Enforced by the grammar": _by_place(every - guarded - late - idle.keys()),
         "Enforced by guards, during generation": _by_place(guarded - late - idle.keys()),
         "Left to the validator, once the reply is whole": _by_place(late),
-        "Read as it was meant, beyond the standard": _by_path(compiled.compiled.liberties),
+        "Read as it was meant, beyond the standard": _by_path(compiled.compiled.deviations),
         "Formats that are only annotations": _by_path(formats),
         **({"Keywords that have no effect": _by_path(idle)} if idle else {}),
     }
@@ -55,12 +56,8 @@ def _by_place(pointers: Iterable[str]) -> list[str]:
     places: dict[str, list[str]] = {}
     for place, _, keyword in sorted(pointer.rpartition("/") for pointer in pointers):
         places.setdefault(place or "/", []).append(keyword)
-    return [f"{_one_line(place)}: {', '.join(keywords)}" for place, keywords in places.items()]
+    return [f"{display_path(place)}: {', '.join(keywords)}" for place, keywords in places.items()]
 
 
 def _by_path(remarks: dict[str, str]) -> list[str]:
-    return [f"{_one_line(path)}: {remark}" for path, remark in sorted(remarks.items())]
-
-
-def _one_line(path: str) -> str:
-    return path if path.isprintable() else json.dumps(path)
+    return [f"{display_path(path)}: {remark}" for path, remark in sorted(remarks.items())]

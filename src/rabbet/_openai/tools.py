@@ -9,8 +9,9 @@ from rabbet._core.messages import Tool
 from rabbet._core.misspellings import closest, misplaced, refuse_misspellings
 from rabbet._openai.values import Json, invalid, optional
 from rabbet._schemas.arguments import arguments_of
+from rabbet._schemas.graph.documents import plain_copy
 from rabbet._schemas.quotes.keyword import has_quotes
-from rabbet._schemas.validator import build_validator, plain_copy
+from rabbet._schemas.validator import build_validator
 
 _NAME = re.compile(r"[A-Za-z0-9_./:@-]{1,128}")  # MCP gateways put a server's name ahead of its tools'
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")

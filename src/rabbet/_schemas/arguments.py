@@ -7,12 +7,11 @@ from rabbet._core.errors import SchemaError
 from rabbet._core.messages import Tool
 from rabbet._core.salt import salted_cache
 from rabbet._json.pointers import part_at, steps_of
-from rabbet._schemas.decoder import Decoder
 from rabbet._schemas.errors import InvalidSchema
-from rabbet._schemas.intent import NULLABLE
-from rabbet._schemas.references import LATEST_URI, declares_draft
-from rabbet._schemas.schema import Schema
-from rabbet._schemas.vocabulary import LISTED, NAMED
+from rabbet._schemas.graph.node import LISTED, NAMED
+from rabbet._schemas.graph.references import LATEST_URI, declares_draft
+from rabbet._schemas.lint import NULLABLE
+from rabbet._schemas.schema import Decoder, Schema
 
 _MAX_RELAXED = 64  # places, each of which costs another reading of the schema
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

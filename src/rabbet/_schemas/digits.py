@@ -11,8 +11,7 @@ from functools import cache
 from typing import Any
 
 from rabbet._schemas.formats import matches
-from rabbet._schemas.node import Node
-from rabbet._schemas.normalise import in_place, reachable
+from rabbet._schemas.graph.node import Node, in_place, reachable
 from rabbet._schemas.python_types.checks import checked_kind
 from rabbet._schemas.validator import graph_validator
 

@@ -23,12 +23,12 @@ class Characters:
 
 
 @dataclass(frozen=True)
-class Row:
+class Concat:
     parts: tuple["Regex", ...] = ()
 
 
 @dataclass(frozen=True)
-class Either:
+class Alternation:
     options: tuple["Regex", ...]
 
 
@@ -46,7 +46,7 @@ class Assertion:
     sign: str
 
 
-Regex = Characters | Row | Either | Repeat | Assertion
+Regex = Characters | Concat | Alternation | Repeat | Assertion
 ANYTHING = Repeat(Characters(((0, LAST),)), 0, None)
 
 
@@ -100,7 +100,7 @@ def parse(pattern: str) -> tuple[Regex, bool]:
     if len(pattern) > _MAX_PATTERN or len(asked) > _MAX_ASKED:
         return ANYTHING, False
     try:
-        tree = _pad(_pad(_either(tokens, 0, flagged[2] if flagged else ""), "^"), "$")
+        tree = _pad(_pad(_alternation(tokens, 0, flagged[2] if flagged else ""), "^"), "$")
     except _Untranslatable:
         return ANYTHING, False
     return (ANYTHING, False) if tokens else (tree, not _asserts(tree))
@@ -111,10 +111,10 @@ def lengths(regex: Regex) -> tuple[float, float]:
     match regex:
         case Characters():
             return 1, 1
-        case Row(parts):
+        case Concat(parts):
             spans = [lengths(part) for part in parts]
             return sum(low for low, _ in spans), sum(high for _, high in spans)
-        case Either(options):
+        case Alternation(options):
             spans = [lengths(option) for option in options]
             return min(low for low, _ in spans), max(high for _, high in spans)
         case Repeat(part, least, most):
@@ -132,17 +132,17 @@ def within(regex: Regex, least: int, most: float) -> Regex | None:
         case Repeat(part, fewest, greatest) if lengths(part) == (1, 1):
             limit = min(most, math.inf if greatest is None else greatest)
             return Repeat(part, max(least, fewest), None if limit == math.inf else int(limit))
-        case Row(parts):
+        case Concat(parts):
             varying = [i for i, part in enumerate(parts) if len(set(lengths(part))) > 1]
             if len(varying) == 1:
                 [at] = varying
                 fixed = int(low - lengths(parts[at])[0])
                 fitted = within(parts[at], least - fixed, most - fixed)
-                return fitted and Row((*parts[:at], fitted, *parts[at + 1 :]))
+                return fitted and Concat((*parts[:at], fitted, *parts[at + 1 :]))
     return None
 
 
-def _either(tokens: list[str], depth: int, flags: str) -> Regex:
+def _alternation(tokens: list[str], depth: int, flags: str) -> Regex:
     rows: list[list[Regex]] = [[]]
     while tokens and tokens[-1] != ")":
         token = tokens.pop()
@@ -150,8 +150,8 @@ def _either(tokens: list[str], depth: int, flags: str) -> Regex:
             rows.append([])
         else:
             rows[-1].append(_counted(_atom(token, tokens, depth, flags), tokens))
-    options = [row[0] if len(row) == 1 else Row(tuple(row)) for row in rows]
-    return options[0] if len(options) == 1 else Either(tuple(options))
+    options = [row[0] if len(row) == 1 else Concat(tuple(row)) for row in rows]
+    return options[0] if len(options) == 1 else Alternation(tuple(options))
 
 
 def _atom(token: str, tokens: list[str], depth: int, flags: str) -> Regex:
@@ -160,7 +160,7 @@ def _atom(token: str, tokens: list[str], depth: int, flags: str) -> Regex:
     if token in ("(?", "[", *_SHORT_COUNTS) or _COUNT.match(token) or depth > _MAX_GROUP_DEPTH:
         raise _Untranslatable
     if token[0] == "(":
-        inside = _either(tokens, depth + 1, flags + token[2:-1] if token[-1] == ":" else flags)
+        inside = _alternation(tokens, depth + 1, flags + token[2:-1] if token[-1] == ":" else flags)
         if not tokens:
             raise _Untranslatable
         tokens.pop()
@@ -258,21 +258,21 @@ def _pad(regex: Regex, anchor: str) -> Regex:
     at_start = anchor == "^"
     match regex:
         case Assertion(sign) if sign == anchor:
-            return Row()
-        case Either(options):
-            return Either(tuple(_pad(option, anchor) for option in options))
-        case Row((first, *rest)) if at_start:
-            return Row((_pad(first, anchor), *rest))
-        case Row((*rest, last)):
-            return Row((*rest, _pad(last, anchor)))
+            return Concat()
+        case Alternation(options):
+            return Alternation(tuple(_pad(option, anchor) for option in options))
+        case Concat((first, *rest)) if at_start:
+            return Concat((_pad(first, anchor), *rest))
+        case Concat((*rest, last)):
+            return Concat((*rest, _pad(last, anchor)))
         case Repeat(part, 0, 1) if _asserts(part):
-            return Either((ANYTHING, _pad(part, anchor)))
-    return Row((ANYTHING, regex) if at_start else (regex, ANYTHING))
+            return Alternation((ANYTHING, _pad(part, anchor)))
+    return Concat((ANYTHING, regex) if at_start else (regex, ANYTHING))
 
 
 def _asserts(regex: Regex) -> bool:
     match regex:
-        case Row(parts) | Either(parts):
+        case Concat(parts) | Alternation(parts):
             return any(map(_asserts, parts))
         case Repeat(part):
             return _asserts(part)

@@ -1,8 +1,13 @@
-"""A schema, compiled."""
+"""`Schema`, and all that is compiled from one.
 
+A Python type or a file becomes JSON (`python_types`, `graph.documents`), which is normalised to a graph (`graph`) and
+compiled to rules (`compiler`). The grammars (`llguidance`, `gbnf`) print the rules; `guards` enforce the rest.
+"""
+
+import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, Generic, overload
@@ -11,75 +16,34 @@ import jsonschema_rs
 import pydantic
 from typing_extensions import TypeVar
 
+from rabbet._constraints.guard import Violation
 from rabbet._constraints.matcher import BYTES
 from rabbet._core.errors import InvalidOutput, SchemaError
 from rabbet._core.salt import salted_cache
 from rabbet._json.pointers import pointer
 from rabbet._schemas import compiler, guards
-from rabbet._schemas.decoder import Decoder
+from rabbet._schemas.compiler import Compiled
+from rabbet._schemas.completion import Completers
 from rabbet._schemas.digits import Numbers, exact_value
-from rabbet._schemas.documents import schema_in
-from rabbet._schemas.errors import InvalidSchema, shown
-from rabbet._schemas.files import read_file
-from rabbet._schemas.gbnf.export import export
-from rabbet._schemas.instruction import instruction
-from rabbet._schemas.mistakes import misplaced
-from rabbet._schemas.normalise import reachable, read, subschemas
-from rabbet._schemas.references import LATEST_URI, declares_draft
-from rabbet._schemas.rendering import render
-from rabbet._schemas.sources import describe_type
-from rabbet._schemas.validator import cause_of, checked_schema, graph_validator, json_text, validate
+from rabbet._schemas.errors import InvalidSchema, display_path
+from rabbet._schemas.gbnf.grammar import export
+from rabbet._schemas.graph.documents import checked_schema, json_text, read_file, schema_in
+from rabbet._schemas.graph.node import QUOTE, JsonSchema, Node, descendants
+from rabbet._schemas.graph.normalise import read
+from rabbet._schemas.graph.references import LATEST_URI, declares_draft
+from rabbet._schemas.guards.tracker import Tracker
+from rabbet._schemas.lint import misplaced
+from rabbet._schemas.llguidance.grammar import answer_rule
+from rabbet._schemas.python_types.describe import describe_type
+from rabbet._schemas.quotes.keyword import has_quotes
+from rabbet._schemas.shapes import Shape
+from rabbet._schemas.validator import cause_of, graph_validator, render, validate
 
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+_ON_QUOTES = f'Copy each "{QUOTE}" string word for word from the text.\n'
+# Without this, a model invents items for a list that has a default. Stronger words make it skip real ones.
+_ON_LISTS = "Use [] for a list if the text has no items for it. Never make up items, unless you are asked to.\n"
 T = TypeVar("T", default=Any)
-
-
-class CompiledSchema:
-    """All that follows from a schema's JSON. What only some replies need is made when it is first used."""
-
-    def __init__(self, shown: bytes, enforced: bytes | None) -> None:
-        self.json = schema_in(checked_schema(shown)) if enforced is None else checked_schema(shown)
-        self._enforced = self.json if enforced is None else checked_schema(enforced)
-        self.root, self.liberties = read(self._enforced)
-        self.numbers = Numbers(self.root)
-        self.rules = compiler.compile(self.root)
-        decoder = partial(Decoder, self.root, self.rules, lambda: self.validator)
-        self.lenient, self.exact = decoder(), decoder(lenient=False)
-        BYTES.start(f"start: {self.lenient.rule}")
-
-    @cached_property
-    def validator(self) -> jsonschema_rs.Validator:
-        return graph_validator(self.root)
-
-    @cached_property
-    def standard(self) -> Decoder:
-        """For the schema as its draft reads it, unless only what was meant makes sense."""
-        root, compiled = self.root, self.rules
-        if self.liberties:
-            with suppress(SchemaError):
-                literal = read(self._enforced, literal=True).root
-                root, compiled = literal, compiler.compile(literal)
-        return Decoder(root, compiled, partial(graph_validator, root), lenient=False, generating=False)
-
-    @cached_property
-    def misplaced(self) -> dict[str, str]:
-        return misplaced(reachable(self.root, lambda node: (part for _, part in subschemas(node))))
-
-    @cached_property
-    def instruction(self) -> str:
-        return instruction(self.json)
-
-    @property
-    def guarded(self) -> tuple[str, ...]:
-        """JSON Pointers to the keywords that the grammar does not enforce exactly."""
-        return tuple(sorted({f"{node.path}/{keyword}" for node, keyword in self.rules.inexact}))
-
-    def decoder(self, *, lenient: bool = True) -> Decoder:
-        """A `lenient` one takes near misses."""
-        return self.lenient if lenient else self.exact
-
-
-_compile = salted_cache(64)(CompiledSchema)
-_described_class = lru_cache(maxsize=64)(describe_type)  # only classes: unions in another order compare equal
 
 
 class Schema(Generic[T]):
@@ -114,12 +78,12 @@ class Schema(Generic[T]):
 
     def gbnf(self) -> str:
         """A grammar for llama.cpp. Comments at its top name the keywords that it does not enforce."""
-        return export(self.compiled.root)
+        return export(self.compiled.root, self.compiled.rules)
 
     @cached_property
     def standardized(self) -> "Schema[Any]":
         """For another program's decoder: one that the standard reads as this one was meant."""
-        if not self.compiled.liberties:
+        if not self.compiled.deviations:
             return self
         return Schema({"$schema": LATEST_URI} | render(self.compiled.root, plain_unions=False))
 
@@ -146,10 +110,120 @@ def compile_schema(source: object) -> Schema[Any] | None:
     compiler.check_record(schema.compiled.root, schema.compiled.rules)
     if not (schema.adapter or declares_draft(schema.compiled.json)):
         for path, cause in schema.compiled.misplaced.items():
-            raise InvalidSchema(f"the schema is mistaken at {shown(path)}: {cause}", path)
+            raise InvalidSchema(f"the schema is mistaken at {display_path(path)}: {cause}", path)
     return schema
 
 
 def _misfit(path: str, cause: str, text: str) -> InvalidOutput:
     brief = cause if len(cause) <= 300 else f"{cause[:150]}…{cause[-150:]}"  # the reason follows the value
     return InvalidOutput(f"the reply does not fit the schema at {path or '/'}: {brief}", text)
+
+
+class Decoder:
+    """The grammar, guards and completers that constrain one reply. `Shape` says what the flags mean."""
+
+    def __init__(
+        self,
+        root: Node,
+        compiled: Compiled,
+        validator: Callable[[], jsonschema_rs.Validator],
+        *,
+        lenient: bool = True,
+        generating: bool = True,
+    ) -> None:
+        self._root, self._validator = root, validator
+        self.compiled = compiled
+        self.shape = Shape((compiled.rule,), lenient=lenient, generating=generating)
+
+    @cached_property
+    def rule(self) -> str:
+        return answer_rule(self.shape)
+
+    @cached_property
+    def guard(self) -> Tracker:
+        return guards.start(self._root, self.compiled.guarded, self.shape)
+
+    @cached_property
+    def tagged_guard(self) -> Tracker:
+        """For arguments in another notation than JSON."""
+        return guards.start(self._root, self.compiled.guarded | self.compiled.counted, self.shape)
+
+    @cached_property
+    def completers(self) -> Completers:
+        return Completers(self._root, self.rule, self.shape, self.guard, self._validator())
+
+    def accepts(self, text: bytes) -> bool:
+        matcher = BYTES.start(f"start: {self.rule}")
+        if not (matcher.consume(text) and matcher.accepting):
+            return False
+        guard = self.guard.feed(text)
+        return not isinstance(guard, Violation) and guard.end() is None
+
+
+class CompiledSchema:
+    """All that follows from a schema's JSON. What only some replies need is made when it is first used."""
+
+    def __init__(self, shown: bytes, enforced: bytes | None) -> None:
+        self.json = schema_in(checked_schema(shown)) if enforced is None else checked_schema(shown)
+        self._enforced = self.json if enforced is None else checked_schema(enforced)
+        self.root, self.deviations = read(self._enforced)
+        self.numbers = Numbers(self.root)
+        self.rules = compiler.compile(self.root)
+        decoder = partial(Decoder, self.root, self.rules, lambda: self.validator)
+        self.lenient, self.exact = decoder(), decoder(lenient=False)
+        BYTES.start(f"start: {self.lenient.rule}")
+
+    @cached_property
+    def validator(self) -> jsonschema_rs.Validator:
+        return graph_validator(self.root)
+
+    @cached_property
+    def standard(self) -> Decoder:
+        """For the schema as its draft reads it, unless only what was meant makes sense."""
+        root, compiled = self.root, self.rules
+        if self.deviations:
+            with suppress(SchemaError):
+                literal = read(self._enforced, literal=True).root
+                root, compiled = literal, compiler.compile(literal)
+        return Decoder(root, compiled, partial(graph_validator, root), lenient=False, generating=False)
+
+    @cached_property
+    def misplaced(self) -> dict[str, str]:
+        return misplaced(descendants(self.root))
+
+    @cached_property
+    def instruction(self) -> str:
+        return _instruction(self.json)
+
+    @property
+    def guarded(self) -> tuple[str, ...]:
+        """JSON Pointers to the keywords that the grammar does not enforce exactly."""
+        return tuple(sorted({f"{node.path}/{keyword}" for node, keyword in self.rules.inexact}))
+
+    def decoder(self, *, lenient: bool = True) -> Decoder:
+        """A `lenient` one takes near misses."""
+        return self.lenient if lenient else self.exact
+
+
+_compile = salted_cache(64)(CompiledSchema)
+_described_class = lru_cache(maxsize=64)(describe_type)  # only classes: unions in another order compare equal
+
+
+def _instruction(schema: JsonSchema) -> str:
+    shown = json.dumps(_without_echoes(schema), ensure_ascii=False)
+    notes = _ON_QUOTES * has_quotes(schema) + _ON_LISTS * ('"default": []' in shown)
+    return f"Answer with JSON that follows this schema:\n{shown}\n{notes}\n"
+
+
+def _without_echoes(part: Any, key: str = "") -> Any:
+    """Pydantic titles the property `full_name` "Full Name", and small models take that for its value."""
+    if isinstance(part, list):
+        return [_without_echoes(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    echo = ("title", key.title().replace("_", " ")) if key else None
+    return {
+        name: value if name in _DATA_KEYWORDS and key != "properties" else _without_echoes(value, name)
+        for name, value in part.items()
+        if (name, value) != echo
+    }

@@ -10,8 +10,7 @@ from typing import Literal, TypeVar
 
 from rabbet._schemas import separators
 from rabbet._schemas.compiler.rules import Array, Constant, Number, Object, Option, Rule, Text, Words
-from rabbet._schemas.format_regexes import CLOCK, DATE
-from rabbet._schemas.formats import matches
+from rabbet._schemas.formats import CLOCK, DATE, matches
 
 T = TypeVar("T")
 Kind = Literal["string", "number", "boolean", "null", "array", "object"]

@@ -1,7 +1,6 @@
-"""Checks that a schema is well formed, and that a value fits it."""
+"""Validates a whole value with jsonschema-rs, which is given the graph written back as a 2020-12 schema."""
 
 import json
-import math
 from collections.abc import Container
 from decimal import Decimal
 from functools import partial
@@ -10,46 +9,15 @@ from typing import Any
 import jsonschema_rs
 
 from rabbet._core.errors import SchemaError
-from rabbet._json.pointers import pointer
-from rabbet._schemas.documents import choices, only_annotates, schema_in
-from rabbet._schemas.errors import shown
 from rabbet._schemas.formats import is_format
-from rabbet._schemas.intent import plain_value
-from rabbet._schemas.node import Node
-from rabbet._schemas.normalise import normalise
+from rabbet._schemas.graph.node import LISTED, NAMED, ONE, QUOTE, JsonSchema, Node
+from rabbet._schemas.graph.normalise import normalise
 from rabbet._schemas.python_types.checks import checked_kind, objection
 from rabbet._schemas.quotes.keyword import QuoteKeyword
-from rabbet._schemas.rendering import render
-from rabbet._schemas.sources import JsonSchema
-from rabbet._schemas.vocabulary import QUOTE
 
-MAX_DEPTH = 100  # levels of JSON, of which a nested object takes two
-MAX_SIZE = 4 << 20  # characters of JSON
+_MAX_INLINE_DEPTH = 16
+_UNIONS = ("anyOf", "oneOf")
 _MAX_QUOTED_PATTERN = 100
-
-
-def plain_copy(parameters: JsonSchema) -> JsonSchema:
-    """A tool's parameters, without any wrapper, as pure JSON data that their owner can no longer change."""
-    copy = checked_schema(json_text(parameters))
-    if isinstance(copy, dict) and plain_value("type", copy.get("type", "")) == "object":
-        return copy | {"type": "object"}  # also for `OBJECT` and `dict`
-    return copy if isinstance(copy, dict) and only_annotates(copy) and not choices(copy) else schema_in(copy)
-
-
-def json_text(schema: JsonSchema) -> bytes:
-    try:
-        text = json.dumps(schema, ensure_ascii=False).encode()
-    except (TypeError, ValueError, RecursionError) as error:
-        raise SchemaError(f"the schema is not JSON: {error}") from error
-    if len(text) > MAX_SIZE:
-        raise SchemaError(f"the schema is larger than {MAX_SIZE >> 20} MiB")
-    return text
-
-
-def checked_schema(text: bytes) -> JsonSchema:
-    copy: JsonSchema = json.loads(text)
-    _check_values(copy, ())
-    return copy
 
 
 def build_validator(schema: JsonSchema) -> jsonschema_rs.Validator:
@@ -98,14 +66,48 @@ def _as_spelled(number: str) -> float | Decimal:
     return float(number) if abs(float(number)) < 2**53 else Decimal(number)
 
 
-def _check_values(node: object, path: tuple[str | int, ...]) -> None:
-    if len(path) > MAX_DEPTH:
-        raise SchemaError(f"the schema is nested deeper than {MAX_DEPTH} levels", pointer(path))
-    for step, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
-        if isinstance(child, dict | list):
-            _check_values(child, (*path, step))
-        elif isinstance(child, float) and not math.isfinite(child):
-            at = pointer((*path, step))
-            raise SchemaError(
-                f"the schema is not JSON at {shown(at)}: {json.dumps(child)} is no number; leave it out", at
-            )
+def render(root: Node, without: Container[str] = (), *, plain_unions: bool = True) -> dict[str, Any]:
+    """`without` names keywords to leave out everywhere."""
+    names: dict[Node, str] = {}
+    pending: list[Node] = []
+
+    def subschema(node: Node, parent: Node, depth: int) -> Any:
+        if node.keywords == {"enum": []}:
+            return False
+        if node not in seen and depth < _MAX_INLINE_DEPTH and node.path.startswith(f"{parent.path}/"):
+            seen.add(node)
+            return body(node, depth + 1) or True
+        if node not in names:
+            names[node] = str(len(names))
+            seen.add(node)
+            pending.append(node)
+        return {"$ref": f"#/$defs/{names[node]}"}
+
+    def body(node: Node, depth: int) -> dict[str, Any]:
+        written: dict[str, Any] = {}
+        for keyword, value in node.keywords.items():
+            if keyword in without:
+                continue
+            if keyword in ONE:
+                written[keyword] = subschema(value, node, depth)
+            elif keyword in LISTED:
+                written[keyword] = [subschema(part, node, depth) for part in value]
+            elif keyword in NAMED:
+                written[keyword] = {name: subschema(part, node, depth) for name, part in value.items()}
+            else:
+                written[keyword] = value
+        return _with_plain_unions(written) if plain_unions else written
+
+    seen = {root}
+    schema, definitions = body(root, 0), {}
+    for node in pending:
+        definitions[names[node]] = body(node, 0)
+    return schema | {"$defs": definitions} if definitions else schema
+
+
+def _with_plain_unions(schema: dict[str, Any]) -> dict[str, Any]:
+    """The validator explains a failed union branch by branch, which multiplies its work at each level of a recursive
+    one. Of a condition it only asks whether it holds."""
+    unions = [{"if": {key: schema[key]}, "else": {key: [False]}} for key in _UNIONS if key in schema]
+    rest = {key: value for key, value in schema.items() if key not in _UNIONS}
+    return rest | {"allOf": [*schema.get("allOf", ()), *unions]} if unions else schema

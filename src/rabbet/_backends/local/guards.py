@@ -18,9 +18,9 @@ from rabbet._dialects.grammar.rules import FENCE, MAX_SPACE
 from rabbet._dialects.layout import Layout
 from rabbet._dialects.parser.stream import Parser
 from rabbet._schemas.arguments import arguments_of
-from rabbet._schemas.decoder import Decoder
 from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.quotes.passages import Passages
+from rabbet._schemas.schema import Decoder
 
 BAD_PREFILL = "the last message is the assistant's, and no reply that fits the schema begins so"
 

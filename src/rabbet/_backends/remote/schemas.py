@@ -11,12 +11,11 @@ from rabbet._backends.remote.profiles import RABBET, Profile
 from rabbet._json.pointers import part_at, steps_of
 from rabbet._openai.values import Json
 from rabbet._schemas.compiler.cases import Case
-from rabbet._schemas.compiler.objects import listed_keys
-from rabbet._schemas.node import Node
-from rabbet._schemas.normalise import in_place, reachable, subschemas
+from rabbet._schemas.compiler.lowering import listed_keys
+from rabbet._schemas.graph.node import Node, descendants, in_place, reachable, subschemas
 from rabbet._schemas.python_types.checks import checked_kind
 from rabbet._schemas.python_types.enforced import Enforced
-from rabbet._schemas.python_types.sent import Sent
+from rabbet._schemas.python_types.shown import Sent
 from rabbet._schemas.schema import Schema
 
 _MEMBERS = {"properties", "additionalProperties", "prefixItems", "items"}
@@ -48,7 +47,7 @@ def _closed(schema: Schema) -> object:
     """Objects that list their properties get no others, wherever saying so cannot rule out a key that is named."""
     alone = reachable(schema.compiled.root, _parts_alone)
     combined = [part for node in alone for part in {part for _, part in subschemas(node)} - {*_parts_alone(node)}]
-    shared = reachable(Node("", {"allOf": combined}), lambda node: (part for _, part in subschemas(node)))[1:]
+    shared = descendants(Node("", {"allOf": combined}))[1:]
     copy = json.loads(json.dumps(schema.compiled.json))
     for path in {node.path for node in alone if _lists_its_keys(node)} - {node.path for node in shared}:
         part_at(copy, steps_of(path))["additionalProperties"] = False

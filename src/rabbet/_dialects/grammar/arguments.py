@@ -4,9 +4,9 @@ from rabbet._constraints.lark import quoted
 from rabbet._dialects.dialect import Calls
 from rabbet._dialects.grammar.bare import BareRules, as_bounded, too_early
 from rabbet._dialects.grammar.rules import ANY, Rules
-from rabbet._schemas import strings
 from rabbet._schemas.compiler.rules import Number, Option, Rule, Text, Words
-from rabbet._schemas.grammar import Form, JsonGrammar
+from rabbet._schemas.llguidance import strings
+from rabbet._schemas.llguidance.grammar import Form, JsonGrammar
 from rabbet._schemas.separators import SEPARATED
 from rabbet._schemas.shapes import Kind, Shape, kind_of
 

@@ -13,8 +13,8 @@ from rabbet._core.vocabulary import Special
 from rabbet._dialects.dialect import Calls
 from rabbet._dialects.grammar.rules import ANY, Rules
 from rabbet._dialects.markup import quoting_tag
-from rabbet._schemas import strings
 from rabbet._schemas.compiler.rules import Text, Words
+from rabbet._schemas.llguidance import strings
 
 MAX_BREAKS = 8  # between a closing tag and a follower's head
 _BREAKS, _ANY_BREAKS = r"/\n{0,2}/", rf"/\n{{0,{MAX_BREAKS}}}/"

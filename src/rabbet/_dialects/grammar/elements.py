@@ -9,9 +9,9 @@ from rabbet._dialects.elements import ITEM, TAG_NAME, left_out, takes_items
 from rabbet._dialects.grammar.arguments import bare_key
 from rabbet._dialects.grammar.bare import as_bounded, too_early
 from rabbet._dialects.grammar.rules import ANY, Rules
-from rabbet._schemas import strings
 from rabbet._schemas.compiler.rules import Array, Constant, Number, Object, Option, Rule, Text, Words
-from rabbet._schemas.grammar import NUMBER, Form, JsonGrammar
+from rabbet._schemas.llguidance import strings
+from rabbet._schemas.llguidance.grammar import NUMBER, Form, JsonGrammar
 from rabbet._schemas.separators import SEPARATED
 from rabbet._schemas.shapes import Shape
 

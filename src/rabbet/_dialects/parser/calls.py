@@ -148,7 +148,7 @@ class _Keys:
         self.written: set[str] = set()
         self._syntax = syntax
         decoder = arguments_of(tool).decoder
-        self.place = Place(decoder.shape, decoder.compiled.judge.fits)
+        self.place = Place(decoder.shape, decoder.compiled.fits)
         # A declared key may hold what looks like the end of one.
         self.awkward = Delimiters(key for key in _all_keys(tool.parameters) if syntax.assign[:1] in key)
 

@@ -1,31 +1,36 @@
-"""Rewrites a schema into rules that a grammar can enforce, allowing more where it must, never less.
+"""Compiles a schema's graph into rules, which the llguidance, GBNF and dialect grammars all print.
 
-`expansion` turns choices into cases; `scalars`, `arrays` and `objects` turn cases into the options of `rules`;
-`pruning` drops those that no value fits, and `causes` says why if none is left;
-`blame` names the keywords that are left to guards.
+The rules allow every valid value. Where they must allow more, the keywords concerned are listed, for guards to enforce.
+`expansion` multiplies choices out into `cases`, `lowering` turns those into `rules`, and `unsatisfiable` explains a
+schema that no value fits.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from rabbet._schemas.compiler.blame import blame
-from rabbet._schemas.compiler.cases import conjoin
-from rabbet._schemas.compiler.causes import contradiction
-from rabbet._schemas.compiler.lowering import Lowering, all_sites
-from rabbet._schemas.compiler.options import options_of
-from rabbet._schemas.compiler.pruning import prune, satisfiable
-from rabbet._schemas.compiler.rules import Object, Rule
-from rabbet._schemas.compiler.values import Judge
-from rabbet._schemas.node import Node, Site
+from rabbet._core.errors import SchemaError
+from rabbet._schemas.compiler.cases import NEGATION, Terms, all_sites, conjoin
+from rabbet._schemas.compiler.lowering import Lowering
+from rabbet._schemas.compiler.rules import Array, Object, Option, Rule
+from rabbet._schemas.compiler.unsatisfiable import explain_unsatisfiable
+from rabbet._schemas.graph.node import Node, Site, descendants, reachable, subschemas
 
 MAX_COMBINED = 5000  # rules for values that several subschemas apply to, which could multiply without end
+MAX_NESTING = 500  # llguidance recurses along rules, and overflows the stack on a long chain of them
+
+# Their subschemas hold for a value or a part of it, whatever else is true.
+_UNCONDITIONAL = {"allOf", "properties", "patternProperties", "additionalProperties", "prefixItems", "items"}
+_NEGATING = {"not", "oneOf", "if"}
+_GOVERNED_BY = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
 
 
 class Compiled(NamedTuple):
     rule: Rule
-    inexact: frozenset[Site]  # keywords that the rules allow more than
+    loose: frozenset[Site]  # keywords that even `Rule.exact` allows more than
+    inexact: frozenset[Site]  # keywords that guards enforce, since `Rule.options` allow more
     guarded: frozenset[Site]  # those, and the keywords about numbers and quotes
     counted: frozenset[Site]  # what guards enforce too where strings stand between tags
-    judge: Judge
+    fits: Callable[[Any, Terms], bool]  # whether a value is valid by a rule's terms
 
 
 def compile(root: Node) -> Compiled:
@@ -34,19 +39,100 @@ def compile(root: Node) -> Compiled:
     start = lowering.rule(conjoin([(root, True)]))
     combined = 0
     for rule in lowering.rules:  # grows as it is read
-        combined += len(rule.terms) > 1
-        if len(rule.terms) > 1 and combined > MAX_COMBINED:
-            lowering.loose.update(all_sites(rule.terms))
-            rule.options = options_of(Rule(()), lowering)
-        else:
-            rule.options = options_of(rule, lowering)
-    possible = satisfiable(lowering.rules)
+        terms = rule.terms
+        if len(terms) > 1 and (combined := combined + 1) > MAX_COMBINED:
+            lowering.loose.update(all_sites(terms))
+            terms = ()
+        rule.options, rule.exact = lowering.lower(terms)
+    possible = _satisfiable(lowering.rules)
     if start not in possible:
-        raise contradiction(root, lowering, possible)
-    prune(lowering.rules, possible)
-    sites = lowering.loose, lowering.loose | lowering.guarded, lowering.counted
-    inexact, guarded, counted = (blame(root, each) for each in sites)
-    return Compiled(start, inexact, guarded, counted, lowering.judge)
+        raise explain_unsatisfiable(root, lowering, possible)
+    for rule in lowering.rules:
+        rule.options = [option for option in rule.options if possible.issuperset(_needs(option))]
+    if len(lowering.rules) > MAX_NESTING:
+        _check_nesting(start)
+    inexact = lowering.loose | lowering.relaxed
+    return Compiled(
+        start,
+        loose=frozenset(lowering.loose),
+        inexact=sites_to_guard(root, inexact),
+        guarded=sites_to_guard(root, inexact | lowering.guarded),
+        counted=sites_to_guard(root, lowering.counted),
+        fits=lowering.evaluator.fits,
+    )
+
+
+def _satisfiable(rules: list[Rule]) -> set[Rule]:
+    """The rules that some finite value fits."""
+    waiting: dict[Rule, list[tuple[Rule, set[Rule]]]] = {}
+    ready: list[Rule] = []
+    for rule in rules:
+        for option in rule.options:
+            needs = set(_needs(option))
+            for need in needs:
+                waiting.setdefault(need, []).append((rule, needs))
+            if not needs:
+                ready.append(rule)
+    for rule in ready:
+        for user, needs in waiting.pop(rule, ()):
+            needs.discard(rule)
+            if not needs:
+                ready.append(user)
+    return set(ready)
+
+
+def _needs(option: Option) -> list[Rule]:
+    return option.needs() if isinstance(option, Array | Object) else []
+
+
+def _check_nesting(root: Rule) -> None:
+    seen, stack = {root}, [root.parts()]
+    while stack:
+        rule = next((part for part in stack[-1] if part not in seen), None)
+        if rule is None:
+            stack.pop()
+            continue
+        if len(stack) >= MAX_NESTING:
+            raise SchemaError(f"references nest the schema deeper than {MAX_NESTING} values at {rule.path}", rule.path)
+        seen.add(rule)
+        stack.append(rule.parts())
+
+
+def sites_to_guard(root: Node, loose: set[Site]) -> frozenset[Site]:
+    """A loose keyword below a choice or a condition need not hold, so guards enforce that choice or condition."""
+    if not loose:
+        return frozenset()
+    sites = without_negations(root, loose)
+    sites |= {site for site in _sites_above(root, {node for node, _ in sites}) if site[1] not in _UNCONDITIONAL}
+    sites = {(node, _GOVERNED_BY.get(keyword, keyword)) for node, keyword in sites}
+
+    def binding(node: Node) -> Iterator[Node]:
+        return (part for word, part in subschemas(node) if word in _UNCONDITIONAL and (node, word) not in sites)
+
+    bound = set(reachable(root, binding))
+    return frozenset((node, keyword) for node, keyword in sites if node in bound and keyword in node.keywords)
+
+
+def without_negations(root: Node, loose: set[Site]) -> set[Site]:
+    """Replaces each loose negation of a node with the keywords that negate it."""
+    negated = {node for node, keyword in loose if keyword == NEGATION}
+    negating = {site for site in _sites_above(root, negated) if site[1] in _NEGATING} if negated else set()
+    return {site for site in loose if site[1] != NEGATION} | negating
+
+
+def _sites_above(root: Node, nodes: set[Node]) -> set[Site]:
+    parents: dict[Node, list[Site]] = {}
+    for node in descendants(root):
+        for keyword, part in subschemas(node):
+            parents.setdefault(part, []).append((node, keyword))
+    sites: set[Site] = set()
+    pending = list(nodes)
+    while pending:
+        for site in parents.get(pending.pop(), ()):
+            if site not in sites:
+                sites.add(site)
+                pending.append(site[0])
+    return sites
 
 
 def check_record(root: Node, compiled: Compiled) -> None:

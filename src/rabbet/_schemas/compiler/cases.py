@@ -1,10 +1,11 @@
 """A case is one way for a value to be valid, with no choices left in it. Its parts may have choices of their own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any, NamedTuple
 
 from rabbet._schemas.formats import matches
-from rabbet._schemas.node import Node, Site
+from rabbet._schemas.graph.node import QUOTE, Node, Site, in_place, reachable
 
 Term = tuple[Node, bool]
 """A node, and whether it must hold or must fail."""
@@ -17,9 +18,25 @@ NEGATION = "!"  # stands for a keyword in a site, where it is the node's failing
 CHOICES = frozenset({"allOf", "anyOf", "oneOf", "not", "if", "dependentRequired", "dependentSchemas"})
 NUMBERS = frozenset({"integer", "fraction"})
 KINDS = NUMBERS | {"null", "boolean", "string", "array", "object"}
+BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _KIND_OF_TYPE = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
+_LIMITS = frozenset(LOWER + UPPER)
+_OPPOSITE_BOUND = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
+_OPPOSITE_BOUND |= {opposite: bound for bound, opposite in _OPPOSITE_BOUND.items()}
+_COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
+_NOT_NEGATED = {
+    "multipleOf": "number",
+    **dict.fromkeys(("pattern", "format", QUOTE), "string"),
+    **dict.fromkeys(("items", "contains", "uniqueItems", "unevaluatedItems"), "array"),
+    **dict.fromkeys(("patternProperties", "additionalProperties", "propertyNames", "unevaluatedProperties"), "object"),
+}
+_COUNTS = (
+    ("string", "minLength", "maxLength"),
+    ("array", "minItems", "maxItems"),
+    ("object", "minProperties", "maxProperties"),
+)
 
 
 class Members(NamedTuple):
@@ -35,7 +52,7 @@ class Items(NamedTuple):
 
 class Case(NamedTuple):
     kinds: frozenset[str] = KINDS
-    values: tuple[Any, ...] | None = None  # candidates, which are yet to be held against the terms
+    values: tuple[Any, ...] | None = None  # candidates, which are yet to be validated against the terms
     excluded: tuple[Any, ...] = ()
     limits: Mapping[str, Any] = {}  # by keyword
     factors: tuple[float, ...] = ()
@@ -51,19 +68,48 @@ class Case(NamedTuple):
     loose: tuple[Site, ...] = ()  # keywords that the case allows more than
 
     def member(self, key: str) -> Terms:
+        return conjoin(self.member_terms(key))
+
+    def member_terms(self, key: str) -> list[Term]:
         terms: list[Term] = []
         for part in self.members:
             found = [part.named[key]] if key in part.named else []
             if part.patterned:
                 found += [term for pattern, term in part.patterned.items() if matches(pattern, key)]
             terms += found or [part.others]
-        return conjoin(terms)
+        return terms
 
     def item(self, index: int) -> Terms:
-        return conjoin([part.leading[index] if index < len(part.leading) else part.others for part in self.items])
+        return conjoin(self.item_terms(index))
+
+    def item_terms(self, index: int) -> list[Term]:
+        return [part.leading[index] if index < len(part.leading) else part.others for part in self.items]
+
+    def possible_kinds(self) -> frozenset[str]:
+        """Without those whose lower limit lies above their upper one."""
+        if not (limits := self.limits):
+            return self.kinds
+        crossed = {kind for kind, low, high in _COUNTS if high in limits and limits.get(low, 0) > limits[high]}
+        if len(set(self.required)) > limits.get("maxProperties", len(self.required)):
+            crossed.add("object")
+        for low, high in product(limits.keys() & BOUNDS[:2], limits.keys() & BOUNDS[2:]):
+            if limits[low] > limits[high] or (limits[low] == limits[high] and (low, high) != ("minimum", "maximum")):
+                crossed |= NUMBERS
+        return self.kinds - crossed
+
+    def counts(self, what: str, limit: int, loose: set[Site]) -> tuple[int, int | None]:
+        """The least and greatest `Length`, or number of `Items` or `Properties`. One over the limit joins `loose`."""
+        least, most = self.limits.get(f"min{what}", 0), self.limits.get(f"max{what}")
+        if least > limit:
+            least = 0
+            loose.update(self.sites(f"min{what}"))
+        if most is not None and most > limit:
+            most = None
+            loose.update(self.sites(f"max{what}"))
+        return least, most
 
     def sites(self, *keywords: str) -> list[Site]:
-        """Where the case's demands under these keywords come from."""
+        """Where the case's constraints under these keywords come from."""
         return [
             (node, keyword if holds else NEGATION)
             for node, holds in self.applied
@@ -79,7 +125,7 @@ ANY = Case()
 
 
 def conjoin(terms: list[Term]) -> Terms:
-    """Equal demands give equal terms, so that they share a rule of the grammar."""
+    """Equal constraints give equal terms, so that they share a rule of the grammar."""
     kept: dict[Term, None] = {}
     for node, holds in terms:
         while len(node.keywords) == 1 and len(node.keywords.get("allOf", ())) == 1:
@@ -91,7 +137,11 @@ def conjoin(terms: list[Term]) -> Terms:
     return tuple(kept)
 
 
-def meet(one: Case, other: Case) -> Case:
+def all_sites(terms: Terms) -> list[Site]:
+    return [(node, keyword) for node, holds in terms for keyword in (node.keywords if holds else [NEGATION])]
+
+
+def intersect(one: Case, other: Case) -> Case:
     """What both allow."""
     if one is ANY:
         return other
@@ -126,9 +176,137 @@ def kind_of(value: Any) -> str:
     return _KIND_OF_TYPE.get(type(value)) or ("integer" if value.is_integer() else "fraction")
 
 
-def only(kind: str, **demands: Any) -> Case:
-    return Case(NUMBERS if kind == "number" else frozenset({kind}), **demands)
+def only(kind: str, **constraints: Any) -> Case:
+    return Case(NUMBERS if kind == "number" else frozenset({kind}), **constraints)
 
 
 def without_key(key: str) -> Case:
     return Case(members=(Members({key: NEVER}),))
+
+
+def constraints_of(node: Node, *, ordered: bool) -> Case:
+    """What the node asks of a value, leaving its choices aside. If `ordered`, its keys join the schema's order."""
+    given = node.keywords
+    found: dict[str, Any] = {"applied": ((node, True),)}
+    if "type" in given:
+        found["kinds"] = kinds_named(given["type"])
+    if "enum" in given:
+        found["values"] = tuple(given["enum"])
+    if len(given) < len(found):
+        return Case(**found)
+    found["limits"] = {keyword: given[keyword] for keyword in given if keyword in _LIMITS}
+    for keyword, field in (("multipleOf", "factors"), ("pattern", "patterns"), ("format", "formats")):
+        if keyword in given:
+            found[field] = (given[keyword],)
+    if "items" in given or "prefixItems" in given:
+        found["items"] = (Items(tuple((item, True) for item in given.get("prefixItems", ())), _term(node, "items")),)
+    if "properties" in given or "patternProperties" in given or "additionalProperties" in given:
+        named, patterned = _terms(node, "properties"), _terms(node, "patternProperties")
+        found["members"] = (Members(named, patterned, _term(node, "additionalProperties")),)
+    if "propertyNames" in given:
+        found["names"] = (_term(node, "propertyNames"),)
+    required = tuple(given.get("required", ()))
+    order = (*given.get("properties", ()), *required) if ordered else ()
+    case = Case(**found, required=required, order=order, unique=given.get("uniqueItems", False))
+    for keyword, add in _INDIRECT.items():
+        if keyword in given:
+            case = add(case, node)
+    return case
+
+
+def failures(node: Node) -> Iterator[Case]:
+    """Together they allow at least every value that fails one of the node's own keywords."""
+    for keyword, value in node.keywords.items():
+        if keyword == "type":
+            yield Case(KINDS - kinds_named(value))
+        elif keyword == "enum":
+            yield Case(excluded=tuple(value))
+        elif keyword in _OPPOSITE_BOUND:
+            yield only("number", limits={_OPPOSITE_BOUND[keyword]: value})
+        elif keyword in _LIMITS:
+            opposite, limit = ("max", value - 1) if keyword in LOWER else ("min", value + 1)
+            yield only(_COUNTED[keyword[3:]], limits={opposite + keyword[3:]: limit})
+        elif keyword == "required":
+            yield from (only("object", members=(Members({key: NEVER}),)) for key in value)
+        elif keyword == "properties":
+            for key, part in value.items():
+                yield only("object", required=(key,), members=(Members({key: (part, False)}),))
+        elif keyword == "dependentRequired":
+            for key, needs in value.items():
+                yield from (only("object", required=(key,), members=(Members({need: NEVER}),)) for need in needs)
+        elif keyword == "prefixItems":
+            for index, part in enumerate(value):
+                yield only("array", limits={"minItems": index + 1}, items=(Items((*[ALWAYS] * index, (part, False))),))
+        elif keyword in _NOT_NEGATED and (
+            value.keywords or keyword == "contains" if isinstance(value, Node) else value
+        ):
+            yield only(_NOT_NEGATED[keyword], loose=((node, NEGATION),))
+
+
+def _term(node: Node, keyword: str) -> Term:
+    return (node.keywords[keyword], True) if keyword in node.keywords else ALWAYS
+
+
+def _terms(node: Node, keyword: str) -> dict[str, Term]:
+    return {name: (part, True) for name, part in node.keywords.get(keyword, {}).items()}
+
+
+def _add_contains(case: Case, node: Node) -> Case:
+    fewest, most = node.keywords.get("minContains", 1), node.keywords.get("maxContains")
+    wanted, limits = node.keywords["contains"], dict(case.limits)
+    if (most is not None and most < fewest) or (fewest and wanted.keywords.get("enum") == []):
+        return case._replace(kinds=case.kinds - {"array"})
+    if not fewest and most is None:
+        return case
+    limits["minItems"] = max(fewest, limits.get("minItems", 0))
+    return case._replace(limits=limits).loosened((node, "contains"))
+
+
+def _add_unevaluated_properties(case: Case, node: Node) -> Case:
+    def evaluated(parts: list[Node]) -> Members | None:
+        if any("additionalProperties" in part.keywords for part in parts) or _nests(node, parts, "Properties"):
+            return None
+        named, patterned = (
+            {name: ALWAYS for part in parts for name in part.keywords.get(keyword, ())}
+            for keyword in ("properties", "patternProperties")
+        )
+        return Members(named, patterned, _term(node, "unevaluatedProperties"))
+
+    if not node.keywords["unevaluatedProperties"].keywords:
+        return case
+    surely, perhaps = map(evaluated, _evaluators(node))
+    case = case._replace(members=(*case.members, perhaps)) if perhaps else case
+    return case if surely == perhaps else case.loosened((node, "unevaluatedProperties"))
+
+
+def _add_unevaluated_items(case: Case, node: Node) -> Case:
+    def evaluated(parts: list[Node]) -> Items | None:
+        if any("items" in part.keywords for part in parts) or _nests(node, parts, "Items"):
+            return None
+        count = max(len(part.keywords.get("prefixItems", ())) for part in parts)
+        return Items((ALWAYS,) * count, _term(node, "unevaluatedItems"))
+
+    if not node.keywords["unevaluatedItems"].keywords:
+        return case
+    always, sometimes = _evaluators(node)
+    surely, perhaps = evaluated(always), evaluated(sometimes)
+    if any("contains" in part.keywords for part in sometimes):
+        perhaps = None
+    case = case._replace(items=(*case.items, perhaps)) if perhaps else case
+    return case if surely == perhaps else case.loosened((node, "unevaluatedItems"))
+
+
+def _nests(node: Node, parts: list[Node], what: str) -> bool:
+    return any(f"unevaluated{what}" in part.keywords for part in parts if part is not node)
+
+
+def _evaluators(node: Node) -> tuple[list[Node], list[Node]]:
+    """The nodes that always evaluate the node's value, and those that ever do."""
+    return reachable(node, lambda part: part.keywords.get("allOf", ())), reachable(node, in_place)
+
+
+_INDIRECT = {
+    "contains": _add_contains,
+    "unevaluatedProperties": _add_unevaluated_properties,
+    "unevaluatedItems": _add_unevaluated_items,
+}

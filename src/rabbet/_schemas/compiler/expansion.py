@@ -1,13 +1,30 @@
-"""Spells out the choices in a schema as a list of cases. Where there would be too many, a keyword is left loose."""
+"""Expands a schema's choices into a list of cases. Where there would be too many, a keyword is left loose."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
+from typing import Any
 
-from rabbet._schemas.compiler.cases import ANY, CHOICES, NEGATION, Case, Term, Terms, meet, only, without_key
-from rabbet._schemas.compiler.keywords import demands, failures
-from rabbet._schemas.compiler.values import Judge
-from rabbet._schemas.node import Node, Site
-from rabbet._schemas.normalise import subschemas
+import jsonschema_rs
+
+from rabbet._schemas.compiler.cases import (
+    ANY,
+    CHOICES,
+    NEGATION,
+    Case,
+    Term,
+    Terms,
+    all_sites,
+    constraints_of,
+    failures,
+    intersect,
+    kind_of,
+    kinds_named,
+    only,
+    without_key,
+)
+from rabbet._schemas.graph.node import NAMED, ONE, Node, Site, subschemas
+from rabbet._schemas.validator import graph_validator
 
 MAX_CASES = 32  # that conditions and negations may split a value into: the parser follows them side by side
 MAX_BRANCHES = 256  # likewise for branches within branches
@@ -15,52 +32,134 @@ MAX_APPLIED = 256  # subschemas that are merged into one case
 MAX_STEPS = 40_000  # spent on choices, in the whole schema
 MAX_PAIRS = 4096  # of cases in a `oneOf` that are tried for overlap
 MAX_NEGATED = 16  # subschemas in a branch that is ruled out by the grammar
+_ABOUT_CONTAINERS = (ONE | NAMED | {"prefixItems"}) - {"not", "if", "then", "else"}
+_MAX_MERGED = 32
+_PLAIN = frozenset({"type", "enum"})
 
 _Split = Callable[[Case], list[Case]]
 
 
+class Evaluator:
+    """Validates known values against terms, and finds the cases that plainly no value fits."""
+
+    def __init__(self) -> None:
+        self._validators: dict[tuple[Node, bool], jsonschema_rs.Validator] = {}
+        self._listed: dict[Node, set[tuple[str, Any]]] = {}
+        self._empty: dict[tuple[Terms, int], bool] = {}
+
+    def fits(self, value: Any, terms: Terms) -> bool:
+        return all(self._holds(node, value) == holds for node, holds in terms)
+
+    def narrowed(self, case: Case, depth: int = 2) -> Case | None:
+        """The case without the kinds and candidates that plainly cannot be; None if nothing is left."""
+        if case.values is not None:
+            # A node with choices may be the very one that is being expanded, and must not prejudge its branches.
+            terms = tuple(term for term in case.applied if CHOICES.isdisjoint(term[0].keywords))
+            values = tuple(value for value in case.values if kind_of(value) in case.kinds and self.fits(value, terms))
+            return case._replace(values=values, kinds=frozenset(map(kind_of, values))) if values else None
+        kinds = case.possible_kinds()
+        if depth and "object" in kinds and any(self._is_empty(case.member(key), depth - 1) for key in case.required):
+            kinds -= {"object"}
+        return case._replace(kinds=kinds) if kinds else None
+
+    def is_tagged_union(self, branches: list[list[Case]]) -> bool:
+        """Whether all are objects with a required key whose listed words or numbers differ from branch to branch."""
+        cases = [case for branch in branches for case in branch]
+        if any(case.kinds != {"object"} or case.values is not None for case in cases):
+            return False
+        return any(self._is_tag(key, branches) for key in dict.fromkeys(cases[0].required))
+
+    def _is_tag(self, key: str, branches: list[list[Case]]) -> bool:
+        owners: dict[Any, int] = {}
+        for index, branch in enumerate(branches):
+            for case in branch:
+                tags = _merged(case.member(key)).values if key in case.required else None
+                if tags is None or any(
+                    isinstance(tag, dict | list) or owners.setdefault(tag, index) != index for tag in tags
+                ):
+                    return False
+        return True
+
+    def _is_empty(self, terms: Terms, depth: int) -> bool:
+        """Choices are not looked into, so False means only that it may not be."""
+        if (terms, depth) not in self._empty:
+            case = _merged(terms)
+            contradictory = any(not holds and _covers(node, case) for node, holds in terms)
+            self._empty[terms, depth] = contradictory or not self.narrowed(intersect(case, Case(applied=terms)), depth)
+        return self._empty[terms, depth]
+
+    def _holds(self, node: Node, value: Any) -> bool:
+        keywords, container = node.keywords, isinstance(value, dict | list)
+        if container or not keywords.keys() <= _PLAIN:
+            if (node, container) not in self._validators:
+                self._validators[node, container] = graph_validator(node, () if container else _ABOUT_CONTAINERS)
+            return self._validators[node, container].is_valid(value)
+        kind = kind_of(value)
+        if "enum" in keywords and node not in self._listed:
+            self._listed[node] = {
+                (kind_of(each), each) for each in keywords["enum"] if not isinstance(each, dict | list)
+            }
+        listed = "enum" not in keywords or (kind, value) in self._listed[node]
+        return listed and ("type" not in keywords or kind in kinds_named(keywords["type"]))
+
+
+def _merged(terms: Terms) -> Case:
+    """What the terms that must hold ask, leaving choices aside."""
+    case, nodes = ANY, [node for node, holds in terms if holds]
+    for node in islice(nodes, _MAX_MERGED):
+        case = intersect(case, constraints_of(node, ordered=False))
+        nodes += node.keywords.get("allOf", ())
+    return case
+
+
+def _covers(node: Node, case: Case) -> bool:
+    """Whether the node plainly holds for all that the case allows."""
+    only_type = node.keywords.keys() == {"type"}
+    return (node, True) in case.applied or (only_type and case.kinds <= kinds_named(node.keywords["type"]))
+
+
 class Expander:
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
         self._steps = 0
 
     def cases(self, terms: Terms) -> list[Case]:
         """Together they allow at least every value that fits all the terms."""
-        return self._all(ANY, terms, placed=True)
+        return self._all(ANY, terms, ordered=True)
 
-    def _all(self, case: Case, terms: Iterable[Term], *, placed: bool = False) -> list[Case]:
+    def _all(self, case: Case, terms: Iterable[Term], *, ordered: bool = False) -> list[Case]:
         cases = [case]
         for term in terms:
             grown: list[Case] = []
             for each in cases:
-                grown += self._apply(each, term, placed=placed)
+                grown += self._apply(each, term, ordered=ordered)
                 if len(cases) > 1 and len(grown) > max(len(cases), MAX_CASES):
-                    grown = [_without_choices(each, term, placed=placed) for each in cases]
+                    grown = [_without_choices(each, term, ordered=ordered) for each in cases]
                     break
             cases = grown
         return cases
 
-    def _apply(self, case: Case, term: Term, *, placed: bool) -> list[Case]:
+    def _apply(self, case: Case, term: Term, *, ordered: bool) -> list[Case]:
         node, holds = term
         if len(case.applied) > MAX_APPLIED:
-            return [case.loosened(*whole_term(term))]
+            return [case.loosened(*all_sites((term,)))]
         if term in case.applied:
             return [case]
         if (node, not holds) in case.applied:
             return []
-        return self._hold(case, node, placed=placed) if holds else self._fail(case, node)
+        return self._hold(case, node, ordered=ordered) if holds else self._fail(case, node)
 
-    def _hold(self, case: Case, node: Node, *, placed: bool) -> list[Case]:
-        case, keywords = meet(case, demands(node, placed=placed)), node.keywords
+    def _hold(self, case: Case, node: Node, *, ordered: bool) -> list[Case]:
+        case, keywords = intersect(case, constraints_of(node, ordered=ordered)), node.keywords
         if not case.kinds:
             return []
         if case.values is not None or CHOICES.isdisjoint(keywords):
-            return [case]  # known values are judged one by one, which is exact
-        cases = self._all(case, [(part, True) for part in keywords.get("allOf", ())], placed=placed)
+            return [case]  # known values are validated one by one, which is exact
+        cases = self._all(case, [(part, True) for part in keywords.get("allOf", ())], ordered=ordered)
         for keyword, split in (("anyOf", self._any_of), ("oneOf", self._one_of)):
             if keyword in keywords:
                 limit = MAX_BRANCHES + len(keywords[keyword])
-                cases = self._split(cases, (node, keyword), partial(split, node, placed), limit)
+                cases = self._split(cases, (node, keyword), partial(split, node, ordered), limit)
         if "not" in keywords:
             cases = self._split(cases, (node, "not"), lambda each: self._all(each, [(keywords["not"], False)]))
         if "if" in keywords and ("then" in keywords or "else" in keywords):
@@ -84,18 +183,20 @@ class Expander:
         possible = []
         for case in cases:
             self._steps += 1 + (len(case.applied) + len(case.required) * len(case.members)) // 8
-            if narrow := self._judge.narrowed(case):
+            if narrow := self._evaluator.narrowed(case):
                 possible.append(narrow)
         return possible
 
-    def _any_of(self, node: Node, placed: bool, case: Case) -> list[Case]:
-        return [each for branch in node.keywords["anyOf"] for each in self._all(case, [(branch, True)], placed=placed)]
+    def _any_of(self, node: Node, ordered: bool, case: Case) -> list[Case]:
+        return [
+            each for branch in node.keywords["anyOf"] for each in self._all(case, [(branch, True)], ordered=ordered)
+        ]
 
-    def _one_of(self, node: Node, placed: bool, case: Case) -> list[Case]:
+    def _one_of(self, node: Node, ordered: bool, case: Case) -> list[Case]:
         branches = node.keywords["oneOf"]
-        options = [self._possible(self._all(case, [(branch, True)], placed=placed)) for branch in branches]
+        options = [self._possible(self._all(case, [(branch, True)], ordered=ordered)) for branch in branches]
         plain = [each for option in options for each in option]
-        if all(each.values is not None for each in plain) or self._judge.tells_apart(options):
+        if all(each.values is not None for each in plain) or self._evaluator.is_tagged_union(options):
             return plain
         loose = [each.loosened((node, "oneOf")) for each in plain]
         pairs = len(plain) * sum(each.values is None for each in plain)
@@ -108,7 +209,8 @@ class Expander:
                 rivals = [
                     branches[other]
                     for other in range(len(options) if each.values is None else 0)
-                    if other != index and any(self._judge.narrowed(meet(each, rival)) for rival in options[other])
+                    if other != index
+                    and any(self._evaluator.narrowed(intersect(each, rival)) for rival in options[other])
                 ]
                 ruled_out = self._without(each, rivals)
                 if ruled_out is None or len(exact) + len(ruled_out) > len(plain) + MAX_CASES:
@@ -145,12 +247,12 @@ class Expander:
 
     def _dependent(self, key: str, needs: list[str] | Node, case: Case) -> list[Case]:
         if isinstance(needs, Node):
-            present = self._all(meet(case, only("object", required=(key,))), [(needs, True)])
+            present = self._all(intersect(case, only("object", required=(key,))), [(needs, True)])
         elif set(needs) <= {key, *case.required}:
             return [case]
         else:
-            present = [meet(case, only("object", required=(*needs, key)))]
-        return [meet(case, without_key(key)), *present]
+            present = [intersect(case, only("object", required=(*needs, key)))]
+        return [intersect(case, without_key(key)), *present]
 
     def _fail(self, case: Case, node: Node) -> list[Case]:
         self._steps += 1
@@ -163,7 +265,7 @@ class Expander:
         keywords = node.keywords
         for failure in failures(node):
             self._steps += 1
-            yield meet(case, failure)
+            yield intersect(case, failure)
         for part in keywords.get("allOf", ()):
             yield from self._all(case, [(part, False)])
         if "anyOf" in keywords:
@@ -174,21 +276,18 @@ class Expander:
             if "if" in keywords and name in keywords:
                 yield from self._all(case, [(keywords["if"], met), (keywords[name], False)])
         for key, part in keywords.get("dependentSchemas", {}).items():
-            yield from self._all(meet(case, only("object", required=(key,))), [(part, False)])
+            yield from self._all(intersect(case, only("object", required=(key,))), [(part, False)])
         if "oneOf" in keywords:
             yield case.loosened((node, NEGATION))
 
 
-def whole_term(term: Term) -> list[Site]:
-    node, holds = term
-    return [(node, keyword) for keyword in node.keywords] if holds else [(node, NEGATION)]
-
-
-def _without_choices(case: Case, term: Term, *, placed: bool) -> Case:
+def _without_choices(case: Case, term: Term, *, ordered: bool) -> Case:
     node, holds = term
     if not holds:
         return case.loosened((node, NEGATION))
-    return meet(case, demands(node, placed=placed)).loosened(*(site for site in whole_term(term) if site[1] in CHOICES))
+    return intersect(case, constraints_of(node, ordered=ordered)).loosened(
+        *(site for site in all_sites((term,)) if site[1] in CHOICES)
+    )
 
 
 def _is_small(node: Node) -> bool:

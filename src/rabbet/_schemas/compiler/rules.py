@@ -1,13 +1,13 @@
 """A compiled schema: a rule for each place in a value, which lists the ways to be valid there.
 
-Nothing here says how a value is spelled, so the same rules serve JSON and every dialect's arguments.
+Nothing here says how a value is spelled, so the same rules serve llguidance, GBNF and every dialect's arguments.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from rabbet._schemas.compiler.cases import Terms
+from rabbet._schemas.compiler.cases import Case, Terms
 
 MAX_TRACKED = 64  # keys of one object: llguidance keeps those that have been written as the bits of a word
 
@@ -15,7 +15,8 @@ MAX_TRACKED = 64  # keys of one object: llguidance keeps those that have been wr
 @dataclass(eq=False, repr=False)
 class Rule:
     terms: Terms
-    options: list["Option"] = field(default_factory=list)  # none if no value fits
+    options: list["Option"] = field(default_factory=list)  # within llguidance's limits; none if no value fits
+    exact: list[tuple["Option", Case]] = field(default_factory=list)  # before those limits, each with its source
 
     @property
     def path(self) -> str:
@@ -25,6 +26,9 @@ class Rule:
     def has_number(self) -> bool:
         return any(isinstance(option, Number) for option in self.options)
 
+    def parts(self) -> Iterator["Rule"]:
+        return (part for option in self.options if isinstance(option, Array | Object) for part in option.parts())
+
 
 @dataclass(frozen=True)
 class Constant:
@@ -33,11 +37,15 @@ class Constant:
 
 @dataclass(frozen=True)
 class Words:
+    """The strings of an `enum`."""
+
     values: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Text:
+    """A string that matches all the patterns. `least` and `most` are its lengths."""
+
     patterns: tuple[str, ...] = ()
     excluded: tuple[str, ...] = ()
     least: int = 0

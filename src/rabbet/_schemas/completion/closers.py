@@ -12,8 +12,8 @@ from rabbet._schemas.completion.hints import hints_by_path
 from rabbet._schemas.completion.moves import Moves
 from rabbet._schemas.completion.probe import Probe
 from rabbet._schemas.completion.search import Search, State
+from rabbet._schemas.graph.node import Node
 from rabbet._schemas.guards.tracker import Tracker
-from rabbet._schemas.node import Node
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.shapes import Shape
 

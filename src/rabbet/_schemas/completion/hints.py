@@ -11,7 +11,7 @@ from typing import Any
 from rabbet._schemas.completion.cursor import Path
 from rabbet._schemas.completion.samples import FORMATS, LONGEST, matches, pattern_samples
 from rabbet._schemas.completion.sizes import ENDLESS, estimate_sizes, spell
-from rabbet._schemas.node import Node
+from rabbet._schemas.graph.node import Node
 
 Priced = tuple[tuple[Node, int], ...]
 """Subschemas that may apply, each with the size of the branches that lead to it: 0 if it applies for certain."""

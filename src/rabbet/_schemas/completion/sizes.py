@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rabbet._schemas.node import Node
+from rabbet._schemas.graph.node import Node
 
 ENDLESS = 1 << 30
 _SCALAR_SIZES = {"integer": 1, "number": 1, "boolean": 4, "null": 4}

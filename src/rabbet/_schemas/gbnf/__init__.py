@@ -1,1 +1,1 @@
-"""A schema as a GBNF grammar, for programs that run llama.cpp themselves."""
+"""Prints compiled rules as a GBNF grammar, for programs that run llama.cpp themselves."""

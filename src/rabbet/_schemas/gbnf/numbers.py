@@ -5,7 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from fractions import Fraction
 
-from rabbet._schemas.gbnf.rules import EMPTY, NEVER, Rules, Term, literal, one_of, sequence
+from rabbet._schemas.gbnf.syntax import EMPTY, NEVER, Expression, Grammar, literal, one_of, sequence
 
 DIGITS = 24  # on each side of the point
 HUGE = 10**309  # beyond every double
@@ -39,15 +39,15 @@ class Range:
 
 
 class Numbers:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
 
-    def integers(self, bounds: Range) -> Term:
+    def integers(self, bounds: Range) -> Expression:
         positive, negative = (self._whole(bounds.magnitudes(sign)) for sign in (1, -1))
-        return self._rules.name("integer", self._rules.choice(positive, sequence(_MINUS, negative)))
+        return self._grammar.name("integer", self._grammar.choice(positive, sequence(_MINUS, negative)))
 
-    def reals(self, bounds: Range) -> tuple[Term, bool]:
-        """The term, and whether it is exact: a bound among the numbers that take an exponent is not."""
+    def reals(self, bounds: Range) -> tuple[Expression, bool]:
+        """The expression, and whether it is exact: a bound among the numbers that take an exponent is not."""
         if bounds == Range():
             return self._any_real(), True
         options, exact = [literal("-0.0")] if bounds.holds(Fraction(0)) else [], True
@@ -60,55 +60,62 @@ class Numbers:
                 if exponents:
                     first, last = sorted((abs(exponents[0]), abs(exponents[-1])))
                     options.append(sequence(mark, self._scientific(letter, first, last)))
-        return self._rules.name("number", self._rules.choice(*options)), exact
+        return self._grammar.name("number", self._grammar.choice(*options)), exact
 
-    def _any_real(self) -> Term:
-        rules = self._rules
-        exponent = sequence(Term("[eE]"), rules.optional(Term(r"[+\x2d]")), self._between(0, 308, padded=True))
-        parts = rules.optional(_MINUS), self._whole(Range(Fraction(0))), self._any_fraction(), rules.optional(exponent)
-        return rules.name("number", sequence(*parts))
+    def _any_real(self) -> Expression:
+        grammar = self._grammar
+        exponent = sequence(
+            Expression("[eE]"), grammar.optional(Expression(r"[+\x2d]")), self._between(0, 308, padded=True)
+        )
+        parts = (
+            grammar.optional(_MINUS),
+            self._whole(Range(Fraction(0))),
+            self._any_fraction(),
+            grammar.optional(exponent),
+        )
+        return grammar.name("number", sequence(*parts))
 
-    def _scientific(self, letter: str, first: int, last: int) -> Term:
+    def _scientific(self, letter: str, first: int, last: int) -> Expression:
         return sequence(_digit(1, 9), self._any_fraction(), literal(letter), self._between(first, last, padded=True))
 
-    def _any_fraction(self) -> Term:
-        digits = self._rules.repeat(_digit(0, 9), 1, DIGITS)
-        return self._rules.optional(self._rules.name("fraction", sequence(_POINT, digits)))
+    def _any_fraction(self) -> Expression:
+        digits = self._grammar.repeat(_digit(0, 9), 1, DIGITS)
+        return self._grammar.optional(self._grammar.name("fraction", sequence(_POINT, digits)))
 
-    def _whole(self, side: Range) -> Term:
+    def _whole(self, side: Range) -> Expression:
         low = side.low or Fraction(0)
         first, last = math.floor(low) + 1 if side.above else math.ceil(low), _ceiling(side)
         if side.high is not None:
             last = min(last, math.ceil(side.high) - 1 if side.below else math.floor(side.high))
         return self._between(first, last)
 
-    def _decimals(self, side: Range) -> Term:
+    def _decimals(self, side: Range) -> Expression:
         first = math.floor(side.low or 0)
         last = _ceiling(side) if side.high is None else min(_ceiling(side), math.floor(side.high))
         options = [sequence(self._between(first + 1, last - 1), self._any_fraction())]
         for whole in sorted({first, last}) if first <= last else ():
             rest = _zoomed(side, 1, whole)
             fraction = sequence(_POINT, self._fraction(rest, DIGITS))
-            ending = self._rules.choice(fraction, EMPTY if rest.holds(Fraction(0)) else NEVER)
+            ending = self._grammar.choice(fraction, EMPTY if rest.holds(Fraction(0)) else NEVER)
             options.append(sequence(literal(str(whole)), ending))
-        return self._rules.choice(*options)
+        return self._grammar.choice(*options)
 
-    def _fraction(self, bounds: Range, room: int) -> Term:
+    def _fraction(self, bounds: Range, room: int) -> Expression:
         """One to `room` digits that, after a point, are within the bounds."""
         if not room or (bounds.high is not None and bounds.high <= 0 and not bounds.holds(Fraction(0))):
             return NEVER
         if bounds in (Range(), Range(None, Fraction(0))):
-            return self._rules.repeat(_digit(0, 9 if bounds.high is None else 0), 1, room)
+            return self._grammar.repeat(_digit(0, 9 if bounds.high is None else 0), 1, room)
         first = math.floor((bounds.low or 0) * 10)
         last = 9 if bounds.high is None else math.floor(bounds.high * 10)
-        options = [sequence(_digit(first + 1, last - 1), self._rules.repeat(_digit(0, 9), 0, room - 1))]
+        options = [sequence(_digit(first + 1, last - 1), self._grammar.repeat(_digit(0, 9), 0, room - 1))]
         for digit in sorted({first, last}) if first <= last else ():
             rest = _zoomed(bounds, 10, digit)
-            ending = self._rules.choice(self._fraction(rest, room - 1), EMPTY if rest.holds(Fraction(0)) else NEVER)
+            ending = self._grammar.choice(self._fraction(rest, room - 1), EMPTY if rest.holds(Fraction(0)) else NEVER)
             options.append(sequence(literal(str(digit)), ending))
-        return self._rules.choice(*options)
+        return self._grammar.choice(*options)
 
-    def _between(self, first: int, last: int, *, padded: bool = False) -> Term:
+    def _between(self, first: int, last: int, *, padded: bool = False) -> Expression:
         """Whole numbers, neither of them negative. `padded` lets a zero stand before a single digit."""
         options, round_sizes = [sequence(literal("0"), _digit(first, min(last, 9)))] if padded else [], []
         for size in range(len(str(first)), len(str(last)) + 1) if first <= last else ():
@@ -118,24 +125,24 @@ class Numbers:
             else:
                 options.append(self._same_size(str(low), str(high)))
         if round_sizes:
-            options.append(sequence(_digit(1, 9), self._rules.repeat(_digit(0, 9), round_sizes[0], round_sizes[-1])))
-        return self._rules.choice(*options)
+            options.append(sequence(_digit(1, 9), self._grammar.repeat(_digit(0, 9), round_sizes[0], round_sizes[-1])))
+        return self._grammar.choice(*options)
 
-    def _same_size(self, low: str, high: str) -> Term:
+    def _same_size(self, low: str, high: str) -> Expression:
         if low == high:
             return literal(low)
         size, first, last = len(low) - 1, int(low[0]), int(high[0])
         if first == last:
             return sequence(literal(low[0]), self._same_size(low[1:], high[1:]))
         cut_low, cut_high = low[1:] != "0" * size, high[1:] != "9" * size
-        return self._rules.choice(
+        return self._grammar.choice(
             sequence(literal(low[0]), self._same_size(low[1:], "9" * size)) if cut_low else NEVER,
-            sequence(_digit(first + cut_low, last - cut_high), self._rules.repeat(_digit(0, 9), size, size)),
+            sequence(_digit(first + cut_low, last - cut_high), self._grammar.repeat(_digit(0, 9), size, size)),
             sequence(literal(high[0]), self._same_size("0" * size, high[1:])) if cut_high else NEVER,
         )
 
 
-def _digit(first: int, last: int) -> Term:
+def _digit(first: int, last: int) -> Expression:
     return one_of(((48 + first, 48 + last),) if first <= last else ())
 
 

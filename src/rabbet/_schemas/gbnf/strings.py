@@ -4,15 +4,15 @@ import json
 from collections.abc import Collection
 from itertools import groupby
 
-from rabbet._schemas.gbnf.rules import EMPTY, NEVER, Rules, Term, literal, one_of, sequence
+from rabbet._schemas.gbnf.syntax import EMPTY, NEVER, Expression, Grammar, literal, one_of, sequence
 from rabbet._schemas.regex import (
     LAST,
+    Alternation,
     Characters,
-    Either,
+    Concat,
     Ranges,
     Regex,
     Repeat,
-    Row,
     invert,
     lengths,
     merge,
@@ -26,67 +26,67 @@ _ESCAPED = ranges_of(map(chr, _ESCAPES))
 
 
 class Strings:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._known: dict[Ranges, Term] = {}
-        self._rest = rules.name("string-end", sequence(rules.repeat(self._character(((0, LAST),))), QUOTE))
-        self.any = rules.name("string", sequence(QUOTE, self._rest))
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._known: dict[Ranges, Expression] = {}
+        self._rest = grammar.name("string-end", sequence(grammar.repeat(self._character(((0, LAST),))), QUOTE))
+        self.any = grammar.name("string", sequence(QUOTE, self._rest))
 
-    def matching(self, regex: Regex) -> Term:
-        return self._rules.name("text", sequence(QUOTE, self._spell(regex), QUOTE))
+    def matching(self, regex: Regex) -> Expression:
+        return self._grammar.name("text", sequence(QUOTE, self._spell(regex), QUOTE))
 
-    def other_than(self, words: Collection[str]) -> Term:
+    def other_than(self, words: Collection[str]) -> Expression:
         """Any string that leaves the tree of the words' beginnings, or stops where no word does."""
         following: dict[str, list[str]] = {word[:size]: [] for word in words for size in range(len(word) + 1)}
         for beginning in filter(None, following):
             following[beginning[:-1]].append(beginning[-1])
-        rests: dict[str, Term] = {}
+        rests: dict[str, Expression] = {}
         for beginning, letters in reversed(following.items()):
             stay = (sequence(literal(_escaped(letter)), rests.pop(beginning + letter)) for letter in letters)
             leave = sequence(self._character(invert(ranges_of(letters))), self._rest)
-            rests[beginning] = self._rules.choice(*stay, leave, NEVER if beginning in words else QUOTE)
-        return self._rules.name("other-key", sequence(QUOTE, rests[""])) if words else self.any
+            rests[beginning] = self._grammar.choice(*stay, leave, NEVER if beginning in words else QUOTE)
+        return self._grammar.name("other-key", sequence(QUOTE, rests[""])) if words else self.any
 
-    def _spell(self, regex: Regex) -> Term:
+    def _spell(self, regex: Regex) -> Expression:
         match regex:
             case Characters(ranges):
                 return self._character(ranges)
-            case Row(parts):
+            case Concat(parts):
                 return sequence(*map(self._spell, parts))
-            case Either(options):
-                return self._rules.choice(*map(self._spell, options))
+            case Alternation(options):
+                return self._grammar.choice(*map(self._spell, options))
             case Repeat(part, least, most):
-                return self._rules.repeat(self._filled(part), least if lengths(part)[0] else 0, most)
+                return self._grammar.repeat(self._filled(part), least if lengths(part)[0] else 0, most)
         return EMPTY
 
-    def _filled(self, regex: Regex) -> Term:
+    def _filled(self, regex: Regex) -> Expression:
         """Every match but the empty one."""
         if lengths(regex)[0]:
             return self._spell(regex)
         match regex:
-            case Row(parts):
+            case Concat(parts):
                 options, after = [], EMPTY
                 for count, part in enumerate(reversed(parts), 1):
-                    first = self._rules.name("part", self._filled(part))
+                    first = self._grammar.name("part", self._filled(part))
                     options.append(sequence(first, after))
-                    after = sequence(self._rules.optional(first), after)
+                    after = sequence(self._grammar.optional(first), after)
                     if count % _RUN == 0:
-                        after = self._rules.name("part", after)
-                return self._rules.choice(*reversed(options))
-            case Either(alternatives):
-                return self._rules.choice(*map(self._filled, alternatives))
+                        after = self._grammar.name("part", after)
+                return self._grammar.choice(*reversed(options))
+            case Alternation(alternatives):
+                return self._grammar.choice(*map(self._filled, alternatives))
             case Repeat(part, _, most):
-                return self._rules.repeat(self._filled(part), 1, most)
+                return self._grammar.repeat(self._filled(part), 1, most)
         return NEVER
 
-    def _character(self, ranges: Ranges) -> Term:
+    def _character(self, ranges: Ranges) -> Expression:
         if ranges not in self._known:
             plain = one_of(_off_surrogates(invert(merge(invert(ranges) + _ESCAPED))))
             held = sorted(text for code, text in _ESCAPES.items() if any(low <= code <= high for low, high in ranges))
             stems = groupby(sorted(held, key=len), key=lambda text: text[:-1])
             escapes = [sequence(literal(stem), one_of(ranges_of(t[-1] for t in texts))) for stem, texts in stems]
-            escape = self._rules.name("escape", self._rules.choice(*escapes))
-            self._known[ranges] = self._rules.name("char", self._rules.choice(plain, escape))
+            escape = self._grammar.name("escape", self._grammar.choice(*escapes))
+            self._known[ranges] = self._grammar.name("char", self._grammar.choice(plain, escape))
         return self._known[ranges]
 
 

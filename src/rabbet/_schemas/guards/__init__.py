@@ -1,9 +1,9 @@
 """Enforces, while a value is being written, what its grammar cannot say."""
 
+from rabbet._schemas.graph.node import Node, Site
 from rabbet._schemas.guards.reader import Reader
 from rabbet._schemas.guards.rules import KNOWN, Rulebook
 from rabbet._schemas.guards.tracker import Tracker
-from rabbet._schemas.node import Node, Site
 from rabbet._schemas.shapes import Shape
 
 

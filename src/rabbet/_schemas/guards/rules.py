@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from rabbet._schemas.formats import matches
+from rabbet._schemas.graph.node import Node, Site, subschemas
 from rabbet._schemas.guards.values import SCALAR_TESTS, comparable, kind_of
-from rabbet._schemas.node import Node, Site
-from rabbet._schemas.normalise import subschemas
 
 IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
 UNEVALUATED = {"object": "unevaluatedProperties", "array": "unevaluatedItems"}

@@ -6,8 +6,8 @@ from fractions import Fraction
 from typing import Any
 
 from rabbet._schemas.formats import is_format, matches
+from rabbet._schemas.graph.node import QUOTE
 from rabbet._schemas.shapes import Kind
-from rabbet._schemas.vocabulary import QUOTE
 
 KINDS: dict[type, Kind] = {
     dict: "object",

@@ -9,8 +9,7 @@ from typing import Any
 
 from rabbet._schemas.formats import pattern_validator
 from rabbet._schemas.python_types.checks import kind_by_function, type_format
-from rabbet._schemas.python_types.outlines import outline_of
-from rabbet._schemas.python_types.patterns import ANY, Outline, outline
+from rabbet._schemas.python_types.patterns import ANY, Outline, outline, outline_of
 from rabbet._schemas.python_types.shown import Json, Shown, paths_of
 
 _NO_OPTIONS = ("ref", "metadata", "serialization", "cls")

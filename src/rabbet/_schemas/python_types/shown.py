@@ -1,4 +1,4 @@
-"""The schema that a model is shown: Pydantic's own, mended where it leads to refused values."""
+"""The schema that a model is shown: Pydantic's own, corrected where it would lead to values that the type refuses."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
 from rabbet._schemas.python_types.patterns import flags_of
 
@@ -14,8 +14,12 @@ Json = dict[str, Any]
 Path = list[str | int]
 
 _CLASSES = ("model", "dataclass", "typed-dict")
-DAY, LOCAL_TIME = "[0-9]{4}-[0-9]{2}-[0-9]{2}", r"[0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?"
+_DAY, _LOCAL_TIME = "[0-9]{4}-[0-9]{2}-[0-9]{2}", r"[0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]+)?)?"
 _KEYS = {"integer": {"pattern": "^-?[0-9]+$"}, "number": {"pattern": r"^-?[0-9]+(\.[0-9]+)?$"}}
+# To a type `\w` is a letter of any script, and to a server's grammar it is ASCII. Nor does that know flags.
+_READ_NARROWLY = re.compile(r"(?<!\\)(?:\\\\)*(?:\\w|\(\?[a-z]+[:)])")
+_DESCRIBED = "x-described-pattern"
+_ANY_TIME = f"{_LOCAL_TIME}(Z|[+-][0-9]{{2}}:[0-9]{{2}})?"
 
 
 class Shown(GenerateJsonSchema):
@@ -30,10 +34,10 @@ class Shown(GenerateJsonSchema):
             self.core_config = outer
 
     def datetime_schema(self, schema: Any) -> Json:
-        return _local(schema, f"^{DAY}T{LOCAL_TIME}$") or super().datetime_schema(schema)
+        return _local(schema, f"^{_DAY}T{_LOCAL_TIME}$") or super().datetime_schema(schema)
 
     def time_schema(self, schema: Any) -> Json:
-        return _local(schema, f"^{LOCAL_TIME}$") or super().time_schema(schema)
+        return _local(schema, f"^{_LOCAL_TIME}$") or super().time_schema(schema)
 
     def str_schema(self, schema: Any) -> Json:
         generated = super().str_schema(schema)
@@ -152,3 +156,35 @@ def _closed(schema: Json) -> Json:
     if "properties" in schema:
         schema.setdefault("additionalProperties", False)
     return schema
+
+
+class Sent(Shown):
+    """For another server, whose grammar takes formats and patterns more narrowly than the type does."""
+
+    def datetime_schema(self, schema: Any) -> Json:
+        return _zone_optional(schema, f"^{_DAY}[T ]{_ANY_TIME}$") or super().datetime_schema(schema)
+
+    def time_schema(self, schema: Any) -> Json:
+        return _zone_optional(schema, f"^{_ANY_TIME}$") or super().time_schema(schema)
+
+    def str_schema(self, schema: Any) -> Json:
+        generated = super().str_schema(schema)
+        if _READ_NARROWLY.search(generated.get("pattern", "")):
+            generated[_DESCRIBED] = generated.pop("pattern")
+        return generated
+
+    def generate(self, schema: Any, mode: JsonSchemaMode = "validation") -> Json:
+        described: Json = json.loads(json.dumps(super().generate(schema, mode)), object_hook=_with_pattern_described)
+        return described
+
+
+def _with_pattern_described(part: Json) -> Json:
+    """Last of all, or a field's own description would replace it."""
+    if isinstance(part.get(_DESCRIBED), str):
+        part["description"] = f"{part.get('description', '')} Must match {part.pop(_DESCRIBED)}".lstrip()
+    return part
+
+
+def _zone_optional(schema: Any, pattern: str) -> Json | None:
+    """The formats would have the model make up a zone."""
+    return {"type": "string", "pattern": pattern} if schema.get("tz_constraint") is None else None

@@ -4,9 +4,9 @@ import json
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar, cast
 
+from rabbet._schemas.graph.node import QUOTE
 from rabbet._schemas.quotes.passages import Passages, strings_of
 from rabbet._schemas.quotes.quote import Quoter
-from rabbet._schemas.vocabulary import QUOTE
 
 T = TypeVar("T")
 

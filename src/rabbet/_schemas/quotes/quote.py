@@ -11,7 +11,7 @@ import pydantic
 
 from rabbet._core.messages import Source
 from rabbet._json.pointers import step
-from rabbet._schemas.vocabulary import QUOTE
+from rabbet._schemas.graph.node import QUOTE
 
 
 class Quote(str):

@@ -1,15 +1,23 @@
-"""Finds the schema in what a user gives for one, and refuses what holds none: that would allow anything."""
+"""Finds the schema in what a user gives for one: a dict or a file, bare or inside a tool, a request or an API.
 
+A document that holds no schema is refused, since by the standard it would allow anything.
+"""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
 from typing import Any, cast
+from urllib.parse import unquote
 
-from rabbet._json.pointers import part_at, step, steps_of
-from rabbet._schemas.bundling import bundled
-from rabbet._schemas.errors import InvalidSchema, brief, shown
+from rabbet._core.errors import SchemaError
+from rabbet._json.pointers import part_at, pointer, step, steps_of
+from rabbet._schemas.errors import InvalidSchema, brief, display_path, suggestion
 from rabbet._schemas.formats import is_known
-from rabbet._schemas.intent import intents, is_typed
-from rabbet._schemas.references import declares_draft
-from rabbet._schemas.sources import JsonSchema
-from rabbet._schemas.vocabulary import ANNOTATIONS, FORMS, is_vendors
+from rabbet._schemas.graph.node import ANNOTATIONS, FORMS, JsonSchema, is_vendors
+from rabbet._schemas.graph.references import bundled, declares_draft
+from rabbet._schemas.lint import intents, is_typed, plain_value
 
 _ALSO_FIELDS = ("function", "format", "text", "json")  # which count only around a record or another wrapper
 _FORMATS = ("response_format", "json_schema", "schema", "toolSpec", *_ALSO_FIELDS)
@@ -18,6 +26,10 @@ _WRAPPER_TYPES = (None, "json_schema", "json_object", "function", "custom")
 _BESIDE_FORMAT = {"type", "name", "description", "strict", "title", "cache_control"}
 _COLLECTIONS = ("/$defs", "/definitions", "/components/schemas")
 _NAMES_SHOWN = 5
+_FENCED = re.compile(r"(\s*```\w*)(.*)```", re.DOTALL)  # as copied from Markdown
+_STRING, _COMMENT, _LAST_COMMA = r'"(?:[^"\\]|\\.)*+"?', r"//[^\n]*|/\*.*?\*/", r",(?=\s*[]}])"
+MAX_DEPTH = 100  # levels of JSON, of which a nested object takes two
+MAX_SIZE = 4 << 20  # characters of JSON
 
 
 def schema_in(document: Any) -> JsonSchema:
@@ -33,6 +45,43 @@ def schema_in(document: Any) -> JsonSchema:
     if isinstance(document, dict) and (_constrains(document) or _says_anything_fits(document)):
         return document
     raise InvalidSchema(f"this is no JSON Schema: {_what_it_is(document)}")
+
+
+def plain_copy(parameters: JsonSchema) -> JsonSchema:
+    """A tool's parameters, without any wrapper, as pure JSON data that their owner can no longer change."""
+    copy = checked_schema(json_text(parameters))
+    if isinstance(copy, dict) and plain_value("type", copy.get("type", "")) == "object":
+        return copy | {"type": "object"}  # also for `OBJECT` and `dict`
+    return copy if isinstance(copy, dict) and only_annotates(copy) and not choices(copy) else schema_in(copy)
+
+
+def json_text(schema: JsonSchema) -> bytes:
+    try:
+        text = json.dumps(schema, ensure_ascii=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SchemaError(f"the schema is not JSON: {error}") from error
+    if len(text) > MAX_SIZE:
+        raise SchemaError(f"the schema is larger than {MAX_SIZE >> 20} MiB")
+    return text
+
+
+def checked_schema(text: bytes) -> JsonSchema:
+    copy: JsonSchema = json.loads(text)
+    _check_values(copy, ())
+    return copy
+
+
+def _check_values(node: object, path: tuple[str | int, ...]) -> None:
+    if len(path) > MAX_DEPTH:
+        raise SchemaError(f"the schema is nested deeper than {MAX_DEPTH} levels", pointer(path))
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+        if isinstance(child, dict | list):
+            _check_values(child, (*path, key))
+        elif isinstance(child, float) and not math.isfinite(child):
+            at = pointer((*path, key))
+            raise SchemaError(
+                f"the schema is not JSON at {display_path(at)}: {json.dumps(child)} is no number; leave it out", at
+            )
 
 
 def chosen(document: Any, path: str) -> JsonSchema:
@@ -149,7 +198,9 @@ def _says_anything_fits(document: dict[str, Any]) -> bool:
 def _several(document: Any, held: dict[str, str]) -> InvalidSchema:
     names = ", ".join(map(brief, list(held)[:_NAMES_SHOWN])) + ", …" * (len(held) > _NAMES_SHOWN)
     kind = "an OpenAPI document, which" if _is_openapi(document) else "no single schema: it"
-    remedy = f"give one of them, or choose it after the file's name, as in FILE#{shown(next(iter(held.values())))}"
+    remedy = (
+        f"give one of them, or choose it after the file's name, as in FILE#{display_path(next(iter(held.values())))}"
+    )
     return InvalidSchema(f"this is {kind} holds {len(held)} schemas ({names}); {remedy}")
 
 
@@ -173,3 +224,88 @@ def _what_it_is(document: Any) -> str:
 
 def _type_of(value: Any) -> str:
     return {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}.get(type(value), "string")
+
+
+def read_file(source: str | os.PathLike[str]) -> JsonSchema:
+    given = os.fspath(source)
+    name = " ".join(f"{given:.200}".split())
+    file, fragment = _split(given)
+    try:
+        document = _parsed(Path(os.path.expanduser(file)))  # noqa: PTH111 - Path's raises for an unknown user
+        return chosen(document, _pointer(document, fragment)) if fragment else schema_in(document)
+    except OSError as error:
+        hint = " (a string names a file: parse JSON text first)" if name.startswith("{") else ""
+        raise SchemaError(f"cannot read the schema {name}: {error.strerror}{hint}") from error
+    except SchemaError as error:
+        raise SchemaError(f"{name}: {str(error).replace(' FILE#', f' {file:.200}#')}", error.path) from error
+    except RecursionError as error:
+        raise SchemaError(f"the schema {name} is nested too deeply") from error
+    except ValueError as error:
+        raise SchemaError(f"the schema {name} {error}") from error
+
+
+def _split(given: str) -> tuple[str, str]:
+    """A file or a folder may have a `#` in its own name."""
+    ends = [len(given), *(at for at, letter in enumerate(given) if letter == "#")]
+    end = next((at for at in ends if os.path.isfile(os.path.expanduser(given[:at]))), len(given))  # noqa: PTH111, PTH113
+    return given[:end], given[end + 1 :].replace(os.sep, "/")
+
+
+def _parsed(file: Path) -> Any:
+    """Raises ValueError with the rest of a sentence about the file."""
+    data, suffix = file.read_bytes(), file.suffix.lower()
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError("is not UTF-8 text: save it as UTF-8") from error
+    if fenced := _FENCED.fullmatch(text.rstrip()):
+        text = _blank(fenced[1]) + fenced[2]
+    if not text.strip():
+        raise ValueError("is empty")
+    if suffix not in (".yaml", ".yml"):
+        try:
+            return json.loads(_strict(text), object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
+            if suffix == ".json" or error.doc.lstrip().startswith(("{", "[")):
+                raise ValueError(f"is not JSON: {error}") from error
+    from rabbet._schemas.graph.yaml_loader import parse_yaml  # PyYAML is slow to import
+
+    return parse_yaml(text)
+
+
+def _strict(text: str) -> str:
+    """Without the comments and trailing commas that editors allow in JSON."""
+    for extra in (_COMMENT, _LAST_COMMA):
+        text = re.sub(f"({_STRING})|{extra}", lambda found: found[1] or _blank(found[0]), text, flags=re.DOTALL)
+    return text
+
+
+def _blank(text: str) -> str:
+    """So that errors name the right line and column."""
+    return re.sub(".", " ", text)
+
+
+def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in members:
+        if found.setdefault(key, value) != value:
+            raise ValueError(f"has the key {brief(key)} twice in one object, so one would be lost")
+    return found
+
+
+def _pointer(document: Any, fragment: str) -> str:
+    """A fragment is a JSON Pointer, or a schema's or a tool's name."""
+    fragment = unquote(fragment)
+    if "/" not in fragment:
+        named = choices(document)
+        if fragment not in named:
+            raise SchemaError(f"the file has no schema named {brief(fragment)}{suggestion(fragment, named)}")
+        return named[fragment]
+    path, part = "/" + fragment.removeprefix("/"), document
+    for name in steps_of(path):
+        members = {str(at): each for at, each in enumerate(part)} if isinstance(part, list) else part
+        if not isinstance(members, dict) or name not in members:
+            hint = suggestion(name, members) if isinstance(members, dict) else ""
+            raise SchemaError(f"the file has no {brief(name)} there{hint}")
+        part = members[name]
+    return path

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rabbet._constraints.lark import Lark
-from rabbet._schemas import regex, strings
+from rabbet._schemas import regex
 from rabbet._schemas.compiler.rules import MAX_TRACKED, Array, Constant, Number, Object, Option, Rule, Text, Words
+from rabbet._schemas.llguidance import strings
 from rabbet._schemas.separators import SEPARATED
 from rabbet._schemas.shapes import Shape
 

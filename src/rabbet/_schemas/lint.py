@@ -1,7 +1,11 @@
-"""What the author of a subschema meant, where they did not write it as the standard does."""
+"""Finds what is nonstandard in a subschema: other validators' keywords, misspellings and misplaced limits.
+
+What has one plain meaning is read as it was meant. The rest is reported, since the standard would silently ignore it.
+"""
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,8 +13,9 @@ from pydantic.alias_generators import to_snake
 
 from rabbet._core.misspellings import nearest
 from rabbet._core.salt import salted_cache
+from rabbet._schemas.errors import InvalidSchema, brief, display_path
 from rabbet._schemas.formats import FORMATS, is_known
-from rabbet._schemas.vocabulary import (
+from rabbet._schemas.graph.node import (
     ANNOTATIONS,
     BOUNDS,
     CONSTRAINTS,
@@ -22,6 +27,7 @@ from rabbet._schemas.vocabulary import (
     QUOTE,
     REFERENCES,
     TYPES,
+    Node,
     is_number,
     is_type,
     is_vendors,
@@ -65,6 +71,17 @@ _SYNONYMS_BY_TYPE = {
 }
 _MISSPELT = {"enums": "enum", "enume": "enum", "emum": "enum", "types": "type", "typ": "type", "property": "properties"}
 _WORDS = {"cost", "coast", "stems", "terms", "times"}  # one letter from a keyword, and meant as they stand
+
+_DISTINCTIVE = re.compile(r"^[_$@]+|\d+")  # `_id` is not `id`, nor `line2` `line1`
+_MAX_COMPARED = 100_000  # pairs of names
+_FOR_NUMBERS = {"minLength": 'write "minimum"', "maxLength": 'write "maximum"'}
+_MISPLACED = {  # by type, the remedies for keywords that are about another
+    "integer": _FOR_NUMBERS,
+    "number": _FOR_NUMBERS,
+    "string": {"minimum": 'write "minLength"', "maximum": 'write "maxLength"'},
+    "array": {"minimum": 'write "minItems"', "maximum": 'write "maxItems"'}
+    | dict.fromkeys(("properties", "pattern"), 'move it under "items"'),
+}
 
 
 class Intent(NamedTuple):
@@ -145,6 +162,35 @@ def is_typed(value: Any) -> bool:
         or isinstance(value.get("$ref"), str)
         or any(isinstance(value.get(keyword), list) for keyword in ("enum", "allOf", "anyOf", "oneOf"))
     )
+
+
+def misplaced(nodes: Iterable[Node]) -> dict[str, str]:
+    """By JSON Pointer, what is wrong with each keyword that was meant to constrain a type that it is not about."""
+    found = {}
+    for node in nodes:
+        kinds = [kind for kind in node.keywords.get("type", ()) if kind != "null"]
+        for keyword, remedy in _MISPLACED.get(kinds[0], {}).items() if len(kinds) == 1 else ():
+            if node.keywords.get(keyword):
+                cause = f'"{keyword}" has no effect on the type {kinds[0]}; {remedy}, or change the type'
+                found[f"{node.path}/{keyword}"] = cause
+    return found
+
+
+def check_names(objects: Iterable[Node], listed: set[str]) -> None:
+    """Refuses a required name that is not `listed` anywhere, beside an optional one that it nearly spells."""
+    compared = 0
+    for node in objects:
+        required = node.keywords.get("required", ())
+        if listed.issuperset(required) or "patternProperties" in node.keywords:
+            continue
+        optional = node.keywords.get("properties", {}).keys() - set(required)
+        for name in required:
+            if name in listed or (compared := compared + len(optional)) > _MAX_COMPARED:
+                continue
+            if (meant := nearest(name, optional)) and _DISTINCTIVE.findall(name) == _DISTINCTIVE.findall(meant):
+                path = f"{node.path}/required"
+                cause = f"{brief(name)} is required, but is none of the properties; did you mean {brief(meant)}?"
+                raise InvalidSchema(f"the schema is misspelt at {display_path(path)}: {cause}", path)
 
 
 def _may_name_property(key: str) -> bool:

@@ -1,19 +1,14 @@
 """Says where and why no value fits a schema."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from rabbet._json.pointers import step
 from rabbet._schemas.compiler.cases import NEVER, Case, Term, conjoin
 from rabbet._schemas.compiler.lowering import Lowering
-from rabbet._schemas.compiler.options import options_of
-from rabbet._schemas.compiler.pruning import needs_of
 from rabbet._schemas.compiler.rules import Array, Object, Rule
-from rabbet._schemas.errors import InvalidSchema, brief, shown
+from rabbet._schemas.errors import InvalidSchema, brief, display_path, suggestion
 from rabbet._schemas.formats import matches
-from rabbet._schemas.mistakes import suggestion
-from rabbet._schemas.node import Node, Site
-from rabbet._schemas.normalise import reachable
+from rabbet._schemas.graph.node import Node, Site, reachable
 
 _MAX_TRIED = 32  # keywords, each of which is left out in turn
 _MAX_LEVELS = 64
@@ -24,9 +19,9 @@ _ENDLESS = "it must hold another of its own kind, without end; make it optional,
 _Cause = tuple[str, str]  # a path, and what is wrong there
 
 
-def contradiction(root: Node, lowering: Lowering, possible: set[Rule]) -> InvalidSchema:
+def explain_unsatisfiable(root: Node, lowering: Lowering, possible: set[Rule]) -> InvalidSchema:
     path, cause = _Search(lowering, possible).cause([(root, True)])
-    return InvalidSchema(f"the schema is unsatisfiable: no value fits at {shown(path)}: {cause}", path)
+    return InvalidSchema(f"the schema is unsatisfiable: no value fits at {display_path(path)}: {cause}", path)
 
 
 class _Search:
@@ -49,7 +44,7 @@ class _Search:
         if len(self._passed) > _MAX_LEVELS:
             return path, "no value fits one of the parts that it must have"
         self._passed.append(rule)
-        options = rule.options if rule in self._known else options_of(rule, self._lowering)
+        options = rule.options if rule in self._known else self._lowering.lower(rule.terms).options
         for case in self._lowering.cases(rule.terms):
             for option in options:
                 if isinstance(option, Array | Object) and (found := self._within(case, option, path)):
@@ -58,20 +53,20 @@ class _Search:
 
     def _fits(self, rule: Rule) -> bool:
         """Of a rule that only this search has needed, just its own options are looked at."""
-        return rule in self._possible if rule in self._known else bool(options_of(rule, self._lowering))
+        return rule in self._possible if rule in self._known else bool(self._lowering.lower(rule.terms).options)
 
     def _within(self, case: Case, option: Array | Object, path: str) -> _Cause | None:
         if isinstance(option, Array):
-            for index, rule in enumerate(needs_of(option)):
+            for index, rule in enumerate(option.needs()):
                 if "array" in case.kinds and rule.terms == case.item(index) and not self._fits(rule):
-                    return self.cause([p.leading[index] if index < len(p.leading) else p.others for p in case.items])
+                    return self.cause(case.item_terms(index))
             return None
         for key in case.required:
             if "object" in case.kinds and key in option.required and not self._fits(option.named[key]):
-                if not self._lowering.judge.fits(key, conjoin(list(case.names))):
+                if not self._lowering.evaluator.fits(key, conjoin(list(case.names))):
                     return path, f'{brief(key)} is required, but "propertyNames" forbids it'
                 if option.named[key].terms == case.member(key):
-                    return _unlisted(case, key) or self.cause(list(_member(case, key)))
+                    return _unlisted(case, key) or self.cause(case.member_terms(key))
         return None
 
     def _conflict(self, terms: list[Term], nodes: list[Node], path: str) -> _Cause:
@@ -98,16 +93,18 @@ class _Search:
         node, keyword = union
         rest = _without(terms, {union})
         each = [[*rest, (branch, True)] for branch in node.keywords[keyword][:_MAX_TRIED]]
-        if keyword == "oneOf" and any(self._lowering.judge.narrowed(case) for t in each for case in self._cases(t)):
+        if keyword == "oneOf" and any(self._lowering.evaluator.narrowed(case) for t in each for case in self._cases(t)):
             return node.path, 'whatever fits one branch of "oneOf" fits another too; use "anyOf", or tell them apart'
         path, cause = self.cause(each[0])
-        return path, cause + f" (nor does any other branch of {shown(node.path + step(keyword))} fit)" * (len(each) > 1)
+        return path, cause + f" (nor does any other branch of {display_path(node.path + step(keyword))} fit)" * (
+            len(each) > 1
+        )
 
     def _cases(self, terms: list[Term]) -> list[Case]:
         return self._trials.cases(conjoin(terms)) if self._has_options(terms, set()) else []
 
     def _has_options(self, terms: list[Term], dropped: set[Site]) -> bool:
-        return bool(options_of(Rule(conjoin(_without(terms, dropped))), self._trials))
+        return bool(self._trials.lower(conjoin(_without(terms, dropped))).options)
 
 
 def _applied(terms: list[Term]) -> list[Node]:
@@ -124,12 +121,6 @@ def _without(terms: list[Term], dropped: set[Site]) -> list[Term]:
     return [(copies[node] if holds else node, holds) for node, holds in terms]
 
 
-def _member(case: Case, key: str) -> Iterator[Term]:
-    for part in case.members:
-        found = [term for pattern, term in part.patterned.items() if matches(pattern, key)]
-        yield from ([part.named[key], *found] if key in part.named else found or [part.others])
-
-
 def _unlisted(case: Case, key: str) -> _Cause | None:
     """A required key that a closed object does not list."""
     for part in case.members:
@@ -137,7 +128,7 @@ def _unlisted(case: Case, key: str) -> _Cause | None:
         if not named and conjoin([part.others]) == (NEVER,):
             closed, _, keyword = part.others[0].path.rpartition("/")
             asking = next((node.path for node, _ in case.applied if key in node.keywords.get("required", ())), closed)
-            where = f" at {shown(closed)}" * (asking != closed)
+            where = f" at {display_path(closed)}" * (asking != closed)
             remedy = suggestion(key, part.named) or f'; add it to "properties"{where}'
             return asking, f'{brief(key)} is required, but "{keyword}": false{where} forbids it{remedy}'
     return None
@@ -159,7 +150,9 @@ def _quoted(site: Site, path: str) -> str:
     plain = not isinstance(value, Node | dict) and keyword not in _UNIONS
     if keyword in source and not (plain and isinstance(source[keyword], bool) and keyword.startswith("exclusive")):
         value, plain = source[keyword], True
-    return f'"{keyword}"' + (f": {brief(value)}" if plain else "") + f" at {shown(node.path)}" * (node.path != path)
+    return (
+        f'"{keyword}"' + (f": {brief(value)}" if plain else "") + f" at {display_path(node.path)}" * (node.path != path)
+    )
 
 
 def _remedy(sites: list[Site]) -> str:

@@ -2,19 +2,41 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from rabbet._core.errors import SchemaError
 from rabbet._json.pointers import step
-from rabbet._schemas import mistakes
-from rabbet._schemas.errors import InvalidSchema, brief, shown
+from rabbet._schemas import errors
+from rabbet._schemas.errors import InvalidSchema, brief, display_path
 from rabbet._schemas.formats import is_known, pattern_validator
-from rabbet._schemas.intent import NULLABLE, Intent, format_as_type, intents, renamed, shorthand, stray_properties
-from rabbet._schemas.node import Node
-from rabbet._schemas.references import Document, Place, declares_draft, dynamic_anchor
-from rabbet._schemas.vocabulary import BOUNDS, COUNTS, FORMS, LISTED, NAMED, ONE, QUOTE, REFERENCES, TYPES
+from rabbet._schemas.graph.node import (
+    BOUNDS,
+    COUNTS,
+    FORMS,
+    LISTED,
+    NAMED,
+    ONE,
+    QUOTE,
+    REFERENCES,
+    TYPES,
+    Node,
+    in_place,
+    reachable,
+    subschemas,
+)
+from rabbet._schemas.graph.references import Document, Place, declares_draft, dynamic_anchor
+from rabbet._schemas.lint import (
+    NULLABLE,
+    Intent,
+    check_names,
+    format_as_type,
+    intents,
+    renamed,
+    shorthand,
+    stray_properties,
+)
 
 MAX_NODES = 100_000
 MAX_CHAIN = 64  # subschemas that apply to one value, each within or referred to by the last
@@ -27,69 +49,42 @@ _SINCE = {
     "prefixItems": 2020,
 }
 _ABOUT_ALL_TYPES = {"enum", "allOf", "anyOf", "oneOf", "not", "if"}
+_RESPELLED = {"const", "format", "type", "items", "additionalItems", "dependencies", "required", QUOTE, *LISTED}
+_RESPELLED |= {*BOUNDS, *BOUNDS.values()}
 
 _Scope = tuple[tuple[str, str], ...]  # the path that each dynamic anchor's name is bound to
 
 
-class Reading(NamedTuple):
+class Normalised(NamedTuple):
     root: Node
-    liberties: dict[str, str]  # by JSON Pointer, each key that is not read as the standard reads it, and how it is
+    deviations: dict[str, str]  # by JSON Pointer, each key that is not read as the standard reads it, and how it is
 
 
-def read(schema: Any, *, literal: bool = False) -> Reading:
+def read(schema: Any, *, literal: bool = False) -> Normalised:
     """Reads the schema as it was meant or, if `literal`, ignores what its draft ignores.
 
     Raises SchemaError if a part that is in use is malformed or misspelt, or a reference leads nowhere.
     """
-    return _Reader(schema, literal).read()
+    return _Normaliser(schema, literal).read()
 
 
 def normalise(schema: Any) -> Node:
     return read(schema).root
 
 
-def in_place(node: Node) -> Iterator[Node]:
-    """The subschemas that apply to the same value as the node."""
-    for keyword, value in node.keywords.items():
-        if keyword in ("allOf", "anyOf", "oneOf"):
-            yield from value
-        elif keyword in ("not", "if", "then", "else"):
-            yield value
-        elif keyword == "dependentSchemas":
-            yield from value.values()
-
-
-def subschemas(node: Node) -> Iterator[tuple[str, Node]]:
-    """Each with the keyword that it stands under."""
-    for keyword, value in node.keywords.items():
-        if keyword in ONE:
-            yield keyword, value
-        elif keyword in LISTED or keyword in NAMED:
-            yield from ((keyword, part) for part in (value.values() if keyword in NAMED else value))
-
-
-def reachable(start: Node, below: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    nodes, seen = [start], {start}
-    for node in nodes:
-        fresh = [part for part in dict.fromkeys(below(node)) if part not in seen]
-        seen.update(fresh)
-        nodes += fresh
-    return nodes
-
-
-class _Reader:
+class _Normaliser:
     def __init__(self, schema: Any, literal: bool) -> None:
         self._document, self._literal = Document(schema), literal
         # One that names its draft is valid by it whatever it misspells, and is often not its user's to edit.
-        self._refuses_slips = not literal and not declares_draft(schema)
+        self._refuses_typos = not literal and not declares_draft(schema)
         self._text = json.dumps(schema)
         self._dynamic = '"$dynamicRef"' in self._text or '"$recursiveRef"' in self._text
         self._nodes: dict[tuple[str, _Scope], Node] = {}
         self._unread: list[tuple[Node, Place, _Scope]] = []
         self._intents: dict[int, dict[str, Intent]] = {}
-        self._liberties: dict[str, str] = {}
+        self._deviations: dict[str, str] = {}
 
-    def read(self) -> Reading:
+    def read(self) -> Normalised:
         root = self._node(self._document.root, ())
         while self._unread:
             self._fill(*self._unread.pop())
@@ -97,10 +92,10 @@ class _Reader:
         for node in self._nodes.values():
             _chain_length(node, (), lengths)
         _check_fan_out(lengths)
-        if self._refuses_slips:
+        if self._refuses_typos:
             listed = {name for node in self._nodes.values() for name in node.keywords.get("properties", ())}
-            mistakes.check_names(reachable(root, _outside_choices), listed)
-        return Reading(root, self._liberties)
+            check_names(reachable(root, _outside_choices), listed)
+        return Normalised(root, self._deviations)
 
     def _node(self, place: Place, scope: _Scope) -> Node:
         if self._dynamic:  # a subschema is cloned for each scope that it is reached in
@@ -118,13 +113,13 @@ class _Reader:
             node.keywords = {} if place.schema else {"enum": []}
             return
         if not isinstance(place.schema, dict):
-            raise mistakes.malformed(place.path, place.schema)
+            raise errors.malformed(place.path, place.schema)
         meant, keys = self._meant(place)
         keywords, targets = node.keywords, []
         for keyword, older, value in _modern(meant):
             at = step(keys.get(older, older))
             if keyword in FORMS and not FORMS[keyword][1](value):
-                raise mistakes.malformed(place.path + at, value, keyword)
+                raise errors.malformed(place.path + at, value, keyword)
             if keyword in REFERENCES:
                 targets.append(self._node(self._target(keyword, value, place, place.path + at, scope), scope))
             elif keyword in keywords:  # `enum` beside `const`, or `dependencies` beside what took its place
@@ -146,18 +141,18 @@ class _Reader:
         schema, draft = place.schema, place.resource.draft
         meant, keys, beside_reference = {}, {}, draft <= 7 and "$ref" in schema
         for key, (keyword, value, misspelt) in self._intents_of(schema).items():
-            if misspelt and self._refuses_slips:
-                raise mistakes.misspelt(place.path, key, schema[key], value if key == keyword else keyword)
+            if misspelt and self._refuses_typos:
+                raise errors.misspelt(place.path, key, schema[key], value if key == keyword else keyword)
             ignored = _SINCE.get(key, 0) > draft or (beside_reference and key != "$ref")
             if (ignored and self._literal) or (key != keyword and schema.get(keyword) is not None):
                 continue
             meant[keyword], keys[keyword] = value, key
             if keyword == NULLABLE:
-                self._liberties[place.path + step(key)] = "null is allowed" if value is True else "null is not added"
+                self._deviations[place.path + step(key)] = "null is allowed" if value is True else "null is not added"
             elif key != keyword or (value is not schema[key] and value != schema[key]):
-                self._liberties[place.path + step(key)] = f"read as {brief({keyword: value})[1:].removesuffix('}')}"
+                self._deviations[place.path + step(key)] = f"read as {brief({keyword: value})[1:].removesuffix('}')}"
             elif ignored:
-                self._liberties[place.path + step(key)] = "enforced, though the schema's draft ignores it"
+                self._deviations[place.path + step(key)] = "enforced, though the schema's draft ignores it"
         if implied := format_as_type(schema):
             meant.setdefault("format", implied)
         return meant, keys
@@ -171,7 +166,7 @@ class _Reader:
         """One that a reference leads to is a definition."""
         paths = {key: place.path + step(key) for key in stray_properties(place.schema, meant) if key not in taken}
         strays = {key: place.schema[key] for key, path in paths.items() if f"#{path}" not in self._referred}
-        self._liberties |= {paths[key]: "read as a property" for key in strays}
+        self._deviations |= {paths[key]: "read as a property" for key in strays}
         return strays
 
     @cached_property
@@ -211,15 +206,15 @@ class _Reader:
         """A `"type": "object"` among properties is no shorthand: it has slipped in from the level above."""
         if isinstance(part, str) and not at.endswith("/type"):
             part = shorthand(part)
-            self._liberties[place.path + at] = f"read as {brief(part)}"
+            self._deviations[place.path + at] = f"read as {brief(part)}"
         return place.child(part, at)
 
     def _target(self, keyword: str, reference: str, place: Place, path: str, scope: _Scope) -> Place:
         target = self._document.resolve(reference, place.resource)
         if target is None and (target := self._document.resolve(renamed(reference), place.resource)):
-            self._liberties[path] = f"read as {brief(renamed(reference))}"
+            self._deviations[path] = f"read as {brief(renamed(reference))}"
         if target is None:
-            raise mistakes.dangling(path, reference, self._document.root.schema)
+            raise errors.dangling(path, reference, self._document.root.schema)
         name = reference.partition("#")[2]
         if keyword != "$ref" and dynamic_anchor(target) == name and name in dict(scope):
             return self._document.places[dict(scope)[name]]
@@ -248,10 +243,6 @@ def _modern(schema: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
             yield from ((name, keyword, new) for name, new in _respelled(keyword, value, schema))
         elif keyword in FORMS:
             yield keyword, keyword, value
-
-
-_RESPELLED = {"const", "format", "type", "items", "additionalItems", "dependencies", "required", QUOTE, *LISTED}
-_RESPELLED |= {*BOUNDS, *BOUNDS.values()}
 
 
 def _respelled(keyword: str, value: Any, schema: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -286,13 +277,13 @@ def _check_pattern(pattern: str, path: str) -> None:
     try:
         pattern_validator(pattern)
     except ValueError as error:
-        raise mistakes.unreadable_pattern(path, pattern) from error
+        raise errors.unreadable_pattern(path, pattern) from error
 
 
 def _chain_length(node: Node, above: tuple[Node, ...], lengths: dict[Node, int]) -> int:
     if node in above:
-        cause = f"from {shown(above[-1].path)}, and for the same value: refer to it under properties or items"
-        raise InvalidSchema(f"the schema at {shown(node.path)} refers to itself without end, {cause}", node.path)
+        cause = f"from {display_path(above[-1].path)}, and for the same value: refer to it under properties or items"
+        raise InvalidSchema(f"the schema at {display_path(node.path)} refers to itself without end, {cause}", node.path)
     if node not in lengths and len(above) < MAX_CHAIN:
         below = [_chain_length(part, (*above, node), lengths) for part in in_place(node)]
         lengths[node] = 1 + max(below) if below else 1

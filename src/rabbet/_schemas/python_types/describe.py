@@ -11,7 +11,6 @@ from rabbet._core.errors import SchemaError
 from rabbet._schemas.python_types.enforced import Enforced
 from rabbet._schemas.python_types.shown import Shown
 
-JsonSchema = dict[str, Any] | bool
 _patching = threading.Lock()
 
 

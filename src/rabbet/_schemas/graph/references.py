@@ -1,18 +1,21 @@
-"""Finds what a reference leads to, within one document. Nothing is ever fetched."""
+"""The one resolver of `$ref`, within one document. Nothing is ever fetched."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin
 
 from rabbet._json.pointers import step, steps_of
+from rabbet._schemas.graph.node import LISTED, ONE
 
 LATEST = 2020
 LATEST_URI = "https://json-schema.org/draft/2020-12/schema"
 _DRAFT = re.compile(r"json-schema\.org/draft(?:-0([3-7])|/(2019|2020))")
-DATA = {"enum", "const", "default", "examples"}
-BY_NAME = {"properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs"}
+_DATA = {"enum", "const", "default", "examples"}
+_BY_NAME = {"properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs"}
+_DEFINITIONS = ("$defs", "definitions")
+_HOLD_SCHEMAS = ONE | LISTED | {"contentSchema"}
 
 
 class Resource(NamedTuple):
@@ -24,6 +27,8 @@ class Resource(NamedTuple):
 
 
 class Place(NamedTuple):
+    """A subschema, and where it stands in its document."""
+
     schema: Any
     path: str
     resource: Resource
@@ -97,6 +102,101 @@ def dynamic_anchor(place: Place) -> str | None:
     return name if isinstance(name, str) else None
 
 
+def bundled(document: Any, path: str) -> Any:
+    """The part at this JSON Pointer. What it refers to elsewhere in the document comes along, under `$defs`."""
+    whole = Document(document)
+    start = _follow(whole.root, path)
+    assert start, "callers have found the part"
+    if not isinstance(start.schema, dict) or not path:
+        return start.schema
+    bundle = _Bundle(whole, start)
+    schema, definitions = bundle.copy(start), {}
+    for name, place in bundle.needed:  # grows as it is read
+        definitions[name] = bundle.copy(place)
+    if definitions:
+        schema["$defs"] = {**bundle.own_definitions(schema), **definitions}
+    return {"$schema": document["$schema"]} | schema if declares_draft(document) else schema
+
+
+class _Bundle:
+    def __init__(self, whole: Document, start: Place) -> None:
+        self._whole, self._start = whole, start
+        self._names: dict[str, str] = {}
+        self._taken = set(self.own_definitions(start.schema))
+        self.needed: list[tuple[str, Place]] = []
+
+    @staticmethod
+    def own_definitions(schema: dict[str, Any]) -> dict[str, Any]:
+        return own if isinstance(own := schema.get("$defs"), dict) else {}
+
+    def copy(self, place: Place, *, by_name: bool = False) -> Any:
+        part = place.schema
+        if isinstance(part, list):
+            return [self.copy(place.child(each, step(index))) for index, each in enumerate(part)]
+        if not isinstance(part, dict):
+            return part
+        return {key: self._member(place, key, by_name) for key in part}
+
+    def _member(self, place: Place, key: str, by_name: bool) -> Any:
+        value = place.schema[key]
+        if key == "$ref" and isinstance(value, str):
+            return self._reference(value, place)
+        if key in _DATA and not by_name:
+            return value
+        return self.copy(place.child(value, step(key)), by_name=key in _BY_NAME and not by_name)
+
+    def _reference(self, reference: str, origin: Place) -> str:
+        target = self._whole.resolve(reference, origin.resource)
+        # A schema in a wrapper, or with an identifier of its own, means itself by `#`.
+        is_part = not set(steps_of(self._start.path)).isdisjoint((*_DEFINITIONS, "properties"))
+        if target is None or (not target.path and not is_part) or origin.resource != self._whole.root.resource:
+            return reference
+        if f"{target.path}/".startswith(f"{self._start.path}/"):
+            return "#" + target.path.removeprefix(self._start.path).replace("%", "%25")
+        if target.path not in self._names:
+            name = (steps_of(target.path) or ["root"])[-1]
+            while name in self._taken:
+                name += "_"
+            self._taken.add(name)
+            self._names[target.path] = name
+            self.needed.append((name, target))
+        return "#/$defs" + step(self._names[target.path]).replace("%", "%25")
+
+
+def inlined(schema: dict[str, Any], without: Container[str]) -> dict[str, Any]:
+    """With each reference replaced by its target, and `without` these keywords.
+
+    A recursive schema keeps its references, since its definitions would otherwise be there twice.
+    """
+    document = Document(schema)
+    recursive = False
+
+    def copy(part: Any, above: tuple[str, ...] | None) -> Any:
+        """`above` has the paths of the targets that are being written out. With None, references stay."""
+        nonlocal recursive
+        if not isinstance(part, dict):
+            return [copy(each, above) for each in part] if isinstance(part, list) else part
+        part = {key: value for key, value in part.items() if key not in without and key != "$defs"}
+        for key, value in part.items():
+            if key in _HOLD_SCHEMAS:
+                part[key] = copy(value, above)
+            elif key in ("properties", "patternProperties"):
+                part[key] = {name: copy(each, above) for name, each in value.items()}
+        target = document.resolve(part["$ref"], document.root.resource) if "$ref" in part else None
+        if target is None or above is None:
+            return part
+        if target.path in above:
+            recursive = True
+            return part
+        del part["$ref"]
+        return copy(target.schema, (*above, target.path)) | part
+
+    whole: dict[str, Any] = copy(schema, ())
+    if recursive:
+        whole = copy(schema, None) | {"$defs": {key: copy(part, None) for key, part in schema["$defs"].items()}}
+    return whole
+
+
 def _follow(place: Place, pointer: str) -> Place | None:
     for name in steps_of(pointer):
         try:
@@ -112,9 +212,9 @@ def _subschemas(place: Place) -> Iterator[Place]:
         return
     yield place
     for keyword, value in place.schema.items():
-        if keyword in DATA or not isinstance(value, dict | list):
+        if keyword in _DATA or not isinstance(value, dict | list):
             continue
-        if isinstance(value, list) or keyword in BY_NAME:
+        if isinstance(value, list) or keyword in _BY_NAME:
             for name, child in enumerate(value) if isinstance(value, list) else value.items():
                 yield from _subschemas(place.child(child, step(keyword) + step(name)))
         else:

@@ -9,7 +9,7 @@ from rabbet._core.errors import SchemaError
 from rabbet._core.salt import salted_cache
 from rabbet._schemas import regex
 from rabbet._schemas.compiler.rules import Text, Words
-from rabbet._schemas.regex import LAST, Characters, Either, Ranges, Regex, Repeat, Row, invert, merge, ranges_of
+from rabbet._schemas.regex import LAST, Alternation, Characters, Concat, Ranges, Regex, Repeat, invert, merge, ranges_of
 
 Quoting = Literal["json", "python'", 'python"', "raw"]
 
@@ -83,7 +83,7 @@ def _all_of(trees: Iterable[Regex], excluded: tuple[str, ...], quoting: Quoting)
 
 def _uncounted(tree: Regex) -> Regex:
     match tree:
-        case Row(parts) | Either(parts):
+        case Concat(parts) | Alternation(parts):
             return type(tree)(tuple(map(_uncounted, parts)))
         case Repeat(part, least, most):
             limit = _MAX_COUNTED if isinstance(part, Characters) else _MAX_COUNTED_GROUPS
@@ -96,7 +96,7 @@ def _may_hold_tag(tree: Regex) -> bool:
     match tree:
         case Characters(ranges):
             return any(low <= ord("<") <= high for low, high in ranges)
-        case Row(parts) | Either(parts):
+        case Concat(parts) | Alternation(parts):
             return any(map(_may_hold_tag, parts))
     return isinstance(tree, Repeat) and _may_hold_tag(tree.part)
 
@@ -118,9 +118,9 @@ def _spelled(tree: Regex, quoting: Quoting) -> str:
     match tree:
         case Characters(ranges):
             return _character(ranges, quoting)
-        case Row(parts):
+        case Concat(parts):
             return "".join(_spelled(part, quoting) for part in parts)
-        case Either(options):
+        case Alternation(options):
             return f"(?:{'|'.join(_spelled(option, quoting) for option in options)})"
         case Repeat(part, least, most):
             return f"(?:{_spelled(part, quoting)}){{{least},{'' if most is None else most}}}"

@@ -1,0 +1,1 @@
+"""Prints compiled rules as a Lark grammar for llguidance."""
