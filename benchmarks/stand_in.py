@@ -13,18 +13,18 @@ class StandIn:
         self._engine = self.model.backend._engine
         self._runtime = runtime = self._engine.runtime
         self._inside = 0.0
-        runtime._read = self._read
+        runtime._forward = self._forward
         for name in ("decode", "rewind", "share", "save", "restore"):
             setattr(runtime, name, self._left_out(getattr(runtime, name)))
 
     def seconds(self):
         """The CPU time of all threads so far, less the runtime's."""
-        self._engine._between_steps(lambda: None)  # parking goes on after the caller has its reply
+        self._engine.between_steps(lambda: None)  # offloading goes on after the caller has its reply
         return time.process_time() - self._inside
 
-    def _read(self, feed):
+    def _forward(self, feed):
         self._runtime._slots[feed.slot] += feed.tokens
-        logits, reply_start = self._runtime.writers[feed.slot]
+        logits, reply_start = self._runtime.replies[feed.slot]
         return [logits(feed.position + index + 1 - reply_start) for index in feed.outputs]
 
     def _left_out(self, method):

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import rabbet
 from rabbet._cli.app import app
 from rabbet._cli.flags import ModelFlags
+from rabbet.testing._logits import scripted_logits
 from rabbet.testing._models import CHATML, fake_model
-from rabbet.testing._writers import script_writers
 
 RUN = "q" * 24
 STRING, THOUGHT = f'"{RUN}"', f"<think>{RUN}</think>"
@@ -22,7 +22,7 @@ CALL = f'<tool_call>\n{{"name": "tide", "arguments": {{"port": {STRING}}}}}\n</t
 
 
 def torn(*replies, template=CHATML, **own):
-    scripts = script_writers(replies)
+    scripts = scripted_logits(replies)
 
     def next_writer(vocabulary):
         script = scripts(vocabulary)

@@ -122,7 +122,7 @@ def test_dropping_a_stream_cancels_it():
         break
     chat.send("Two", max_tokens=3)
     assert len(chat.messages) == 2
-    assert not model.backend._engine._running
+    assert not model.backend._engine.scheduler.running
 
 
 def test_threads_share_a_model():

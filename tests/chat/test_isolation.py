@@ -16,7 +16,7 @@ from support.serving import serving
 from rabbet import InvalidRequest
 from rabbet._core.salt import current_salt, salted, salted_cache
 from rabbet._engine.request import Owner
-from rabbet._engine.speculative.lessons import MAX_LESSONS, LessonsBySalt
+from rabbet._engine.speculative.acceptance import MAX_ENTRIES, StatisticsBySalt
 from rabbet.testing import scripted
 from rabbet.testing._models import CHATML
 
@@ -130,15 +130,15 @@ def test_what_one_salt_s_replies_teach_saves_no_pass_for_another():
     assert passes("bbbb")[0] < passes("b")[0]
 
 
-def test_lessons_are_bounded_however_many_salts_there_are_and_a_flood_of_salts_loses_only_its_own():
-    lessons = LessonsBySalt()
-    kept = lessons.of(Owner("modest", "one"))
+def test_acceptance_statistics_are_bounded_however_many_salts_there_are_and_a_flood_of_salts_loses_only_its_own():
+    statistics = StatisticsBySalt()
+    kept = statistics.of(Owner("modest", "one"))
     for salt in range(600):
-        capabilities = lessons.of(Owner("greedy", str(salt))).capabilities
+        next_tokens = statistics.of(Owner("greedy", str(salt))).next_tokens
         for key in range(400):
-            capabilities.put(key, None)
-    assert sum(each.lessons.size for each in lessons._learned.values()) < MAX_LESSONS
-    assert lessons.of(Owner("modest", "one")) is kept
+            next_tokens.put(key, None)
+    assert sum(each.statistics.size for each in statistics._by_salt.values()) < MAX_ENTRIES
+    assert statistics.of(Owner("modest", "one")) is kept
 
 
 def tide(port: str):

@@ -19,8 +19,8 @@ from rabbet._cli.chat.commands import COMMANDS
 from rabbet._cli.chat.conversation import Conversation
 from rabbet._cli.chat.repl import CommandCompleter
 from rabbet._cli.chat.screen import Screen
+from rabbet.testing._logits import scripted_logits
 from rabbet.testing._models import CHATML, fake_model
-from rabbet.testing._writers import script_writers
 
 NUMBER = '{"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}'
 WIDTH, HEIGHT = 40, 10
@@ -148,7 +148,7 @@ def test_the_overflow_flag_holds_for_a_loaded_chat_too(piped):
 
 def test_images_go_with_the_next_message_only(piped):
     PIL.Image.new("RGB", (8, 8), "red").save("a b.png")
-    model = fake_model(script_writers(["Red.", "Yes."]), CHATML, context=4096, see=lambda image: [0])
+    model = fake_model(scripted_logits(["Red.", "Yes."]), CHATML, context=4096, see=lambda image: [0])
     assert piped(["/image a b.png", r"/image a\ b.png", "What?", "Sure?", "/save chat"], model)[0] == 0
     assert [len(message.images) for message in rabbet.testing.noise().load_chat("chat").messages] == [2, 0, 0, 0]
 

@@ -9,8 +9,8 @@ from rabbet._models.resolve import resolve
 from rabbet._runtimes.llama_cpp import importing
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
 from rabbet._runtimes.llama_cpp.weights import Weights
+from rabbet.testing._logits import scripted_logits
 from rabbet.testing._models import CHATML, fake_model
-from rabbet.testing._writers import script_writers
 
 MARKUP = {
     "phi-3": "<|system|>\nBe brief.<|end|>\n<|user|>\n  Héllo 🦉 <|end|>\n<|assistant|>\n",
@@ -43,7 +43,7 @@ def test_records_come_out_whole_on_real_vocabularies(name):
         "required": ["first_name", "owl"],
     }
     answer = '{"first_name": "Zoë 🦉", "owl": "🦉 é"}'
-    model = fake_model(script_writers([answer]), CHATML, context=4096, vocabulary=vocabulary(name))
+    model = fake_model(scripted_logits([answer]), CHATML, context=4096, vocabulary=vocabulary(name))
     reply = model.chat().send("?", schema=schema)
     assert reply.text == answer
     assert reply.usage.forced_tokens >= 4

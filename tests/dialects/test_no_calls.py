@@ -16,8 +16,8 @@ import rabbet
 from rabbet._core.vocabulary import Special
 from rabbet._dialects.layout import start_of
 from rabbet.testing import scripted
+from rabbet.testing._logits import Script
 from rabbet.testing._models import fake_model
-from rabbet.testing._writers import Script
 
 TOOLS = [tool(of(port=STRING), "tide")]
 NONE = {"tools": TOOLS, "tool_choice": "none"}

@@ -26,8 +26,8 @@ from rabbet._core.vocabulary import Special
 from rabbet._dialects.layout import Layout
 from rabbet._dialects.parser.stream import Parser
 from rabbet.testing import noise, scripted
+from rabbet.testing._logits import scripted_logits
 from rabbet.testing._models import fake_model
-from rabbet.testing._writers import script_writers
 
 FAMILIES = [
     "Qwen-Qwen2.5-7B-Instruct",
@@ -98,7 +98,7 @@ def with_added_tokens(name):
 def test_delimiters_that_are_special_tokens(name, words):
     script = []
     model = fake_model(
-        script_writers(iter(script.pop, None)), template(name), context=4096, vocabulary=with_added_tokens(words)
+        scripted_logits(iter(script.pop, None)), template(name), context=4096, vocabulary=with_added_tokens(words)
     )
     dialect = model.backend._planner.finding().dialect
     quoting = ToolCall("call00001", "file_note", {**ARGUMENTS, "quote": f"cut at {dialect.calls[0].trailer} here"})

@@ -15,8 +15,8 @@ from rabbet._core.messages import ToolCall
 from rabbet._core.vocabulary import Special
 from rabbet._dialects.markup import TAG
 from rabbet._dialects.parser.stream import Parser
+from rabbet.testing._logits import Script, noise_logits
 from rabbet.testing._models import byte_vocabulary, fake_model
-from rabbet.testing._writers import Script, noise_writers
 
 QWEN, GLM, GEMMA = "Qwen-Qwen3-0.6B", "GLM-4.7-Flash", "google-gemma-4-31B-it"
 NOTE = ToolCall("call00001", "file_note", {"code": "a<b", "count": 3})
@@ -177,7 +177,7 @@ def test_markup_that_is_not_forced_is_drafted(types, monkeypatch):
 
 @pytest.mark.parametrize("name", [*FAMILIES, GLM, "Kimi-K3"])
 def test_noise_that_mixes_the_spellings_makes_valid_calls(name):
-    model = fake_model(noise_writers(0), template(name), context=8192, vocabulary=Speller(name).words)
+    model = fake_model(noise_logits(0), template(name), context=8192, vocabulary=Speller(name).words)
     for _ in range(6):
         [call] = model.chat(tools=BOOK).send("Go.", tool_choice="book", thinking=3, max_tokens=1500).tool_calls
         assert call.complete and Schema(SEAT).compiled.validator.is_valid(call.arguments), call.text

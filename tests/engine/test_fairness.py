@@ -4,7 +4,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from support.fakes import VOCABULARY, Collector, HashingRuntime, engine_on, generate, hashed_logits
+from support.fakes import VOCABULARY, Collector, HashingRuntime, engine_on, generate, reference
 
 from rabbet._core.options import Sampling
 from rabbet._engine import eviction
@@ -49,17 +49,10 @@ def run(*arrivals, **capacity):
     for (at, prompt, fields), reply in zip(arrivals, replies, strict=True):
         request = Request(prompt=list(prompt), output_processor=reply, sampling=Sampling(temperature=0), **fields)
         due.setdefault(at, []).append(lambda request=request: engine.submit(request))
-    engine._between_steps(lambda: [submit() for submit in due.pop(0)])
+    engine.between_steps(lambda: [submit() for submit in due.pop(0)])
     assert [reply.wait().error for reply in replies] == [None] * len(replies)
     engine.close()
     return replies
-
-
-def reference(prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(hashed_logits(tokens).argmax()))
-    return tokens[len(prompt) :]
 
 
 @pytest.mark.parametrize("capacity", [{}, {"slots": 8, "context": 360, "cells": 360}], ids=["slots", "cells"])
@@ -97,26 +90,26 @@ def test_short_prompts_without_end_do_not_starve_a_long_one(owner):
 
 
 def test_one_client_s_images_do_not_hold_up_another_s():
-    reads = []
+    prefilled = []
 
     def looking(names, owner):
-        pictures = [
-            SimpleNamespace(digest=name.encode(), cells=4, positions=4, encode=lambda name=name: reads.append(name))
+        images = [
+            SimpleNamespace(digest=name.encode(), cells=4, positions=4, encode=lambda name=name: prefilled.append(name))
             for name in names
         ]
-        prompt = [*(cell for picture in pictures for cell in placeholder_tokens(picture)), 10]
-        return 0, prompt, {"max_tokens": 1, "owner": owner, "images": {placeholder_tokens(p)[0]: p for p in pictures}}
+        prompt = [*(cell for image in images for cell in placeholder_tokens(image)), 10]
+        return 0, prompt, {"max_tokens": 1, "owner": owner, "images": {placeholder_tokens(p)[0]: p for p in images}}
 
     run(looking("abcdef", GREEDY), looking("ghijkl", GREEDY), looking("XY", MODEST))
-    assert reads.index("Y") == 3
+    assert prefilled.index("Y") == 3
 
 
 def test_one_client_s_rows_do_not_wait_for_another_s():
-    rows = [(0, [index], {"max_tokens": 40, "patient": True, "owner": GREEDY}) for index in range(4)]
-    assert run(*rows, (5, b"q", {"max_tokens": 5, "patient": True, "owner": MODEST}))[-1].passes <= 6
+    rows = [(0, [index], {"max_tokens": 40, "background": True, "owner": GREEDY}) for index in range(4)]
+    assert run(*rows, (5, b"q", {"max_tokens": 5, "background": True, "owner": MODEST}))[-1].passes <= 6
 
 
-def test_a_prompt_neither_waits_for_nor_shares_another_salt_s_reading_of_it():
+def test_a_prompt_neither_waits_for_nor_shares_another_salt_s_prefill_of_it():
     arrivals = [(0, b"x" * 200, {"max_tokens": 9, "owner": Owner(salt=salt)}) for salt in "aba"]
     assert [reply.usage.cached_tokens > 0 for reply in run(*arrivals)] == [False, False, True]
 
@@ -137,12 +130,12 @@ def test_preemption_changes_no_reply(kind, seed):
         )
         for index in range(14)
     ]
-    room = {"context": 300, "cells": chance.choice([300, 900]), "parking": chance.choice([0, 9000, 1 << 20])}
+    room = {"context": 300, "cells": chance.choice([300, 900]), "offload_budget": chance.choice([0, 9000, 1 << 20])}
     replies = run(*arrivals, costs=Costs.linear(0.3), **room, **kind)
     assert [reply.tokens for reply in replies] == [reference(text, asked["max_tokens"]) for _, text, asked in arrivals]
 
 
-@pytest.mark.parametrize("capacity", [{}, {"parking": 4000}], ids=["entries", "bytes"])
+@pytest.mark.parametrize("capacity", [{}, {"offload_budget": 4000}], ids=["entries", "bytes"])
 @pytest.mark.parametrize("idle_for", [0, eviction.IN_USE + 1])
 def test_a_flood_pushes_out_its_own_state_and_what_nobody_uses(capacity, idle_for, monkeypatch):
     engine, now = engine_on(runtime=HashingRuntime, **capacity), eviction.monotonic
@@ -150,7 +143,7 @@ def test_a_flood_pushes_out_its_own_state_and_what_nobody_uses(capacity, idle_fo
     monkeypatch.setattr(eviction, "monotonic", lambda: now() + idle_for)
     for salt in range(40):
         generate(engine, b"g" * 50, max_tokens=1, owner=Owner("greedy", str(salt)))
-    assert len(engine._cache.idle) < 20
+    assert len(engine.cache.idle) < 20
     assert generate(engine, b"m" * 50, max_tokens=1, owner=MODEST).usage.cached_tokens == (0 if idle_for else 49)
 
 
@@ -160,4 +153,4 @@ def test_a_stream_tells_the_engine_whose_it_is():
     stream.on_behalf_of("client")
     assert stream.reply.text == "ok"
     engine = model.backend._engine
-    assert engine._between_steps(lambda: [entry.owner for entry in engine._cache.idle]) == [Owner("client", "salt")]
+    assert engine.between_steps(lambda: [entry.owner for entry in engine.cache.idle]) == [Owner("client", "salt")]

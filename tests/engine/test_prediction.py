@@ -22,7 +22,7 @@ def passes(reply, **options):
         return len(runtime_of(model).batches)
 
 
-def test_a_right_prediction_is_written_in_a_few_passes():
+def test_a_right_prediction_is_generated_in_a_few_passes():
     assert passes(TEXT, prediction=TEXT) < 25 < 180 < passes(TEXT)
 
 
@@ -48,12 +48,12 @@ def test_it_saves_passes_under_a_schema_in_any_layout(layout):
 
 
 def test_a_wrong_prediction_soon_costs_nothing():
-    def tokens_read(**options):
+    def tokens_computed(**options):
         with scripted([TEXT]) as model:
             model.chat().send("Go.", **options)
             return sum(runtime_of(model).batches)
 
-    assert tokens_read(prediction=TEXT[::-1]) < 1.1 * tokens_read()
+    assert tokens_computed(prediction=TEXT[::-1]) < 1.1 * tokens_computed()
 
 
 @pytest.mark.parametrize("options", [{}, {"logprobs": 2}, {"schema": SCHEMA}, {"stop": "e"}], ids=lambda o: str(*o))

@@ -39,7 +39,7 @@ def test_tokens_come_as_often_as_the_options_say(options, weights):
 
 
 @pytest.mark.parametrize(
-    ("options", "prompt", "written", "expected"),
+    ("options", "prompt", "output", "expected"),
     [
         ({"repetition_penalty": 2.1}, [0], [], 1),
         ({"repetition_penalty": 1.9}, [0], [], 0),
@@ -50,9 +50,9 @@ def test_tokens_come_as_often_as_the_options_say(options, weights):
         ({"frequency_penalty": 0.4}, [], [0, 0], 1),
     ],
 )
-def test_penalties(options, prompt, written, expected):
+def test_penalties(options, prompt, output, expected):
     sampler = Sampler(Sampling(temperature=0, **options), prompt)
-    for token in written:
+    for token in output:
         sampler.note(token)
     assert sampler.pick(LOGITS) == expected
 

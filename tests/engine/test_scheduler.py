@@ -2,22 +2,15 @@ import random
 import threading
 
 import pytest
-from support.fakes import VOCABULARY, HashingRuntime, engine_on, generate, hashed_logits, start
+from support.fakes import VOCABULARY, HashingRuntime, engine_on, generate, reference, start
 
 from rabbet import BackendError, ContextOverflow
 from rabbet._core.options import Sampling
 from rabbet._engine.runtime import Costs
-from rabbet._engine.token_generator import TokenGenerator
-from rabbet.testing._writers import script_writers
+from rabbet._engine.speculative.proposer import Proposer
+from rabbet.testing._logits import scripted_logits
 
 END = min(VOCABULARY.ends)
-
-
-def reference(prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(hashed_logits(tokens).argmax()))
-    return tokens[len(prompt) :]
 
 
 class GatedRuntime(HashingRuntime):
@@ -34,7 +27,7 @@ class GatedRuntime(HashingRuntime):
         return super().decode(feeds)
 
 
-def test_a_long_prompt_is_read_in_chunks_and_only_once():
+def test_a_long_prompt_is_prefilled_in_chunks_and_only_once():
     engine = engine_on(runtime=HashingRuntime, costs=Costs.linear(1))
     assert generate(engine, b"x" * 100, max_tokens=2).tokens == reference(b"x" * 100, 2)
     assert engine.runtime.batches == [32, 32, 32, 4, 1]
@@ -83,10 +76,10 @@ def test_cancel_stops_work_within_one_batch(batches_before):
 @pytest.mark.parametrize("kind", [{}, {"window": 16}, {"recurrent": True}], ids=["full", "window", "recurrent"])
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_requests_gives_what_each_would_alone(kind, seed):
-    """Little room, so that sequences wait, are suspended, and lose their parked state."""
+    """Little room, so that sequences wait, are preempted, and lose their offloaded state."""
     chance = random.Random(seed)
     engine = engine_on(
-        runtime=HashingRuntime, context=600, cells=700, parking=chance.choice([0, 9000, 1 << 20]), **kind
+        runtime=HashingRuntime, context=600, cells=700, offload_budget=chance.choice([0, 9000, 1 << 20]), **kind
     )
     histories = [[]]
     for _ in range(5):
@@ -128,7 +121,7 @@ def test_drafts_back_off_when_they_miss():
 
 def test_copying_from_the_prompt_takes_few_passes():
     text = "The quick brown fox jumps over a lazy dog, and then it naps until dusk."
-    engine = engine_on(script_writers([text]), batch=128)
+    engine = engine_on(scripted_logits([text]), batch=128)
     assert bytes(generate(engine, f"Copy: {text}\n".encode()).tokens).decode() == text
     assert len(engine.runtime.batches) < len(text) / 3
 
@@ -150,16 +143,28 @@ def test_a_failure_reaches_the_caller_and_the_next_request_works():
     assert generate(engine, b"abc", max_tokens=3).tokens == reference(b"abc", 3)
 
 
-def test_a_fault_in_one_reply_s_draft_spares_the_others(monkeypatch):
-    ahead = TokenGenerator.ahead
-    monkeypatch.setattr(
-        TokenGenerator, "ahead", lambda self, offer: 1 / 0 if len(self.written) == 4 else ahead(self, offer)
-    )
-    engine = engine_on(runtime=GatedRuntime, costs=Costs.linear(1))
+def test_a_fault_in_one_reply_s_draft_spares_the_others():
+    class Faulty(Proposer):
+        def propose(self, sequence, lookahead):
+            return 1 / 0 if len(sequence.output) == 4 else []
+
+    engine = engine_on(runtime=GatedRuntime, proposers=[Faulty()])
     broken, sound = start(engine, b"p", max_tokens=9), start(engine, b"q" * 20, max_tokens=4)
     engine.runtime.gate.release(1000)
     assert "division" in str(broken.wait().error)
     assert sound.wait().tokens == reference(b"q" * 20, 4)
+
+
+@pytest.mark.parametrize("slots", [1, 2], ids=["waiting", "running"])
+def test_a_fault_as_one_reply_finishes_spares_the_others(slots):
+    engine = engine_on(runtime=GatedRuntime, slots=slots)
+    sound, broken = engine.between_steps(lambda: (start(engine, b"q", max_tokens=9), start(engine, b"p")))
+    broken.finish = lambda finish: 1 / 0
+    engine.runtime.arrived.acquire()
+    broken.cancel()
+    engine.runtime.gate.release(1000)
+    assert "division" in str(broken.wait().error)
+    assert (sound.wait().error, sound.tokens) == (None, reference(b"q", 9))
 
 
 def test_closing_answers_what_is_under_way_and_refuses_the_rest():
@@ -171,7 +176,7 @@ def test_closing_answers_what_is_under_way_and_refuses_the_rest():
         generate(engine, b"c")
 
 
-def test_beside_a_reply_under_way_a_prompt_is_read_in_small_pieces():
+def test_beside_a_reply_under_way_a_prompt_is_prefilled_in_small_chunks():
     engine = engine_on(runtime=GatedRuntime, costs=Costs.linear(1))
     reply = start(engine, b"q", max_tokens=5)
     engine.runtime.arrived.acquire()
@@ -182,20 +187,19 @@ def test_beside_a_reply_under_way_a_prompt_is_read_in_small_pieces():
 
 
 @pytest.mark.parametrize(
-    ("token_cost", "patient", "at_once"), [(0.5, True, 4), (0.03, True, 12), (0.5, False, 12)], ids=str
+    ("token_cost", "background", "at_once"), [(0.5, True, 4), (0.03, True, 12), (0.5, False, 12)], ids=str
 )
-def test_patient_requests_run_only_as_many_as_make_a_pass_worthwhile(token_cost, patient, at_once, monkeypatch):
-    monkeypatch.setattr(TokenGenerator, "ahead", lambda self, offer: [])
-    engine = engine_on(runtime=GatedRuntime, slots=16, costs=Costs.linear(token_cost))
-    replies = [start(engine, [number], max_tokens=20, patient=patient) for number in range(65, 77)]
+def test_background_requests_run_only_as_many_as_make_a_pass_worthwhile(token_cost, background, at_once):
+    engine = engine_on(runtime=GatedRuntime, proposers=[], slots=16, costs=Costs.linear(token_cost))
+    replies = [start(engine, [number], max_tokens=20, background=background) for number in range(65, 77)]
     engine.runtime.gate.release(1000)
     assert [reply.wait().tokens for reply in replies] == [reference([number], 20) for number in range(65, 77)]
     assert max(engine.runtime.batches) == at_once
 
 
-def test_waiting_patient_requests_hold_up_no_other():
+def test_waiting_background_requests_hold_up_no_other():
     engine = engine_on(runtime=GatedRuntime, costs=Costs.linear(1))
-    rows = [start(engine, [number], max_tokens=20, patient=True) for number in b"abc"]
+    rows = [start(engine, [number], max_tokens=20, background=True) for number in b"abc"]
     urgent = start(engine, b"q", max_tokens=2)
     engine.runtime.gate.release(4)
     assert urgent.wait().tokens == reference(b"q", 2) and not rows[0].reason
@@ -210,5 +214,5 @@ def test_single_requests_do_not_pile_up_or_push_a_conversation_out():
     generate(engine, second, max_tokens=3)
     for number in range(300):
         generate(engine, [*b"job %d" % number, END, 10], max_tokens=1)
-    assert len(engine._cache.idle) < 40
+    assert len(engine.cache.idle) < 40
     assert generate(engine, second, max_tokens=1).usage.cached_tokens == len(second) - 1

@@ -12,7 +12,7 @@ from rabbet._constraints.matcher import Matchers
 from rabbet._core.options import Sampling
 from rabbet._engine.request import Request
 from rabbet._engine.runtime import Costs
-from rabbet.testing._writers import script_writers
+from rabbet.testing._logits import scripted_logits
 
 REPLIES = 1000
 CHI_SQUARE_LIMIT = 54.1  # passed by chance once in a thousand times, with 26 degrees of freedom
@@ -33,7 +33,7 @@ PERSON = {
 
 
 def exact_chance(prompt, reply):
-    """Letters are drawn from the model. All else is dictated."""
+    """Letters are drawn from the model. All else is forced."""
     chance = 1
     for index, token in enumerate(reply):
         if token in b"abc":
@@ -44,7 +44,7 @@ def exact_chance(prompt, reply):
 
 @pytest.mark.parametrize("shape", ["???", "<x=?, y=??>"], ids=["free text", "fields"])
 def test_drafts_leave_the_distribution_of_replies_alone(shape, monkeypatch):
-    monkeypatch.setattr(Request, "repeatable", False)  # seeded, yet each reply learns from those before
+    monkeypatch.setattr(Request, "repeatable", False)  # seeded, yet each reply uses the statistics of those before
     engine, prompt = engine_on(runtime=HashingRuntime, costs=Costs.linear(0.01)), b"<x=a, y=bc> aabbccabc"
     grammar = f"start: /{re.escape(shape).replace(re.escape('?'), '[abc]')}/"
     matchers, seen, drafted = Matchers(VOCABULARY), Counter(), 0
@@ -73,13 +73,13 @@ def passes_for_each_record(**options):
     return passes
 
 
-def test_what_one_reply_teaches_saves_passes_in_the_next():
+def test_one_reply_s_statistics_save_passes_in_the_next():
     first, *_, last = passes_for_each_record(temperature=0)
     assert last < first / 2
 
 
 @pytest.mark.parametrize("options", [{"seed": 1}, {"cache_prompt": False}])
-def test_a_reply_that_must_be_repeatable_learns_from_no_other(options):
+def test_a_reply_that_must_be_repeatable_uses_no_other_s_statistics(options):
     first, *_, last = passes_for_each_record(**options)
     assert last > 0.8 * first
 
@@ -88,7 +88,7 @@ def test_drafts_are_as_long_as_their_cost_allows():
     text = "The quick brown fox jumps over a lazy dog, and then it naps until dusk."
     passes = []
     for token_cost in (0.02, 0.6, 1):
-        engine = engine_on(script_writers([text]), batch=128, outputs=64, costs=Costs.linear(token_cost))
+        engine = engine_on(scripted_logits([text]), batch=128, outputs=64, costs=Costs.linear(token_cost))
         generate(engine, f"Copy: {text}\n".encode())
         passes.append(len(engine.runtime.batches))
     assert passes[0] < passes[1] < passes[2] == len(text) + 1
@@ -99,17 +99,11 @@ def test_costs_repeat_by_the_tile_beyond_those_measured():
     assert [costs.of(tokens) for tokens in (1, 3, 4, 5, 7, 8, 9)] == [1, 2, 2, 2, 3, 3, 3]
 
 
-def test_a_pass_is_padded_only_where_a_whole_tile_is_cheaper():
-    costs = Costs(passes=(1, 2, 2.5, 2), token=0.25, row=0)
-    assert [costs.padded(tokens) for tokens in range(1, 9)] == [1, 2, 4, 4, 5, 6, 8, 8]
-    assert costs.of(3) == 2
-
-
 def test_a_copy_is_taken_up_again_at_once_after_an_edit():
     text = "Jackdaws love my big sphinx of quartz. {} Pack every box with five dozen liquor jugs, then go."
     passes = []
     for edit in ("1", "23"):
-        engine = engine_on(script_writers([text.format(edit)]), batch=128, outputs=64, costs=Costs.linear(0.5))
+        engine = engine_on(scripted_logits([text.format(edit)]), batch=128, outputs=64, costs=Costs.linear(0.5))
         generate(engine, text.format("1").encode() + b"\n")
         passes.append(len(engine.runtime.batches))
     assert passes[1] <= passes[0] + 6

@@ -43,7 +43,7 @@ def words(seed, length):
     return "".join(random.Random(seed).choices(string.ascii_lowercase + " ", k=length - 2)).join("ab")
 
 
-SYSTEM = words("system", 270)  # longer than a window, a parked block, and what sparse attention picks
+SYSTEM = words("system", 270)  # longer than a window, an offloaded block, and what sparse attention picks
 
 
 def on(*names):
@@ -88,9 +88,9 @@ def test_logits_depend_on_near_and_far_tokens(witness, loaded):
 
 
 @every_family
-@pytest.mark.parametrize("parking", [1 << 28, 0], ids=["roomy", "no room for idle chats"])
-def test_a_second_a_regenerated_and_an_edited_turn(witness, assert_cold, parking):
-    chat = witness.model(parking=parking).chat(system=SYSTEM)
+@pytest.mark.parametrize("offload_budget", [1 << 28, 0], ids=["roomy", "no room for idle chats"])
+def test_a_second_a_regenerated_and_an_edited_turn(witness, assert_cold, offload_budget):
+    chat = witness.model(offload_budget=offload_budget).chat(system=SYSTEM)
     chat.send("First?", **OPTIONS)
     assert evaluated(chat.send(question := words("question", 2 * WINDOW), **OPTIONS)) <= len(question) + FRAMING
     assert evaluated(chat.regenerate(**OPTIONS)) == 1
@@ -114,13 +114,13 @@ def test_a_saved_chat_goes_on_in_another_context(witness, assert_cold, tmp_path)
     chat = witness.model().chat(system=SYSTEM)
     chat.send("First?", **OPTIONS)
     chat.save(tmp_path / "chat")
-    restored = witness.model(parking=0).load_chat(tmp_path / "chat")
+    restored = witness.model(offload_budget=0).load_chat(tmp_path / "chat")
     assert evaluated(restored.send("Second?", **OPTIONS)) <= len("Second?") + FRAMING
     assert_cold()
 
 
 @every_family
-def test_a_preempted_reply_goes_on_from_its_parked_state(witness, assert_cold):
+def test_a_preempted_reply_goes_on_from_its_offloaded_state(witness, assert_cold):
     model = witness.model(context=300, cells=300)
     questions = [words(seed, 60) for seed in range(2)]
     replies = at_once(model, [partial(model.chat().send, text, **OPTIONS | {"max_tokens": 90}) for text in questions])
@@ -193,8 +193,8 @@ def test_a_chat_joins_one_that_is_well_into_its_reply(witness, assert_cold):
 @on(*MODELS if ALL else ["deepseek4"])
 def test_a_chat_is_saved_while_it_runs(witness, assert_cold):
     engine, other = (witness.model().backend._engine for _ in range(2))
-    prompt, cache = [*SYSTEM.encode(), END, *b"reply"], engine._cache
-    other.adopt(_during_a_reply(engine, prompt, lambda: cache.snapshot(cache.transcribe(prompt), None)), None)
+    prompt, cache = [*SYSTEM.encode(), END, *b"reply"], engine.cache
+    other.adopt(_during_a_reply(engine, prompt, lambda: cache.snapshot(cache.new_buffer(prompt), None)), None)
     assert _start(other, prompt, 5).wait().usage.cached_tokens == len(prompt) - 1
     assert_cold()
 
@@ -247,9 +247,9 @@ def test_a_chat_stays_warm_past_the_end_of_a_chunk(witness, assert_cold):
 @on(*MODELS if ALL else ["qwen3-vl", "qwen3.5", "hybrid-sliding", "minimax-m3"])
 @pytest.mark.parametrize("seed", range(2 if ALL else 1))
 def test_any_mix_of_requests_in_little_room(witness, assert_cold, loaded, seed):
-    """They wait, share, are preempted and lose their parked state. Under M-RoPE they hold pictures too."""
+    """They wait, share, are preempted and lose their offloaded state. Under M-RoPE they hold pictures too."""
     chance, histories = random.Random(seed), [[]]
-    engine = witness.model(context=500, cells=500, batch=64, parking=[1 << 28, 1 << 18][seed]).backend._engine
+    engine = witness.model(context=500, cells=500, batch=64, offload_budget=[1 << 28, 1 << 18][seed]).backend._engine
     sees = loaded.name in ("qwen3-vl", "qwen3.5")
     cached = 0
     for _ in range(4):

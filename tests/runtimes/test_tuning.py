@@ -100,7 +100,9 @@ def test_latent_attention_is_not_offered_two_cache_types(kind, mixed, offered, t
 
 
 def test_a_refused_kernel_leaves_the_others_to_be_measured(tmp_path):
-    capacity = Capacity(context=512, cells=512, slots=1, batch=128, outputs=4, parking=0, costs=Costs.linear(0.3))
+    capacity = Capacity(
+        context=512, cells=512, slots=1, batch=128, outputs=4, offload_budget=0, costs=Costs.linear(0.3)
+    )
     usual, mixed = Kernel("f16", flash=True), Kernel("f16", flash=False, bf16_keys=True)
     with closing(Weights([write_model("deepseek2", tmp_path)])) as weights:
         assert tuning.measure(weights, capacity, [usual, mixed], 1, threading.Event()).kernel == usual

@@ -42,7 +42,7 @@ def unread(url, **body):
 
 def sequences(model):
     engine = model.backend._engine
-    return [*engine._running, *engine._waiting]
+    return [*engine.scheduler.running, *engine.scheduler.waiting]
 
 
 def cancels(model):

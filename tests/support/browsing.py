@@ -9,8 +9,8 @@ import PIL.Image
 from playwright.sync_api import expect
 
 from rabbet._core.images import upright_pixels
+from rabbet.testing._logits import scripted_logits
 from rabbet.testing._models import CHATML, fake_model
-from rabbet.testing._writers import script_writers
 
 THINKER = CHATML.replace(
     "{{ message.content }}",
@@ -28,13 +28,13 @@ BEGUN = 'data: {"choices": [{"delta": {"content": "Hel"}}]}\n\n: keep-alive\n\n'
 def seeing(replies, template=CHATML):
     """A model that decodes each picture, as a real one does."""
     return fake_model(
-        script_writers(replies), template, context=4096, see=lambda image: upright_pixels(image, 8) and [0]
+        scripted_logits(replies), template, context=4096, see=lambda image: upright_pixels(image, 8) and [0]
     )
 
 
 def pausing(replies, after, patience=30):
     """A model that waits for the event once it has written `after` tokens, for `patience` seconds a token."""
-    resume, scripts = threading.Event(), script_writers(replies)
+    resume, scripts = threading.Event(), scripted_logits(replies)
 
     def next_writer(vocabulary):
         script = scripts(vocabulary)

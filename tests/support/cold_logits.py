@@ -16,6 +16,7 @@ from rabbet._chat.model import Model
 from rabbet._engine.images import placeholder_tokens, takes_no_position
 from rabbet._engine.runtime import Costs, Feed
 from rabbet._engine.scheduler import Engine
+from rabbet._engine.speculative.ngram import NgramProposer
 from rabbet._engine.token_generator import TokenGenerator
 from rabbet._runtimes.llama_cpp.context import Context
 from rabbet._runtimes.llama_cpp.library import llama
@@ -32,7 +33,7 @@ class TinyRuntime(Context):
     """A context of its own on loaded weights, of any size. It keeps the feeds of each pass."""
 
     def __init__(self, loaded, **capacity):
-        capacity = {"context": 1024, "cells": 2048, "parking": 1 << 28, "costs": _CHEAP_TOKENS, **capacity}
+        capacity = {"context": 1024, "cells": 2048, "offload_budget": 1 << 28, "costs": _CHEAP_TOKENS, **capacity}
         super().__init__(loaded.weights, replace(loaded.capacity, **capacity), loaded.kernel, 1)
         self.vocabulary, self.fingerprint = loaded.vocabulary, loaded.fingerprint
         self.passes = []
@@ -68,17 +69,18 @@ class Witness:
         self.loaded = loaded
         self.seen = []
         self._models = []
-        write_next = TokenGenerator.write_next
+        append_next = TokenGenerator._append_next
 
-        def recording(writer, logits):
-            self.seen.append((tuple(writer.transcript.tokens), logits.copy()))
-            write_next(writer, logits)
+        def recording(generator, sequence, logits):
+            self.seen.append((tuple(sequence.tokens.ids), logits.copy()))
+            append_next(generator, sequence, logits)
 
-        monkeypatch.setattr(TokenGenerator, "write_next", recording)
+        monkeypatch.setattr(TokenGenerator, "_append_next", recording)
 
     def model(self, **capacity):
         runtime = TinyRuntime(self.loaded, **capacity)
-        self._models.append(Model(LocalBackend(Engine(runtime), load_template(CHATML, runtime.vocabulary))))
+        engine = Engine(runtime, [NgramProposer(runtime.vocabulary)])
+        self._models.append(Model(LocalBackend(engine, load_template(CHATML, runtime.vocabulary))))
         return self._models[-1]
 
     def close(self):
@@ -115,7 +117,7 @@ class Witness:
 
 def between_passes(engine, *calls):
     """Makes the calls on the engine's thread, so that what they submit arrives at once, and the same way each time."""
-    return engine._between_steps(lambda: [call() for call in calls])
+    return engine.between_steps(lambda: [call() for call in calls])
 
 
 def at_once(model, sends):

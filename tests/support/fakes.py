@@ -14,7 +14,9 @@ from rabbet.testing._models import CHATML, FakeEngine, byte_vocabulary
 from rabbet.testing._runtime import FakeRuntime
 
 VOCABULARY = byte_vocabulary(CHATML)
-CAPACITY = Capacity(context=2000, cells=2000, slots=4, batch=32, outputs=16, parking=1 << 20, costs=Costs.linear(0.3))
+CAPACITY = Capacity(
+    context=2000, cells=2000, slots=4, batch=32, outputs=16, offload_budget=1 << 20, costs=Costs.linear(0.3)
+)
 
 
 class Collector:
@@ -49,7 +51,7 @@ class Collector:
 class HashingRuntime(FakeRuntime):
     """Its logits depend on every token in the slot, so any fault in the cache changes the output."""
 
-    def _read(self, feed):
+    def _forward(self, feed):
         tokens = self._slots[feed.slot]
         assert feed.position == len(tokens) and -1 not in tokens
         tokens += feed.tokens
@@ -63,8 +65,16 @@ def hashed_logits(tokens):
     return logits
 
 
-def engine_on(writers=lambda vocabulary: None, runtime=FakeRuntime, vocabulary=VOCABULARY, **capacity):
-    return FakeEngine(runtime(vocabulary, replace(CAPACITY, **capacity)), writers)
+def reference(prompt, count):
+    """What a `HashingRuntime` gives greedily, with no cache, batching or drafts."""
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(hashed_logits(tokens).argmax()))
+    return tokens[len(prompt) :]
+
+
+def engine_on(logits=lambda vocabulary: None, runtime=FakeRuntime, vocabulary=VOCABULARY, proposers=None, **capacity):
+    return FakeEngine(runtime(vocabulary, replace(CAPACITY, **capacity)), logits, proposers)
 
 
 def start(engine, prompt, sampling=Sampling(temperature=0), **request):  # noqa: B008

@@ -17,6 +17,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._core.vocabulary import Vocabulary
 from rabbet._dialects.loading import DialectSource, read_dialect
 from rabbet._engine.scheduler import Engine
+from rabbet._engine.speculative.ngram import NgramProposer
 from rabbet._models.names import is_url
 from rabbet._models.resolve import resolve
 from rabbet._templates.loading import load_template, read_templates
@@ -136,7 +137,8 @@ def _open(
     shapes_replies = (runtime.files_digest, source, described, *filter(None, [tool_source]))
     identity = hashlib.sha256(ascii(shapes_replies).encode()).hexdigest()
     sampling = runtime.weights.sampling()
-    return Model(LocalBackend(Engine(runtime), template, tokenize_image, described, identity, sampling, tool_template))
+    engine = Engine(runtime, [NgramProposer(runtime.vocabulary)])
+    return Model(LocalBackend(engine, template, tokenize_image, described, identity, sampling, tool_template))
 
 
 def _tool_template(source: str | None, vocabulary: Vocabulary) -> Template | None:

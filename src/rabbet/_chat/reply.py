@@ -178,7 +178,7 @@ class Rounds:
         return replace(self._total, reason=reason, timings=timings)
 
     def _note_first_token(self, finish: Finish) -> None:
-        self._first_token = self._first_token or max(0, self._elapsed() - finish.timings.writing)
+        self._first_token = self._first_token or max(0, self._elapsed() - finish.timings.decode)
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self.asked_at

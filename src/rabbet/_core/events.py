@@ -43,9 +43,9 @@ class Timings:
     first_token: float = 0
     whole: float = 0
     compiling: float = 0  # the grammar
-    reading: float = 0  # the prompt
-    writing: float = 0
-    masking: float = 0  # the part of writing that went on the grammar
+    prefill: float = 0
+    decode: float = 0
+    masking: float = 0  # the part of decode that went on the grammar
 
 
 _Counts = TypeVar("_Counts", Usage, Timings)

@@ -1,4 +1,4 @@
-"""Chooses what to forget when memory is short, so that one client's flood does not push out what others are using."""
+"""Chooses what to evict when memory is short, so that one client's flood does not push out what others are using."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,22 +7,22 @@ from typing import Protocol, TypeVar
 
 from rabbet._engine.request import Owner
 
-IN_USE = 600  # seconds after its last use. For ever, clients that have left would crowd out the one that has not
+IN_USE = 600  # seconds after its last use. Without a limit, clients that have left would crowd out the one that has not
 
 
-class Kept(Protocol):
+class Evictable(Protocol):
     owner: Owner
     used_at: float
 
 
-T = TypeVar("T", bound=Kept)
+T = TypeVar("T", bound=Evictable)
 
 
-def next_to_go(kept: list[T], weigh: Callable[[list[T]], int]) -> T:
-    """`kept` has the least recently used first. If even that is in use, the client who holds most gives way."""
+def next_to_evict(items: list[T], weigh: Callable[[list[T]], int]) -> T:
+    """The least recently used, which is first. If even that is in use, the oldest of the client who holds most."""
     by_client = defaultdict[str, list[T]](list)
-    for each in kept:
-        by_client[each.owner.client].append(each)
-    if len(by_client) == 1 or monotonic() - kept[0].used_at > IN_USE:
-        return kept[0]
+    for item in items:
+        by_client[item.owner.client].append(item)
+    if len(by_client) == 1 or monotonic() - items[0].used_at > IN_USE:
+        return items[0]
     return max(by_client.values(), key=weigh)[0]

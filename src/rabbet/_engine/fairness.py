@@ -19,11 +19,11 @@ class Loads:
         return self._clients[sequence.owner.client], self._owners[sequence.owner]
 
     def heaviest(self) -> Sequence:
-        """The youngest of whoever has most."""
+        """The one to preempt when cells run out: the youngest of whoever has most."""
         return max(reversed(self._running), key=self.of)
 
-    def yielding_to(self, waiting: Sequence) -> Sequence | None:
-        """One to preempt. Its owner is left with no fewer than the other then has, so they never trade back."""
+    def victim_for(self, waiting: Sequence) -> Sequence | None:
+        """One to preempt for it, from an owner who is left with no fewer running, so that they never trade back."""
         by_client, by_owner = self.of(waiting)
         ahead = (
             sequence
@@ -39,19 +39,20 @@ def rotated(queue: Iterable[Sequence], served: Owner) -> list[Sequence]:
     return sorted(queue, key=lambda sequence: (sequence.owner.client == served.client, sequence.owner == served))
 
 
-def divide(tokens: int, readers: list[Sequence], level: int = 0) -> dict[Sequence, int]:
-    """What each may read beyond its first token: in equal parts by owner, and of one owner's the oldest first."""
+def prefill_shares(tokens: int, sequences: list[Sequence], level: int = 0) -> dict[Sequence, int]:
+    """What each may prefill beyond its first token: in equal parts by client, then by salt, and then oldest first."""
     shares: dict[Sequence, int] = {}
+    prefilling = [sequence for sequence in sequences if sequence.num_pending > 1]
     if level == len(Owner._fields):
-        for sequence in readers:
-            shares[sequence] = min(tokens, sequence.unread - 1)
+        for sequence in prefilling:
+            shares[sequence] = min(tokens, sequence.num_pending - 1)
             tokens -= shares[sequence]
         return shares
     groups = defaultdict[object, list[Sequence]](list)
-    for sequence in readers:
+    for sequence in prefilling:
         groups[sequence.owner[level]].append(sequence)
-    # What a modest one leaves goes to the rest.
-    for served, group in enumerate(sorted(groups.values(), key=lambda each: sum(s.unread - 1 for s in each))):
-        shares |= (part := divide(tokens // (len(groups) - served), group, level + 1))
+    # The smallest first, so that what it leaves goes to the rest.
+    for served, group in enumerate(sorted(groups.values(), key=lambda each: sum(s.num_pending - 1 for s in each))):
+        shares |= (part := prefill_shares(tokens // (len(groups) - served), group, level + 1))
         tokens -= sum(part.values())
     return shares

@@ -4,7 +4,7 @@ from typing import Protocol
 
 
 class ImageChunk(Protocol):
-    """An image, or a tile of one, that the runtime reads as a whole."""
+    """An image, or a tile of one, that the runtime prefills as a whole."""
 
     @property
     def digest(self) -> bytes: ...
@@ -17,13 +17,13 @@ class ImageChunk(Protocol):
         """Fewer than `cells` for a model that gives an image positions in two dimensions (M-RoPE)."""
 
     def encode(self) -> None:
-        """Does the slow part ahead of reading, from any thread. Only the first call costs anything."""
+        """Runs the vision encoder ahead of the prefill, from any thread. Only the first call costs anything."""
 
 
-def placeholder_tokens(picture: ImageChunk) -> list[int]:
+def placeholder_tokens(image: ImageChunk) -> list[int]:
     """Even numbers for the cells that take a position, and odd ones for the rest."""
-    first = -2 * int.from_bytes(picture.digest[:7]) - 2
-    return [first] * picture.positions + [first + 1] * (picture.cells - picture.positions)
+    first = -2 * int.from_bytes(image.digest[:7]) - 2
+    return [first] * image.positions + [first + 1] * (image.cells - image.positions)
 
 
 def takes_no_position(token: int) -> bool:

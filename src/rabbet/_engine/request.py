@@ -1,4 +1,4 @@
-"""What the engine is asked to write, and whom it tells."""
+"""What the engine is asked to generate, and where the tokens go."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class OutputProcessor(Protocol):
     """Called on the engine's thread, so it must be quick and must not block."""
 
     def process_token(self, token: int, scores: Scores | None) -> bool:
-        """Takes the reply's next token, once nothing can take it back. False ends the reply there."""
+        """Takes the reply's next token, once it can no longer be rolled back. False ends the reply there."""
 
     def forced_tokens(self) -> list[int]:
         """Tokens that must come next, whatever the model wants."""
@@ -34,20 +34,20 @@ class OutputProcessor(Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Sequence[int]
-    images: Mapping[int, ImageChunk] = field(default_factory=dict)  # by their first stand-in
+    images: Mapping[int, ImageChunk] = field(default_factory=dict)  # by their first placeholder token
     output_processor: OutputProcessor
     sampling: Sampling = field(default_factory=Sampling)
-    next_sampling: Callable[[], Sampling] | None = None  # in its place for the next token, but for seed and bias
+    next_sampling: Callable[[], Sampling] | None = None  # replaces it at each token, except for seed and bias
     max_tokens: int | None = None
     logprobs: int | None = None
     matcher: Matcher | None = None
     guard_plan: GuardPlan | None = None
     boundaries: Sequence[int] = ()  # lengths of the prompt at which a checkpoint would pay
     window_head: int | None = None  # if set, a full context slides, and keeps this many tokens at its start
-    reuse: bool = True  # whether it may start from state that another request left
+    reuse: bool = True  # whether it may start from a cached prefix
     owner: Owner = field(default_factory=Owner)
     prediction: Sequence[int] = ()  # what the reply is expected to be like, to draft from
-    patient: bool = False  # whether it may wait while others of its kind fill the passes
+    background: bool = False  # for throughput: it waits while other background requests fill the passes
 
     @property
     def repeatable(self) -> bool:

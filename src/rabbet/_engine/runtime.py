@@ -1,4 +1,4 @@
-"""What the engine needs of whatever does the arithmetic."""
+"""What the engine needs of whatever runs the model."""
 
 import math
 import sys
@@ -13,12 +13,13 @@ from rabbet._core.vocabulary import Vocabulary
 from rabbet._engine.images import ImageChunk
 
 TILE = 4  # kernels work on up to this many tokens at once, so beyond a few the costs repeat with that period
-_CLEAR_WIN = 0.97
-_AMPLE = 0.8
+_SATURATED = 0.8
 
 
 @dataclass(frozen=True)
 class Costs:
+    """The time that a forward pass takes, where one of a single token takes 1."""
+
     passes: tuple[float, ...]  # of 1, 2, ... tokens, with one row of logits; at least a tile's worth
     token: float  # each token beyond those
     row: float  # each further row of logits
@@ -28,20 +29,12 @@ class Costs:
         return cls(tuple(1 + token * extra for extra in range(TILE)), token, row)
 
     def of(self, tokens: int) -> float:
-        return self._unpadded(self.padded(tokens))
-
-    def is_ample(self, tokens: int) -> bool:
-        """Whether a pass of this size goes mostly on its tokens, so that a larger one would save little."""
-        return tokens > 0 and tokens * self.token >= _AMPLE * self.of(tokens)
-
-    def padded(self, tokens: int) -> int:
-        """The size to make the pass: a kernel can be quicker with whole tiles, even if filler completes the last."""
-        whole = TILE * math.ceil(tokens / TILE)
-        return whole if self._unpadded(whole) < _CLEAR_WIN * self._unpadded(tokens) else tokens
-
-    def _unpadded(self, tokens: int) -> float:
         beyond = TILE * max(0, math.ceil((tokens - len(self.passes)) / TILE))
         return self.passes[tokens - beyond - 1] + beyond * self.token
+
+    def is_saturated(self, tokens: int) -> bool:
+        """Whether a pass of this size goes mostly on its tokens, so that a larger one would save little."""
+        return tokens > 0 and tokens * self.token >= _SATURATED * self.of(tokens)
 
 
 Logits = NDArray[np.float32]
@@ -50,14 +43,16 @@ State = NDArray[np.uint8]
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
+    """A cell holds one token's KV state, and a slot names the cells of one sequence."""
+
     context: int  # tokens in one sequence
     cells: int  # tokens in all running sequences together, shared ones counted once
     slots: int  # running sequences
     batch: int  # tokens in one forward pass
     outputs: int  # rows of logits from one forward pass
-    parking: int  # bytes for the state of idle sequences
-    fleeting: int = 0  # of those, for short sequences that nobody has gone on from
-    parking_limit: int = sys.maxsize  # bytes that the machine has for such state, the latest sequence's included
+    offload_budget: int  # bytes for the state of idle sequences
+    one_shot_budget: int = 0  # of those, for short sequences that are not part of a conversation
+    offload_limit: int = sys.maxsize  # bytes that the machine has for such state, the latest sequence's included
     costs: Costs
     window: int = 0  # how far back a sliding-window model sees; 0 for all the way
     recurrent: bool = False
@@ -97,7 +92,7 @@ class Runtime(Protocol):
     def fingerprint(self) -> str:
         """Equal only for runtimes that can read each other's saved state."""
 
-    def prefill_image(self, slot: int, position: int, picture: ImageChunk) -> None: ...
+    def prefill_image(self, slot: int, position: int, image: ImageChunk) -> None: ...
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         """One forward pass. Gives each feed's logits, which last until the next call."""

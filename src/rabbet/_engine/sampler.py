@@ -46,11 +46,12 @@ class Sampler:
         self._counts: Counter[int] = Counter()
 
     def note(self, token: int) -> None:
+        """Counts a token of the reply towards the penalties."""
         self._recent.append(token)
         self._counts[token] += 1
 
     def forget(self, tokens: Sequence[int]) -> None:
-        """The last ones noted."""
+        """Undoes `note` for the last tokens."""
         self._counts -= Counter(tokens)
         del self._recent[-len(tokens) :]
 
@@ -135,7 +136,7 @@ class Sampler:
 
 
 def score(logits: Logits, tokens: Collection[int], alternatives: int) -> Scores:
-    """Of writing any of `tokens`: a model has several ways to end its turn."""
+    """The logprob is that of any of `tokens`: a model has several ways to end its turn."""
     shifted = logits - logits.max()
     logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), _LOWEST_LOGPROB)
     top = np.argpartition(logprobs, -alternatives)[-alternatives:].tolist() if alternatives else []

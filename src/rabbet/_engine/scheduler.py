@@ -1,89 +1,90 @@
-"""The one thread that owns the runtime. Each step gathers every sequence's tokens into a batch, decodes and samples."""
+"""The engine's thread, and its step: schedule a batch, run the model on it, postprocess the logits."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from functools import partial
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
 from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, RabbetError
 from rabbet._core.salt import salted
-from rabbet._engine.fairness import Loads, divide, rotated
-from rabbet._engine.kv.cache import Cache, Match
+from rabbet._engine.fairness import Loads, prefill_shares, rotated
+from rabbet._engine.kv.cache import KVCache, PrefixMatch
 from rabbet._engine.kv.snapshot import Snapshot
 from rabbet._engine.request import Owner, Request
-from rabbet._engine.runtime import Feed, Runtime
-from rabbet._engine.sequence import Sequence
-from rabbet._engine.speculative.drafter import Offer
-from rabbet._engine.speculative.lessons import LessonsBySalt
+from rabbet._engine.runtime import Feed, Logits, Runtime
+from rabbet._engine.sequence import Sequence, Status
+from rabbet._engine.speculative.proposer import Budget, Proposer
+from rabbet._engine.token_generator import TokenGenerator
 
 T = TypeVar("T")
+Batch = dict[Sequence, Feed]
 
-_HEADROOM = 64  # cells for a new sequence's first tokens, so that it need not make room again at once
-_WORTH_WAITING = 32  # tokens that another sequence is about to read
+_HEADROOM = 64  # cells kept free for each running sequence, so that admitting one does not preempt another at once
+_WORTH_WAITING = 32  # tokens of a common prefix
 
 
 class Engine:
-    def __init__(self, runtime: Runtime) -> None:
+    """Owns the one thread that may use the runtime. Other threads reach it through a queue of calls."""
+
+    def __init__(self, runtime: Runtime, proposers: Iterable[Proposer] = ()) -> None:
         self.runtime = runtime
-        self._cache = Cache(runtime)
-        self._lessons = LessonsBySalt()
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._waiting: list[Sequence] = []
-        self._running: list[Sequence] = []
-        self._picture_turns: list[Sequence] = []  # those that run, in the order in which their images are read
+        self.cache = KVCache(runtime)
+        self._proposers = list(proposers)
+        self.scheduler = Scheduler(runtime, self.cache, self._proposers)
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._closed = False
-        self._thread = threading.Thread(target=self._work, name="rabbet-engine", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="rabbet-engine", daemon=True)
         self._thread.start()
 
     def submit(self, request: Request) -> Callable[[], None]:
-        """Starts a reply, from any thread. Calling the result stops it within one batch."""
-        self._check(request)
-        sequence = Sequence(request, self._cache.transcribe(request.prompt), self.runtime)
-        self._post(lambda: self._waiting.append(sequence))
-        return sequence.cancelled.set  # not the sequence, whose state the caller would then keep alive
+        """Queues a request, from any thread. Calling the result cancels it within one step."""
+        self.validate(request)
+        sequence = Sequence(request, self.cache.new_buffer(request.prompt), self.runtime)
+        self._post(lambda: self.scheduler.waiting.append(sequence))
+        return sequence.cancelled.set  # not the sequence, whose KV state the caller would then keep alive
 
-    def cached_length(self, tokens: list[int], salt: str | None) -> int:
-        prompt = self._cache.transcribe(tokens)
-        return self._between_steps(lambda: self._cache.find(prompt, salt).covered)
+    def step(self) -> None:
+        batch = self.scheduler.schedule()
+        logits = self.run(batch)
+        self.scheduler.postprocess(batch, logits)
 
-    def snapshot(self, tokens: list[int], salt: str | None) -> Snapshot | None:
-        prompt = self._cache.transcribe(tokens)
-        return self._between_steps(lambda: self._cache.snapshot(prompt, salt))
+    def run(self, batch: Batch) -> list[list[Logits]]:
+        """One forward pass."""
+        return self.runtime.decode(list(batch.values())) if batch else []
 
-    def adopt(self, snapshot: Snapshot, salt: str | None) -> None:
-        self._between_steps(lambda: self._cache.adopt(snapshot, salt))
+    # The thread, and how others reach it. The step itself goes on in `Scheduler`
 
-    def warm_up(self) -> None:
-        self._between_steps(self.runtime.warm_up)
+    def _loop(self) -> None:
+        while self._take_calls():
+            try:
+                self.step()
+                if self.scheduler.is_idle and self._calls.empty():
+                    self.runtime.rest()
+            except Exception as error:  # whatever went wrong, the callers must hear of it and the thread must live
+                self.scheduler.fail_running(error)
+        for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
+            sequence.request.output_processor.fail(BackendError("the model is closed"))
+        self.cache.idle.clear()
+        for proposer in self._proposers:
+            proposer.close()
+        self.runtime.close()
 
-    def close(self) -> None:
-        self._closed = True
-        self._inbox.put(lambda: None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+    def _take_calls(self) -> bool:
+        """Blocks while there is nothing to do. False once the engine is closed."""
+        while not self._calls.empty() or (self.scheduler.is_idle and not self._closed):
+            self._calls.get()()
+        return not self._closed or not self._calls.empty()
 
-    def _post(self, errand: Callable[[], None]) -> None:
+    def _post(self, call: Callable[[], None]) -> None:
         if not self._closed and not self._thread.is_alive():
             raise BackendError("the model was loaded before a fork: load it in the process that uses it")
-        self._inbox.put(errand)
-        if self._closed:  # checked last, so that nothing is left unanswered in the inbox
+        self._calls.put(call)
+        if self._closed:  # checked last, so that no caller waits for a call that will never be taken
             raise BackendError("the model is closed")
 
-    def _between_steps(self, work: Callable[[], T]) -> T:
-        result: Future[T] = Future()
-
-        def errand() -> None:
-            try:
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
-
-        self._post(errand)
-        return result.result()
-
-    def _check(self, request: Request) -> None:
+    def validate(self, request: Request) -> None:
         context, size = self.runtime.capacity.context, len(self.runtime.vocabulary.pieces)
         if not request.prompt or request.prompt[-1] < 0:
             raise InvalidRequest("the prompt is empty, or ends in an image")
@@ -92,191 +93,246 @@ class Engine:
         if (token := max(request.sampling.logit_bias, default=0)) >= size:
             raise InvalidRequest(f"logit_bias names token {token}, but the model has only {size}", "logit_bias")
 
-    def _work(self) -> None:
-        while self._take_requests():
+    def between_steps(self, work: Callable[[], T]) -> T:
+        """Does `work` on the engine's thread, and waits for its result."""
+        result: Future[T] = Future()
+
+        def call() -> None:
             try:
-                self._step()
-                if not (self._running or self._waiting) and self._inbox.empty():
-                    self.runtime.rest()
-            except Exception as error:  # whatever went wrong, the callers must hear of it and the thread must live
-                self._fail_running(error)
-        for sequence in [*self._running, *self._waiting]:
-            sequence.request.output_processor.fail(BackendError("the model is closed"))
-        self._cache.idle.clear()
-        self.runtime.close()
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
 
-    def _take_requests(self) -> bool:
-        while not self._inbox.empty() or not (self._running or self._waiting or self._closed):
-            self._inbox.get()()
-        return not self._closed or not self._inbox.empty()
+        self._post(call)
+        return result.result()
 
-    def _step(self) -> None:
+    def cached_length(self, tokens: list[int], salt: str | None) -> int:
+        prompt = self.cache.new_buffer(tokens)
+        return self.between_steps(lambda: self.cache.match(prompt, salt).covered)
+
+    def snapshot(self, tokens: list[int], salt: str | None) -> Snapshot | None:
+        prompt = self.cache.new_buffer(tokens)
+        return self.between_steps(lambda: self.cache.snapshot(prompt, salt))
+
+    def adopt(self, snapshot: Snapshot, salt: str | None) -> None:
+        self.between_steps(lambda: self.cache.adopt(snapshot, salt))
+
+    def warm_up(self) -> None:
+        self.between_steps(self.runtime.warm_up)
+
+    def close(self) -> None:
+        self._closed = True
+        self._calls.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+
+class Scheduler:
+    """Continuous batching with chunked prefill: any pass may hold prefill and decode tokens of many sequences."""
+
+    def __init__(self, runtime: Runtime, cache: KVCache, proposers: list[Proposer]) -> None:
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._runtime = runtime
+        self._cache = cache
+        self._proposers = [] if runtime.capacity.recurrent else proposers  # such state cannot roll a draft back
+        self._generator = TokenGenerator(runtime, self._proposers)
+        self._image_queue: list[Sequence] = []  # the running ones, in the order in which their images are prefilled
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.running or self.waiting)
+
+    # Before the pass
+
+    def schedule(self) -> Batch:
         self._drop_cancelled()
-        self._admit()
-        self._read_a_picture()
-        if batch := self._gather():
-            for sequence, rows in zip(batch, self.runtime.decode(list(batch.values())), strict=True):
-                self._attempt(sequence, partial(sequence.advance, rows))
-
-    def _drop_cancelled(self) -> None:
-        for sequence in [*self._running, *self._waiting]:
-            if sequence.cancelled.is_set():
-                sequence.writer.reason = "cancelled"
-                self._settle(sequence)
-
-    def _admit(self) -> None:
-        passed_over: set[Sequence] = set()
-        while self._waiting and self._admit_next(passed_over):
+        deferred: set[Sequence] = set()
+        while self.waiting and self._admit_next(deferred):
             pass
+        self._prefill_image()
+        while len(self.running) > 1 and self._cache.free_cells() < len(self.running):
+            self._preempt(Loads(self.running).heaviest())
+        return self._build_batch()
 
-    def _admit_next(self, passed_over: set[Sequence]) -> bool:
-        """Starts the first in line of whoever has fewest running, or preempts for it. False if it has to wait."""
-        loads, full = Loads(self._running), len(self._running) == self.runtime.capacity.slots
-        for sequence in sorted((s for s in self._waiting if s not in passed_over), key=loads.of):
-            if full and not loads.yielding_to(sequence):
+    def _admit_next(self, deferred: set[Sequence]) -> bool:
+        """Starts the first in line of the owner with fewest running, or preempts for it. False if it has to wait."""
+        loads, has_slot = Loads(self.running), len(self.running) < self._runtime.capacity.slots
+        for sequence in sorted((each for each in self.waiting if each not in deferred), key=loads.of):
+            if not (has_slot or loads.victim_for(sequence)):
                 break
-            if not (match := self._match_unless_waiting(sequence)):
-                passed_over.add(sequence)
+            if not (match := self._match_or_defer(sequence)):
+                deferred.add(sequence)
                 continue
-            if not full and self._has_cells_for(sequence, match):
-                self._waiting.remove(sequence)
-                self._running.append(sequence)
+            if has_slot and self._has_cells_for(sequence, match):
                 self._start(sequence, match)
-            elif yielding := loads.yielding_to(sequence):
-                self._suspend(yielding)
+            elif victim := loads.victim_for(sequence):
+                self._preempt(victim)
             else:
                 break
             return True
         return False
 
-    def _match_unless_waiting(self, sequence: Sequence) -> Match | None:
-        """None for one that waits for its own good, and so holds up no other."""
-        if sequence.request.patient and self._has_enough_patient(sequence.owner):
+    def _match_or_defer(self, sequence: Sequence) -> PrefixMatch | None:
+        """Its longest cached prefix. None if it does better to wait, in which case it holds up no other."""
+        if sequence.request.background and self._is_saturated(sequence.owner):
             return None
-        if not sequence.reuses:
-            return Match()
-        match = self._cache.find(sequence.entry.transcript, sequence.owner.salt)
-        return None if self._is_being_read(sequence, match) else match
+        if not (sequence.request.reuse or sequence.status is Status.PREEMPTED):
+            return PrefixMatch()
+        match = self._cache.match(sequence.tokens, sequence.owner.salt)
+        return None if self._is_being_prefilled(sequence, match) else match
 
-    def _has_cells_for(self, sequence: Sequence, match: Match) -> bool:
-        promised = sum(other.unread + _HEADROOM for other in self._running)
-        needed = self._cache.cells_to_open(sequence.entry.transcript, match)
-        return not self._running or needed + promised <= self._cache.free_cells()
+    def _has_cells_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
+        reserved = sum(other.num_pending + _HEADROOM for other in self.running)
+        needed = self._cache.cells_needed(sequence.tokens, match)
+        return not self.running or needed + reserved <= self._cache.free_cells()
 
-    def _has_enough_patient(self, owner: Owner) -> bool:
-        """Beyond an ample pass, more sequences only slow it: each token's attention runs over all of their cells."""
-        patient = [sequence for sequence in self._running if sequence.request.patient]
-        has_a_turn = any(sequence.owner == owner for sequence in patient)
-        return has_a_turn and self.runtime.capacity.costs.is_ample(sum(sequence.demand for sequence in patient))
+    def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        entry = self._cache.allocate(sequence.tokens, match, sequence.owner)
+        with self._isolated(sequence):
+            sequence.start(entry)
+            self._generator.start(sequence)
+        self._update(sequence)
 
-    def _start(self, sequence: Sequence, match: Match) -> None:
-        entry = self._cache.open(sequence.entry.transcript, match, sequence.owner)
-        self._attempt(sequence, partial(sequence.resume, entry, self._lessons.of(sequence.owner)))
-
-    def _is_being_read(self, sequence: Sequence, match: Match) -> bool:
-        """Whether a running sequence is about to read much of this prompt, which can then be shared."""
-        for other in self._running:
-            if other.owner.salt != sequence.owner.salt:
-                continue
-            if other.unread >= _WORTH_WAITING or other.boundaries[-1:] > [other.entry.read]:
-                theirs, ours = other.entry.transcript.meetings(sequence.entry.transcript)
-                if theirs[-1] > other.entry.read and ours[-1] >= match.covered + _WORTH_WAITING:
-                    return True
-        return False
-
-    def _read_a_picture(self) -> None:
-        """An image is a batch of its own."""
-        turns = [s for s in dict.fromkeys([*self._picture_turns, *self._running]) if s in self._running]
-        for sequence in turns:
-            if picture := sequence.picture:
-                self._picture_turns = rotated(turns, sequence.owner)
-                while self._cache.free_cells() < picture.cells and sequence in self._running:
-                    self._suspend(Loads(self._running).heaviest())
-                if sequence in self._running:
-                    self._attempt(sequence, sequence.prefill_image)
-                return
-        self._picture_turns = []
-
-    def _attempt(self, sequence: Sequence, work: Callable[[], None]) -> None:
-        try:
-            with salted(sequence.owner.salt):
-                work()
-        except Exception as error:
-            self._fail(sequence, error)
-        else:
-            self._settle(sequence)
-
-    def _gather(self) -> dict[Sequence, Feed]:
-        """Replies under way and short prompts go first, but half of the room is set aside, so that nobody starves."""
-        while len(self._running) > 1 and self._cache.free_cells() < len(self._running):
-            self._suspend(Loads(self._running).heaviest())
-        capacity = self.runtime.capacity
-        room, outputs = min(capacity.batch, self._cache.free_cells()), capacity.outputs
-        batch: dict[Sequence, Feed] = {}
-        ready = [sequence for sequence in self._running if not sequence.picture]
-        queue = sorted(ready, key=lambda sequence: sequence.unread)
-        if writing := [sequence for sequence in queue if sequence.writing]:  # their readers wait for each whole batch
-            room = min(room, len(queue) + sum(sequence.unread for sequence in writing) + capacity.batch // 4)
-        size = min(room, sum(sequence.unread for sequence in queue))
-        shares = divide(max(0, room - len(queue)) // 2, [sequence for sequence in ready if sequence.unread > 1])
+    def _build_batch(self) -> Batch:
+        """Sequences with fewest pending tokens go first, but half of the room is set aside for long prompts."""
+        capacity = self._runtime.capacity
+        ready = [sequence for sequence in self.running if not sequence.next_image]
+        queue = sorted(ready, key=lambda sequence: sequence.num_pending)
+        room, rows = min(capacity.batch, self._cache.free_cells()), capacity.outputs
+        if decode_tokens := sum(sequence.num_pending for sequence in queue if sequence.is_decoding):
+            room = min(room, len(queue) + decode_tokens + capacity.batch // 4)  # a long pass would stall their streams
+        size = min(room, sum(sequence.num_pending for sequence in queue))
+        shares = prefill_shares(max(0, room - len(queue)) // 2, ready)
+        for proposer in self._proposers:
+            proposer.prepare(queue)
+        batch: Batch = {}
         for position, sequence in enumerate(queue, 1):
             shares.pop(sequence, None)
             behind = len(queue) - position  # each of them is owed its share, one token more, and one row of logits
-            offer = Offer(room - behind - sum(shares.values()), outputs - behind, size, len(queue))
-            try:
-                with salted(sequence.owner.salt):
-                    batch[sequence] = feed = sequence.feed(offer)
-            except Exception as error:
-                self._fail(sequence, error)
-                continue
-            size += max(0, len(feed.tokens) - sequence.unread)
-            room, outputs = room - len(feed.tokens), outputs - len(feed.outputs)
+            budget = Budget(room - behind - sum(shares.values()), rows - behind, size, len(queue))
+            with self._isolated(sequence):
+                batch[sequence] = feed = self._generator.feed(sequence, budget)
+                size += max(0, len(feed.tokens) - sequence.num_pending)
+                room, rows = room - len(feed.tokens), rows - len(feed.outputs)
         return batch
 
-    def _suspend(self, sequence: Sequence) -> None:
-        """Frees a sequence's cells. It waits at the head of the queue, and goes on from its parked state."""
-        entry = sequence.entry
-        sequence.suspend(self._cache.transcribe)
-        self._running.remove(sequence)
-        self._waiting.insert(0, sequence)
-        self._cache.close(entry, resumes=True)
+    # After the pass
 
-    def _settle(self, sequence: Sequence) -> None:
+    def postprocess(self, batch: Batch, logits: list[list[Logits]]) -> None:
+        for (sequence, feed), rows in zip(batch.items(), logits, strict=True):
+            with self._isolated(sequence):
+                self._generator.generate(sequence, feed, rows)
+            self._update(sequence)
+
+    def _update(self, sequence: Sequence) -> None:
+        """Brings the KV cache and the queues in line with the sequence's new tokens."""
+        if sequence.status is not Status.RUNNING:  # it has failed
+            return
+        self._cache.commit(sequence.entry, finished=sequence.finish_reason is not None)
+        if sequence.finish_reason:
+            self._finish(sequence)
+        elif sequence.fills_context:
+            self._preempt(sequence)  # it comes back with its window slid
+        elif sequence.is_checkpoint_due:
+            self._cache.checkpoint(sequence.entry)
+
+    def _finish(self, sequence: Sequence) -> None:
+        # The caller hears first: offloading can wait, and its failure is not this reply's.
+        with self._isolated(sequence):
+            sequence.finish()
+        if sequence.status is not Status.FINISHED:
+            self._remove(sequence, Status.FINISHED)
+            if sequence.entry.slot is not None:
+                self._cache.free(sequence.entry)
+
+    def _remove(self, sequence: Sequence, status: Status) -> None:
+        """Takes it off its queue, for good or until there is room again."""
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        elif status is Status.PREEMPTED:
+            self.running.remove(sequence)
+            self.waiting.insert(0, sequence)
+        else:
+            self.running.remove(sequence)
+            self.waiting = rotated(self.waiting, sequence.owner)
+            self._image_queue = [other for other in self._image_queue if other is not sequence]
+        sequence.status = status
+        for proposer in self._proposers:
+            with suppress(Exception):  # the queues and the cache must stay in step, and drafts only affect speed
+                proposer.release(sequence)
+
+    # Rarer cases: preemption, deferral, images, cancellation and failure
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Frees its cells. It waits at the head of the queue, and resumes from its offloaded state."""
         entry = sequence.entry
-        if sequence.writer.reason:
-            # The caller hears first: parking can wait, and its failure is not this reply's.
+        self._remove(sequence, Status.PREEMPTED)
+        sequence.detach()
+        self._cache.free(entry, preempted=True)
+
+    def _is_saturated(self, owner: Owner) -> bool:
+        """Whether background requests fill a pass. More only slow it, as attention runs over all of their cells."""
+        background = [sequence for sequence in self.running if sequence.request.background]
+        tokens = sum(sequence.num_pending + sequence.num_drafted for sequence in background)
+        return any(each.owner == owner for each in background) and self._runtime.capacity.costs.is_saturated(tokens)
+
+    def _is_being_prefilled(self, sequence: Sequence, match: PrefixMatch) -> bool:
+        """Whether a running sequence is about to compute much of this prompt, which can then be shared."""
+        for other in self.running:
+            computed = other.entry.num_computed
+            is_prefilling = other.num_pending >= _WORTH_WAITING or any(at > computed for at in other.checkpoints_due)
+            if is_prefilling and other.owner.salt == sequence.owner.salt:
+                theirs, ours = other.tokens.common_prefixes(sequence.tokens)
+                if theirs[-1] > computed and ours[-1] >= match.covered + _WORTH_WAITING:
+                    return True
+        return False
+
+    def _prefill_image(self) -> None:
+        """An image needs a pass of its own. Each step runs one at most, and owners take turns."""
+        queue = [each for each in dict.fromkeys([*self._image_queue, *self.running]) if each.status is Status.RUNNING]
+        for sequence in queue:
+            if image := sequence.next_image:
+                self._image_queue = rotated(queue, sequence.owner)
+                while self._cache.free_cells() < image.cells and sequence in self.running:
+                    self._preempt(Loads(self.running).heaviest())
+                if sequence in self.running:
+                    with self._isolated(sequence):
+                        self._runtime.prefill_image(*sequence.next_position, image)
+                        sequence.entry.advance(image.cells)
+                    self._update(sequence)
+                return
+        self._image_queue = []
+
+    def _drop_cancelled(self) -> None:
+        for sequence in [*self.running, *self.waiting]:
+            if sequence.cancelled.is_set():
+                sequence.finish_reason = "cancelled"
+                self._finish(sequence)
+
+    @contextmanager
+    def _isolated(self, sequence: Sequence) -> Iterator[None]:
+        """Work for one sequence: under its cache salt, and failing no other if it raises."""
+        try:
             with salted(sequence.owner.salt):
-                sequence.finish()
-            if sequence in self._running:
-                self._retire(sequence)
-            else:
-                self._waiting.remove(sequence)
-            if entry.slot is not None:
-                self._cache.close(entry)
-        elif sequence.full:
-            self._suspend(sequence)
-        elif entry.read in sequence.boundaries and entry.read not in entry.checkpoints:
-            self._cache.checkpoint(entry)
+                yield
+        except Exception as error:
+            self._remove(sequence, Status.FINISHED)
+            sequence.request.output_processor.fail(error if isinstance(error, RabbetError) else _backend_error(error))
+            if sequence.entry.slot is not None:
+                self._cache.discard(sequence.entry)
 
-    def _retire(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
-        self._waiting = rotated(self._waiting, sequence.owner)
-        self._picture_turns = [other for other in self._picture_turns if other is not sequence]
-
-    def _fail(self, sequence: Sequence, error: Exception) -> None:
-        """One reply's fault is no reason to end the others."""
-        self._retire(sequence)
-        sequence.request.output_processor.fail(error if isinstance(error, RabbetError) else _as_backend_error(error))
-        self._cache.discard(sequence.entry)
-
-    def _fail_running(self, cause: Exception) -> None:
-        for sequence in self._running:
-            sequence.request.output_processor.fail(_as_backend_error(cause))
-        self._running.clear()
+    def fail_running(self, cause: Exception) -> None:
+        """For a failure of the runtime itself. Waiting sequences still get their turn."""
+        for sequence in self.running[:]:
+            self._remove(sequence, Status.FINISHED)
+            sequence.request.output_processor.fail(_backend_error(cause))
         self._cache.reset()
 
 
-def _as_backend_error(cause: Exception) -> BackendError:
+def _backend_error(cause: Exception) -> BackendError:
     error = BackendError(f"generation failed: {cause}")
     error.__cause__ = cause
     return error

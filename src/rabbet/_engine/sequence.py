@@ -1,183 +1,187 @@
-"""One request on its way through the engine: what it feeds the model next, and how much of that stands."""
+"""One request's state in the engine. It owns the reply's tokens: nothing else appends to them or cuts them."""
 
 import threading
-import time
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import accumulate, chain, takewhile
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import takewhile
+from time import perf_counter
 
-from rabbet._core.events import Dropped, Finish, Timings, Usage
+from rabbet._constraints.decoder import ConstrainedDecoder, DeadEnd
+from rabbet._core.events import Dropped, Finish, FinishReason, Timings, Usage
 from rabbet._engine.images import ImageChunk
-from rabbet._engine.kv.cache import Entry
-from rabbet._engine.kv.offload import clip
+from rabbet._engine.kv.cache import CacheEntry
 from rabbet._engine.kv.sliding_window import slide
 from rabbet._engine.request import Request
-from rabbet._engine.runtime import Feed, Logits, Runtime
-from rabbet._engine.speculative.drafter import Offer
-from rabbet._engine.speculative.lessons import Lessons
-from rabbet._engine.token_generator import TokenGenerator
-from rabbet._engine.transcript import Transcript
+from rabbet._engine.runtime import Runtime
+from rabbet._engine.sampler import Sampler, Scores
+from rabbet._engine.token_buffer import TokenBuffer
+
+
+class Status(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    PREEMPTED = auto()  # waiting again, with some of its work done
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
+class OutputToken:
+    id: int
+    scores: Scores | None
+    forced: bool  # by the grammar or the output processor, and not sampled
+    drafted: bool = False  # a draft had it right, which saved a pass
 
 
 class Sequence:
-    def __init__(self, request: Request, prompt: Transcript, runtime: Runtime) -> None:
+    def __init__(self, request: Request, prompt: TokenBuffer, runtime: Runtime) -> None:
         self.request = request
         self.owner = request.owner
-        self.entry = Entry(prompt)  # not in the cache until `resume`
-        self.writer = TokenGenerator(request, prompt, runtime)
+        self.status = Status.WAITING
+        self.tokens = prompt  # what the model sees: the prompt and then the reply, less what a sliding window drops
+        self.output: list[OutputToken] = []  # the whole reply
+        self.entry = CacheEntry(prompt)  # the KV state of `tokens`; it has no slot unless the sequence is running
+        self.sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed, request.next_sampling)
+        self.decoder = ConstrainedDecoder(runtime.vocabulary, request.matcher, request.guard_plan)
+        # A sliding window never fills up, so something else has to end a reply that goes on and on.
+        self.max_tokens = request.max_tokens or runtime.capacity.context
         self.cancelled = threading.Event()
-        self.boundaries: list[int] = []  # where checkpoints are due
+        self.finish_reason: FinishReason | None = None
+        self.dead_end: DeadEnd | None = None  # set if the constraints left no way to go on
+        self.num_drafted = 0  # tokens in its latest draft
+        self.checkpoints_due: list[int] = []  # lengths of `tokens`
+        self.rollback_limit = 0  # output before this has left the sliding window
         self._runtime = runtime
-        self._fed = Feed(0, 0, ())
-        self._fed_ahead = 0
+        self._num_cached = self._num_emitted = self._num_dropped = 0
         self._started_at: float | None = None
-        self._read_at: float | None = None  # when the prompt had been read
-        self._cached = self._slid = 0
+        self._prefilled_at: float | None = None
+
+    def start(self, entry: CacheEntry) -> None:
+        """Takes its place in the KV cache: at first, and again after preemption."""
+        entry.reply_from = self.entry.reply_from
+        self.entry, self.tokens = entry, entry.tokens  # the cache may split the same text into other tokens
+        if self.status is Status.WAITING:
+            self._started_at = perf_counter()
+            self._num_cached = len(self.request.prompt) - self.num_pending
+            entry.reply_from = self._last_turn_start() or len(self.tokens) - 1
+            self.checkpoints_due = self._plan_checkpoints() if self._runtime.capacity.needs_checkpoints else []
+        self.status = Status.RUNNING
+
+    # What goes into a pass
 
     @property
-    def unread(self) -> int:
-        return len(self.entry.transcript) - self.entry.read
+    def num_pending(self) -> int:
+        """Tokens with no KV state yet: the rest of the prompt in prefill, and mostly just one in decode."""
+        return len(self.tokens.ids) - self.entry.num_computed
 
     @property
-    def demand(self) -> int:
-        """The tokens that it would add to the next pass, if it drafts as much as last time."""
-        return self.unread + self._fed_ahead
+    def is_decoding(self) -> bool:
+        return self._prefilled_at is not None
 
     @property
-    def reuses(self) -> bool:
-        """One that had to make room always goes on from where it was."""
-        return self.request.reuse or self._started_at is not None
+    def next_position(self) -> tuple[int, int]:
+        """The slot and the position of the first pending token."""
+        assert self.entry.slot is not None
+        return self.entry.slot, self.tokens.position(self.entry.num_computed)
+
+    def next_chunk(self, limit: int) -> list[int]:
+        """Pending tokens, as far as the next checkpoint or image."""
+        start = self.entry.num_computed
+        end = min([start + limit, *(length for length in self.checkpoints_due if length > start)])
+        return list(takewhile(lambda token: token >= 0, self.tokens.ids[start:end]))
+
+    # What comes out of it
+
+    def end_prefill(self) -> None:
+        self._prefilled_at = perf_counter()
 
     @property
-    def writing(self) -> bool:
-        return self._read_at is not None
+    def room(self) -> int:
+        """How many more tokens the reply may have."""
+        return min(self._runtime.capacity.context - len(self.tokens.ids), self.max_tokens - len(self.output))
 
-    @property
-    def full(self) -> bool:
-        return len(self.entry.transcript) >= self._runtime.capacity.context
+    def append(self, token: OutputToken) -> None:
+        self.output.append(token)
+        self.tokens.append(token.id)
+        self.sampler.note(token.id)
 
-    @property
-    def picture(self) -> ImageChunk | None:
-        """The image that is next to be read."""
-        return self.request.images.get(self.entry.transcript.tokens[self.entry.read])
+    def emit(self, length: int) -> None:
+        """Passes the output up to `length` to the output processor, which may end the reply, as at a stop string."""
+        while self._num_emitted < length:
+            token = self.output[self._num_emitted]
+            self._num_emitted += 1
+            if not self.request.output_processor.process_token(token.id, token.scores):
+                self.finish_reason = "stop"
+                del self.output[self._num_emitted :]
+                return
 
     def finish(self) -> None:
-        writer = self.writer
-        writer.end()
+        """Tells the output processor how the reply ended."""
+        self.emit(0 if self.dead_end else len(self.output))
         usage = Usage(
             prompt_tokens=len(self.request.prompt),
-            cached_tokens=self._cached,
-            completion_tokens=len(writer.written),
-            forced_tokens=sum(written.forced for written in writer.written),
-            drafted_tokens=sum(written.drafted for written in writer.written),
+            cached_tokens=self._num_cached,
+            completion_tokens=len(self.output),
+            forced_tokens=sum(token.forced for token in self.output),
+            drafted_tokens=sum(token.drafted for token in self.output),
         )
-        if writer.dead_end:
-            writer.dead_end.usage = usage
-            self.request.output_processor.fail(writer.dead_end)
+        if self.dead_end:
+            self.dead_end.usage = usage
+            self.request.output_processor.fail(self.dead_end)
             return
-        assert writer.reason
-        closed = writer.course.closed if writer.reason == "length" else None
-        dropped = Dropped(tokens=self._slid)
+        assert self.finish_reason
+        now = perf_counter()
+        prefilled_at = self._prefilled_at or now
+        prefill = prefilled_at - (self._started_at or now)
+        timings = Timings(prefill=prefill, decode=now - prefilled_at, masking=self.decoder.stopwatch.seconds)
+        closed = self.decoder.closed if self.finish_reason == "length" else None
+        dropped = Dropped(tokens=self._num_dropped)
         self.request.output_processor.finish(
-            Finish(writer.reason, usage, dropped=dropped, closed=closed or (), timings=self._timings())
+            Finish(self.finish_reason, usage, dropped=dropped, closed=closed or (), timings=timings)
         )
 
-    def resume(self, entry: Entry, lessons: Lessons) -> None:
-        """Takes its place in the cache: at the start, or again after it had to make room."""
-        entry.reply_from, self.entry = self.entry.reply_from, entry
-        if self._started_at is None:
-            self._started_at = time.perf_counter()
-            self._cached = len(self.request.prompt) - self.unread  # in the request's tokens, however the cache split it
-            entry.reply_from = self._last_turn() or len(entry.transcript) - 1
-            if self._runtime.capacity.needs_checkpoints:
-                self._plan_checkpoints()
-        self.writer.resume(entry.transcript, entry.read, Lessons() if self.request.repeatable else lessons)
-        self._keep(min(entry.read, self.writer.shortest), entry.read)
+    # Rarer cases: rollback, preemption, images and checkpoints
 
-    def suspend(self, transcribe: Callable[[list[int]], Transcript]) -> None:
-        """Leaves the cache, with the tokens to go on from: all of them, unless they fill the context."""
-        tokens, context = self.entry.transcript.tokens, self._runtime.capacity.context
-        if self.full and self.request.window_head is not None:
-            kept = slide(tokens, self.request.window_head, context - 1, context)
-            self.writer.reachable = max(0, len(self.writer.written) - (len(kept) - self.request.window_head) + 1)
-            self._slid, self.boundaries, tokens = self._slid + len(tokens) - len(kept), [], kept
-        self.entry = Entry(transcribe(tokens), reply_from=self.entry.reply_from)
+    def roll_back(self, length: int) -> None:
+        """Cuts the output to `length` tokens."""
+        removed = [token.id for token in self.output[length:]]
+        del self.output[length:]
+        self.sampler.forget(removed)
+        self.tokens.truncate(len(self.tokens) - len(removed))
+        self.entry.num_computed = min(self.entry.num_computed, len(self.tokens))
 
-    def prefill_image(self) -> None:
-        entry, picture = self.entry, self.picture
-        assert picture and entry.slot is not None
-        self._runtime.prefill_image(entry.slot, entry.transcript.position(entry.read), picture)
-        entry.read += picture.cells
+    @property
+    def fills_context(self) -> bool:
+        return len(self.tokens.ids) >= self._runtime.capacity.context
 
-    def feed(self, offer: Offer) -> Feed:
-        """The tokens to read next, and a draft if the offer leaves room."""
-        entry = self.entry
-        assert entry.slot is not None
-        room = min([offer.tokens, *(boundary - entry.read for boundary in self.boundaries if boundary > entry.read)])
-        tokens = list(takewhile(lambda token: token >= 0, entry.transcript.tokens[entry.read : entry.read + room]))
-        wanted = []
-        if len(tokens) == self.unread:
-            runs = self.writer.ahead(replace(offer, tokens=room - len(tokens), rows=offer.rows - 1))
-            wanted = list(accumulate(map(len, runs), initial=len(tokens) - 1))
-            tokens += chain.from_iterable(runs)
-            self._fed_ahead = len(tokens) - self.unread
-        self._fed = Feed(entry.slot, entry.transcript.position(entry.read), tokens, wanted)
-        return self._fed
+    def detach(self) -> None:
+        """Leaves its entry to the cache, and keeps the tokens to resume from: all, unless they fill the context."""
+        ids, head, context = self.tokens.ids, self.request.window_head, self._runtime.capacity.context
+        if self.fills_context and head is not None:
+            ids = slide(ids, head, context - 1, context)
+            self.rollback_limit = max(0, len(self.output) - (len(ids) - head) + 1)
+            self._num_dropped += len(self.tokens) - len(ids)
+            self.checkpoints_due = []
+        self.tokens = self.tokens.with_ids(ids)
+        self.entry = CacheEntry(self.tokens, reply_from=self.entry.reply_from)
 
-    def advance(self, rows: list[Logits]) -> None:
-        """Writes from the logits of the last feed, for as long as what was fed ahead proves right."""
-        fed, start, tokens, writer = self._fed, self.entry.read, self.entry.transcript.tokens, self.writer
-        logits_after = {start + index + 1: row for index, row in zip(fed.outputs, rows, strict=True)}
-        fed_end = start + len(fed.tokens)
-        if rows and self._read_at is None:
-            self._read_at = time.perf_counter()
-        right = min(len(tokens), fed_end)
-        while right == len(tokens) and (logits := logits_after.pop(right, None)) is not None and not writer.reason:
-            writer.shortest, index = right, len(writer.written)
-            writer.write_next(logits)
-            if writer.shortest < right:
-                right = writer.shortest
-                break
-            guessed = right
-            while right < min(len(tokens), fed_end) and tokens[right] == fed.tokens[right - start]:
-                right += 1
-            if right > guessed and index < len(writer.written):
-                writer.written[index].drafted = not writer.written[index].forced
-        self._keep(right, fed_end)
+    @property
+    def next_image(self) -> ImageChunk | None:
+        """The image that the pending tokens begin with."""
+        return self.request.images.get(self.tokens.ids[self.entry.num_computed])
 
-    def _timings(self) -> Timings:
-        now = time.perf_counter()
-        read_at = self._read_at or now
-        reading = read_at - (self._started_at or now)
-        return Timings(reading=reading, writing=now - read_at, masking=self.writer.course.stopwatch.seconds)
+    @property
+    def is_checkpoint_due(self) -> bool:
+        length = self.entry.num_computed
+        return length in self.checkpoints_due and length not in self.entry.checkpoints
 
-    def _keep(self, right: int, held: int) -> None:
-        """Of the `held` tokens that the runtime has, keeps the state of those that are right."""
-        entry, runtime = self.entry, self._runtime
-        assert entry.slot is not None
-        # The last token is read again if need be, since only that gives logits to go on from.
-        entry.read = right if self.writer.reason else min(right, len(entry.transcript) - 1)
-        if entry.read == held:
-            return
-        entry.checkpoints = {read: state for read, state in entry.checkpoints.items() if read <= entry.read}
-        if not runtime.rewind(entry.slot, entry.transcript.position(entry.read)):
-            entry.read = max(entry.checkpoints, default=0)
-            restored = entry.read and runtime.restore(entry.slot, entry.checkpoints[entry.read], checkpoint=True)
-            if not (restored and runtime.rewind(entry.slot, entry.transcript.position(entry.read))):
-                runtime.rewind(entry.slot, 0)
-                entry.read, entry.checkpoints = 0, {}
-        if entry.blocks and entry.blocks[-1].end > entry.read:
-            entry.blocks = clip(entry.blocks, entry.read)
-        entry.loans = [loan for loan in entry.loans if loan.end <= entry.read]
-
-    def _last_turn(self) -> int:
-        """Where the prompt's last end token leaves off; 0 if it has none."""
-        tokens, ends = self.entry.transcript.tokens, self._runtime.vocabulary.ends
-        return next((length for length in range(len(tokens) - 1, 0, -1) if tokens[length - 1] in ends), 0)
-
-    def _plan_checkpoints(self) -> None:
-        """Also after the last end token, since templates rewrite what follows it, and for a regenerated reply."""
-        length = len(self.entry.transcript)
-        # The cached part may be split into another number of tokens than the request's.
+    def _plan_checkpoints(self) -> list[int]:
+        """Where the request asks, at the last turn, which templates rewrite, and at the end, to regenerate from."""
+        length = len(self.tokens)
+        # The cached prefix may be split into another number of tokens than the request's.
         asked = (boundary + length - len(self.request.prompt) for boundary in self.request.boundaries)
-        self.boundaries = sorted(n for n in {*asked, self.entry.reply_from, length - 1} if 0 < n < length)
+        return sorted(at for at in {*asked, self.entry.reply_from, length - 1} if 0 < at < length)
+
+    def _last_turn_start(self) -> int:
+        """The index after the prompt's last end-of-turn token; 0 if it has none."""
+        ids, ends = self.tokens.ids, self._runtime.vocabulary.ends
+        return next((index for index in range(len(ids) - 1, 0, -1) if ids[index - 1] in ends), 0)

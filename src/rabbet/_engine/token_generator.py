@@ -1,181 +1,156 @@
-"""Chooses one reply's tokens: from the logits, by dictation, or as a guess."""
+"""Grows a sequence: builds its part of a pass, then samples from the logits and verifies what was drafted.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+Each token is added to the sequence's constrained decoder first, and then appended to the sequence. The decoder may be
+ahead, with forced tokens that are not appended yet, or behind, after it has rejected some. Here they are kept in step.
+"""
 
-from rabbet._constraints.decoder import ConstrainedDecoder, DeadEnd
-from rabbet._core.events import FinishReason
-from rabbet._engine.request import Request
-from rabbet._engine.runtime import Logits, Runtime
-from rabbet._engine.sampler import Sampler, Scores, score
-from rabbet._engine.speculative.drafter import Drafter, Offer
-from rabbet._engine.speculative.lessons import Lessons
-from rabbet._engine.speculative.prediction import Prediction
-from rabbet._engine.speculative.sources import Sources
-from rabbet._engine.transcript import Transcript
+from itertools import accumulate, chain
 
-
-@dataclass(slots=True)
-class Written:
-    token: int
-    scores: Scores | None
-    forced: bool
-    drafted: bool = False
+from rabbet._constraints.decoder import DeadEnd
+from rabbet._engine.runtime import Feed, Logits, Runtime
+from rabbet._engine.sampler import Scores, score
+from rabbet._engine.sequence import OutputToken, Sequence
+from rabbet._engine.speculative.proposer import Budget, Proposer, draft
 
 
 class TokenGenerator:
-    """The course may run ahead of what is written: with logprobs, a dictated token waits for its logits."""
-
-    def __init__(self, request: Request, transcript: Transcript, runtime: Runtime) -> None:
-        self.transcript = transcript
-        self.reason: FinishReason | None = None
-        self.reachable = 0  # what was written before this has left a sliding window
-        self.dead_end: DeadEnd | None = None
-        self.written: list[Written] = []
-        self.shortest = len(transcript)  # the least that the transcript has been, since its owner last set this
-        self.course = ConstrainedDecoder(runtime.vocabulary, request.matcher, request.guard_plan)
-        self._request = request
+    def __init__(self, runtime: Runtime, proposers: list[Proposer]) -> None:
         self._ends = runtime.vocabulary.ends
-        self._context = runtime.capacity.context
-        # A sliding window never fills up, so something else has to end a reply that goes on and on.
-        self._max_tokens = request.max_tokens or self._context
-        self._sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed, request.next_sampling)
-        self._runtime = runtime
-        self._drafter: Drafter | None = None
-        predicted = transcript.of(request.prediction)
-        self._prediction = Prediction(Sources(predicted, runtime.vocabulary.encode, 0)) if predicted else None
-        self._due = b""  # what the grammar dictated when the last token was chosen
-        self._heard = 0
+        self._costs = runtime.capacity.costs
+        self._proposers = proposers
 
-    def resume(self, transcript: Transcript, cached: int, lessons: Lessons) -> None:
-        """Goes on in a transcript that has its place in the cache."""
-        self.transcript, self.shortest = transcript, len(transcript)
-        runtime, prompt_end = self._runtime, transcript.offsets[max(0, len(transcript) - len(self.written))]
-        sources = Sources(transcript, runtime.vocabulary.encode, prompt_end)
-        if self._drafter:
-            self._drafter.restart(sources)
-        elif not runtime.capacity.recurrent:  # such state cannot take a wrong guess back
-            # What the cache lacked is this request's own text, where its values are likeliest to be.
-            self._drafter = Drafter(
-                runtime.vocabulary,
-                runtime.capacity.costs,
-                sources,
-                lessons,
-                transcript.offsets[cached],
-                self._prediction,
-            )
-        self.follow()
+    def start(self, sequence: Sequence) -> None:
+        """A reply may begin with forced tokens, which then join the prefill."""
+        for proposer in self._proposers:
+            proposer.reset(sequence)
+        self._extend(sequence, None)
 
-    def end(self) -> None:
-        self.release(0 if self.dead_end else len(self.written))
-        if self._drafter and self.course.finished:
-            self._drafter.close_value()
+    def feed(self, sequence: Sequence, budget: Budget) -> Feed:
+        """The pending tokens that fit. If all do, a draft may follow, and logits are wanted after each part."""
+        tokens = sequence.next_chunk(budget.tokens)
+        if len(tokens) < sequence.num_pending:
+            return Feed(*sequence.next_position, tokens)
+        left = min(budget.tokens - len(tokens), sequence.room - 1)
+        runs = self._draft(sequence, budget._replace(tokens=left, rows=budget.rows - 1))
+        sequence.num_drafted = sum(map(len, runs))
+        outputs = list(accumulate(map(len, runs), initial=len(tokens) - 1))
+        return Feed(*sequence.next_position, [*tokens, *chain.from_iterable(runs)], outputs)
 
-    def ahead(self, offer: Offer) -> list[list[int]]:
-        """Runs of tokens to feed after the transcript, each of which saves a pass if it proves right."""
-        tokens = min(offer.tokens, self._room() - 1)
-        if owed := self.course.tokens[len(self.written) :]:
-            return [[token] for token in owed[: min(tokens, offer.rows)]]
-        if not self._drafter or tokens < 1:
-            return []
-        runs = self._drafter.propose(self.course, self.course.guess(), replace(offer, tokens=tokens))
-        return runs if self._request.logprobs is None else [[token] for run in runs for token in run][: offer.rows]
+    def generate(self, sequence: Sequence, feed: Feed, rows: list[Logits]) -> None:
+        """Samples a token from the first row of logits, and from each further row while the draft proves right."""
+        entry, ids = sequence.entry, sequence.tokens.ids
+        start, end = entry.num_computed, entry.num_computed + len(feed.tokens)
+        entry.advance(len(feed.tokens))
+        if rows and not sequence.is_decoding:
+            sequence.end_prefill()
+        for index, logits in zip(feed.outputs, rows, strict=True):
+            length, first = start + index + 1, len(sequence.output)
+            if sequence.finish_reason or length > entry.num_computed:
+                break
+            if length < len(ids):  # the token after this row was forced
+                continue
+            self._extend(sequence, logits)
+            if entry.num_computed < length:  # it was rolled back
+                break
+            for at in range(length, min(len(ids), end)):
+                if ids[at] != feed.tokens[at - start]:
+                    break
+                entry.num_computed += 1
+            if entry.num_computed > length and first < len(sequence.output):
+                sequence.output[first].drafted = not sequence.output[first].forced
 
-    def write_next(self, logits: Logits) -> None:
-        owed = len(self.course.tokens) > len(self.written)
-        if not owed:
-            with self._until_dead_end():
-                self._choose(logits)
-        if not self._take_back() and not self.reason and len(self.course.tokens) > len(self.written):
-            token, alternatives = self.course.tokens[len(self.written)], self._request.logprobs
-            alike = self._ends if token in self._ends else {token}
-            self._write(None if alternatives is None else score(logits, alike, alternatives), forced=owed)
-        self.follow()
-
-    def follow(self) -> None:
-        """Writes what is dictated. It rides in the next batch, and costs no pass of its own."""
-        course = self.course
-        while not self.reason:
-            if len(course.tokens) > len(self.written):
-                if self._request.logprobs is not None:
-                    return
-                self._write(None, forced=True)
-            elif course.finished:
-                self.reason = "stop" if course.closed is None else "length"
-            elif not self._room():
-                if self._request.window_head is not None and len(self.written) < self._max_tokens:
-                    return
-                with self._until_dead_end():
-                    self.reason = None if course.close() else "length"
-            elif forced := self._dictated():
-                with self._until_dead_end():
-                    all(course.add(token, chosen=False) for token in forced)
-            else:
-                return
-            self._take_back()
-
-    def release(self, count: int) -> None:
-        while self._heard < count:
-            written, self._heard = self.written[self._heard], self._heard + 1
-            if not self._request.output_processor.process_token(written.token, written.scores):
-                self.reason = "stop"
-                del self.written[self._heard :]
-                return
-
-    @contextmanager
-    def _until_dead_end(self) -> Iterator[None]:
-        """It ends the reply in the ordinary way, so that a retry finds the prompt in the cache."""
+    def _extend(self, sequence: Sequence, logits: Logits | None) -> None:
+        """Appends the token that follows from the logits, and all that are then forced."""
         try:
-            yield
-        except DeadEnd as error:
-            self.dead_end, self.reason = error, "stop"
+            if logits is not None:
+                self._append_next(sequence, logits)
+            self._append_forced(sequence)
+        except DeadEnd as error:  # it finishes in the ordinary way, so that a retry finds the prompt in the cache
+            sequence.dead_end, sequence.finish_reason = error.with_traceback(None), "stop"
+            self._roll_back(sequence)
 
-    def _choose(self, logits: Logits) -> None:
-        course, position = self.course, len(self.written)
-        favourite = int(logits.argmax()) if self._request.guard_plan else None
-        while len(course.tokens) == position and not course.finished and course.lowest >= position:
-            self._due = course.due()
-            mask = course.mask(favourite)
-            if (token := self._sampler.pick(logits, mask)) is None:
-                course.back_up()
+    def _append_next(self, sequence: Sequence, logits: Logits) -> None:
+        decoder, index = sequence.decoder, len(sequence.output)
+        forced = len(decoder.tokens) > index  # and it has waited for its logprob
+        expected = b"" if forced else self._sample(sequence, logits)
+        if self._roll_back(sequence) or len(decoder.tokens) <= index:
+            return
+        token, alternatives = decoder.tokens[index], sequence.request.logprobs
+        alike = self._ends if token in self._ends else {token}
+        scores = None if alternatives is None else score(logits, alike, alternatives)
+        self._append(sequence, scores, forced=forced, expected=expected)
+
+    def _sample(self, sequence: Sequence, logits: Logits) -> bytes:
+        """Samples under the mask until the decoder takes a token or goes back. Returns the text that it expected."""
+        decoder, index, expected = sequence.decoder, len(sequence.output), b""
+        best = int(logits.argmax()) if sequence.request.guard_plan else None
+        while len(decoder.tokens) == index and not decoder.finished and decoder.lowest >= index:
+            expected, mask = decoder.due(), decoder.mask(best)
+            if (token := sequence.sampler.pick(logits, mask)) is None:
+                decoder.back_up()
             else:
-                course.add(
-                    token,
-                    chosen=True,
-                    wanted=None if mask is None or favourite is None or mask[favourite] else favourite,
-                )
+                decoder.add(token, chosen=True, wanted=None if mask is None or best is None or mask[best] else best)
+        return expected
 
-    def _write(self, scores: Scores | None, *, forced: bool) -> None:
-        token = self.course.tokens[len(self.written)]
-        self.written.append(Written(token, scores, forced))
-        self._sampler.note(token)
-        self.transcript.extend([token])
-        if self._drafter:
-            self._drafter.observe(token, self._due, chosen=not forced)
-        self.release(min(self.course.settled, len(self.written)))
-        if token in self._ends:
-            self.reason = "stop"
+    def _append(self, sequence: Sequence, scores: Scores | None, *, forced: bool, expected: bytes = b"") -> None:
+        """Appends the decoder's next token, and emits what can no longer be rolled back."""
+        token = OutputToken(sequence.decoder.tokens[len(sequence.output)], scores, forced)
+        sequence.append(token)
+        for proposer in self._proposers:
+            proposer.observe(sequence, expected)
+        sequence.emit(min(sequence.decoder.settled, len(sequence.output)))
+        if token.id in self._ends:
+            sequence.finish_reason = "stop"
 
-    def _take_back(self) -> bool:
-        lowest, self.course.lowest = self.course.lowest, len(self.course.tokens)
-        if lowest < self.reachable:
-            self.dead_end, self.reason = DeadEnd("the reply would have to go back further than its window"), "stop"
-            return True
-        if gone := self.written[lowest:]:
-            self._sampler.forget([written.token for written in gone])
-            self.transcript.truncate(len(self.transcript) - len(gone))
-            self.shortest = min(self.shortest, len(self.transcript))
-            if self._drafter:
-                self._drafter.restart()
-            del self.written[lowest:]
-        return bool(gone)
+    def _append_forced(self, sequence: Sequence) -> None:
+        """Jump-forward decoding: forced tokens go into the next pass together. Also sees whether the reply is over."""
+        decoder, request = sequence.decoder, sequence.request
+        while not sequence.finish_reason:
+            if len(decoder.tokens) > len(sequence.output):
+                if request.logprobs is not None:  # then even a forced token needs its logits
+                    return
+                self._append(sequence, None, forced=True)
+            elif decoder.finished:
+                sequence.finish_reason = "stop" if decoder.closed is None else "length"
+            elif not sequence.room:
+                if request.window_head is not None and len(sequence.output) < sequence.max_tokens:
+                    return  # the scheduler slides the window
+                sequence.finish_reason = None if decoder.close() else "length"
+            elif forced := self._forced_tokens(sequence):
+                for token in forced:
+                    if not decoder.add(token, chosen=False):
+                        break
+            else:
+                return
+            self._roll_back(sequence)
 
-    def _dictated(self) -> list[int]:
-        tokens, matcher = self._request.output_processor.forced_tokens(), self.course.matcher
+    def _forced_tokens(self, sequence: Sequence) -> list[int]:
+        """Those of the output processor, if the grammar allows them, and otherwise the grammar's own."""
+        tokens, matcher = sequence.request.output_processor.forced_tokens(), sequence.decoder.matcher
         if matcher and not (tokens and matcher.allows(tokens) == len(tokens)):
-            tokens = self.course.forced()
-        return tokens[: self._room()]
+            tokens = sequence.decoder.forced()
+        return tokens[: sequence.room]
 
-    def _room(self) -> int:
-        return min(self._context - len(self.transcript), self._max_tokens - len(self.written))
+    # Rarer cases: drafts and rollback
+
+    def _draft(self, sequence: Sequence, budget: Budget) -> list[list[int]]:
+        """Runs of tokens to verify. With logprobs every token needs its logits, and so is a run of its own."""
+        if forced := sequence.decoder.tokens[len(sequence.output) :]:
+            return [[token] for token in forced[: min(budget.tokens, budget.rows)]]
+        runs = draft(self._proposers, sequence, budget, self._costs)
+        return runs if sequence.request.logprobs is None else [[token] for run in runs for token in run][: budget.rows]
+
+    def _roll_back(self, sequence: Sequence) -> bool:
+        """Removes the tokens that the decoder has rejected since the last call. False if there are none."""
+        decoder = sequence.decoder
+        length, decoder.lowest = decoder.lowest, len(decoder.tokens)
+        if length < sequence.rollback_limit:
+            sequence.dead_end = DeadEnd("the reply would have to go back further than its window")
+            sequence.finish_reason = "stop"
+            return True
+        if length >= len(sequence.output):
+            return False
+        sequence.roll_back(length)
+        for proposer in self._proposers:
+            proposer.reset(sequence)
+        return True

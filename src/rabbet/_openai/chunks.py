@@ -115,12 +115,12 @@ def write_usage(usage: Usage, extra: Json) -> Json:
 def write_extra_usage(usages: Sequence[Usage], timings: Sequence[Timings]) -> Json:
     """WebLLM's timings, and where the tokens came from. Choices run side by side, so their times overlap."""
     usage = reduce(add_up, usages)
-    tokens, decoding = usage.completion_tokens, max(timing.writing for timing in timings)
+    tokens, decoding = usage.completion_tokens, max(timing.decode for timing in timings)
     return {
         "e2e_latency_s": max(timing.whole for timing in timings),
         "time_to_first_token_s": min(timing.first_token for timing in timings),
         "time_per_output_token_s": _ratio(decoding, tokens),
-        "prefill_tokens_per_s": _ratio(usage.prompt_tokens - usage.cached_tokens, max(t.reading for t in timings)),
+        "prefill_tokens_per_s": _ratio(usage.prompt_tokens - usage.cached_tokens, max(t.prefill for t in timings)),
         "decode_tokens_per_s": _ratio(tokens, decoding),
         "grammar_init_s": max(timing.compiling for timing in timings),
         "grammar_per_token_s": _ratio(sum(timing.masking for timing in timings), tokens),

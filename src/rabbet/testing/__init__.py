@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from rabbet._chat.model import Model
 from rabbet._dialects.loading import DialectSource, read_dialect
 from rabbet._templates.loading import read_template
+from rabbet.testing._logits import noise_logits, scripted_logits
 from rabbet.testing._models import CHATML, fake_model
-from rabbet.testing._writers import noise_writers, script_writers
 
 __all__ = ["noise", "scripted"]
 
@@ -22,7 +22,7 @@ def scripted(
     """A model that wants to write these replies, one for each request. A token is a byte or a piece of markup."""
     template = _template(chat_template)
     return fake_model(
-        script_writers([replies] if isinstance(replies, str) else replies),
+        scripted_logits([replies] if isinstance(replies, str) else replies),
         template,
         context=context,
         dialect=None if dialect is None else read_dialect(dialect),
@@ -31,7 +31,7 @@ def scripted(
 
 def noise(seed: int = 0, *, chat_template: str | os.PathLike[str] | None = None, context: int = 32768) -> Model:
     """A model that wants to write random bytes."""
-    return fake_model(noise_writers(seed), _template(chat_template), context=context)
+    return fake_model(noise_logits(seed), _template(chat_template), context=context)
 
 
 def _template(source: str | os.PathLike[str] | None) -> str:

@@ -13,14 +13,14 @@ from rabbet._chat.model import Model
 from rabbet._core.arguments import check_count
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
 from rabbet._dialects.dialect import Dialect
-from rabbet._engine.kv.cache import Match
 from rabbet._engine.request import OutputProcessor, Request
-from rabbet._engine.runtime import Capacity, Costs
-from rabbet._engine.scheduler import Engine
-from rabbet._engine.sequence import Sequence
+from rabbet._engine.runtime import Capacity, Costs, Logits
+from rabbet._engine.scheduler import Batch, Engine
+from rabbet._engine.speculative.ngram import NgramProposer
+from rabbet._engine.speculative.proposer import Proposer
 from rabbet._templates.loading import load_template
+from rabbet.testing._logits import LogitsFactory, LogitsFunction
 from rabbet.testing._runtime import FakeRuntime
-from rabbet.testing._writers import Writer, Writers
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -33,32 +33,29 @@ _END_TOKEN = re.compile(r"<\|(im_end|eot_id|endoftext)\|>|<end_of_(turn|utteranc
 class FakeEngine(Engine):
     """Tells the runtime whose reply each slot holds, which a real model needs no telling."""
 
-    def __init__(self, runtime: FakeRuntime, writers: Writers) -> None:
+    def __init__(self, runtime: FakeRuntime, factory: LogitsFactory, proposers: list[Proposer] | None = None) -> None:
         self._fake = runtime
-        self._next_writer = writers
-        self._writers: WeakKeyDictionary[object, Writer] = WeakKeyDictionary()
+        self._factory = factory
+        self._functions: WeakKeyDictionary[object, LogitsFunction] = WeakKeyDictionary()
         self._seeds = count()
-        super().__init__(runtime)
+        super().__init__(runtime, [NgramProposer(runtime.vocabulary)] if proposers is None else proposers)
 
     def submit(self, request: Request) -> Callable[[], None]:
         """Seeds what the caller has not, so that a test gives the same result each time."""
         seed = next(self._seeds) if request.sampling.seed is None else request.sampling.seed
         return super().submit(replace(request, sampling=replace(request.sampling, seed=seed)))
 
-    def _check(self, request: Request) -> None:
-        super()._check(request)
-        if _asker(request.output_processor) not in self._writers:
-            self._writers[_asker(request.output_processor)] = self._next_writer(self._fake.vocabulary)
+    def validate(self, request: Request) -> None:
+        """Only a valid request uses up a scripted reply."""
+        super().validate(request)
+        if (asker := _asker(request.output_processor)) not in self._functions:
+            self._functions[asker] = self._factory(self._fake.vocabulary)
 
-    def _start(self, sequence: Sequence, match: Match) -> None:
-        super()._start(sequence, match)
-        if sequence.entry.slot is not None:
-            transcript = sequence.entry.transcript
-            reply_start = max(0, transcript.position(len(transcript)) - len(sequence.writer.written))
-            self._fake.writers[sequence.entry.slot] = (
-                self._writers[_asker(sequence.request.output_processor)],
-                reply_start,
-            )
+    def run(self, batch: Batch) -> list[list[Logits]]:
+        for sequence, feed in batch.items():
+            reply_start = max(0, sequence.tokens.position(len(sequence.tokens)) - len(sequence.output))
+            self._fake.replies[feed.slot] = self._functions[_asker(sequence.request.output_processor)], reply_start
+        return super().run(batch)
 
 
 def _asker(output_processor: OutputProcessor) -> object:
@@ -67,7 +64,7 @@ def _asker(output_processor: OutputProcessor) -> object:
 
 
 def fake_model(
-    writers: Writers,
+    factory: LogitsFactory,
     template: str,
     *,
     context: int,
@@ -80,9 +77,9 @@ def fake_model(
     loaded = load_template(template, vocabulary)
     vocabulary = replace(vocabulary, ends=vocabulary.ends | loaded.ends)
     capacity = Capacity(
-        context=context, cells=context, slots=16, batch=512, outputs=64, parking=1 << 26, costs=Costs.linear(0.3)
+        context=context, cells=context, slots=16, batch=512, outputs=64, offload_budget=1 << 26, costs=Costs.linear(0.3)
     )
-    engine = FakeEngine(FakeRuntime(vocabulary, capacity), writers)
+    engine = FakeEngine(FakeRuntime(vocabulary, capacity), factory)
     return Model(LocalBackend(engine, loaded, see, dialect))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from rabbet._core.vocabulary import Vocabulary
 from rabbet._engine.images import ImageChunk
 from rabbet._engine.runtime import Capacity, Feed, Logits, State
-from rabbet.testing._writers import Writer
+from rabbet.testing._logits import LogitsFunction
 
 
 class FakeRuntime:
@@ -16,23 +16,23 @@ class FakeRuntime:
         self.vocabulary = vocabulary
         self.capacity = capacity
         self.batches: list[int] = []  # the number of tokens in each forward pass
-        self.writers: dict[int, tuple[Writer, int]] = {}  # by slot, with the position where the reply begins
+        self.replies: dict[int, tuple[LogitsFunction, int]] = {}  # by slot, with the position where the reply begins
         self._slots: defaultdict[int, list[int]] = defaultdict(list)  # -1 where a position is missing
 
     @property
     def fingerprint(self) -> str:
         return f"fake, with {len(self.vocabulary.pieces)} tokens"
 
-    def prefill_image(self, slot: int, position: int, picture: ImageChunk) -> None:
+    def prefill_image(self, slot: int, position: int, image: ImageChunk) -> None:
         assert position == len(self._slots[slot]), "positions must follow one another"
-        picture.encode()
-        self._slots[slot] += [int.from_bytes(picture.digest[:3])] * picture.positions
+        image.encode()
+        self._slots[slot] += [int.from_bytes(image.digest[:3])] * image.positions
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         self.batches.append(sum(len(feed.tokens) for feed in feeds))
         assert self.batches[-1] <= self.capacity.batch, "the batch is too large"
         assert sum(len(feed.outputs) for feed in feeds) <= self.capacity.outputs, "too many logits are asked for"
-        return [self._read(feed) for feed in feeds]
+        return [self._forward(feed) for feed in feeds]
 
     def rewind(self, slot: int, position: int) -> bool:
         if self.capacity.recurrent and 0 < position < len(self._slots[slot]):
@@ -63,7 +63,7 @@ class FakeRuntime:
         return True
 
     def warm_up(self) -> None:
-        """There are no weights to read."""
+        """There are no weights to load."""
 
     def rest(self) -> None:
         """There are no threads to let go."""
@@ -71,9 +71,9 @@ class FakeRuntime:
     def close(self) -> None:
         self._slots.clear()
 
-    def _read(self, feed: Feed) -> list[Logits]:
+    def _forward(self, feed: Feed) -> list[Logits]:
         tokens = self._slots[feed.slot]
         assert feed.tokens and feed.position == len(tokens), "positions must follow one another"
         tokens += feed.tokens
-        writer, reply_start = self.writers[feed.slot]
-        return [writer(tokens[reply_start : feed.position + index + 1]) for index in feed.outputs]
+        logits, reply_start = self.replies[feed.slot]
+        return [logits(tokens[reply_start : feed.position + index + 1]) for index in feed.outputs]

@@ -87,7 +87,7 @@ class LocalBackend:
             reuse=options.cache_prompt,
             owner=Owner(turn.client, options.cache_salt),
             prediction=self._predicted(options.prediction),
-            patient=turn.in_batch,
+            background=turn.in_batch,
         )
         self._encode_images(prompt, queue)
         queue.on_cancel(self._engine.submit(request))

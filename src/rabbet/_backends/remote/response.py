@@ -75,7 +75,7 @@ class ResponseReader:
         if self._turn.options.logprobs is not None and self.posted and not (self._has_logprobs or calls):
             raise self._server.refusal("logprobs: it sent none")
         reason: FinishReason = "length" if calls.cut or not whole else "tool_calls" if calls.complete else "stop"
-        timings = Timings(reading=self._begun_at - self._asked_at, writing=time.perf_counter() - self._begun_at)
+        timings = Timings(prefill=self._begun_at - self._asked_at, decode=time.perf_counter() - self._begun_at)
         return replace(
             self._finish,
             reason=reason,

@@ -1,1 +1,1 @@
-"""The KV cache: prefix matching, offload and snapshots."""
+"""The KV cache: prefix caching, offload and snapshots."""

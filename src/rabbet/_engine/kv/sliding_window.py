@@ -1,4 +1,4 @@
-"""A sliding window with a kept head. What stays is read again: shifting cells would move other sequences' too."""
+"""A sliding window with a kept head. What stays is prefilled again: shifting cells would move other sequences' too."""
 
 
 def slide(tokens: list[int], head: int, limit: int, context: int) -> list[int]:

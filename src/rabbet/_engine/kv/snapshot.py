@@ -27,7 +27,7 @@ def write_snapshot(file: BinaryIO, snapshot: Snapshot, fingerprint: str) -> None
     layout = {
         "tokens": snapshot.tokens,
         "blocks": [(block.end, len(block.state)) for block in snapshot.blocks],
-        "checkpoints": [(read, len(state)) for read, state in snapshot.checkpoints.items()],
+        "checkpoints": [(length, len(state)) for length, state in snapshot.checkpoints.items()],
         "reply_from": snapshot.reply_from,
     }
     states = [*(block.state for block in snapshot.blocks), *snapshot.checkpoints.values()]
@@ -52,7 +52,7 @@ def read_snapshot(file: BinaryIO, fingerprint: str) -> Snapshot | None:
     return Snapshot(
         tokens=layout["tokens"],
         blocks=[Block(state(size), end) for end, size in layout["blocks"]],
-        checkpoints={read: state(size) for read, size in layout["checkpoints"]},
+        checkpoints={length: state(size) for length, size in layout["checkpoints"]},
         reply_from=layout["reply_from"],
     )
 

@@ -1,4 +1,4 @@
-"""Guesses the next tokens, so that one forward pass can confirm several.
+"""Speculative decoding: proposers draft the next tokens, so that one forward pass can verify several.
 
-Guesses never choose a token. Each position is sampled as usual, and a guess only counts if it matches.
+A draft never chooses a token. Each position is sampled as usual, and a draft token counts only if it matches.
 """

@@ -1,12 +1,12 @@
-"""Follows a reply through the text that the caller expects, and finds the place again after it has departed."""
+"""Predicted outputs: follows a reply through the text that the caller expects, and realigns after it departs."""
 
 import re
 from typing import NamedTuple
 
-from rabbet._engine.speculative.lessons import Rates
-from rabbet._engine.speculative.sources import Sources
+from rabbet._engine.speculative.acceptance import AcceptanceRates
+from rabbet._engine.speculative.search import TextSearch
 
-_PRIORS = {0: 0.2, 4: 0.4, 8: 0.7, 16: 0.9, 32: 0.97}  # hit rates to start from, by the bytes that have matched
+_PRIORS = {0: 0.2, 4: 0.4, 8: 0.7, 16: 0.9, 32: 0.97}  # acceptance rates to start from, by the bytes that have matched
 _TAILS = (32, 24, 16, 12, 8, 6, 4, 3, 2)  # bytes of the reply's end to search for
 _SURE = 16  # bytes, after which a match is no accident
 _SPACE = re.compile(rb"\s*")
@@ -20,20 +20,20 @@ class Alignment(NamedTuple):
 
 
 class Prediction:
-    def __init__(self, sources: Sources) -> None:
-        self._sources = sources
-        self._rates = Rates()  # its own, since a good prediction says nothing of the next request's
+    def __init__(self, search: TextSearch) -> None:
+        self._search = search
+        self._rates = AcceptanceRates()  # its own, since a good prediction says nothing of the next request's
 
-    def guess(self, alignment: Alignment) -> tuple[float, int] | None:
-        """The next token, after its chance."""
-        if alignment.at is None or (token := self._sources.token_at(alignment.at)) is None:
+    def candidate(self, alignment: Alignment) -> tuple[float, int] | None:
+        """The chance of the next predicted token, and that token."""
+        if alignment.at is None or (token := self._search.token_at(alignment.at)) is None:
             return None
         strength = _strength(alignment)
         return self._rates.chance(_PRIORS[strength], [strength]), token
 
     def record(self, alignment: Alignment, token: int) -> None:
-        if guess := self.guess(alignment):
-            self._rates.record([_strength(alignment)], guess[1] == token)
+        if candidate := self.candidate(alignment):
+            self._rates.record([_strength(alignment)], candidate[1] == token)
 
     def after(self, alignment: Alignment, piece: bytes) -> Alignment:
         tail, left = (alignment.tail + piece)[-_TAILS[0] :], alignment.left
@@ -41,13 +41,13 @@ class Prediction:
             matched = alignment.matched + len(piece)
             return Alignment(at, matched, at if matched >= _SURE else left, tail)
         for size in _TAILS:
-            if size <= len(tail) and (found := self._sources.nearest(tail[-size:], left)) is not None:
+            if size <= len(tail) and (found := self._search.nearest(tail[-size:], left)) is not None:
                 return Alignment(found + size, size, left, tail)
         return Alignment(None, 0, left, tail)
 
     def _past(self, piece: bytes, at: int) -> int | None:
         """Whitespace may differ, as it does when JSON is laid out in another way."""
-        text = self._sources.text
+        text = self._search.text
         if text.startswith(piece, at):
             return at + len(piece)
         for word in piece.split():

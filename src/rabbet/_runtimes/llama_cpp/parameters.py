@@ -38,7 +38,7 @@ def capacity_of(weights: Weights, *, context: int, cells: int) -> Capacity:
     return Capacity(
         context=context,
         cells=cells,
-        parking=0,
+        offload_budget=0,
         slots=4 if recurrent or window or separate else 16,  # there each slot costs memory, used or not
         batch=_GPU_BATCH if on_gpu else _CPU_BATCH,
         outputs=_MAX_OUTPUTS,

@@ -23,7 +23,7 @@ from rabbet._runtimes.llama_cpp.vision import Projector
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
 from rabbet._runtimes.llama_cpp.weights import Weights
 
-_ONE_OFF_TOKENS = 2048  # the offloaded KV cache that is kept for requests that nobody continues
+_ONE_SHOT_TOKENS = 2048  # the offloaded KV cache that is kept for requests that nobody continues
 _logger = logging.getLogger("rabbet.llama")
 
 
@@ -85,9 +85,9 @@ class LlamaRuntime(Context):
     def _capacity(self, plan: Plan) -> Capacity:
         return replace(
             capacity_of(self.weights, context=plan.context, cells=plan.cells),
-            parking=plan.offload(self._options.cache_memory),
-            parking_limit=plan.offload_limit(self._options.cache_memory),
-            fleeting=_ONE_OFF_TOKENS * plan.cache // (plan.cells + BLOCK),
+            offload_budget=plan.offload(self._options.cache_memory),
+            offload_limit=plan.offload_limit(self._options.cache_memory),
+            one_shot_budget=_ONE_SHOT_TOKENS * plan.cache // (plan.cells + BLOCK),
         )
 
     def _tune(self, plan: Plan, planner: Planner, capacity: Capacity, min_batch: int) -> Tuning | None:

@@ -14,8 +14,8 @@ from support.fakes import recording_prompts, runtime_of
 from support.serving import serving
 
 import rabbet
+from rabbet.testing._logits import scripted_logits
 from rabbet.testing._models import CHATML, fake_model
-from rabbet.testing._writers import script_writers
 
 THINKING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -83,7 +83,7 @@ def serve():
     with ExitStack() as stack:
 
         def start(*replies, template=CHATML, context=8192, see=None):
-            model = fake_model(script_writers(replies), template, context=context, see=see)
+            model = fake_model(scripted_logits(replies), template, context=context, see=see)
             api = Api(stack.enter_context(model), stack.enter_context(serving(model)))
             stack.enter_context(api.client)
             return api

@@ -1,36 +1,44 @@
-"""Finds the text that a reply is copying. By bytes, since a copy is often split into other tokens."""
+"""Prompt lookup: finds the text that a reply is copying. By bytes, since a copy is often split into other tokens."""
 
 from bisect import bisect_right
 from collections.abc import Callable
+from typing import NamedTuple
 
-from rabbet._engine.speculative.lessons import Anchor
-from rabbet._engine.transcript import NOT_TEXT, Transcript
+from rabbet._engine.token_buffer import NOT_TEXT, TokenBuffer
 
-LONGEST_MATCH = 4  # tokens that are searched for; a longer match says little more
-ANCHOR = 12  # bytes
+_MAX_NGRAM = 4  # tokens that are searched for; a longer match says little more
+_ANCHOR = 12  # bytes
 _SEARCHED = 1 << 15  # bytes, so that a step costs the same however long the history is
 _TRIES = 16  # occurrences inside words that are passed over
 _TOKENIZED = 24  # bytes, to find their first token
 
 
-class Sources:
-    """Places are offsets into the transcript's spelling."""
+class Anchor(NamedTuple):
+    """Where in its prompt a value was found."""
 
-    def __init__(self, transcript: Transcript, encode: Callable[[bytes], list[int]], prompt_end: int) -> None:
-        self.text = transcript.spelling
+    before: bytes  # the text that led up to it
+    ahead: bool  # of where the value before it was found
+    capitalised: bool  # the value has a capital where the prompt has none
+
+
+class TextSearch:
+    """Places are byte offsets into the tokens' text."""
+
+    def __init__(self, tokens: TokenBuffer, encode: Callable[[bytes], list[int]], prompt_end: int) -> None:
+        self.text = tokens.text
         self.prompt_end = prompt_end
-        self._transcript = transcript
+        self._tokens = tokens
         self._encode = encode
         self._tokenized: tuple[bytes, int | None] = b"", None
 
     def token_at(self, place: int, *, capitalised: bool = False) -> int | None:
         """None where there is no text."""
-        offsets = self._transcript.offsets
+        offsets = self._tokens.offsets
         index = bisect_right(offsets, place) - 1
         if place >= len(self.text) or self.text[offsets[index]] == NOT_TEXT[0]:
             return None
         if offsets[index] == place and not capitalised:
-            return self._transcript.tokens[index]
+            return self._tokens.ids[index]
         following = bytes(self.text[place : place + _TOKENIZED]).partition(NOT_TEXT)[0]
         following = following[:2].title() + following[2:] if capitalised else following
         if following != self._tokenized[0]:
@@ -38,26 +46,26 @@ class Sources:
             self._tokenized = following, next(iter(tokens), None)
         return self._tokenized[1]
 
-    def follow(self, tokens: int, size: int, cursor: int) -> tuple[int, int] | None:
-        """Where the transcript's end has been before, and how much of it: up to `tokens`, which have `size` bytes."""
-        offsets = self._transcript.offsets
-        for length in range(min(tokens, LONGEST_MATCH), 0, -1):
+    def find_suffix(self, tokens: int, size: int, cursor: int) -> tuple[int, int] | None:
+        """The end of an earlier match for the last n-gram, and its n. It lies in the last `tokens`, of `size` bytes."""
+        offsets = self._tokens.offsets
+        for length in range(min(tokens, _MAX_NGRAM), 0, -1):
             tail = self.text[max(offsets[-1 - length], len(self.text) - size) :]
-            if (found := self._nearest(tail, cursor, len(self.text) - size if length == tokens else 0)) >= 0:
+            if (found := self._nearest_word(tail, cursor, len(self.text) - size if length == tokens else 0)) >= 0:
                 return found + len(tail), length
         return None
 
     def anchor_of(self, value: bytes, cursor: int) -> tuple[Anchor, int] | None:
         """For a value that stands in the prompt, with the place where it ends there."""
         for spelling in dict.fromkeys([value, value.lower()]):
-            if (found := self._nearest(spelling, cursor, self.prompt_end, whole=True)) >= 0:
-                before = bytes(self.text[max(0, found - ANCHOR) : found])
+            if (found := self._nearest_word(spelling, cursor, self.prompt_end, whole=True)) >= 0:
+                before = bytes(self.text[max(0, found - _ANCHOR) : found])
                 return Anchor(before, found >= cursor, spelling != value), found + len(value)
         return None
 
     def locate(self, anchor: Anchor, cursor: int) -> tuple[int, int] | None:
         """The place in this prompt that is most like the anchor's, and how many bytes before it are alike."""
-        for size in (ANCHOR, 6, 4, 2):
+        for size in (_ANCHOR, 6, 4, 2):
             before = anchor.before[-size:]
             if anchor.ahead:
                 found = self.text.find(before, max(0, cursor - size), min(self.prompt_end, cursor + _SEARCHED))
@@ -73,7 +81,7 @@ class Sources:
             found = self.text.rfind(wanted, max(0, cursor - _SEARCHED), cursor + len(wanted))
         return None if found < 0 else found
 
-    def _nearest(self, wanted: bytes | bytearray, cursor: int, words_end: int, *, whole: bool = False) -> int:
+    def _nearest_word(self, wanted: bytes | bytearray, cursor: int, words_end: int, *, whole: bool = False) -> int:
         """The first occurrence from the cursor on, or else the last before it.
 
         With a `words_end`, only the start of a word will do, or a `whole` one, and only before there.

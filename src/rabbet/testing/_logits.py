@@ -1,4 +1,4 @@
-"""What fake models want to write."""
+"""The logits of fake models: those that follow a script, and random ones."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
@@ -9,35 +9,35 @@ from rabbet._core.errors import BackendError
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
 from rabbet._engine.runtime import Logits
 
-Writer = Callable[[Sequence[int]], Logits]
+LogitsFunction = Callable[[Sequence[int]], Logits]
 """Gives the logits that follow one reply's tokens so far."""
 
-Writers = Callable[[Vocabulary], Writer]
-"""Gives the next request's writer."""
+LogitsFactory = Callable[[Vocabulary], LogitsFunction]
+"""Gives the next request's function."""
 
 _RANK_GAP = 50  # in logits: wide enough that no temperature in use changes the order
 
 
-def script_writers(replies: Iterable[str]) -> Writers:
+def scripted_logits(replies: Iterable[str]) -> LogitsFactory:
     remaining = iter(replies)
 
-    def next_writer(vocabulary: Vocabulary) -> Writer:
+    def factory(vocabulary: Vocabulary) -> LogitsFunction:
         if (reply := next(remaining, None)) is None:
             raise BackendError("the script has no reply left for this request")
         return Script(vocabulary.parse(reply), vocabulary)
 
-    return next_writer
+    return factory
 
 
-def noise_writers(seed: int) -> Writers:
+def noise_logits(seed: int) -> LogitsFactory:
     seeds = np.random.default_rng(seed)
 
-    def next_writer(vocabulary: Vocabulary) -> Writer:
+    def factory(vocabulary: Vocabulary) -> LogitsFunction:
         own, size = int(seeds.integers(1 << 62)), len(vocabulary.pieces)
-        # Seeded by the position, so that reading a position again gives the same logits, as with a real model.
-        return lambda written: np.random.default_rng([own, len(written)]).standard_normal(size, np.float32)
+        # Seeded by the position, so that computing a position again gives the same logits, as with a real model.
+        return lambda output: np.random.default_rng([own, len(output)]).standard_normal(size, np.float32)
 
-    return next_writer
+    return factory
 
 
 class Script:
@@ -55,18 +55,18 @@ class Script:
         self._seen: list[int] = []
         self._places = [0]  # how far the script had got after each token seen
 
-    def __call__(self, written: Sequence[int]) -> Logits:
-        place = self._place_after(written)
+    def __call__(self, output: Sequence[int]) -> Logits:
+        place = self._place_after(output)
         ranked = [*self._tokens_at(place), *self._tokens_at(self._past_spaces(place)), *self._exits]
         logits = np.zeros(len(self._vocabulary.pieces), np.float32)
         for rank, token in enumerate(reversed(ranked), 1):
             logits[token] = rank * _RANK_GAP
         return logits
 
-    def _place_after(self, written: Sequence[int]) -> int:
-        while self._seen != written[: len(self._seen)]:  # a wrong draft was taken back
+    def _place_after(self, output: Sequence[int]) -> int:
+        while self._seen != output[: len(self._seen)]:  # a wrong draft was rolled back
             del self._seen[-1], self._places[-1]
-        for token in written[len(self._seen) :]:
+        for token in output[len(self._seen) :]:
             place, piece = self._places[-1], self._vocabulary.pieces[token]
             for part in [bytes([byte]) for byte in piece] if isinstance(piece, bytes) else [_spelling(piece)]:
                 place = self._past(part, place) or self._past(part, self._past_spaces(place)) or place

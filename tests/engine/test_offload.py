@@ -20,20 +20,20 @@ def turn(history, text):
 @every_kind
 def test_the_latest_chat_stays_warm_when_its_replies_are_rewritten(kind):
     """As by a template that drops old reasoning. Such a turn can go on only from a checkpoint."""
-    engine, history = engine_on(runtime=HashingRuntime, parking=0, **kind), []
+    engine, history = engine_on(runtime=HashingRuntime, offload_budget=0, **kind), []
     for _ in range(12):
         prompt = turn(history, b"question" * 5)
         cached = generate(engine, prompt, max_tokens=30).usage.cached_tokens
         assert cached >= len(history) - len(b"reply:shorter") - 1
         history = [*prompt, *b"shorter", END]
-    (entry,) = engine._cache.idle
+    (entry,) = engine.cache.idle
     assert len(entry.checkpoints) <= 4
 
 
 @every_kind
 def test_a_chat_that_ends_while_another_runs_stays_warm(kind):
     engine, prompt = (
-        engine_on(runtime=HashingRuntime, parking=0, context=10**5, cells=10**5, **kind),
+        engine_on(runtime=HashingRuntime, offload_budget=0, context=10**5, cells=10**5, **kind),
         turn([], b"x" * 99),
     )
     endless = start(engine, b"other")
@@ -45,14 +45,14 @@ def test_a_chat_that_ends_while_another_runs_stays_warm(kind):
 
 @every_kind
 def test_only_the_latest_chat_is_beyond_the_budget(kind):
-    engine = engine_on(runtime=HashingRuntime, parking=0, **kind)
+    engine = engine_on(runtime=HashingRuntime, offload_budget=0, **kind)
     cached = [generate(engine, turn([], [letter] * 99), max_tokens=1).usage.cached_tokens for letter in b"ppqqp"]
     assert [count > 0 for count in cached] == [False, True, False, True, False]
-    assert len(engine._between_steps(lambda: engine._cache.idle)) == 1
+    assert len(engine.between_steps(lambda: engine.cache.idle)) == 1
 
 
 def test_a_latest_chat_beyond_the_budget_pushes_out_no_other_client_s():
-    engine = engine_on(runtime=HashingRuntime, parking=300 * BYTES_PER_TOKEN, context=10**5, cells=10**5)
+    engine = engine_on(runtime=HashingRuntime, offload_budget=300 * BYTES_PER_TOKEN, context=10**5, cells=10**5)
     small, large = Owner("small"), Owner("large")
     start(engine, b"endless")
     generate(engine, b"s" * 100, max_tokens=1, owner=small)
@@ -62,7 +62,7 @@ def test_a_latest_chat_beyond_the_budget_pushes_out_no_other_client_s():
 
 
 @pytest.mark.parametrize("kind", [{"window": 16}, {"recurrent": True}], ids=["window", "recurrent"])
-def test_a_prompt_is_read_afresh_if_there_is_no_room_to_share_it(kind):
+def test_a_prompt_is_prefilled_afresh_if_there_is_no_room_to_share_it(kind):
     """A checkpoint alone would seem to be enough, but lacks the layers that see all the way back."""
     engine, system = engine_on(runtime=HashingRuntime, context=10**5, cells=10**5, **kind), [*b"s" * 99, END]
     engine.runtime.share = lambda *_: False
@@ -74,7 +74,7 @@ def test_a_prompt_is_read_afresh_if_there_is_no_room_to_share_it(kind):
 @every_kind
 def test_a_chat_that_memory_cannot_hold_twice_is_never_copied(kind):
     engine = engine_on(
-        runtime=HashingRuntime, parking=0, parking_limit=500 * BYTES_PER_TOKEN, context=2000, cells=2000, **kind
+        runtime=HashingRuntime, offload_budget=0, offload_limit=500 * BYTES_PER_TOKEN, context=2000, cells=2000, **kind
     )
     save, copied, prompt = engine.runtime.save, [], turn([], b"x" * 900)
     engine.runtime.save = lambda slot, checkpoint=False: (
@@ -90,7 +90,7 @@ def test_a_chat_that_memory_cannot_hold_twice_is_never_copied(kind):
 
 def test_others_give_way_to_the_latest_chat_where_memory_ends():
     limit = 500 * BYTES_PER_TOKEN
-    engine = engine_on(runtime=HashingRuntime, parking=limit, parking_limit=limit, context=10**5, cells=10**5)
+    engine = engine_on(runtime=HashingRuntime, offload_budget=limit, offload_limit=limit, context=10**5, cells=10**5)
     start(engine, b"endless")
     for letter, length in zip(b"abc", (200, 400, 600), strict=True):
         generate(engine, [letter] * length, max_tokens=1)

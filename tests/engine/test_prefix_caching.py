@@ -1,4 +1,4 @@
-"""Nothing is read twice. These count tokens, never time."""
+"""Prefix caching: nothing is prefilled twice. These count tokens, never time."""
 
 import json
 from dataclasses import replace
@@ -11,10 +11,10 @@ from support.llama_source import template
 
 import rabbet
 from rabbet._engine.images import placeholder_tokens
-from rabbet._engine.kv.cache import _bytes_of
+from rabbet._engine.kv.cache import bytes_of
 from rabbet.testing import scripted
+from rabbet.testing._logits import scripted_logits
 from rabbet.testing._models import CHATML
-from rabbet.testing._writers import script_writers
 
 FRAMING = len("#\n#user\n#\n#assistant\n")
 
@@ -27,14 +27,14 @@ def resend(model, history, text, **options):
     return reply
 
 
-def test_each_of_thirty_turns_on_a_real_model_reads_only_what_is_new(model):
+def test_each_of_thirty_turns_on_a_real_model_prefills_only_what_is_new(model):
     chat, words = model.chat(), model.backend._vocabulary
     chat.send("Hello", max_tokens=8)
     framing = len(words.tokenize(words.parse("<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n")))
     for turn in range(29):
         text = f"Name animal number {turn}."
         reply = chat.send(text, max_tokens=8, seed=turn)
-        assert evaluated(reply) <= len(words.encode(text.encode())) + framing + 1  # a cut reply's last token is unread
+        assert evaluated(reply) <= len(words.encode(text.encode())) + framing + 1  # a cut reply's last token
 
 
 def test_a_client_that_resends_its_history_pays_the_same():
@@ -43,13 +43,13 @@ def test_a_client_that_resends_its_history_pays_the_same():
     assert max(costs[1:]) <= 3 + FRAMING
 
 
-def test_under_a_schema_a_chat_reads_nothing_again_and_a_resent_history_only_its_last_exchange():
+def test_under_a_schema_a_chat_prefills_nothing_again_and_a_resent_history_only_its_last_exchange():
     reply, history = '"a long reply"', []
     model, shown = scripted([reply] * 40), len(rabbet.Schema(str).compiled.instruction)
     chat = model.chat(system="Kept.")
     kept = [evaluated(chat.send(f"{turn:03}", schema=str)) for turn in range(20)]
     resent = [evaluated(resend(model, history, f"{turn:03}", schema=str)) for turn in range(20)]
-    assert max(kept[1:]) <= shown + 3 + FRAMING + 1  # a record's last token is left unread
+    assert max(kept[1:]) <= shown + 3 + FRAMING + 1  # a record's last token is not computed
     assert max(resent[1:]) <= shown + 3 + FRAMING + (3 + len(reply) + FRAMING)
 
 
@@ -66,7 +66,7 @@ def test_a_template_that_drops_old_thinking_costs_only_that_reply(thinking):
 def test_a_reply_tokenised_in_an_unusual_way_is_reused():
     rain, ra, in_ = range(len(VOCABULARY.pieces), len(VOCABULARY.pieces) + 3)
     vocabulary = replace(VOCABULARY, pieces=[*VOCABULARY.pieces, b"rain", b"ra", b"in"])
-    engine = engine_on(script_writers(["", ""]), vocabulary=vocabulary)
+    engine = engine_on(scripted_logits(["", ""]), vocabulary=vocabulary)
     generate(engine, [1, ra, in_, *b"x" * 300])
     usage = generate(engine, [1, rain, *b"x" * 300, *b"new"]).usage
     assert (usage.cached_tokens, usage.prompt_tokens) == (302, 305)
@@ -86,11 +86,11 @@ def test_chats_taking_turns_stay_warm_and_store_their_common_prefix_once():
     costs = [[evaluated(chat.send(f"{index}" * 100)) for index, chat in enumerate(chats)] for _ in range(3)]
     assert max(costs[0][1:]) < 100 + FRAMING and set(costs[1] + costs[2]) == {100 + FRAMING}
     bytes_per_token = 8
-    assert _bytes_of(model.backend._engine._cache.idle) < (2000 + 8 * 3 * 130) * bytes_per_token
+    assert bytes_of(model.backend._engine.cache.idle) < (2000 + 8 * 3 * 130) * bytes_per_token
 
 
 def test_the_least_recently_used_goes_first():
-    engine = engine_on(runtime=HashingRuntime, parking=3 * 110 * 8)
+    engine = engine_on(runtime=HashingRuntime, offload_budget=3 * 110 * 8)
 
     def is_warm(letter):
         return generate(engine, letter * 100, max_tokens=1).usage.cached_tokens > 0
@@ -127,7 +127,7 @@ def test_a_template_that_shows_the_time_leaves_a_resent_history_warm(monkeypatch
     ],
     ids=["as declared, and sorted by the client", "in the model's own order"],
 )
-def test_a_call_that_is_sent_back_is_not_read_again(written, sorts):
+def test_a_call_that_is_sent_back_is_not_prefilled_again(written, sorts):
     stop = {"type": "object", "properties": {"town": {}, "days": {}}}
     properties = {"to": {}, "stops": {"type": "array", "items": stop}, "from": {}}
     tools = [{"type": "function", "function": {"name": "trip", "parameters": {"properties": properties}}}]
@@ -141,20 +141,20 @@ def test_a_call_that_is_sent_back_is_not_read_again(written, sorts):
 
 
 @pytest.mark.parametrize("positions", [300, 20], ids=["one position a cell", "positions in two dimensions"])
-def test_an_image_is_read_once_and_never_for_another(positions):
-    reads = []
+def test_an_image_is_prefilled_once_and_never_for_another(positions):
+    encoded = []
     red, blue = (
-        SimpleNamespace(digest=name, cells=300, positions=positions, encode=lambda name=name: reads.append(name))
+        SimpleNamespace(digest=name, cells=300, positions=positions, encode=lambda name=name: encoded.append(name))
         for name in (b"red", b"blue")
     )
     engine = engine_on(runtime=HashingRuntime)
 
-    def ask(picture, question):
-        cells = placeholder_tokens(picture)
-        return generate(engine, [*b"Look:", *cells, *question], images={cells[0]: picture}, max_tokens=9)
+    def ask(image, question):
+        cells = placeholder_tokens(image)
+        return generate(engine, [*b"Look:", *cells, *question], images={cells[0]: image}, max_tokens=9)
 
     first, other, again = ask(red, b"Colour?"), ask(blue, b"Colour?"), ask(red, b"Colour?")
-    assert reads == [b"red", b"blue"]
+    assert encoded == [b"red", b"blue"]
     assert first.tokens == again.tokens != other.tokens
     assert (other.usage.cached_tokens, again.usage.cached_tokens) == (5, 311)
 
