@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.dialects import INTEGER, STRING, calls
 from support.fakes import evaluated, recording_prompts, runtime_of
 from support.llama_source import template
 
@@ -10,7 +11,6 @@ import rabbet
 from rabbet.testing import scripted
 
 TAGGED, THINKING, JSON = "Qwen3-Coder", "Qwen3.5-4B", "Qwen-Qwen2.5-7B-Instruct"
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
 def tool(name, required=(), strict=False, more=None, **properties):
@@ -32,10 +32,6 @@ BREST, CORK = call("tide", port="Brest"), call("tide", port="Cork")
 def answer(output, tools=(TIDE, PING), name=TAGGED, **options):
     model = scripted([output], chat_template=name and template(name))
     return model.chat(tools=tools).send("Good evening", **{"max_tokens": 600, **options})
-
-
-def calls(reply):
-    return [(call.name, call.arguments) for call in reply.tool_calls]
 
 
 def test_a_call_without_its_outer_tag_counts_if_the_tool_is_declared():
@@ -200,14 +196,14 @@ def test_a_cut_call_is_marked_and_not_repaired():
         ' to=functions.tide<|channel|>commentary json<|message|>{"port": "Brest"}<|call|>',
     ],
 )
-def test_channels_in_the_model_s_spelling_and_the_template_s(output):
+def test_channels_in_the_model_s_syntax_and_the_template_s(output):
     then = "<|end|><|start|>assistant"
     lead = f"<|channel|>analysis<|message|>Hm.{then}<|channel|>commentary<|message|>Checking.{then}"
     reply = answer(lead + output, name="openai-gpt-oss-120b")
     assert (reply.reasoning, reply.text, calls(reply)) == ("Hm.", "Checking.", [("tide", {"port": "Brest"})])
 
 
-def test_keys_are_forced_or_drafted_in_the_schema_s_order():
+def test_keys_are_forced_or_proposed_in_the_schema_s_order():
     arguments = {f"{word}_of_the_booking": 1 for word in ("north", "east", "south", "west")}
     output = f"<tool_call>\n{json.dumps({'name': 'book', 'arguments': arguments})}\n</tool_call>"
     model = scripted([output])
@@ -289,7 +285,7 @@ def test_an_answer_beside_calls_that_are_json_too(key):
 
 @pytest.mark.parametrize("schema", [None, {"type": "object"}])
 @pytest.mark.parametrize("start", ['{"name": "ping", ', '{"name":"ping",', '{"type": "function", "name": "ping", '])
-def test_spellings_of_a_call_without_a_fence(start, schema):
+def test_variants_of_a_call_without_a_fence(start, schema):
     reply = answer(
         start + '"parameters":{}}' if ", " not in start else start + '"parameters": {}}',
         name="meta-llama-Llama-3.1-8B-Instruct",

@@ -121,4 +121,4 @@ def test_only_the_held_tail_is_ever_read_again():
     parser = Parser(VOCABULARY, Layout(channels=(THINK,)))
     for _ in range(5000):
         parser.feed([b"<t></x"])
-        assert len(parser._scanner._text) < 10
+        assert len(parser._lexer._text) < 10

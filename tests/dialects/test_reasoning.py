@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from support.dialect_table import loaded_dialect
 from support.fakes import recording_prompts
 from support.llama_source import models_folder, template
 
@@ -89,5 +90,5 @@ def test_inspect_shows_the_dialect_and_its_json_can_be_given_back(smollm):
     command = [sys.executable, "-m", "rabbet", "inspect", smollm, "--chat-template", path]
     shown, dialect = (subprocess.check_output([*command, *flags], text=True) for flags in ([], ["--dialect-only"]))
     assert "Tool calls: tagged" in shown and "<parameter=port>\nBrest" in shown
-    given = scripted([], dialect=json.loads(dialect)).backend._planner.finding().dialect
-    assert given == scripted([], chat_template=path).backend._planner.finding().dialect
+    given = loaded_dialect(scripted([], dialect=json.loads(dialect))).dialect
+    assert given == loaded_dialect(scripted([], chat_template=path)).dialect

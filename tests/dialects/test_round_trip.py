@@ -1,7 +1,6 @@
 """Every real template's own calls, through the grammar and the parser."""
 
 import random
-from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -12,31 +11,31 @@ from support.dialect_table import (
     REASONS,
     TABLE,
     TOOLS,
+    loaded_dialect,
     paths,
     rendered_reply,
     round_trip,
+    scripted_model,
     some,
     table,
+    template_of,
 )
-from support.llama_source import models_folder, template, vocabulary
+from support.dialects import (
+    BOOK,
+    FAMILIES,
+    SEAT,
+    with_added_tokens,
+)
+from support.llama_source import template
 
 import rabbet
 from rabbet._core.messages import Tool, ToolCall
-from rabbet._core.vocabulary import Special
 from rabbet._dialects.layout import Layout
 from rabbet._dialects.parser.stream import Parser
-from rabbet.testing import noise, scripted
+from rabbet.testing import noise
 from rabbet.testing._logits import scripted_logits
 from rabbet.testing._models import fake_model
 
-FAMILIES = [
-    "Qwen-Qwen2.5-7B-Instruct",
-    "Qwen3-Coder",
-    "mistralai-Ministral-3-14B-Reasoning-2512",
-    "openai-gpt-oss-120b",
-    "LFM2.5-8B-A1B",
-    "google-gemma-4-31B-it",
-]
 PARSED = tuple(Tool(tool["function"]["name"], tool["function"]["parameters"]) for tool in TOOLS)
 MILD = ToolCall("call00001", "file_note", {**ARGUMENTS, "quote": "plain, {fine}"})
 
@@ -62,12 +61,12 @@ def summary(events):
 def test_any_chunking_gives_the_same_calls_and_any_cut_gives_no_wrong_one():
     chance = random.Random(0)
     for trip in trips():
-        model = scripted([], chat_template=models_folder() / "templates" / f"{trip.name}.jinja")
-        words, finding = model.backend._vocabulary, model.backend._planner.finding()
-        if finding.fault:
+        model = scripted_model(trip.name)[0]
+        words, loaded = model.backend._vocabulary, loaded_dialect(model)
+        if loaded.tool_error:
             continue
-        written = rendered_reply(model.backend._prompt_builder.template, [MILD])
-        layout = Layout(dialect=finding.dialect, tools=PARSED)
+        written = rendered_reply(template_of(model), [MILD])
+        layout = Layout(dialect=loaded.dialect, tools=PARSED)
         tokens = words.encode_pieces(words.parse(written))
         tokens = tokens[: next((n for n, token in enumerate(tokens) if token in words.ends), None)]
 
@@ -82,15 +81,6 @@ def test_any_chunking_gives_the_same_calls_and_any_cut_gives_no_wrong_one():
             assert read(length, 3)[1] in ([], [(MILD.name, {}, False)], whole[1]), trip.name
 
 
-def with_added_tokens(name):
-    """llama.cpp's Qwen vocabulary has padding where the chat models have these."""
-    words = vocabulary(name)
-    added = (
-        {151657: "<tool_call>", 151658: "</tool_call>", 151667: "<think>", 151668: "</think>"} if "qwen" in name else {}
-    )
-    return replace(words, pieces=[Special(n, added[n], False) if n in added else p for n, p in enumerate(words.pieces)])
-
-
 @pytest.mark.parametrize(
     ("name", "words"),
     [("Qwen-Qwen3-0.6B", "qwen35"), ("Qwen3.5-4B", "qwen35"), ("google-gemma-4-31B-it", "gemma-4")],
@@ -100,32 +90,16 @@ def test_delimiters_that_are_special_tokens(name, words):
     model = fake_model(
         scripted_logits(iter(script.pop, None)), template(name), context=4096, vocabulary=with_added_tokens(words)
     )
-    dialect = model.backend._planner.finding().dialect
+    dialect = loaded_dialect(model).dialect
     quoting = ToolCall("call00001", "file_note", {**ARGUMENTS, "quote": f"cut at {dialect.calls[0].trailer} here"})
     opener = "" if "3.5" in name else dialect.reasoning.opener
-    calls = rendered_reply(model.backend._prompt_builder.template, [quoting, CALLS[1]])
+    calls = rendered_reply(template_of(model), [quoting, CALLS[1]])
     calls = calls[calls.index(dialect.calls[0].opener) :]
     script.append(f"{opener}Hm.{dialect.reasoning.closer}One moment.\n{calls}")
     assert dialect.reasoning.closer.strip() in model.backend._vocabulary.specials
     reply = model.chat(tools=TOOLS).send("Go.", thinking=True)
     assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "One moment.", "tool_calls")
     assert [call.arguments for call in reply.tool_calls] == [quoting.arguments, {}]
-
-
-SEAT = {
-    "type": "object",
-    "properties": {
-        "row": {"type": "integer", "minimum": 1, "maximum": 30},
-        "side": {"enum": ["aisle", "window"]},
-        "code": {"type": "string", "pattern": "^[A-C]{2}$"},
-        "meal": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
-        "bags": {"type": "array", "items": {"$ref": "#/$defs/Bag"}, "maxItems": 2},
-    },
-    "required": ["row", "side"],
-    "additionalProperties": False,
-    "$defs": {"Bag": {"type": "object", "properties": {"kg": {"enum": [10, 20]}}, "required": ["kg"]}},
-}
-BOOK = [{"type": "function", "function": {"name": "book", "description": "Books.", "parameters": SEAT, "strict": True}}]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from os.path import commonprefix
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def rendered_reply(template, calls):
         conversation = Conversation(
             messages=(Message("user", "Go."), *messages), now=datetime.now(), tools=tuple(TOOLS)
         )
-        return template.text(conversation, **settings).rpartition("Go.")[2]
+        return template.render_text(conversation, **settings).rpartition("Go.")[2]
 
     prompt = text(generation_prompt=True)
     turn = text(Message("assistant", tool_calls=tuple(calls)), generation_prompt=False)
@@ -74,18 +75,32 @@ def rendered_reply(template, calls):
     return turn[start if start == len(prompt) else re.search(r"(<[^<>]*)?$", turn[:start]).start() :]
 
 
+@cache
+def scripted_model(name):
+    """A model under a real template, and the list that it takes its replies from. Shared, as detection is slow."""
+    script = []
+    return scripted(iter(script.pop, None), chat_template=models_folder() / "templates" / f"{name}.jinja"), script
+
+
+def template_of(model):
+    return model.backend._prompt_builder.template
+
+
+def loaded_dialect(model):
+    return model.backend._planner.finding()
+
+
 def round_trip(path):
     """None for a template that writes no calls."""
-    script = []
-    model = scripted(iter(script.pop, None), chat_template=path)
-    template = model.backend._prompt_builder.template
+    model, script = scripted_model(path.stem)
+    template = template_of(model)
     try:
         if not template.capabilities.writes_calls or not rendered_reply(template, CALLS[:1]):
             return None
     except rabbet.RabbetError:
         return None
-    finding = model.backend._planner.finding()
-    dialect, fault = finding.dialect, finding.fault
+    loaded = loaded_dialect(model)
+    dialect, fault = loaded.dialect, loaded.tool_error
     for calls in [] if fault else [CALLS] if dialect.calls[0].several else [CALLS[:1], CALLS[1:]]:
         script.append(written := rendered_reply(template, calls))
         reply = model.chat(tools=TOOLS).send("Go.", max_tokens=2000, logprobs=True)
@@ -95,7 +110,7 @@ def round_trip(path):
         if overruled or reply.text or read != [(call.name, call.arguments) for call in calls]:
             fault = REASONS.get(path.stem) or f"{written!r} gave {reply.text!r} {reply.reasoning!r} {json.dumps(read)}"
     family = dialect.calls[0].family if dialect.calls else ""
-    return Trip(path.stem, family, finding.origin, dialect.reasoning.opener.strip() if dialect.reasoning else "", fault)
+    return Trip(path.stem, family, loaded.origin, dialect.reasoning.opener.strip() if dialect.reasoning else "", fault)
 
 
 REASONS = dict.fromkeys(

@@ -2,6 +2,7 @@ import copy
 import re
 from dataclasses import replace
 
+import jinja2
 import pytest
 from support import llama_source
 from support.fakes import recording_prompts
@@ -27,7 +28,6 @@ from rabbet._core.errors import InvalidRequest, TemplateError
 from rabbet._core.messages import Channel, Message
 from rabbet._core.vocabulary import Special
 from rabbet._templates.loading import load_template
-from rabbet._templates.sandbox import Sandbox
 from rabbet.testing import scripted
 
 QWEN, GPT_OSS, GEMMA_2 = "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "google-gemma-2-2b-it"
@@ -169,8 +169,8 @@ def test_calls_cannot_be_a_prefill():
 def test_text_is_given_with_or_without_the_generation_prompt():
     template, conversation = load(CHATML), chat("<|im_end|>", reply("Hello"))
     closed = "<|im_start|>user\n<|im_end|><|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
-    assert template.text(conversation, generation_prompt=False) == closed
-    assert template.text(conversation, generation_prompt=True) == closed + "<|im_start|>assistant\n"
+    assert template.render_text(conversation, generation_prompt=False) == closed
+    assert template.render_text(conversation, generation_prompt=True) == closed + "<|im_start|>assistant\n"
 
 
 def test_a_template_that_takes_only_typed_parts_spaces_images_its_own_way():
@@ -219,9 +219,9 @@ def test_a_template_cannot_change_the_callers_data():
     assert conversation == chat("Hi", tools=(TIDE,), variables={"notes": []})
 
 
-def test_habits_are_learned_once_and_only_when_needed(monkeypatch):
-    runs, run = [], Sandbox.run
-    monkeypatch.setattr(Sandbox, "run", lambda *arguments: runs.append(1) or run(*arguments))
+def test_capabilities_are_detected_once_and_only_when_needed(monkeypatch):
+    runs, run = [], jinja2.Template.render
+    monkeypatch.setattr(jinja2.Template, "render", lambda *arguments: runs.append(1) or run(*arguments))
     template = load(CHATML)
     assert not runs
     shown(template, "Hi")
@@ -230,7 +230,7 @@ def test_habits_are_learned_once_and_only_when_needed(monkeypatch):
     assert len(runs) == 1
 
 
-def test_habits_say_what_a_template_can_show():
+def test_capabilities_say_what_a_template_can_show():
     def abilities(name):
         capabilities = real(name).capabilities
         return capabilities.shows_tools, capabilities.writes_calls, capabilities.several_calls, capabilities.reasoning
@@ -239,7 +239,11 @@ def test_habits_say_what_a_template_can_show():
     assert abilities(GPT_OSS) == (True, True, False, "thinking")
     assert abilities("deepseek-ai-DeepSeek-V3.1") == (False, True, True, None)
     assert abilities(GEMMA_2) == (False, False, False, None)
-    assert real(MINISTRAL).capabilities.keeps_old_reasoning and not real(QWEN).capabilities.keeps_old_reasoning
+
+
+@pytest.mark.parametrize(("name", "kept"), [(MINISTRAL, True), (QWEN, False)])
+def test_the_template_decides_whether_old_reasoning_is_kept(name, kept):
+    assert ("Easy." in shown(real(name), "3 * 3?", reply("Nine.", reasoning="Easy."), "Sure?")) == kept
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""How replies are marked up: the stream parser, and the grammar of a turn."""
+"""How each model family marks up reasoning and tool calls: detection, the grammar of a turn, and the parser."""

@@ -1,4 +1,4 @@
-"""Descriptions of what probing cannot see. One is used only for a template whose own turns it reads back."""
+"""Dialects that probing cannot detect. One is used only for a template whose own calls it parses back."""
 
 from rabbet._dialects.dialect import Arguments, Calls, Dialect, Span
 
@@ -86,7 +86,7 @@ _NESTED_TAGS = Dialect(
     ends=("[e~[",),
 )
 
-WRITTEN = (
+BUILTIN = (
     ("<|channel|>", _HARMONY),
     ("<|open|>", _NAMED_SECTIONS),
     ("<|content_invoke_tool_json|>", _content_blocks("", "<|end_message|><|message_model|>")),

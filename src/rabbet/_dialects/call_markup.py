@@ -1,7 +1,7 @@
-"""Finds the markup of a call in text, for turns in which calls are ruled out.
+"""Regexes that find the markup of a call in text, for `tool_choice="none"`.
 
 A model that is kept from a call's opener may write the rest of it, so a match may begin anywhere up to the tool's name.
-A tag by itself is no match, since prose may speak of one.
+A tag by itself is no match, since prose may mention one.
 """
 
 import re
@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rabbet._core.vocabulary import Special, Vocabulary
-from rabbet._dialects.dialect import Calls
+from rabbet._dialects.dialect import FIELD, NAME, TAG, Calls, atoms, first_atom
 from rabbet._dialects.layout import Layout
-from rabbet._dialects.markup import FIELD, NAME, TAG, atoms, first_atom
 
 # No UTF-8 text holds these bytes. One follows the text of a special token that opens a call, and one is an end token.
 OPENS, ENDS = b"\xfe", b"\xff"
@@ -43,8 +42,8 @@ def opening_tokens(vocabulary: Vocabulary, layout: Layout) -> dict[Special, str]
 
 def call_markup(vocabulary: Vocabulary, layout: Layout, *, in_json: bool = False, first: bool = False) -> CallMarkup:
     """`in_json` finds it only inside strings. If `first`, whatever ends the answer at once is a match too."""
-    speller = _Speller(in_json=in_json)
-    patterns = [*speller.named(layout), *speller.unnamed(layout)]
+    builder = _Patterns(in_json=in_json)
+    patterns = [*builder.named(layout), *builder.unnamed(layout)]
     for token, lead in opening_tokens(vocabulary, layout).items():
         patterns += [_exactly(text.encode() + OPENS) for text in (lead + token.text, token.text)]
     if first:
@@ -52,10 +51,10 @@ def call_markup(vocabulary: Vocabulary, layout: Layout, *, in_json: bool = False
         ends = [ENDS, *((tag[0] if (tag := TAG.match(mark)) else mark).encode() for mark in marks)]
         patterns.append(_row([_Pattern(*[rb"\A\s*(?=\S)"] * 2), _either(map(_exactly, ends))]))
     whole, begun = _either(patterns)
-    return CallMarkup(re.compile(whole), re.compile(rb"(?=(?s:.))%b\Z" % begun), frozenset(speller.initials))
+    return CallMarkup(re.compile(whole), re.compile(rb"(?=(?s:.))%b\Z" % begun), frozenset(builder.initials))
 
 
-class _Speller:
+class _Patterns:
     def __init__(self, *, in_json: bool) -> None:
         self.initials: set[str] = set()
         self._quote = '\\"' if in_json else '"'
@@ -63,9 +62,9 @@ class _Speller:
     def named(self, layout: Layout) -> Iterator[_Pattern]:
         """What stands around a declared name. The less of it comes before, the more must follow."""
         names = _either(_exactly(tool.name.encode()) for tool in layout.tools)
-        spellings = {repr(trigger.calls): trigger.calls for trigger in layout.triggers}.values()
-        starts = list(dict.fromkeys(start for calls in spellings for start in _starts(calls)))
-        follows = list(dict.fromkeys(after for calls in spellings for after in _follows(calls)))
+        syntaxes = {repr(trigger.calls): trigger.calls for trigger in layout.triggers}.values()
+        starts = list(dict.fromkeys(start for calls in syntaxes for start in _starts(calls)))
+        follows = list(dict.fromkeys(after for calls in syntaxes for after in _follows(calls)))
         tagged, plain = [s for s in starts if _has_tag(s)], [s for s in starts if not _has_tag(s)]
         for before, after in ((tagged, [first_atom(after) for after in follows]), (plain, follows)):
             if before and after:
@@ -90,7 +89,7 @@ class _Speller:
         return _row([*([_WORD_START] if markup[0].isalnum() else []), self._spaced(markup)])
 
     def _spaced(self, markup: str) -> _Pattern:
-        """In any layout."""
+        """With any whitespace between its parts."""
         parts = (atom for atom in atoms(markup) if not atom.isspace())
         return _gapped([_ID if FIELD.fullmatch(a) else _exactly(a.replace('"', self._quote).encode()) for a in parts])
 

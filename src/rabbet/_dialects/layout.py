@@ -1,4 +1,4 @@
-"""What one turn may hold, in its dialect. The parser and the grammar both work from this."""
+"""What one reply may hold, in the model's dialect. The parser and the grammar are both built from this."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from rabbet._core.messages import Channel, Tool
-from rabbet._dialects.dialect import Calls, Dialect
-from rabbet._dialects.markup import FIELD, NAME, TAG, first_atom
+from rabbet._dialects.dialect import FIELD, NAME, TAG, Calls, Dialect, first_atom
 
 Start = Literal["fresh", "reasoning", "answer", "text"]
 """Where the prompt leaves off: before the reply, inside its reasoning, after its reasoning, or inside its text."""
@@ -20,7 +19,7 @@ class Trigger:
     markup: str
     calls: Calls
     tool: Tool | None = None  # set if the markup runs through the tool's name
-    is_tag: bool = False  # a tag by itself, of which prose may also speak
+    is_tag: bool = False  # a tag by itself, which prose may also mention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +47,18 @@ class Layout:
     def triggers(self) -> tuple[Trigger, ...]:
         return tuple(trigger for calls in self.dialect.calls if self.tools for trigger in self._triggers(calls))
 
+    @property
+    def allowed_triggers(self) -> tuple[Trigger, ...]:
+        return () if self.choice == "none" else self.triggers
+
     @cached_property
     def typed_triggers(self) -> tuple[Trigger, ...]:
         """In prose, a special token that is typed opens a block only before a line break or the start of a call."""
-        return tuple(longer for trigger in self.triggers if trigger.is_tag for longer in self._going_on(trigger))
+        return tuple(
+            longer for trigger in self.allowed_triggers if trigger.is_tag for longer in self._continued(trigger)
+        )
 
-    def _going_on(self, trigger: Trigger) -> Iterator[Trigger]:
+    def _continued(self, trigger: Trigger) -> Iterator[Trigger]:
         tag, after = trigger.markup, trigger.calls.opener.removeprefix(trigger.markup)
         rest = after.lstrip()
         broken = after if after.startswith("\n") else f"\n{rest}"
@@ -65,7 +70,7 @@ class Layout:
     def _triggers(self, calls: Calls) -> Iterator[Trigger]:
         """An opener that could be ordinary text, like Llama's `{"name": "`, counts only with a declared name."""
         if self.dialect.texts:
-            yield from self._named(replace(calls, separator=None) if self.dialect.joint else calls)
+            yield from self._named(replace(calls, separator=None) if self.dialect.call_joiner else calls)
             return
         calls = replace(calls, opener=calls.opener.lstrip())
         tag = TAG.match(calls.opener)
@@ -78,7 +83,7 @@ class Layout:
             yield Trigger(calls.opener, calls)
         else:
             yield from self._named(calls)
-        if calls.opener.startswith("{"):  # with nothing to force the spelling, models also use these
+        if calls.opener.startswith("{"):  # with nothing to force the syntax, models also use these
             yield from self._named(replace(calls, opener='{"type": "function", ' + calls.opener[1:]))
             yield from self._named(
                 replace(calls, opener=calls.opener.replace(" ", ""), header=calls.header.replace(" ", ""))

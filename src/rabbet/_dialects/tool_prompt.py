@@ -1,4 +1,4 @@
-"""Tells the model of its tools and spells its earlier calls, where the template does not."""
+"""Lists the tools, explains how to call them and serializes earlier calls, for a template that does not."""
 
 import json
 import re
@@ -7,10 +7,9 @@ from functools import partial
 
 from rabbet._core.messages import Message, Tool, ToolCall
 from rabbet._core.vocabulary import Vocabulary
-from rabbet._dialects.dialect import Arguments, Calls
-from rabbet._dialects.elements import ITEM
-from rabbet._dialects.explanation import Explanation
-from rabbet._dialects.markup import FIELD, ID, INDEX, NAME
+from rabbet._dialects.detection import Explanation
+from rabbet._dialects.dialect import FIELD, ID, INDEX, NAME, Arguments, Calls
+from rabbet._dialects.grammar.arguments import ITEM
 from rabbet._schemas.guards.values import kind_of
 from rabbet._templates.template import TemplateCapabilities, ToolPrompt
 
@@ -23,36 +22,38 @@ def build_tool_prompt(
     calls: Calls,
     capabilities: TemplateCapabilities,
     explained: Explanation | None,
+    vocabulary: Vocabulary,
 ) -> ToolPrompt:
     """`explained` is what the template itself says of these calls."""
     has_system = any(message.role in ("system", "developer") for message in messages[:1])
     explains = explained and (explained.beside_system or not has_system)
     lists, instructs = tools and not capabilities.shows_tools, tools and not (capabilities.writes_calls or explains)
     listed = "\n".join(json.dumps(tool.as_openai()["function"], ensure_ascii=False) for tool in tools if lists)
-    usage = f"To call a tool, write:\n{spell(calls, [_EXAMPLE])}\nWhen you have its result, answer in plain words."
+    usage = f"To call a tool, write:\n{_serialize(calls, [_EXAMPLE])}\nWhen you have its result, answer in plain words."
     return ToolPrompt(
         tools=f"You can call these tools:\n{listed}" if lists else "",
         usage=usage if lists or instructs else "",
-        spell_calls=partial(spell, calls),
+        serialize_calls=partial(_serialize, calls),
+        spell_string=partial(_escape_string, calls, vocabulary),
         result_tag=(explained and explained.result_tag) or ToolPrompt.result_tag,
     )
 
 
-def unambiguous(calls: Calls, vocabulary: Vocabulary, value: str) -> str:
+def _escape_string(calls: Calls, vocabulary: Vocabulary, value: str) -> str:
     """A bare string in a history's call. One that would read as ending early is shown in JSON's quotes and escapes.
 
-    Where the closing tag is a special token, the string's own spelling of it is told apart anyway.
+    Where the closing tag is a special token, the same text inside the string cannot be mistaken for it.
     """
     syntax = calls.arguments
     if not calls.followers or vocabulary.special_pattern.search(syntax.string_end):
         return value
     end = re.escape((syntax.wrapper.closer if syntax.wrapper else "") + syntax.string_end)
-    heads = "|".join(re.escape(tag[:-1]) for tag in calls.followers)
+    heads = "|".join(map(re.escape, calls.heads))
     ends_early = re.search(f"{end}\n*(?:{heads})", "\n" + value)
     return json.dumps(value, ensure_ascii=False).replace("</", "<\\/") if ends_early else value
 
 
-def spell(calls: Calls, made: Sequence[ToolCall]) -> str:
+def _serialize(calls: Calls, made: Sequence[ToolCall]) -> str:
     each = [_call(calls, call, index) for index, call in enumerate(made)]
     blocks = each if calls.separator is None else [calls.separator.join(each)]
     return "\n".join((calls.opener + block + calls.closer).strip() for block in blocks)

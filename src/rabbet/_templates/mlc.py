@@ -11,12 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from rabbet._core.errors import InvalidRequest, TemplateError, Unsupported
 from rabbet._core.messages import Message
 from rabbet._core.vocabulary import Piece, Prompt, Vocabulary
-from rabbet._templates.escaping import END_MARK, IMAGE_MARK, Draft, Shield
-from rabbet._templates.roles import arrange, is_prefill
+from rabbet._templates.escaping import END_PLACEHOLDER, IMAGE_PLACEHOLDER, Escaper, PromptEscaper
+from rabbet._templates.roles import is_prefill, normalize_roles
 from rabbet._templates.template import Conversation, TemplateCapabilities
 
-_EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_EMPTY_REASONING = "<think>\n\n</think>\n\n"
+_FIELD = re.compile(r"\{(\w+)\}")
 
 
 class _Roles(BaseModel):
@@ -44,7 +44,7 @@ class _Config(BaseModel):
 class MlcTemplate:
     def __init__(self, file: Mapping[str, Any], vocabulary: Vocabulary) -> None:
         self._config = config = _read_config(file)
-        self._shield = Shield(vocabulary)
+        self._escaper = Escaper(vocabulary)
         self._prefix = [_prefix_piece(token, vocabulary) for token in config.system_prefix_token_ids]
         bos = vocabulary.bos
         self._system_form = config.system_template.removeprefix(bos.text if bos and bos in self._prefix else "")
@@ -64,30 +64,30 @@ class MlcTemplate:
         )
 
     def render(self, conversation: Conversation) -> Prompt:
-        config, draft = self._config, Draft(self._shield, conversation.channels)
-        messages = draft.messages(map(_images_first, conversation.messages), conversation.tool_prompt)
-        opening = _EMPTY_THOUGHT if _thinking(conversation) is False else ""
+        config, escaper = self._config, PromptEscaper(self._escaper, conversation.channels)
+        messages = escaper.escape_messages(map(_images_first, conversation.messages), conversation.tool_prompt)
+        opening = _EMPTY_REASONING if _thinking(conversation) is False else ""
         prefill = messages.pop().text if is_prefill(messages) else ""
-        turns = arrange(messages, self.capabilities, conversation.tool_prompt)
+        turns = normalize_roles(messages, self.capabilities, conversation.tool_prompt)
         functions = self._functions(conversation)
         system = turns.pop(0).text if turns and turns[0].role == "system" else config.system_message
         parts = [_fill(self._system_form, system_message=system, function_string=functions)]
         if prefill or opening:
             text = prefill if prefill.startswith("<think>") else opening + prefill
-            turns.append(Message("assistant", text + END_MARK))
+            turns.append(Message("assistant", text + END_PLACEHOLDER))
         for index, turn in enumerate(turns):
             if index or config.add_role_after_system_message or not parts[0]:
                 parts += [turn.name if turn.name and turn.role != "tool" else getattr(config.roles, turn.role)]
                 parts += [config.role_content_sep]
             parts += [self._body(turn, functions), config.seps[index % len(config.seps)]]
         parts += [config.roles.assistant, config.role_empty_sep]
-        return draft.prompt("".join(parts).partition(END_MARK)[0], self._prefix)
+        return escaper.to_prompt("".join(parts).partition(END_PLACEHOLDER)[0], self._prefix)
 
     def _body(self, turn: Message, functions: str) -> str:
-        images = "".join(mark[0] + self._after_image for mark in IMAGE_MARK.finditer(turn.text))
+        images = "".join(image[0] + self._after_image for image in IMAGE_PLACEHOLDER.finditer(turn.text))
         name = f"{turn.role}_message"
         form = self._config.role_templates.get(turn.role, f"{{{name}}}")
-        return images + _fill(form, **{name: IMAGE_MARK.sub("", turn.text)}, function_string=functions)
+        return images + _fill(form, **{name: IMAGE_PLACEHOLDER.sub("", turn.text)}, function_string=functions)
 
     def _functions(self, conversation: Conversation) -> str:
         choice, functions = conversation.tool_choice, [tool["function"] for tool in conversation.tools]
@@ -97,7 +97,7 @@ class MlcTemplate:
             functions = [function for function in functions if function["name"] == choice]
             if not functions:
                 raise InvalidRequest(f"tool_choice names {choice!r:.100}, which is not among the tools", "tool_choice")
-        return json.dumps(self._shield.data(functions), ensure_ascii=False, separators=(",", ":"))
+        return json.dumps(self._escaper.escape_json(functions), ensure_ascii=False, separators=(",", ":"))
 
 
 def _read_config(file: Mapping[str, Any]) -> _Config:
@@ -108,9 +108,9 @@ def _read_config(file: Mapping[str, Any]) -> _Config:
     try:
         config = _Config.model_validate({k: value for k, value in (template | overlay).items() if value is not None})
     except ValidationError as error:
-        fault = error.errors()[0]
-        path = ".".join(map(str, ["conv_config" if fault["loc"][0] in overlay else "conv_template", *fault["loc"]]))
-        cause = "Input should be an object" if fault["type"] == "model_type" else fault["msg"]
+        first = error.errors()[0]
+        path = ".".join(map(str, ["conv_config" if first["loc"][0] in overlay else "conv_template", *first["loc"]]))
+        cause = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise TemplateError(f"the MLC config is malformed at {path!r}: {cause}") from error
     for role in _Roles.model_fields:
         if (placeholder := f"{{{role}_message}}") not in config.role_templates.get(role, placeholder):
@@ -136,4 +136,4 @@ def _images_first(message: Message) -> Message:
 
 def _fill(form: str, **values: str) -> str:
     """In one pass, so that a value is never read as a placeholder."""
-    return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), form)
+    return _FIELD.sub(lambda found: values.get(found[1], found[0]), form)

@@ -1,4 +1,4 @@
-"""Rearranges messages into an order and roles that a template shows, so that none of their text is lost."""
+"""Rewrites messages into the roles and the order that a template supports, so that none of their text is lost."""
 
 import hashlib
 import re
@@ -9,14 +9,16 @@ from itertools import groupby, takewhile
 
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.messages import REASONING, Message, Role, ToolCall
-from rabbet._templates.escaping import disguise, plain
+from rabbet._templates.escaping import hide_from_template, unescape
 from rabbet._templates.template import TemplateCapabilities, ToolPrompt
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
-def arrange(messages: Sequence[Message], capabilities: TemplateCapabilities, tool_prompt: ToolPrompt) -> list[Message]:
-    """Takes messages whose content is a string."""
+def normalize_roles(
+    messages: Sequence[Message], capabilities: TemplateCapabilities, tool_prompt: ToolPrompt
+) -> list[Message]:
+    """Takes escaped messages, whose content is a string. Changes only what the template could not show as it is."""
     turns = [replace(m, role="system") if m.role == "developer" else m for m in messages]
     turns = _place_systems(list(_place_calls(turns, capabilities, tool_prompt)), capabilities)
     if capabilities.needs_user:
@@ -25,6 +27,7 @@ def arrange(messages: Sequence[Message], capabilities: TemplateCapabilities, too
 
 
 def is_prefill(messages: Sequence[Message]) -> bool:
+    """Whether the last message is the assistant's, for the model to continue."""
     if not messages or messages[-1].role != "assistant":
         return False
     if messages[-1].tool_calls:
@@ -42,16 +45,15 @@ def _place_calls(
         else:
             turns.append((message, []))
     for message, results in turns:
-        pairs, strays = _pair(message.tool_calls, results)
+        pairs, unpaired = _pair(message.tool_calls, results)
         if message.role == "tool":
-            strays.insert(0, message)
+            unpaired.insert(0, message)
         elif pairs:
             yield from _call_turns(message, pairs, capabilities, tool_prompt)
         else:
             yield message
-        yield from _results(
-            strays, tool_prompt.result_tag, native=capabilities.shows_results and not capabilities.writes_calls
-        )
+        native = capabilities.shows_results and not capabilities.writes_calls
+        yield from _results(unpaired, tool_prompt.result_tag, native=native)
 
 
 def _pair(
@@ -84,16 +86,15 @@ def _call_turns(
         if capabilities.writes_calls:
             yield replace(message, tool_calls=calls)
         else:
-            yield replace(
-                message, content="\n".join(filter(None, [message.text, tool_prompt.spell_calls(calls)])), tool_calls=()
-            )
+            text = "\n".join(filter(None, [message.text, tool_prompt.serialize_calls(calls)]))
+            yield replace(message, content=text, tool_calls=())
         results = [replace(r, tool_call_id=call.id, name=r.name or call.name) for call, r in group if r]
         yield from _results(results, tool_prompt.result_tag, native=capabilities.shows_results)
         message = Message("assistant", name=message.name)
 
 
 def _short_id(call_id: str) -> str:
-    call_id = plain(call_id)
+    call_id = unescape(call_id)
     return call_id if _SHORT_ID.fullmatch(call_id) else hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]
 
 
@@ -101,7 +102,8 @@ def _results(results: list[Message], tag: str, *, native: bool) -> list[Message]
     if native or not results:
         return results
     text = "\n".join(f"<{tag}>\n{result.text}\n</{tag}>" for result in results)
-    return [Message("user", disguise(text))]  # some templates would not count it as the user's, and miss one
+    # Some templates do not count a message that opens with the tag as the user's, and then fail for want of one.
+    return [Message("user", hide_from_template(text))]
 
 
 def _place_systems(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
@@ -136,16 +138,16 @@ def _with_user(messages: list[Message]) -> list[Message]:
 
 def _alternate(messages: list[Message], capabilities: TemplateCapabilities) -> Iterator[Message]:
     """Calls and results belong to the assistant's turn, which only a message without calls ends."""
-    due: Role = "user"
-    for message in _merge_neighbours(messages, capabilities):
+    expected: Role = "user"
+    for message in _merge_adjacent(messages, capabilities):
         if message.role in ("user", "assistant"):
-            if message.role != due:
-                yield Message(due)
-            due = "assistant" if message.role == "user" or message.tool_calls else "user"
+            if message.role != expected:
+                yield Message(expected)
+            expected = "assistant" if message.role == "user" or message.tool_calls else "user"
         yield message
 
 
-def _merge_neighbours(messages: list[Message], capabilities: TemplateCapabilities) -> Iterator[Message]:
+def _merge_adjacent(messages: list[Message], capabilities: TemplateCapabilities) -> Iterator[Message]:
     runs: list[list[Message]] = []
     for message in messages:
         follows = runs and runs[-1][-1].role == message.role != "tool" and not runs[-1][-1].tool_calls

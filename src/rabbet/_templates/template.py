@@ -1,4 +1,4 @@
-"""What every kind of chat template takes and gives."""
+"""The types that every kind of chat template takes and gives."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +9,18 @@ from typing import Any, Literal, Protocol
 from rabbet._core.messages import Channel, Message, ToolCall
 from rabbet._core.vocabulary import Prompt
 
+Json = dict[str, Any]
+Messages = Sequence[Message]
+PROBE_TIME = datetime(2025, 1, 1)  # fixed, so that two renderings differ only where their inputs do
+
 # A message's field, or a kind of typed content: a part of type "thinking", or a block of type "thoughts".
 ReasoningForm = Literal["reasoning_content", "thinking", "reasoning", "part", "block"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateCapabilities:
+    """What a template can show, and in which form it wants its inputs. Detected once, by probing it."""
+
     typed_roles: frozenset[str] = frozenset()  # whose content must be a list of typed parts
     blank: str = ""  # stands for a message without text
     image_placeholder: str | None = None  # set if a message that opens with an image has a header of its own
@@ -39,10 +45,19 @@ class TemplateCapabilities:
 
     reasoning: ReasoningForm | None = None  # None if it never shows any
     needs_reasoning: bool = False  # the field must be there, even if empty
-    keeps_old_reasoning: bool = False  # after the next user message
     thinking_on: Mapping[str, Any] = field(default_factory=dict)  # the variables that switch it, beside its default
     thinking_off: Mapping[str, Any] = field(default_factory=dict)
     efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that it knows, the lowest first
+
+
+RunTemplate = Callable[[Messages, list[Json], TemplateCapabilities, Json], str]
+"""Runs a Jinja template on messages, tools and other variables. Raises TemplateError."""
+
+
+def date_variables(now: datetime) -> Json:
+    """Under each name by which templates ask for the date."""
+    formats = {"date_string": "%d %b %Y", "current_date": "%Y-%m-%d", "datetime": "%b %d %Y %H:%M:%S"}
+    return {"strftime_now": lambda form: now.strftime(form)} | {name: now.strftime(f) for name, f in formats.items()}
 
 
 def _in_tags(calls: Sequence[ToolCall]) -> str:
@@ -52,11 +67,11 @@ def _in_tags(calls: Sequence[ToolCall]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolPrompt:
-    """Makes up for what a template cannot say of tools. `tools` and `usage` join the system message."""
+    """What a template needs added if it lacks support for tools. `tools` and `usage` join the system message."""
 
-    tools: str = ""  # text, like a user's
-    usage: str = ""  # markup, so that its example shows the model the special tokens that it is to write
-    spell_calls: Callable[[Sequence[ToolCall]], str] = _in_tags  # for a template that writes none
+    tools: str = ""  # escaped, like a user's text
+    usage: str = ""  # not escaped, so that its example shows the model the special tokens that it is to write
+    serialize_calls: Callable[[Sequence[ToolCall]], str] = _in_tags  # for a template that writes none
     result_tag: str = "tool_response"  # for one that has no tool role
     spell_string: Callable[[str], str] = str  # an argument, for one that writes it without quotes or escapes
 

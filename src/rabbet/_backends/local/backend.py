@@ -124,7 +124,7 @@ class LocalBackend:
     def inspect(self) -> Report:
         builder, planner = self._with_tools
         finding = planner.finding()
-        dialect, has_tools = finding.dialect, bool(finding.dialect.calls) and not finding.fault
+        dialect, has_tools = finding.dialect, bool(finding.dialect.calls) and not finding.tool_error
         turn = Turn(
             messages=_SAMPLE[: 4 if has_tools else 2], tools=(_TIDE,) * has_tools, now=datetime.now(), options=Options()
         )
@@ -138,7 +138,7 @@ class LocalBackend:
             else "none",
             "Tool calls": dialect.calls[0].family
             if has_tools
-            else f"unsupported: {finding.fault or 'none is described'}",
+            else f"unsupported: {finding.tool_error or 'none is described'}",
         }
         return Report(facts, asdict(dialect), builder.vocabulary.decode(builder.tokenize(turn).tokens))
 

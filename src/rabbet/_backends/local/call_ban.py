@@ -130,7 +130,7 @@ class ProseFinder:
         return [] if found and not (self._guard or isinstance(after, Violation)) else [*found, text]
 
     def guess(self) -> list[int]:
-        return self._vocabulary.encode_pieces(self._parser.guess())
+        return self._vocabulary.encode_pieces(self._parser.propose())
 
     def _bytes_of(self, piece: Piece) -> bytes:
         if isinstance(piece, bytes):

@@ -132,4 +132,4 @@ class _JsonFinder:
         return found
 
     def guess(self) -> list[int]:
-        return self._vocabulary.encode_pieces(self._parser.guess())
+        return self._vocabulary.encode_pieces(self._parser.propose())

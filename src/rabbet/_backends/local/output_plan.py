@@ -22,9 +22,9 @@ from rabbet._core.vocabulary import Piece, Special, Vocabulary
 from rabbet._dialects.dialect import Dialect
 from rabbet._dialects.grammar.turn import turn_grammar
 from rabbet._dialects.layout import Layout, start_of
-from rabbet._dialects.loading import describe, given, verified
+from rabbet._dialects.loading import detect_dialect, given_dialect, verify_dialect
 from rabbet._dialects.parser.stream import Parser
-from rabbet._dialects.tool_prompt import build_tool_prompt, unambiguous
+from rabbet._dialects.tool_prompt import build_tool_prompt
 from rabbet._schemas.guards.repair import Repairer
 from rabbet._templates.template import Template, ToolPrompt
 
@@ -49,9 +49,11 @@ class OutputPlanner:
         self._template = template
         self._stops = template.stops if template else ()
         self._matchers = matchers = Matchers(vocabulary)
-        found = cache(lambda: given(dialect, template) if dialect else describe(template, vocabulary, matchers))
+        found = cache(
+            lambda: given_dialect(dialect, template) if dialect else detect_dialect(template, vocabulary, matchers)
+        )
         self._found = found
-        self.finding = cache(lambda: verified(found(), template, matchers))
+        self.finding = cache(lambda: verify_dialect(found(), template, matchers))
         self._grammar = salted_cache(32)(lambda key: turn_grammar(vocabulary, key.layout))
         self._ban = salted_cache(32)(lambda key: CallBan.of(vocabulary, key.layout))
 
@@ -123,16 +125,16 @@ class OutputPlanner:
         uses_tools = turn.tools or any(message.role == "tool" or message.tool_calls for message in turn.messages)
         if not (uses_tools and capabilities and (calls := self._dialect_for(turn).calls)):
             return ToolPrompt()
-        prompt = build_tool_prompt(turn.tools, turn.messages, calls[0], capabilities, self._found().explanation)
-        return replace(prompt, spell_string=partial(unambiguous, calls[0], self._vocabulary))
+        explanation = self._found().explanation
+        return build_tool_prompt(turn.tools, turn.messages, calls[0], capabilities, explanation, self._vocabulary)
 
     def _dialect_for(self, turn: Turn) -> Dialect:
         if turn.raw:
             return Dialect()
         if not turn.tools:
             return self._found().dialect
-        if (finding := self.finding()).fault or not finding.dialect.calls:
-            cause = finding.fault or "the dialect describes none"
+        if (finding := self.finding()).tool_error or not finding.dialect.calls:
+            cause = finding.tool_error or "the dialect describes none"
             raise Unsupported(
                 f"tool calls cannot be read under this chat template: {cause}; give a dialect of your own"
             )
@@ -153,12 +155,12 @@ class OutputPlanner:
     def _encode(self, markup: str) -> list[int]:
         return self._vocabulary.encode_pieces(self._vocabulary.parse(markup))
 
-    def _match_calls(self, layout: Layout, pieces: list[Piece]) -> Literal["whole", "begun", "no"]:
+    def _match_calls(self, layout: Layout, pieces: list[Piece]) -> Literal["complete", "partial", "invalid"]:
         only_calls = replace(layout, start="answer", channels=(), choice="required", answer="", answers_in_json=False)
         matcher = self._matchers.start(self._grammar(_Keyed.of(only_calls)).source)
         if not matcher.consume(self._vocabulary.encode_pieces(pieces)):
-            return "no"
-        return "whole" if matcher.accepting else "begun"
+            return "invalid"
+        return "complete" if matcher.accepting else "partial"
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
-"""The rules of a grammar for markup, whose special tokens are those of one vocabulary."""
+"""Grammar rules for markup, in which each special token may be written as the token or typed as text."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from rabbet._constraints.lark import Lark, quoted
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
-from rabbet._dialects.markup import FIELD, ID, INDEX
+from rabbet._dialects.dialect import FIELD, ID, INDEX
 
 ANY = "/(?s:.*)/"
-FENCE = "```json\n"  # as most models spell it
+FENCE = "```json\n"  # as most models write it
 ANY_FENCE = r"/```(json)?[ \r\n]{0,2}/"
 MAX_SPACE = 4
 SPACE = rf"/[ \n]{{0,{MAX_SPACE}}}/"
@@ -22,17 +22,17 @@ class Rules(Lark):
         self.vocabulary = vocabulary
 
     def literal(self, markup: str) -> str:
-        """Each special token in it may also be typed: written as its text, in ordinary tokens."""
+        """The markup, with a pattern for each of its fields."""
         *parts, last = FIELD.split(markup)
         fields = (self._with_field(*pair) for pair in zip(parts[::2], parts[1::2], strict=True))
-        return " ".join([*fields, self._spell(self.vocabulary.parse(last))])
+        return " ".join([*fields, self._sequence(self.vocabulary.parse(last))])
 
     def endings(self, markup: str) -> tuple[str, str]:
         """For markup that ends in a special token: the rule with that token, and the one with it typed."""
         *pieces, last = self.vocabulary.parse(markup)
         assert isinstance(last, Special)
         start, lead = _last_text(pieces)
-        return f"{self._spell(pieces)} {self._token(last)}", f"{self._spell(start)} {quoted(lead + last.text)}"
+        return f"{self._sequence(pieces)} {self._token(last)}", f"{self._sequence(start)} {quoted(lead + last.text)}"
 
     def split(self, markup: str) -> tuple[str, str]:
         """The text that the markup begins with, and the rule for what follows from its first special token on.
@@ -41,7 +41,7 @@ class Rules(Lark):
         """
         pieces = self.vocabulary.parse(markup)
         lead = pieces[0] if pieces and isinstance(pieces[0], bytes) else b""
-        return lead.decode(), self._spell(pieces[1:] if lead else pieces)
+        return lead.decode(), self._sequence(pieces[1:] if lead else pieces)
 
     def splits(self, markup: str) -> list[tuple[str, str]]:
         """For each special token, the text before it, and the rule from that token itself on.
@@ -50,13 +50,17 @@ class Rules(Lark):
         """
         pieces = self.vocabulary.parse(markup)
         return [
-            (_typed(pieces[:index]), f"{self._token(piece)} {self._spell(pieces[index + 1 :])}")
+            (_typed(pieces[:index]), f"{self._token(piece)} {self._sequence(pieces[index + 1 :])}")
             for index, piece in enumerate(pieces)
             if isinstance(piece, Special)
         ]
 
+    def with_token(self, markup: str, body: str, limit: str = "") -> list[str]:
+        """The ways to write `body` and then the markup, not all typed. `limit` narrows the lexeme before the token."""
+        return [f"{self.terminal(f'(({body}) {quoted(lead)}) {limit}')} {rest}" for lead, rest in self.splits(markup)]
+
     def until(self, markup: str, body: str = ANY) -> str:
-        """`body`, up to and including the first place where the markup stands, however it is spelled."""
+        """`body`, up to and including the first place where the markup stands, typed or not."""
         return self.any_of(self._ways_until(markup, body))
 
     def until_token(self, markup: str, body: str = ANY) -> str:
@@ -68,16 +72,15 @@ class Rules(Lark):
         return self.any_of(islice(self._ways_until(markup, ANY), 1, None))
 
     def _ways_until(self, markup: str, body: str) -> Iterator[str]:
-        for lead, rest in self.splits(markup):
-            yield f"{self.terminal(f'{body} {quoted(lead)}')} {rest}"
+        yield from self.with_token(markup, body)
         yield self.lazy(self.terminal(f"{body} {quoted(markup)}"))
 
     def _with_field(self, markup: str, field: str) -> str:
         """A field is one lexeme with the text before it, or `a:` and an index could not be told from the name `a:1`."""
         start, lead = _last_text(self.vocabulary.parse(markup))
-        return f"{self._spell(start)} {self.terminal(f'{quoted(lead)} {_FIELDS.get(field) or quoted(field)}')}"
+        return f"{self._sequence(start)} {self.terminal(f'{quoted(lead)} {_FIELDS.get(field) or quoted(field)}')}"
 
-    def _spell(self, pieces: Sequence[Piece]) -> str:
+    def _sequence(self, pieces: Sequence[Piece]) -> str:
         """A typed token is one lexeme with the text before it, or the lexer could run on into a longer one."""
         parts, text = [], ""
         for piece in pieces:

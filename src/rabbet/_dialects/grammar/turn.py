@@ -9,12 +9,10 @@ from rabbet._core.errors import InvalidRequest
 from rabbet._core.messages import Tool
 from rabbet._core.vocabulary import Special, Vocabulary
 from rabbet._dialects.call_markup import opening_tokens
-from rabbet._dialects.dialect import Calls
-from rabbet._dialects.grammar.arguments import ArgumentRules
-from rabbet._dialects.grammar.elements import ElementRules
+from rabbet._dialects.dialect import NAME, Calls
+from rabbet._dialects.grammar.arguments import ArgumentRules, ElementRules
 from rabbet._dialects.grammar.rules import ANY, ANY_FENCE, SPACE, Rules
 from rabbet._dialects.layout import Layout, Trigger
-from rabbet._dialects.markup import NAME
 from rabbet._schemas.arguments import arguments_of
 
 _JSON_START = re.compile(r'\[*(\]|$|["\d-]|\{(["}]|$)|true|false|null)')
@@ -30,30 +28,30 @@ class TurnGrammar:
 def turn_grammar(vocabulary: Vocabulary, layout: Layout) -> TurnGrammar:
     if layout.answers_in_json and (clash := next((c for c in layout.channels if _JSON_START.match(c.opener)), None)):
         raise InvalidRequest(f"the opener of channel {clash.name!r} could be the start of the JSON answer", "channels")
-    turn = _Turn(Rules(vocabulary), layout)
-    return TurnGrammar(turn.rules.grammar(turn.whole()), tuple(turn.relaxed))
+    turn = _TurnRules(Rules(vocabulary), layout)
+    return TurnGrammar(turn.rules.grammar(turn.start()), tuple(turn.relaxed))
 
 
-class _Turn:
+class _TurnRules:
     def __init__(self, rules: Rules, layout: Layout) -> None:
         self.rules = rules
         self.relaxed: dict[str, None] = {}
         self._layout = layout
         self._dialect = layout.dialect
-        self._triggers = () if layout.choice == "none" else layout.triggers
+        self._triggers = layout.allowed_triggers
         self._arguments: dict[tuple[int, str], str] = {}
         self._syntaxes: list[tuple[object, ArgumentRules | ElementRules]] = []
         self._calls: dict[int, str] = {}
 
-    def whole(self) -> str:
+    def start(self) -> str:
         layout, reasoning, rules = self._layout, self._dialect.reasoning, self.rules
         body = self._wrapped() if self._dialect.texts else self._prose() if layout.has_prose else self._strict()
         # A pattern's own text may begin with spaces, so before that only line breaks are framing.
         framing = SPACE if layout.answers_in_json or not layout.answer else r"/\n{0,2}/"
         gap = "" if self._dialect.texts or layout.has_prose else framing
-        thought = self._thought(f"{gap} {body}") if reasoning else ""
+        in_reasoning = self._reasoning(f"{gap} {body}") if reasoning else ""
         if layout.start == "reasoning":
-            return thought
+            return in_reasoning
         leads = self._dialect.lead or any(calls.opener[:1].isspace() for calls in self._dialect.calls if self._triggers)
         direct = f"{gap if leads and layout.start != 'text' else ''} {body}"
         if not reasoning or layout.start != "fresh":
@@ -61,10 +59,10 @@ class _Turn:
         opener, closer = self._dialect.marks
         # Sections may begin with the same typed token, which must then be the same lexeme in each.
         marked = rules.literal if self._dialect.texts else partial(rules.until, body=SPACE)
-        return rules.any_of([direct, f"{marked(opener)} {thought}", f"{marked(closer)} {gap} {body}"])
+        return rules.any_of([direct, f"{marked(opener)} {in_reasoning}", f"{marked(closer)} {gap} {body}"])
 
-    def _thought(self, then: str) -> str:
-        """Free, down to the special tokens of calls: the model may quote one, or make it without closing the block."""
+    def _reasoning(self, then: str) -> str:
+        """Any text, even the special tokens of calls: the model may quote one, or make it without closing the block."""
         rules, layout, closer = self.rules, self._layout, self._dialect.marks[1]
         quotable = sorted(self._specials(repr(self._dialect.calls)) - self._specials(closer))
         quotes = f"({ANY} <[{','.join(map(str, quotable))}]>)*" if quotable and layout.triggers else ""
@@ -78,15 +76,14 @@ class _Turn:
         """Free text, in which a channel or a block of calls may open anywhere."""
         rules = self.rules
         openings = [(t, (rules.until_token if t.is_tag else rules.until)(t.markup)) for t in self._triggers]
-        longer = self._layout.typed_triggers if self._triggers else ()
-        openings += [(t, rules.until_typed(t.markup)) for t in longer if rules.splits(t.markup)]
+        openings += [(t, rules.until_typed(t.markup)) for t in self._layout.typed_triggers if rules.splits(t.markup)]
         blocks = [(self._block(trigger, opening), self._repeats(trigger.calls)) for trigger, opening in openings]
-        going_on = [*self._closed_channels(), *(block for block, repeats in blocks if repeats)]
+        repeatable = [*self._closed_channels(), *(block for block, repeats in blocks if repeats)]
         final = [self._last_prose(), *self._open_channels()]
-        if self._layout.bans_calls:  # a guard takes these back, and so learns that the model wanted to call
+        if self._layout.bans_calls:  # a guard rolls these back, and so learns that the model wanted to call
             final += [f"{ANY} <[{token.id}]>" for token in opening_tokens(rules.vocabulary, self._layout)]
         final += [block for block, repeats in blocks if not repeats]
-        return f"{f'{rules.any_of(going_on)}*' if going_on else ''} {rules.any_of(final)}"
+        return f"{f'{rules.any_of(repeatable)}*' if repeatable else ''} {rules.any_of(final)}"
 
     def _strict(self) -> str:
         """Each channel at most once, in the order declared, and then calls or the answer."""
@@ -109,12 +106,13 @@ class _Turn:
             sections = [f"{rules.literal(text.opener)} {inside}" for text, inside in zip(texts, insides, strict=True)]
             # With calls ruled out, the one message that may follow the reasoning is the answer.
             openers = () if layout.bans_calls else self._dialect.marks[:1]
-            again = [f"{rules.literal(opener)} {self._thought(after)}" for opener in openers if opener]
+            again = [f"{rules.literal(opener)} {self._reasoning(after)}" for opener in openers if opener]
             rules.define(first, [*sections, *again, *blocks])
             rules.define(after, [self._ending(), *([] if layout.bans_calls else [first])])
             return insides[0] if layout.start == "text" else first
         no_text = [f"{rules.literal(texts[0].closer)} {block}" for block in blocks if texts[0].closer]
-        inside = [f"{self._leading_channels()} {rules.any_of(ways)}" for ways in [[*self._answer(), *no_text]] if ways]
+        ways = [*self._answer(), *no_text]
+        inside = [f"{self._leading_channels()} {rules.any_of(ways)}"] if ways else []
         if layout.start == "text":
             return rules.any_of(inside or blocks)
         opener = rules.any_of(rules.literal(text.opener) for text in texts if text.closer == texts[0].closer)
@@ -132,9 +130,9 @@ class _Turn:
         calls = self._dialect.calls[0]
         if not (self._layout.parallel and calls.several):
             return [block]
-        if self._dialect.joint:
-            joint, ending = self.rules.literal(self._dialect.joint), self._ending()
-            more = self.rules.any_of([f"{joint} {after}", ending]) if after else f"({joint} {block})* {ending}"
+        if self._dialect.call_joiner:
+            joiner, ending = self.rules.literal(self._dialect.call_joiner), self._ending()
+            more = self.rules.any_of([f"{joiner} {after}", ending]) if after else f"({joiner} {block})* {ending}"
             return [f"{block} {more}"]
         gap = "" if self._dialect.texts else SPACE
         return [f"({block} {gap}){'+' if calls.separator is None else ''} {self._ending()}"]

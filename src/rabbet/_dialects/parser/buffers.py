@@ -1,22 +1,22 @@
-"""Text that waits, because what follows decides what it is."""
+"""Buffers for text that the parser cannot emit yet, since it may turn out to be markup."""
 
 from collections.abc import Callable
 from typing import Literal
 
 from rabbet._core.vocabulary import Piece
-from rabbet._dialects.symbols import Symbols
+from rabbet._dialects.parser.lexer import Symbols
 
-Judge = Callable[[list[Piece]], Literal["whole", "begun", "no"]]
-"""Whether text is a block of valid calls, or the beginning of one."""
+CallCheck = Callable[[list[Piece]], Literal["complete", "partial", "invalid"]]
+"""Whether text inside reasoning is a block of calls that the grammar allows, or the start of one."""
 
 
 class Trimmer:
-    """Holds back trailing whitespace, which may turn out to be framing."""
+    """Holds back trailing whitespace, which may turn out to belong to the markup after it."""
 
     def __init__(self, emit: Callable[[str], None], spaces: str, *, at_start: bool = False) -> None:
         self._emit = emit
         self._spaces = spaces
-        self._at_start = at_start  # whether leading whitespace is framing too
+        self._at_start = at_start  # whether leading whitespace is dropped too
         self._held: list[str] = []
 
     def add(self, text: str) -> None:
@@ -37,14 +37,14 @@ class Trimmer:
 
 
 class HeldCalls:
-    """The end of a reasoning block, from the first trigger that may still begin valid calls."""
+    """Holds back the end of the reasoning, from the first trigger that may still begin valid calls."""
 
-    def __init__(self, symbols: Symbols, judge: Judge | None, emit: Callable[[str], None]) -> None:
+    def __init__(self, symbols: Symbols, check: CallCheck | None, emit: Callable[[str], None]) -> None:
         self._symbols = symbols
-        self._judge = judge
+        self._check = check
         self._emit = emit
         self._parts: list[list[str]] = []  # each begins with a trigger
-        self._size = self._judged_size = 0
+        self._size = self._checked_size = 0
 
     def __bool__(self) -> bool:
         return bool(self._parts)
@@ -59,18 +59,18 @@ class HeldCalls:
             return
         self._parts[-1].append(text)
         self._size += len(text)
-        if self._size > self._judged_size * 5 // 4:  # not at every token, or the cost would be quadratic
-            self._release(("whole", "begun"))
+        if self._size > self._checked_size * 5 // 4:  # not at every token, or the cost would be quadratic
+            self._release(("complete", "partial"))
 
-    def settle(self, *, promote: bool) -> str:
+    def finish(self, *, promote: bool) -> str:
         """Returns the calls, if they are to be promoted, and emits all else."""
-        self._release(("whole",) if promote else ())
+        self._release(("complete",) if promote else ())
         return self._text()
 
     def _release(self, keep: tuple[str, ...]) -> None:
-        while self._parts and not (keep and self._judge and self._judge(self._symbols.pieces(self._text())) in keep):
+        while self._parts and not (keep and self._check and self._check(self._symbols.pieces(self._text())) in keep):
             self._emit("".join(self._parts.pop(0)))
-        self._size = self._judged_size = len(self._text())
+        self._size = self._checked_size = len(self._text())
 
     def _text(self) -> str:
         return "".join(map("".join, self._parts)).rstrip()

@@ -1,4 +1,4 @@
-"""Reads a block of calls, and streams each one's arguments as JSON, whatever their encoding.
+"""Parses a block of tool calls, and streams each one's arguments as JSON, whatever their notation.
 
 The turn's grammar has let this text through, so it is well formed, although it may end anywhere.
 """
@@ -6,28 +6,25 @@ The turn's grammar has let this text through, so it is well formed, although it 
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 from rabbet._core.events import OutputEvent, ToolCallDelta, ToolCallEnd, ToolCallStart
 from rabbet._core.messages import Tool, ToolCall
-from rabbet._dialects.dialect import Arguments, Calls
+from rabbet._dialects.dialect import FIELD, ID, INDEX, NAME, Arguments, Calls
 from rabbet._dialects.grammar.rules import ID_CHARACTERS
-from rabbet._dialects.markup import FIELD, ID, INDEX, NAME
-from rabbet._dialects.parser.bare import BareReader
-from rabbet._dialects.parser.elements import ElementReader
-from rabbet._dialects.parser.scanner import Cut, Delimiters, Reading, Scanner, marks_of
-from rabbet._dialects.parser.values import ValueReader
-from rabbet._dialects.place import Place
-from rabbet._dialects.symbols import Symbols
+from rabbet._dialects.parser.bare import BareParser, ElementParser, ValueSchema
+from rabbet._dialects.parser.lexer import Delimiters, Lexer, Parse, ParseError, Symbols
+from rabbet._dialects.parser.values import ValueParser
 from rabbet._schemas.arguments import arguments_of
+from rabbet._schemas.compiler.rules import Array, Object, Rule
 from rabbet._schemas.separators import respelled
 from rabbet._schemas.shapes import Kind
 
 _FIELDS = {ID: re.compile(f"{ID_CHARACTERS}*"), INDEX: re.compile("[0-9]*")}
 
 
-class CallReader:
+class CallParser:
     def __init__(self, symbols: Symbols, tools: Sequence[Tool], emit: Callable[[OutputEvent], None]) -> None:
         self.count = 0
         self.writes_json = False  # whether the latest call's arguments are JSON as they stand
@@ -36,25 +33,25 @@ class CallReader:
         self._tools = {tool.name: tool for tool in tools}
         self._names = Delimiters(self._tools)
         self._emit = emit
-        self._marks = cache(partial(marks_of, symbols))
-        self._scanner = Scanner()
+        self._marks = cache(symbols.delimiters)
+        self._lexer = Lexer()
         self._text: list[str] = []
 
-    def block(self, scanner: Scanner, calls: Calls) -> Reading[None]:
-        """Raises `Cut` if the text ends inside."""
-        self._scanner = scanner
-        yield from self._pass(calls.opener)
+    def block(self, lexer: Lexer, calls: Calls) -> Parse[None]:
+        """Raises `ParseError` if the text ends inside."""
+        self._lexer = lexer
+        yield from self._skip(calls.opener)
         while True:
             yield from self._call(calls)
-            yield from self._pass(calls.trailer)
+            yield from self._skip(calls.trailer)
             marks = self._marks(calls.separator, calls.closer)
-            found = yield from (scanner.expect(marks) if calls.closer else scanner.take(marks))
+            found = yield from (lexer.expect(marks) if calls.closer else lexer.take(marks))
             if calls.separator is None or found != self._symbols.delimiter(calls.separator):
                 return
 
-    def _call(self, calls: Calls) -> Reading[None]:
+    def _call(self, calls: Calls) -> Parse[None]:
         before, _, after = calls.header.partition(NAME)
-        yield from self._pass(before)
+        yield from self._skip(before)
         tool = self._tools[(yield from self._name(after))]
         index, call_id, self._text = self.count, f"call_{secrets.token_hex(8)}", []
         self.count, self.writes_json = self.count + 1, calls.arguments.is_json
@@ -62,9 +59,9 @@ class CallReader:
         try:
             keys = _Keys(tool, calls.arguments)
             self.expected = keys.next(FIELD.split(after)[-1] + calls.arguments.opener)
-            yield from self._pass(after.replace(NAME, tool.name))
+            yield from self._skip(after.replace(NAME, tool.name))
             yield from self._arguments(calls, keys)
-        except Cut:
+        except ParseError:
             self._emit(ToolCallEnd(index, ToolCall(call_id, tool.name, {}, complete=False, text="".join(self._text))))
             raise
         finally:
@@ -72,69 +69,69 @@ class CallReader:
         text = "".join(self._text)
         self._emit(ToolCallEnd(index, ToolCall(call_id, tool.name, json.loads(respelled(text)), text=text)))
 
-    def _name(self, after: str) -> Reading[str]:
+    def _name(self, after: str) -> Parse[str]:
         """The longest, unless it has run into the markup `after` a shorter one, as `a:1` does for `a` and its index."""
-        scanner, names, mark = self._scanner, self._names, FIELD.split(after)[0]
+        lexer, names, mark = self._lexer, self._names, FIELD.split(after)[0]
         while True:
-            name = yield from scanner.expect(names)
+            name = yield from lexer.expect(names)
             shorter = [other for other in self._tools if mark and name.startswith(other + mark)]
-            if not shorter or (yield from scanner.sees(self._marks(mark))):
+            if not shorter or (yield from lexer.sees(self._marks(mark))):
                 return name
-            scanner.put_back(name)
+            lexer.put_back(name)
             names = Delimiters(shorter)
 
-    def _arguments(self, calls: Calls, keys: "_Keys") -> Reading[None]:
-        scanner, syntax = self._scanner, calls.arguments
-        values = ValueReader(scanner, self._symbols, syntax, self._write, keys.awkward)
+    def _arguments(self, calls: Calls, keys: "_Keys") -> Parse[None]:
+        lexer, syntax = self._lexer, calls.arguments
+        values = ValueParser(lexer, self._symbols, syntax, self._write, keys.ambiguous)
 
-        def value_after(key: str) -> Reading[None]:
+        def value_after(key: str) -> Parse[None]:
             keys.written.add(key)
             self.expected = ""  # inside a quoted value, what looks like a separator is none
             yield from values.value()
             self.expected = keys.next(syntax.separator)
 
         if syntax.notation == "elements":
-            yield from ElementReader(scanner, self._symbols, syntax, values).arguments(keys.place)
+            yield from ElementParser(lexer, self._symbols, syntax, values).arguments(keys.schema)
             return
         if syntax.is_json:
             yield from values.members(value_after)
             return
-        if (yield from scanner.take(self._marks(syntax.empty))):
+        if (yield from lexer.take(self._marks(syntax.empty))):
             self._write("{}")
             return
-        yield from self._pass(syntax.opener)
-        bare = BareReader(scanner, self._symbols, calls) if syntax.bare_strings else None
+        yield from self._skip(syntax.opener)
+        bare = BareParser(lexer, self._symbols, calls) if syntax.bare_strings else None
         assigns, before = self._marks(syntax.assign, *syntax.typed.values()), "{"
         while before:
-            parts = [(yield from scanner.take(keys.awkward)) or ""]
-            assign = yield from scanner.through(assigns, parts.append)
+            parts = [(yield from lexer.take(keys.ambiguous)) or ""]
+            assign = yield from lexer.through(assigns, parts.append)
             self._write(f"{before}{json.dumps(key := ''.join(parts), ensure_ascii=False)}: ")
             if bare:
                 keys.written.add(key)
                 self.expected = keys.next(syntax.separator) or syntax.closer
-                yield from self._bare_value(bare, syntax, assign, keys.place.member(key), values)
-                more = yield from bare.goes_on()
+                yield from self._bare_value(bare, syntax, assign, keys.schema.member(key), values)
+                more = yield from bare.has_next()
             else:
                 yield from value_after(key)
-                mark = yield from scanner.expect(self._marks(syntax.separator, syntax.closer))
+                mark = yield from lexer.expect(self._marks(syntax.separator, syntax.closer))
                 more = mark == self._symbols.delimiter(syntax.separator)
             before = ", " if more else ""
         self._write("}")
 
     def _bare_value(
-        self, bare: BareReader, syntax: Arguments, assign: str, place: Place, values: ValueReader
-    ) -> Reading[None]:
-        kinds: set[Kind] = {"string"} if "string" in syntax.typed else place.kinds
+        self, bare: BareParser, syntax: Arguments, assign: str, schema: ValueSchema, values: ValueParser
+    ) -> Parse[None]:
+        kinds: set[Kind] = {"string"} if "string" in syntax.typed else schema.kinds
         if "string" in kinds and assign == self._symbols.delimiter(syntax.assign_for("string")):
-            wrapped = syntax.wrapper and (yield from self._scanner.sees(self._marks(syntax.wrapper.opener)))
-            yield from place.read(values, bare.text, {"string"} if wrapped else kinds)
+            wrapped = syntax.wrapper and (yield from self._lexer.sees(self._marks(syntax.wrapper.opener)))
+            yield from schema.parse(values, bare.text, {"string"} if wrapped else kinds)
         else:
             yield from values.value()
             yield from bare.close()
 
-    def _pass(self, markup: str) -> Reading[None]:
+    def _skip(self, markup: str) -> Parse[None]:
         for part in filter(None, FIELD.split(markup)):
-            yield from self._scanner.run(_FIELDS[part]) if part in _FIELDS else self._scanner.expect(self._marks(part))
+            yield from self._lexer.run(_FIELDS[part]) if part in _FIELDS else self._lexer.expect(self._marks(part))
 
     def _write(self, text: str) -> None:
         self._text.append(text)
@@ -142,28 +139,32 @@ class CallReader:
 
 
 class _Keys:
-    """What the schema says of one call's keys."""
+    """The keys that one call's schema declares, and those written so far."""
 
     def __init__(self, tool: Tool, syntax: Arguments) -> None:
         self.written: set[str] = set()
         self._syntax = syntax
         decoder = arguments_of(tool).decoder
-        self.place = Place(decoder.shape, decoder.compiled.fits)
+        self.schema = ValueSchema(decoder.shape, decoder.compiled.fits)
         # A declared key may hold what looks like the end of one.
-        self.awkward = Delimiters(key for key in _all_keys(tool.parameters) if syntax.assign[:1] in key)
+        self.ambiguous = Delimiters(key for key in _named_keys(decoder.shape.rules) if syntax.assign[:1] in key)
 
     def next(self, mark: str) -> str:
-        key = next((key for key in self.place.shape.keys if key not in self.written), None)
+        key = next((key for key in self.schema.shape.keys if key not in self.written), None)
         if key is None or self._syntax.notation == "elements":
             return ""
-        kinds = self.place.member(key).kinds
+        kinds = self.schema.member(key).kinds
         kind = next(iter(kinds)) if len(kinds) == 1 else None
         opens = '"' if kind == "string" and self._syntax.is_json else ""
         return mark + key + (self._syntax.assign_for(kind) if kind else self._syntax.assign) + opens
 
 
-def _all_keys(data: object) -> Iterator[str]:
-    if isinstance(data, Mapping):
-        yield from data
-    for child in data.values() if isinstance(data, Mapping) else data if isinstance(data, list) else ():
-        yield from _all_keys(child)
+def _named_keys(roots: Iterable[Rule]) -> set[str]:
+    """At any depth. Rules may be recursive."""
+    keys, seen, stack = set[str](), set[Rule](), list(roots)
+    while stack:
+        if (rule := stack.pop()) not in seen:
+            seen.add(rule)
+            keys.update(key for option in rule.options if isinstance(option, Object) for key in option.named)
+            stack += (part for option in rule.options if isinstance(option, Array | Object) for part in option.parts())
+    return keys

@@ -1,4 +1,4 @@
-"""Reads a value in JSON's, Python's or the fenced notation, and writes it as JSON while it arrives."""
+"""Parses a value in JSON's, Python's or the fenced notation, and writes it as JSON while it arrives."""
 
 import json
 import re
@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from rabbet._core.errors import InvalidOutput
 from rabbet._dialects.dialect import Arguments
-from rabbet._dialects.parser.scanner import Cut, Delimiters, Reading, Scanner
-from rabbet._dialects.symbols import TOKEN, Symbols
+from rabbet._dialects.parser.lexer import TOKEN, Delimiters, Lexer, Parse, ParseError, Symbols
 from rabbet._json.extract import is_json
 
 MAX_DEPTH = 128
@@ -23,109 +22,112 @@ _STRING_MARKS = {quote: Delimiters(quote + "\\") for quote in "\"'"}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
-class ValueReader:
+class ValueParser:
     def __init__(
-        self, scanner: Scanner, symbols: Symbols, syntax: Arguments, write: Callable[[str], None], keys: Delimiters
+        self, lexer: Lexer, symbols: Symbols, syntax: Arguments, write: Callable[[str], None], keys: Delimiters
     ) -> None:
         """`keys` are those that hold a colon, which would otherwise end a bare one."""
         self._keys = keys
-        self._scanner = scanner
+        self._lexer = lexer
         self._symbols = symbols
         self._syntax = syntax
         self.write = write
         self._fence = Delimiters([symbols.delimiter(syntax.fence)] if syntax.notation == "fenced" else [])
         self._depth = 0
 
-    def respell(self, text: str) -> str:
-        """The JSON of the value that a whole text spells. Raises ValueError if it spells none."""
-        scanner, parts = Scanner(), list[str]()
-        scanner.push(text, last=True)
+    def to_json(self, text: str) -> str:
+        """The JSON of the value that a whole text holds. Raises ValueError if it holds none."""
+        lexer, parts = Lexer(), list[str]()
+        lexer.push(text, last=True)
         try:
-            next(ValueReader(scanner, self._symbols, self._syntax, parts.append, self._keys).value(), None)
-        except (Cut, InvalidOutput) as error:
+            next(ValueParser(lexer, self._symbols, self._syntax, parts.append, self._keys).value(), None)
+        except (ParseError, InvalidOutput) as error:
             raise ValueError(text) from error
-        if scanner.pending or not is_json("".join(parts)):
+        if lexer.pending or not is_json("".join(parts)):
             raise ValueError(text)
         return "".join(parts)
 
-    def value(self) -> Reading[None]:
-        scanner = self._scanner
-        if (yield from scanner.take(self._fence)):
+    def value(self) -> Parse[None]:
+        lexer = self._lexer
+        if (yield from lexer.take(self._fence)):
             yield from self._fenced_string()
-        elif quote := (yield from scanner.take(_QUOTES)):
+        elif quote := (yield from lexer.take(_QUOTES)):
             yield from self._quoted_string(quote, self.write)
-        elif opener := (yield from scanner.take(_OPENERS)):
-            scanner.put_back(opener)
+        elif opener := (yield from lexer.take(_OPENERS)):
+            lexer.put_back(opener)
             yield from self.members(lambda _: self.value()) if opener == "{" else self._items("[", "]", self.value)
-        elif start := (yield from scanner.take(_NUMBER_STARTS)):
+        elif start := (yield from lexer.take(_NUMBER_STARTS)):
             self.write(start)
             alone = (self._syntax.bare_strings and not self._depth) or self._syntax.notation == "elements"
-            yield from scanner.run(_WITH_COMMAS if alone else _SCALAR, self.write)
-        elif word := (yield from scanner.take(_LITERALS)) or (yield from scanner.run(_SCALAR)):
+            yield from lexer.run(_WITH_COMMAS if alone else _SCALAR, self.write)
+        elif word := (yield from lexer.take(_LITERALS)) or (yield from lexer.run(_SCALAR)):
             self.write(_WORDS.get(word, word))
         else:
-            raise Cut
+            raise ParseError
 
-    def members(self, value_after: Callable[[str], Reading[None]]) -> Reading[None]:
-        def member() -> Reading[None]:
+    def members(self, value_after: Callable[[str], Parse[None]]) -> Parse[None]:
+        """An object. `value_after` parses each value, given its key."""
+
+        def member() -> Parse[None]:
             parts: list[str] = []
             if self._syntax.notation == "fenced":
-                parts.append((yield from self._scanner.take(self._keys)) or "")
-                yield from self._scanner.through(_COLON, parts.append)
+                parts.append((yield from self._lexer.take(self._keys)) or "")
+                yield from self._lexer.through(_COLON, parts.append)
                 key = "".join(parts)
             else:
-                yield from self._quoted_string((yield from self._scanner.expect(_QUOTES)), parts.append)
-                yield from self._scanner.run(_SPACE)
-                yield from self._scanner.expect(_COLON)
+                yield from self._quoted_string((yield from self._lexer.expect(_QUOTES)), parts.append)
+                yield from self._lexer.run(_SPACE)
+                yield from self._lexer.expect(_COLON)
                 key = json.loads("".join(parts))
             self.write(f"{json.dumps(key, ensure_ascii=False)}: ")
-            yield from self._scanner.run(_SPACE)
+            yield from self._lexer.run(_SPACE)
             yield from value_after(key)
-            while self._syntax.is_json and (group := (yield from self._scanner.take(_COMMA_AND_DIGIT))):
-                self.write(group + (yield from self._scanner.run(_SCALAR)))
+            # A number may have thousands separators, which are repaired later.
+            while self._syntax.is_json and (group := (yield from self._lexer.take(_COMMA_AND_DIGIT))):
+                self.write(group + (yield from self._lexer.run(_SCALAR)))
 
         yield from self._items("{", "}", member)
 
     def write_characters(self, text: str) -> None:
-        """Of a string that is open."""
+        """Writes more of a string whose opening quote is written."""
         self.write(self._escaped(text))
 
-    def _fenced_string(self) -> Reading[None]:
-        scanner, after = self._scanner, Delimiters(map(self._symbols.delimiter, filter(None, self._syntax.after_fence)))
+    def _fenced_string(self) -> Parse[None]:
+        lexer, after = self._lexer, Delimiters(map(self._symbols.delimiter, filter(None, self._syntax.after_fence)))
         self.write('"')
         while True:
-            yield from scanner.through(self._fence, self.write_characters)
-            if TOKEN.search(scanner.taken) or (yield from scanner.sees(after)) or not scanner.pending:
+            yield from lexer.through(self._fence, self.write_characters)
+            if TOKEN.search(lexer.taken) or (yield from lexer.sees(after)) or not lexer.pending:
                 break
-            self.write_characters(scanner.taken)
+            self.write_characters(lexer.taken)
         self.write('"')
 
-    def _items(self, opener: str, closer: str, item: Callable[[], Reading[None]]) -> Reading[None]:
-        scanner, (only_closer, marks) = self._scanner, _MARKS[closer]
+    def _items(self, opener: str, closer: str, item: Callable[[], Parse[None]]) -> Parse[None]:
+        lexer, (only_closer, marks) = self._lexer, _MARKS[closer]
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise InvalidOutput(f"a call's arguments nest deeper than {MAX_DEPTH} levels")
-        yield from scanner.expect(_OPENERS)
+        yield from lexer.expect(_OPENERS)
         self.write(opener)
         if self._syntax.notation != "fenced":
-            yield from scanner.run(_SPACE)
-        mark = yield from scanner.take(only_closer)
+            yield from lexer.run(_SPACE)
+        mark = yield from lexer.take(only_closer)
         while mark != closer:
             self.write(", " if mark else "")
             if self._syntax.notation != "fenced" or self._syntax.comma.endswith(" "):
-                yield from scanner.run(_SPACE)
+                yield from lexer.run(_SPACE)
             yield from item()
-            yield from scanner.run(_SPACE)
-            mark = yield from scanner.expect(marks)
+            yield from lexer.run(_SPACE)
+            mark = yield from lexer.expect(marks)
         self.write(closer)
         self._depth -= 1
 
-    def _quoted_string(self, quote: str, write: Callable[[str], None]) -> Reading[None]:
-        scanner = self._scanner
+    def _quoted_string(self, quote: str, write: Callable[[str], None]) -> Parse[None]:
+        lexer = self._lexer
         write('"')
-        while (yield from scanner.through(_STRING_MARKS[quote], lambda text: write(self._escaped(text)))) != quote:
-            letter = yield from scanner.characters(1)
-            digits = yield from scanner.characters(_HEX_DIGITS.get(letter, 0))
+        while (yield from lexer.through(_STRING_MARKS[quote], lambda text: write(self._escaped(text)))) != quote:
+            letter = yield from lexer.characters(1)
+            digits = yield from lexer.characters(_HEX_DIGITS.get(letter, 0))
             if letter in "xU":
                 write(self._escaped(chr(int(digits, 16))))
             elif letter in '"\\/bfnrtu':

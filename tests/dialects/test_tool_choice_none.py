@@ -4,16 +4,26 @@ import json
 import re
 
 import pytest
-from dialects.test_awkward_calls import CODER, M3, STRING, dialect_of, families, of, speller, tool, written
-from dialects.test_round_trip import with_added_tokens
-from dialects.test_spellings import GLM, QWEN, spellings
-from support.dialect_table import some
+from support.dialect_table import some, template_of
+from support.dialects import (
+    CODER,
+    GLM,
+    M3,
+    QWEN,
+    STRING,
+    as_pieces,
+    families,
+    of,
+    tag_model,
+    tool,
+    typing_modes,
+    with_added_tokens,
+)
 from support.fakes import recording_prompts
 from support.llama_source import template
 from support.templates import shown
 
 import rabbet
-from rabbet._core.vocabulary import Special
 from rabbet._dialects.layout import start_of
 from rabbet.testing import scripted
 from rabbet.testing._logits import Script
@@ -26,14 +36,14 @@ LLAMA = "meta-llama-Llama-3.1-8B-Instruct"
 CALL = "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>\n</tool_call>"
 
 
-def wishing(*wishes):
-    """Writes the first of its replies that it is let to. It gives one up for good once the text departs from it."""
+def preferring(*outputs):
+    """Writes the first of its outputs that is allowed. It gives one up for good once the text departs from it."""
 
     def writer(words):
-        scripts = [(Script(pieces, words), spelled(pieces)) for pieces in (wish(words) for wish in wishes)]
+        scripts = [(Script(pieces, words), as_bytes(pieces)) for pieces in (output(words) for output in outputs)]
 
         def logits(tokens):
-            so_far = spelled(words.pieces[token] for token in tokens)
+            so_far = as_bytes(words.pieces[token] for token in tokens)
             alive = [script for script, text in scripts if text.startswith(so_far)] or [scripts[-1][0]]
             ranked = [script(tokens) for script in alive]
             total = ranked[-1].clip(max=0)
@@ -46,20 +56,16 @@ def wishing(*wishes):
     return writer
 
 
-def spelled(pieces):
+def as_bytes(pieces):
     return b"".join(piece if isinstance(piece, bytes) else piece.text.encode() for piece in pieces)
 
 
 def saying(text, types=lambda: False):
-    def pieces(words):
-        parsed = words.parse(text)
-        return [p.text.encode() if isinstance(p, Special) and p.id not in words.ends and types() else p for p in parsed]
-
-    return pieces
+    return lambda words: as_pieces(words, text, types)
 
 
-def model_of(name, *wishes, words=None):
-    return fake_model(wishing(*wishes), template(name), context=16384, vocabulary=words or speller(name).words)
+def model_of(name, *outputs, words=None):
+    return fake_model(preferring(*outputs), template(name), context=16384, vocabulary=words or tag_model(name).words)
 
 
 def ask(model, **options):
@@ -71,21 +77,19 @@ def ask(model, **options):
 
 def replies(name):
     """A call and an answer, each from where the prompt leaves off."""
-    dialect = dialect_of(speller(name))
-    start = start_of(
-        shown(speller(name).model.backend._prompt_builder.template, "Tide?", tools=tuple(TOOLS)), "", dialect
-    )
-    call = written(speller(name), ("tide", {"port": "Brest"}))
+    dialect = tag_model(name).dialect
+    start = start_of(shown(template_of(tag_model(name).model), "Tide?", tools=tuple(TOOLS)), "", dialect)
+    call = tag_model(name).written(("tide", {"port": "Brest"}))
     call = call[call.index(dialect.calls[0].opener if dialect.texts else dialect.calls[0].opener.strip()) :]
     lead = dialect.marks[1] if start == "reasoning" else ""
     return lead + call, lead + "".join(text.opener for text in dialect.texts[:1]) + ANSWER
 
 
-def test_every_family_in_any_spelling():
+def test_every_family_typed_or_not():
     for name in some(families()):
         call, answer = replies(name)
         # Typed, the start of Solar's `<|tool_calls|>` is that of its `<|think|>`, and so the model reasons first.
-        for types in spellings(name)[: 1 if "Solar" in name else 2]:
+        for types in typing_modes(name)[: 1 if "Solar" in name else 2]:
             with model_of(name, saying(call, types), saying(answer, types)) as model:
                 reply = ask(model)
             assert (reply.text.strip(), reply.finish_reason) == (ANSWER, "stop"), name
@@ -93,8 +97,8 @@ def test_every_family_in_any_spelling():
 
 def test_a_model_that_wants_nothing_else_leaves_no_markup_either():
     """Where text has an opener of its own, the grammar writes that, and a script loses its place."""
-    for name in (name for name in families() if not dialect_of(speller(name)).texts):
-        reply = speller(name).send(replies(name)[0], lambda: False, temperature=0, **NONE)
+    for name in (name for name in families() if not tag_model(name).dialect.texts):
+        reply = tag_model(name).send(replies(name)[0], lambda: False, temperature=0, **NONE)
         assert not re.search(r"[<>\[\]{}=|]|tide|Brest", reply.text) and reply.finish_reason == "stop", (name, reply)
 
 
@@ -130,14 +134,16 @@ def test_text_that_only_begins_like_markup_is_unchanged(name):
         "Use tide(port), the function tide\n<b>or not</b> <function=f>",
     ]
     for text in texts:
-        assert speller(name).freely(text, thinking=False, **NONE).text == text
+        assert tag_model(name).send_allowed(text, thinking=False, **NONE).text == text
 
 
 def test_real_tokens_that_reach_over_the_start_of_the_markup():
     call = '<tool_call>\n{"name": "tide", "arguments": {}}\n</tool_call>'
-    for types in spellings(0)[:2]:
-        wishes = saying(f"Well.{call}", types), saying(f"Well. {ANSWER}")
-        assert ask(model_of(QWEN, *wishes, words=with_added_tokens("qwen35")), thinking=False).text == f"Well. {ANSWER}"
+    for types in typing_modes(0)[:2]:
+        outputs = saying(f"Well.{call}", types), saying(f"Well. {ANSWER}")
+        assert (
+            ask(model_of(QWEN, *outputs, words=with_added_tokens("qwen35")), thinking=False).text == f"Well. {ANSWER}"
+        )
 
 
 def test_a_model_that_has_spoken_may_end_and_one_that_has_not_may_not():
@@ -163,10 +169,10 @@ def test_after_the_last_round_of_calls():
 
 @pytest.mark.parametrize("name", [CODER, QWEN, GLM, LLAMA, M3, "mistralai-Ministral-3-14B-Reasoning-2512"])
 def test_no_call_moves_into_a_schema_s_string(name):
-    call = re.sub(r"\s*</?(mm:)?think>\s*", "", written(speller(name), ("tide", {"port": "Brest"})))
-    wishes = (saying(json.dumps({"n": 4, "said": said}), lambda: True) for said in (call, ANSWER))
+    call = re.sub(r"\s*</?(mm:)?think>\s*", "", tag_model(name).written(("tide", {"port": "Brest"})))
+    outputs = (saying(json.dumps({"n": 4, "said": said}), lambda: True) for said in (call, ANSWER))
     schema = of("n", "said", n={"type": "integer", "maximum": 9}, said=STRING)
-    assert ask(model_of(name, *wishes), schema=schema, thinking=False).value == {"n": 4, "said": ANSWER}
+    assert ask(model_of(name, *outputs), schema=schema, thinking=False).value == {"n": 4, "said": ANSWER}
 
 
 def test_a_schema_s_own_guard_and_what_it_has_to_copy_stand():

@@ -1,20 +1,27 @@
-"""Reads text that arrives in chunks. A reader that needs more text yields, so a parser is written as plain loops."""
+"""Finds delimiters in a reply while it arrives. A parser that needs more text yields, so it is written as plain loops.
 
+The lexer works on a string of *symbols*: text, in which each special token of a delimiter is encoded as a run of
+surrogates. Decoding UTF-8 never gives those, so a token cannot be confused with the same text typed in ordinary tokens.
+"""
+
+import codecs
 import re
 from collections.abc import Callable, Container, Generator, Iterable
 from typing import TypeVar
 
-from rabbet._dialects.symbols import TOKEN, Symbols, rest_of, typed
+from rabbet._core.vocabulary import Piece, Special, Vocabulary
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parse = Generator[None, None, T]
+"""A parsing step, which yields whenever it needs more text."""
 
-
+_OPEN, _CLOSE, _FIRST_BYTE = "\ud800", "\ud801", 0xDC00
+TOKEN = re.compile(f"({_OPEN}[^{_CLOSE}]*{_CLOSE})")
 _RECENT = 256
 
 
-class Cut(Exception):
-    """The text ended, or went on in another way, where something had to follow."""
+class ParseError(Exception):
+    """The text ended, or did not match, where something had to follow."""
 
 
 class Delimiters:
@@ -30,14 +37,14 @@ class Delimiters:
         self._texts = [typed(delimiter) for delimiter in ordered if delimiter not in as_tokens]
         self._firsts = {delimiter[0] for delimiter in (*ordered, *self._texts)}
         self._longest = max(map(len, ordered), default=0)
-        patterns = (re.escape(each) if each in as_tokens else _in_any_spelling(each) for each in ordered)
+        patterns = (re.escape(each) if each in as_tokens else _token_or_typed(each) for each in ordered)
         self.pattern = re.compile("|".join(patterns) or "(?!)")
 
     def __bool__(self) -> bool:
         return bool(self._by_text)
 
-    def meant(self, written: str) -> str:
-        """The delimiter that a match of `pattern` spells."""
+    def matched(self, written: str) -> str:
+        """The delimiter that a match of `pattern` stands for."""
         return self._by_text[typed(written)]
 
     def begins(self, text: str) -> bool:
@@ -48,7 +55,7 @@ class Delimiters:
         """The first index from `start` to `end` where a delimiter may have begun that `text` ends inside of."""
         for index in range(max(start, len(text) - self._longest + 1), min(end + 1, len(text))):
             if text[index] in self._firsts and (
-                _any_goes_on(self._as_tokens, text[index:]) or _any_goes_on(self._texts, typed(text[index:]))
+                _any_continues(self._as_tokens, text[index:]) or _any_continues(self._texts, typed(text[index:]))
             ):
                 return index
         return None
@@ -61,20 +68,16 @@ class Delimiters:
         return shortest if all(rest.startswith(shortest) for rest in rests) else ""
 
 
-def marks_of(symbols: Symbols, *markups: str) -> Delimiters:
-    return Delimiters(symbols.delimiter(markup) for markup in markups if markup)
-
-
-def _in_any_spelling(delimiter: str) -> str:
+def _token_or_typed(delimiter: str) -> str:
     parts = enumerate(TOKEN.split(delimiter))
     return "".join(f"(?:{part}|{re.escape(typed(part))})" if index % 2 else re.escape(part) for index, part in parts)
 
 
-def _any_goes_on(delimiters: list[str], start: str) -> bool:
+def _any_continues(delimiters: list[str], start: str) -> bool:
     return any(len(delimiter) > len(start) and delimiter.startswith(start) for delimiter in delimiters)
 
 
-class Scanner:
+class Lexer:
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
@@ -86,7 +89,7 @@ class Scanner:
         self._required = False
 
     @property
-    def due(self) -> str:
+    def expected(self) -> str:
         """The rest of a delimiter that must come or that a special token has begun, if that holds a special token."""
         pending = self.pending
         rest = self._awaited.rest(pending) if self._required or TOKEN.search(pending) else ""
@@ -109,7 +112,7 @@ class Scanner:
         else:
             self._text, self._at = taken + self.pending, 0
 
-    def until(self, delimiters: Delimiters, emit: Callable[[str], None]) -> Reading[str | None]:
+    def until(self, delimiters: Delimiters, emit: Callable[[str], None]) -> Parse[str | None]:
         """Emits text as soon as it cannot be a delimiter. Takes and returns the delimiter, or None at the end."""
         self._awaited = delimiters
         while True:
@@ -125,7 +128,7 @@ class Scanner:
                 return None
             yield
 
-    def take(self, delimiters: Delimiters) -> Reading[str | None]:
+    def take(self, delimiters: Delimiters) -> Parse[str | None]:
         """Takes and returns a delimiter if one comes next."""
         self._awaited = delimiters
         while (
@@ -137,7 +140,7 @@ class Scanner:
         found = delimiters.pattern.match(self._text, self._at)
         return self._take(delimiters, found) if found else None
 
-    def sees(self, delimiters: Delimiters) -> Reading[bool]:
+    def sees(self, delimiters: Delimiters) -> Parse[bool]:
         """Whether a delimiter comes next, as soon as one is whole. Takes nothing."""
         self._awaited = delimiters
         while not (found := delimiters.pattern.match(self._text, self._at)) and not self.ended:
@@ -146,16 +149,16 @@ class Scanner:
             yield
         return bool(found)
 
-    def through(self, delimiters: Delimiters, emit: Callable[[str], None]) -> Reading[str]:
+    def through(self, delimiters: Delimiters, emit: Callable[[str], None]) -> Parse[str]:
         return _required((yield from self.until(delimiters, emit)))
 
-    def expect(self, delimiters: Delimiters) -> Reading[str]:
+    def expect(self, delimiters: Delimiters) -> Parse[str]:
         self._required = True
         found = yield from self.take(delimiters)
         self._required = False
         return _required(found)
 
-    def run(self, characters: re.Pattern[str], emit: Callable[[str], None] | None = None) -> Reading[str]:
+    def run(self, characters: re.Pattern[str], emit: Callable[[str], None] | None = None) -> Parse[str]:
         """Takes characters for as long as they match, which may be none. `emit` gets them as they come."""
         parts = []
         while found := characters.match(self._text, self._at):
@@ -168,22 +171,88 @@ class Scanner:
             yield
         return "".join(parts)
 
-    def characters(self, count: int) -> Reading[str]:
+    def characters(self, count: int) -> Parse[str]:
         while len(self._text) < self._at + count:
             if self.ended:
-                raise Cut
+                raise ParseError
             yield
         self._at += count
         return self._text[self._at - count : self._at]
 
     def _take(self, delimiters: Delimiters, found: re.Match[str]) -> str:
-        self._at, self.taken, meant = found.end(), found[0], delimiters.meant(found[0])
-        if TOKEN.search(meant):
-            self.types_tokens = meant != self.taken
-        return meant
+        self._at, self.taken, delimiter = found.end(), found[0], delimiters.matched(found[0])
+        if TOKEN.search(delimiter):
+            self.types_tokens = delimiter != self.taken
+        return delimiter
 
 
 def _required(found: str | None) -> str:
     if found is None:
-        raise Cut
+        raise ParseError
     return found
+
+
+class Symbols:
+    """Detokenizes pieces into symbols, and turns symbols back into text or pieces."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._symbols: dict[int, str] = {}
+        self._specials: dict[str, Special] = {}
+
+    def delimiter(self, markup: str) -> str:
+        """Markup as `Delimiters` takes and returns it. Declare all of it before the first piece is decoded."""
+        return "".join(self._declare(piece) for piece in self.vocabulary.parse(markup))
+
+    def delimiters(self, *markups: str | None) -> Delimiters:
+        return Delimiters(self.delimiter(markup) for markup in markups if markup)
+
+    def decode(self, pieces: Iterable[Piece]) -> str:
+        """Holds back the bytes of an unfinished character."""
+        return "".join(self._decode(piece) for piece in pieces)
+
+    @property
+    def inside_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+    def text(self, symbols: str) -> str:
+        """Plain text again, for special tokens that turned out not to be delimiters where they stood."""
+        return TOKEN.sub(lambda token: _as_text(self._specials[token[0]]), symbols)
+
+    def pieces(self, symbols: str) -> list[Piece]:
+        return [self._specials.get(part) or part.encode() for part in TOKEN.split(symbols) if part]
+
+    def _declare(self, piece: Piece) -> str:
+        if isinstance(piece, bytes):
+            return piece.decode()
+        symbol = _OPEN + "".join(chr(_FIRST_BYTE + byte) for byte in piece.text.encode()) + _CLOSE
+        self._symbols[piece.id], self._specials[symbol] = symbol, piece
+        return symbol
+
+    def _decode(self, piece: Piece) -> str:
+        if isinstance(piece, bytes):
+            return self._decoder.decode(piece)
+        return self.flush() + self._symbols.get(piece.id, _as_text(piece))
+
+
+def typed(symbols: str) -> str:
+    """With the text of each special token in its place."""
+    return TOKEN.sub(lambda token: bytes(ord(c) - _FIRST_BYTE for c in token[0][1:-1]).decode(), symbols)
+
+
+def rest_of(delimiter: str, written: int) -> str:
+    """What follows that many characters of its typed form. A token that is partly typed is finished typed."""
+    parts = TOKEN.split(delimiter)
+    for index, part in enumerate(map(typed, parts)):
+        if written < len(part):
+            return (part[written:] if written else parts[index]) + "".join(parts[index + 1 :])
+        written -= len(part)
+    return ""
+
+
+def _as_text(special: Special) -> str:
+    return "" if special.control else special.text

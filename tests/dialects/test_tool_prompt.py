@@ -1,7 +1,8 @@
 """Templates that write no calls: what they explain themselves, and what rabbet adds."""
 
 import pytest
-from dialects.test_calls import TIDE, calls
+from dialects.test_calls import TIDE
+from support.dialects import calls
 from support.fakes import recording_prompts
 from support.llama_source import template
 

@@ -1,11 +1,22 @@
 """Values that look like markup, and names that gateways make, from each template's rendering back to the same call."""
 
-from functools import cache
-
 import pytest
 from constraints.test_overruled import yielding
-from dialects.test_spellings import GEMMA, GLM, Speller, calls, spellings
-from support.dialect_table import paths, rendered_reply
+from support.dialects import (
+    CODER,
+    GEMMA,
+    GLM,
+    INTEGER,
+    M3,
+    STRING,
+    TagModel,
+    calls,
+    families,
+    of,
+    tag_model,
+    tool,
+    typing_modes,
+)
 from support.fakes import recording_prompts
 from support.llama_source import template
 
@@ -13,69 +24,29 @@ import rabbet
 from rabbet._core.messages import ToolCall
 from rabbet.testing import noise, scripted
 
-M3, CODER, CDATA = "MiniMax-M3", "Qwen3-Coder", "openbmb-MiniCPM5-1B"
+CDATA = "openbmb-MiniCPM5-1B"
 INKLINGS = ["thinkingmachines-Inkling", "thinkingmachines-Inkling-2-Small"]
 NS = "]<]minimax[>["
-STRING, INTEGER, HOLE = {"type": "string"}, {"type": "integer"}, "qzhole"
+HOLE = "qzhole"
 
 
-def of(*required, **properties):
-    return {"type": "object", "properties": properties, "required": list(required)}
-
-
-def tool(schema, name="f"):
-    return {"type": "function", "function": {"name": name, "parameters": schema}}
-
-
-@cache
-def speller(name, *, tags=True):
-    return Speller(name, tags=tags)
-
-
-def dialect_of(speller):
-    return speller.model.backend._planner.finding().dialect
-
-
-@cache
-def families():
-    """One template for each way to write calls."""
-    found = {}
-    for name in (path.stem for path in paths() if "tts" not in path.stem):
-        backend = speller(name, tags=False).model.backend
-        if (
-            backend._prompt_builder.template.capabilities.writes_calls
-            and (dialect := backend._planner.finding().dialect).calls
-        ):
-            found.setdefault(repr(dialect.calls), name)
-    return list(found.values())
-
-
-def written(speller, *made):
-    return rendered_reply(
-        speller.model.backend._prompt_builder.template, [ToolCall("call00001", *call) for call in made]
-    )
-
-
-def trip(speller, tools, *made, value=None, **options):
+def trip(model, tools, *made, value=None, types=lambda: False, **options):
     """`value` stands in the place of HOLE, typed."""
-    output = written(speller, *made)
-    speller.fill = {HOLE: value} if value is not None else {}
-    return speller.freely(
-        output, **{"types": lambda: False, **options}, tools=tools, thinking="</think>" in output or None
-    )
+    output, fill = model.written(*made), [] if value is None else [(HOLE, value)]
+    return model.send_allowed(output, types, tools, fill, thinking="</think>" in output or None, **options)
 
 
 def test_a_string_may_hold_its_closing_tag():
     tried = 0
     for name in families():
-        syntax = dialect_of(speller(name, tags=False)).calls[0].arguments
+        syntax = tag_model(name, tags=False).dialect.calls[0].arguments
         end = f"{NS}</a>" if name == M3 else syntax.string_end if syntax.bare_strings else syntax.fence
         tried += bool(end)
         for tags in (False, True) if end else ():
             value = f"{end} x{end}\n<b>{end}{end}\n\ny {end}"
             value = f"{end} x{end}\n<b>" if name == M3 else value  # there, any tag after a closing one ends the string
             for arguments in ({"a": HOLE, "b": 2}, {"a": HOLE}):
-                reply = trip(speller(name, tags=tags), [tool(of(a=STRING, b=INTEGER))], ("f", arguments), value=value)
+                reply = trip(tag_model(name, tags=tags), [tool(of(a=STRING, b=INTEGER))], ("f", arguments), value=value)
                 assert (reply.text, calls(reply)) == ("", [("f", {**arguments, "a": value})]), (name, tags)
     assert tried == 15
 
@@ -94,8 +65,8 @@ def test_a_string_may_hold_its_closing_tag():
 )
 @pytest.mark.parametrize(("name", "end"), [(GLM, "</arg_value>"), (CODER, "\n</parameter>")])
 def test_whatever_else_its_schema_asks(name, end, schema):
-    for types in spellings(0)[:2]:
-        reply = trip(speller(name), [tool(of(a=schema))], ("f", {"a": HOLE}), value=f"null{end} b", types=types)
+    for types in typing_modes(0)[:2]:
+        reply = trip(tag_model(name), [tool(of(a=schema))], ("f", {"a": HOLE}), value=f"null{end} b", types=types)
         assert calls(reply) == [("f", {"a": f"null{end} b"})]
 
 
@@ -103,7 +74,7 @@ def test_whatever_else_its_schema_asks(name, end, schema):
 @pytest.mark.parametrize("limits", [{"maxLength": 5000, "minLength": 1}, {"minLength": 300}])
 def test_long_bounds(name, limits):
     arguments = {"a": "x" * limits["minLength"]}
-    assert calls(trip(speller(name), [tool(of(a={**STRING, **limits}))], ("f", arguments))) == [("f", arguments)]
+    assert calls(trip(tag_model(name), [tool(of(a={**STRING, **limits}))], ("f", arguments))) == [("f", arguments)]
 
 
 @pytest.mark.parametrize(
@@ -118,13 +89,13 @@ def test_long_bounds(name, limits):
 )
 def test_a_long_count_beside_a_pattern(name, limits):
     arguments = {"a": "/tmp/abcde" * 5, "b": 2}
-    reply = trip(speller(name, tags=name in (GEMMA, M3)), [tool(of(a=STRING | limits, b=INTEGER))], ("f", arguments))
+    reply = trip(tag_model(name, tags=name in (GEMMA, M3)), [tool(of(a=STRING | limits, b=INTEGER))], ("f", arguments))
     assert calls(reply) == [("f", arguments)]
 
 
 @pytest.mark.parametrize("limits", [{"pattern": "^.{1,40}$"}, {"pattern": "^[^!]*$", "maxLength": 40}])
 def test_a_guard_counts_what_the_grammar_does_not(limits):
-    texts = [written(speller(CODER), ("f", {"a": value})) for value in ("x" * 41, "y" * 40)]
+    texts = [tag_model(CODER).written(("f", {"a": value})) for value in ("x" * 41, "y" * 40)]
     chat = yielding([texts], template(CODER)).chat(tools=[tool(of("a", a=STRING | limits))])
     [call] = chat.send("?", max_retries=0, max_tokens=300).tool_calls
     assert (call.arguments, call.overruled) == ({"a": "y" * 40}, ("/a",))
@@ -134,18 +105,18 @@ def test_a_guard_counts_what_the_grammar_does_not(limits):
 @pytest.mark.parametrize(("word", "meant"), [("all", 1200), ("1,200", "1,200")])
 def test_a_number_with_commas_beside_a_word(name, word, meant):
     schema = of(a={"anyOf": [INTEGER, {"const": word}]})
-    assert calls(trip(speller(name), [tool(schema)], ("f", {"a": "1,200"}))) == [("f", {"a": meant})]
+    assert calls(trip(tag_model(name), [tool(schema)], ("f", {"a": "1,200"}))) == [("f", {"a": meant})]
 
 
 def test_a_closing_tag_may_be_the_model_s_special_token_too():
     arguments = {"a": "x</arg_value> y"}
-    assert calls(trip(speller(GLM), [tool(of(a=STRING))], ("f", arguments))) == [("f", arguments)]
+    assert calls(trip(tag_model(GLM), [tool(of(a=STRING))], ("f", arguments))) == [("f", arguments)]
 
 
 @pytest.mark.parametrize("name", [GLM, CDATA])
 def test_a_string_may_quote_a_whole_call_where_the_markup_tells_them_apart(name):
-    model = speller(name, tags=name != CDATA)
-    quote = written(model, ("f", {"a": "1", "b": "2"}))
+    model = tag_model(name, tags=name != CDATA)
+    quote = model.written(("f", {"a": "1", "b": "2"}))
     value = f"<![CDATA[{quote}]]>" if name == CDATA else quote
     reply = trip(model, [tool(of(a=STRING, b=STRING))], ("f", {"a": HOLE}), value=value)
     assert calls(reply) == [("f", {"a": quote if name == CDATA else value})]
@@ -162,20 +133,20 @@ def test_a_string_may_quote_a_whole_call_where_the_markup_tells_them_apart(name)
 )
 def test_markup_that_is_misplaced_or_ruled_out_stays_out_of_a_string(output, tags):
     start = "</think><tool_call>f<arg_key>a</arg_key><arg_value>"
-    reply = speller(GLM, tags=tags).send(start + output, tools=[tool(of("a", "b", a=STRING, b={"const": 2}))])
+    reply = tag_model(GLM, tags=tags).send(start + output, tools=[tool(of("a", "b", a=STRING, b={"const": 2}))])
     assert calls(reply)[0] == ("f", {"a": "x", "b": 2})
 
 
 def test_a_forgotten_closer_does_not_leave_the_string_open():
     output = "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n</tool_call>"
-    assert calls(speller(CODER, tags=False).send(output, tools=[tool(of(a=STRING))])) == [("f", {"a": "x"})]
+    assert calls(tag_model(CODER, tags=False).send(output, tools=[tool(of(a=STRING))])) == [("f", {"a": "x"})]
 
 
 @pytest.mark.parametrize("tags", [False, True])
 def test_no_string_in_a_history_reads_as_more_arguments(tags):
     def prompt(value):
-        model = Speller(GLM, tags=tags)
-        model._pieces, prompts = [b"</think>Ok."], recording_prompts(model.model)
+        model = TagModel(GLM, tags=tags)
+        model.pieces, prompts = [b"</think>Ok."], recording_prompts(model.model)
         made = rabbet.Message("assistant", tool_calls=(ToolCall("c", "f", {"a": value}),))
         history = [rabbet.Message("user", "?"), made, rabbet.Message("tool", "done", tool_call_id="c")]
         model.model.chat(messages=history).send()
@@ -192,9 +163,9 @@ NAMES = ["harbour/tide", "a", "a:1", "@coast/harbour.tide-2"]  # `a` gets the in
 def test_the_names_that_gateways_make():
     tools = [tool(of(port=STRING), name) for name in NAMES]
     for name in families():
-        model = speller(name, tags=False)
+        model = tag_model(name, tags=False)
         made = [(each, {"port": "x"}) for each in NAMES]
-        size = 2 if dialect_of(model).calls[0].several else 1
+        size = 2 if model.dialect.calls[0].several else 1
         for turn in (made[start : start + size] for start in range(0, len(made), size)):
             reply = trip(model, tools, *turn)
             assert (reply.text, calls(reply)) == ("", turn), name
@@ -222,22 +193,22 @@ def test_values_of_every_shape(name):
     schema = {**of(**{key: shape for key, (shape, _) in zip(keys, SHAPES, strict=True)}), "$defs": {"Tree": TREE}}
     arguments = {key: value for key, (_, value) in zip(keys, SHAPES, strict=True)}
     for tags in (False, True):
-        reply = trip(speller(name, tags=tags), [tool(schema)], ("f", arguments), max_tokens=4000)
+        reply = trip(tag_model(name, tags=tags), [tool(schema)], ("f", arguments), max_tokens=4000)
         assert calls(reply) == [("f", arguments)]
 
 
 def test_nested_tags_whose_fence_is_a_special_token():
-    model = speller(M3)
+    model = tag_model(M3)
     arguments = {"a": f"x{NS}y", "b": [{"c": 1}]}
     schema = of(a=STRING, b={"type": "array", "items": of(c=INTEGER)})
-    for types in spellings(1):
+    for types in typing_modes(1):
         reply = trip(model, [tool(schema)], ("f", {**arguments, "a": HOLE}), value=arguments["a"], types=types)
         assert calls(reply) == [("f", arguments)]
 
 
 def test_a_number_with_commas_in_nested_tags():
     schema = of(a=of(b=INTEGER))
-    assert calls(trip(speller(M3), [tool(schema)], ("f", {"a": {"b": "1,200"}}))) == [("f", {"a": {"b": 1200}})]
+    assert calls(trip(tag_model(M3), [tool(schema)], ("f", {"a": {"b": "1,200"}}))) == [("f", {"a": {"b": 1200}})]
 
 
 def test_nested_tags_as_a_dialect_of_one_s_own():
@@ -270,5 +241,7 @@ def test_inkling_s_calls_with_or_without_the_name_in_front_and_text_between(name
     blocks = ["<|content_thinking|>Hm.", call("", "g"), "<|content_text|>And.", call("f", "f"), call("", "f")]
     output = "<|message_model|>" * ("2" in name) + "<|end_message|><|message_model|>".join(blocks)
     tools = [tool(of(a=STRING), each) for each in "fg"]
-    reply = speller(name).freely(f"{output}<|end_message|><|content_model_end_sampling|>", lambda: False, tools=tools)
+    reply = tag_model(name).send_allowed(
+        f"{output}<|end_message|><|content_model_end_sampling|>", lambda: False, tools=tools
+    )
     assert (reply.reasoning, reply.text, calls(reply)) == ("Hm.", "And.", [(each, {"a": "x"}) for each in "gff"])

@@ -83,7 +83,7 @@ def prompt(template, schema, **described):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_schema_renders_whole(name):
     template, faults = real(name), {}
-    if not template.capabilities.shows_tools:  # then the tool_prompt lists them, as JSON
+    if not template.capabilities.shows_tools:  # then the tool prompt lists them, as JSON
         assert "w1x" not in prompt(template, of(a=TEXT))
         return
     for title, schema in SCHEMAS.items():
