@@ -76,7 +76,7 @@ __all__ = [
 _LAZY = {
     "Chat": "_chat.chat",
     "Model": "_chat.model",
-    "Quote": "_schemas.quotes.quote",
+    "Quote": "_schemas.quotes.keyword",
     "Reply": "_chat.reply",
     "Schema": "_schemas.schema",
     "Stream": "_chat.stream",
@@ -90,7 +90,7 @@ if _TYPE_CHECKING:
     from rabbet._chat.model import Model
     from rabbet._chat.reply import Reply
     from rabbet._chat.stream import Stream
-    from rabbet._schemas.quotes.quote import Quote
+    from rabbet._schemas.quotes.keyword import Quote
     from rabbet._schemas.schema import Schema
 else:
 

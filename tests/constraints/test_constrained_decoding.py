@@ -238,7 +238,7 @@ def test_a_long_chain_of_rules_is_refused_before_it_can_overflow_the_stack():
 
 
 def test_a_value_that_cannot_be_closed_is_never_passed_off_as_closed(monkeypatch):
-    monkeypatch.setattr(Completers, "start", lambda *_: SimpleNamespace(close=lambda begun: None))
+    monkeypatch.setattr(Completers, "start", lambda *_: SimpleNamespace(complete=lambda begun: None))
     with pytest.raises(rabbet.InvalidOutput, match="no way was found to close"):
         scripted(["12345"]).chat().send("?", schema=int, max_tokens=3, close_on_length=True, **ONCE)
 

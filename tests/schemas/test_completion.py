@@ -8,10 +8,11 @@ import pytest
 
 from rabbet import Schema
 from rabbet._constraints.guard import Completion
-from rabbet._schemas.completion import closers
-from rabbet._schemas.completion.cursor import Cursor
-from rabbet._schemas.completion.samples import FORMATS, matches, pattern_samples
-from rabbet._schemas.guards.repair import mended
+from rabbet._schemas import completion
+from rabbet._schemas.completion.candidates import Cursor
+from rabbet._schemas.completion.samples import FORMATS, pattern_samples
+from rabbet._schemas.formats import matches
+from rabbet._schemas.guards.repair import repaired
 
 INTEGER, STRING, SELF = {"type": "integer"}, {"type": "string"}, {"$ref": "#"}
 
@@ -24,7 +25,7 @@ def array(items, **keywords):
     return {"type": "array", "items": items, **keywords}
 
 
-def closer_of(schema):
+def completer_of(schema):
     return schema.compiled.decoder().completers.start()
 
 
@@ -54,13 +55,13 @@ SUM = {"anyOf": [record("olr", o={"const": "+"}, l=SELF, r=SELF), record("on", o
         (b'{"id": 1, "tags": ["a"]}', b"", []),
     ],
 )
-def test_a_closing_names_what_it_cuts_short_or_fills_in(begun, text, paths):
-    assert closer_of(Schema(ORDER)).close(begun) == Completion(text, tuple(paths))
+def test_a_completion_names_what_it_cuts_short_or_fills_in(begun, text, paths):
+    assert completer_of(Schema(ORDER)).complete(begun) == Completion(text, tuple(paths))
 
 
 def test_an_empty_array_has_no_filled_item_and_paths_are_escaped():
-    closer = closer_of(Schema(record([], **{"a/b": array(INTEGER)})))
-    assert closer.close(b'{"a/b": [') == Completion(b"]}", ("/a~1b", ""))
+    completer = completer_of(Schema(record([], **{"a/b": array(INTEGER)})))
+    assert completer.complete(b'{"a/b": [') == Completion(b"]}", ("/a~1b", ""))
 
 
 SHORTEST = [
@@ -89,7 +90,7 @@ SHORTEST = [
 
 @pytest.mark.parametrize(("schema", "text"), SHORTEST, ids=lambda value: str(value)[:40])
 def test_the_shortest_value(schema, text):
-    assert closer_of(Schema(schema)).close(b"") == Completion(text.encode(), ("",))
+    assert completer_of(Schema(schema)).complete(b"") == Completion(text.encode(), ("",))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_the_shortest_value(schema, text):
     ids=lambda value: str(value)[:60],
 )
 def test_a_first_value_is_found(schema):
-    assert is_valid(schema, closer_of(Schema(schema)).close(b"").text)
+    assert is_valid(schema, completer_of(Schema(schema)).complete(b"").text)
 
 
 @pytest.mark.parametrize(
@@ -134,47 +135,62 @@ def test_a_first_value_is_found(schema):
 )
 def test_a_valid_value_can_be_closed_wherever_it_is_cut(schema, value):
     compiled, text = Schema(schema), json.dumps(value, ensure_ascii=False).encode()
-    closer = closer_of(compiled)
+    completer = completer_of(compiled)
     for length in range(len(text) + 1):
-        whole = mended(compiled.compiled.decoder().shape, (text[:length] + closer.close(text[:length]).text).decode())
+        written = text[:length] + completer.complete(text[:length]).text
+        whole = repaired(compiled.compiled.decoder().shape, written.decode())
         assert compiled.accepts(whole) and is_valid(schema, whole)
+
+
+@pytest.mark.parametrize("indent", [2, "\t"])
+def test_a_value_is_completed_after_a_number_that_ends_its_line(indent):
+    schema = record("ab", a=array(INTEGER), b=array(record("n", n=INTEGER)))
+    text = json.dumps({"a": [1, 2], "b": [{"n": 3}, {"n": 4}]}, indent=indent).encode()
+    completer = completer_of(Schema(schema))
+    for length in range(len(text)):
+        assert is_valid(schema, text[:length] + completer.complete(text[:length]).text)
+
+
+def test_a_decimal_comma_at_the_end_of_a_line_is_no_obstacle():
+    completer = completer_of(Schema(record("nq", n={"type": "number"}, q=STRING)))
+    assert completer.complete(b'{"n": 0,6\n, "q": ",') == Completion(b'"}', ("/q", ""))
 
 
 def test_texts_may_come_in_any_order():
     schema = Schema(ORDER)
     texts = [b'{"id": 1, "note": "abc", "tags": ["x"]}', b'{"id": 1, "tags": ["", "y"], "paid": true}', b'{"id": x']
-    closer, rng = closer_of(schema), random.Random(0)
+    completer, rng = completer_of(schema), random.Random(0)
     for _ in range(200):
         begun = rng.choice(texts)[: rng.randrange(44)]
-        assert closer.close(begun) == closer_of(schema).close(begun)
+        assert completer.complete(begun) == completer_of(schema).complete(begun)
 
 
-def test_there_is_no_closing_for_a_text_that_is_already_wrong():
-    assert closer_of(Schema(ORDER)).close(b'{"id": t') is None
-    assert closer_of(Schema(array(INTEGER, uniqueItems=True))).close(b"[1, 1, ") is None
+def test_there_is_no_completion_for_a_text_that_is_already_wrong():
+    assert completer_of(Schema(ORDER)).complete(b'{"id": t') is None
+    assert completer_of(Schema(array(INTEGER, uniqueItems=True))).complete(b"[1, 1, ") is None
 
 
 def test_the_search_gives_up_on_a_branch_without_end():
     schema = Schema(record([], a={"$ref": "#/$defs/a"}) | {"$defs": {"a": record("a", a={"$ref": "#/$defs/a"})}})
-    assert closer_of(schema).close(b"").text == b"{}"
-    assert closer_of(schema).close(b'{"a": {') is None
+    assert completer_of(schema).complete(b"").text == b"{}"
+    assert completer_of(schema).complete(b'{"a": {') is None
 
 
 def test_a_deep_answer_is_closed():
-    assert closer_of(Schema(array(SELF))).close(b"[" * 100).text == b"]" * 100
+    assert completer_of(Schema(array(SELF))).complete(b"[" * 100).text == b"]" * 100
 
 
 def test_the_shortest_value_is_searched_for_once(monkeypatch):
     schema = Schema(ORDER)
-    first = closer_of(schema).close(b"")
-    monkeypatch.delattr(closers, "Search")
-    assert closer_of(schema).close(b"") is first
+    first = completer_of(schema).complete(b"")
+    monkeypatch.delattr(completion, "Search")
+    assert completer_of(schema).complete(b"") is first
 
 
 def test_a_cursor_does_not_depend_on_how_its_text_is_split():
     text = b'{"a\\"": [1, {"b": [true, -2.5e3, "x]'
-    assert {Cursor().after(text[:at]).after(text[at:]) for at in range(len(text))} == {Cursor().after(text)}
-    assert Cursor().after(text).path == ('a"', 1, "b", 2)
+    cursors = [Cursor().after(text[:at]).after(text[at:]) for at in range(len(text))]
+    assert {(each.path, each.begun, each.begun_at) for each in cursors} == {(('a"', 1, "b", 2), b'"x]', len(text) - 3)}
 
 
 @pytest.mark.parametrize(
@@ -182,4 +198,4 @@ def test_a_cursor_does_not_depend_on_how_its_text_is_split():
 )
 def test_every_sample_matches_its_pattern(pattern):
     samples = pattern_samples(pattern, 0)
-    assert samples and all(map(matches(pattern), samples))
+    assert samples and all(matches(pattern, sample) for sample in samples)

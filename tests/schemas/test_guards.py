@@ -1,4 +1,4 @@
-"""Guards object at the first byte where they can know, and blame the least that can mend it."""
+"""Guards report a violation at the first byte that shows it, and point to the least that must be written again."""
 
 import json
 
@@ -21,7 +21,7 @@ def guard_of(schema, only=None):
     return guards.start(root, frozenset(sites), STRICT)
 
 
-def first_objection(guard, text):
+def first_violation(guard, text):
     """With the count of bytes that it took."""
     for count, byte in enumerate(text, 1):
         after = guard.feed(bytes([byte]))
@@ -41,7 +41,7 @@ BRANCHING = {"if": pet("cat"), "then": {"properties": {"n": {"maximum": 9}}}, "e
 CLOSED = {"anyOf": [pet("cat", lives=True), pet("dog", tricks=True)], "unevaluatedProperties": False}
 
 
-# A text ends with the byte that gives the fault away. `<` marks what is blamed, and `^` a last byte at fault.
+# A text ends with the byte that gives the fault away. `<` marks what is at fault, and `^` a last byte at fault.
 @pytest.mark.parametrize(
     ("schema", "marked"),
     [
@@ -93,12 +93,12 @@ CLOSED = {"anyOf": [pet("cat", lives=True), pet("dog", tricks=True)], "unevaluat
         ({"items": {"format": "date"}}, '["2024-02-29", <"2023-02-29"'),
     ],
 )
-def test_a_guard_objects_as_soon_as_it_can_know(schema, marked):
+def test_a_guard_reports_a_violation_as_soon_as_it_can_know(schema, marked):
     last_byte = "^" in marked
     before, after = marked.split("^" if last_byte else "<")
     text = (before + after).encode()
-    objection, count = first_objection(guard_of(schema), text)
-    assert (objection.start, objection.last_byte, count) == (len(before.encode()), last_byte, len(text))
+    violation, count = first_violation(guard_of(schema), text)
+    assert (violation.start, violation.last_byte, count) == (len(before.encode()), last_byte, len(text))
 
 
 @pytest.mark.parametrize(
@@ -115,19 +115,19 @@ def test_a_guard_objects_as_soon_as_it_can_know(schema, marked):
     ],
 )
 def test_valid_text_passes(schema, text):
-    assert first_objection(guard_of(schema), text.encode())[0] is None
+    assert first_violation(guard_of(schema), text.encode())[0] is None
 
 
 def test_a_keyword_under_a_branch_binds_only_if_no_other_branch_holds():
     guard = guard_of({"anyOf": [{"uniqueItems": True}, {"items": {"type": "string"}}]}, only={"uniqueItems"})
-    assert first_objection(guard, b'["a", "a"]')[0] is None
-    assert first_objection(guard, b"[1, 1]")[0].start == 4
+    assert first_violation(guard, b'["a", "a"]')[0] is None
+    assert first_violation(guard, b"[1, 1]")[0].start == 4
 
 
 def test_what_the_grammar_enforces_is_not_evaluated_again():
     guard = guard_of({"properties": {"a": {"maxLength": 1}, "b": {"uniqueItems": True}}}, only={"uniqueItems"})
     assert guard.feed(b'{"a": "long').settled == 11
-    assert first_objection(guard, b'{"a": "long", "b": [1]}')[0] is None
+    assert first_violation(guard, b'{"a": "long", "b": [1]}')[0] is None
 
 
 # `|` marks how far the text is settled.
@@ -148,7 +148,7 @@ def test_what_the_grammar_enforces_is_not_evaluated_again():
         (PETS, '{"kind": "cat", "name": |"To'),
     ],
 )
-def test_text_is_settled_once_nothing_can_blame_it(schema, marked):
+def test_text_is_settled_once_no_violation_can_start_in_it(schema, marked):
     guard = guard_of(schema)
     for byte in marked.replace("|", "").encode():
         guard = guard.feed(bytes([byte]))

@@ -1,4 +1,4 @@
-"""What steers a JSON value beside its grammar. Offsets count the value's bytes."""
+"""The interfaces of guards and completers, which constrain a value beyond its grammar. Offsets count its bytes."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -7,10 +7,10 @@ from rabbet._constraints.matcher import Mask, Matchers
 
 
 class Restriction(Protocol):
-    """Narrows the mask while a key or value is written again, so that the model cannot repeat its fault."""
+    """Narrows the mask while a key or value is written again, so that the model cannot repeat its mistake."""
 
     def mask(self, matchers: Matchers, guard: "Guard", *, first: bool, verbatim: bool) -> Mask | None:
-        """`first` is for the token that was gone back to. None once the key or value is over."""
+        """`first` is true at the position that the decoder rolled back to. None once the key or value is over."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Violation:
 
 
 class Guard(Protocol):
-    """Enforces what a grammar cannot say, on text that the grammar allows. Immutable, so going back costs nothing."""
+    """Enforces what a grammar cannot say, on text that the grammar allows. Immutable, so a rollback costs nothing."""
 
     @property
     def settled(self) -> int:
-        """No objection will ever start before this, so the text up to here can be streamed."""
+        """No violation will ever start before this, so the text up to here can be streamed."""
 
     @property
     def complete(self) -> bool:
@@ -35,11 +35,11 @@ class Guard(Protocol):
 
     @property
     def in_string(self) -> bool:
-        """One that is a value."""
+        """Whether a string value is open. A key is none."""
 
     @property
     def content(self) -> int:
-        """Grows with each byte that says something, as whitespace and colons do not."""
+        """Grows with each byte that carries information, which whitespace and colons do not."""
 
     @property
     def likely(self) -> bytes:
@@ -55,11 +55,11 @@ class Guard(Protocol):
 
     def feed(self, text: bytes) -> "Guard | Violation": ...
 
-    def overrule(self, wanted: bytes, *, lagging: bool) -> "Guard":
-        """Notes that the model was not allowed to go on so. `lagging` if markup came first that was not fed."""
+    def note_refusal(self, wanted: bytes, *, lagging: bool) -> "Guard":
+        """The mask refused `wanted` here. `lagging` if the model has written markup that the guard has not been fed."""
 
     def end(self) -> Violation | None:
-        """For a whole answer. Only its end completes a bare number."""
+        """The answer is over. Only that completes a bare number."""
 
 
 @dataclass(frozen=True)
@@ -71,4 +71,4 @@ class Completion:
 class Completer(Protocol):
     """Belongs to one reply, whose texts mostly extend one another."""
 
-    def close(self, begun: bytes) -> Completion | None: ...
+    def complete(self, begun: bytes) -> Completion | None: ...

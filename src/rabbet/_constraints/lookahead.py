@@ -1,4 +1,4 @@
-"""Tries tokens ahead of a reply."""
+"""Tries draft tokens and finds forced ones ahead of a reply, without committing to them."""
 
 import re
 from typing import NamedTuple
@@ -9,26 +9,26 @@ from rabbet._constraints.matcher import Matcher
 _JSON_START = re.compile(rb'\s*[-\d"\[{tfn]')
 
 
-class Lead(NamedTuple):
-    """What stands before an answer that is likely to begin."""
+class Fence(NamedTuple):
+    """A Markdown code fence that may come before a JSON answer."""
 
-    written: bytes
-    fence: bytes  # that it may become
+    written: bytes  # of it so far
+    text: bytes
 
 
 class Lookahead:
-    """Without a matcher, anything goes. `guard` is that of a JSON value which the tokens spell verbatim.
+    """Without a matcher, any token is allowed. `guard` is that of a JSON value that the tokens spell verbatim.
 
     `translated` is whether they spell one in another notation.
     """
 
     def __init__(
-        self, matcher: Matcher | None, guard: Guard | None, *, translated: bool = False, lead: Lead | None = None
+        self, matcher: Matcher | None, guard: Guard | None, *, translated: bool = False, fence: Fence | None = None
     ) -> None:
-        self._lead = lead
+        self._fence = fence
         self._translated = translated
         self.taken = 0
-        self.moved = False  # also if the matcher broke on the way
+        self.advanced = False  # whether the matcher needs a rollback, which it also does if it has failed
         self._matcher = matcher
         self._guard = guard
 
@@ -36,14 +36,14 @@ class Lookahead:
     def finished(self) -> bool:
         return bool(self._matcher and self._matcher.finished)
 
-    def due(self) -> bytes:
+    def likely_text(self) -> bytes:
         """Text that is likely to come next, however the model splits it."""
-        if self._guard and self._lead and self._lead.written:
-            return self._lead.fence[len(self._lead.written) :] + self._guard.likely
+        if self._guard and self._fence and self._fence.written:
+            return self._fence.text[len(self._fence.written) :] + self._guard.likely
         return self._guard.likely if self._guard else self._matcher.forced_text() if self._matcher else b""
 
     def forced(self) -> list[int]:
-        """In a value the model has the last word even where it has no choice, so that a cut is never silent."""
+        """In a value only keys are forced: the model is asked for the rest, so that a refusal is seen and reported."""
         if not (self._matcher and self._guard):
             return self._matcher.forced() if self._matcher and not self._translated else []
         tokens = self._matcher.vocabulary.encode(certain) if (certain := self._guard.certain) else []
@@ -63,14 +63,14 @@ class Lookahead:
         assert self._matcher
         pieces = map(self._matcher.vocabulary.pieces.__getitem__, tokens)
         text = b"".join(piece if isinstance(piece, bytes) else b"\xff" for piece in pieces)
-        if self._lead and self._lead.fence.startswith(written := (self._lead.written + text).lstrip()):
-            self._lead = self._lead._replace(written=written)
-        elif self._lead and not _JSON_START.match(text):
-            self._lead = self._guard = None
+        if self._fence and self._fence.text.startswith(written := (self._fence.written + text).lstrip()):
+            self._fence = self._fence._replace(written=written)
+        elif self._fence and not _JSON_START.match(text):
+            self._fence = self._guard = None
         elif self._guard:
-            self._lead, after = None, self._guard.feed(text.replace(b"\xff", b""))
+            self._fence, after = None, self._guard.feed(text.replace(b"\xff", b""))
             if isinstance(after, Violation):
                 return False
             self._guard = None if after.complete else after
-        self.moved, self.taken = True, self.taken + len(tokens)
+        self.advanced, self.taken = True, self.taken + len(tokens)
         return self._matcher.consume(tokens)

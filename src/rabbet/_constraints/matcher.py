@@ -1,4 +1,4 @@
-"""Follows a reply through a grammar: masks and forced tokens."""
+"""llguidance's matcher, which gives the token masks and forced tokens of a grammar."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -16,7 +16,7 @@ Mask = NDArray[np.bool_]
 
 _SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens; no UTF-8 text holds this byte
 _ITEMS_IN_ROW = 20_000  # an optional property takes four of the parser's, so the default allows only 500 of them
-_FUEL_PER_BYTE = 4  # of a grammar: a long list of words is honest work for the lexer
+_FUEL_PER_BYTE = 4  # of a grammar: the lexer needs more for a long list of words
 
 
 class Matcher:
@@ -57,12 +57,12 @@ class Matcher:
     def forced_text(self) -> bytes:
         return self._matcher.compute_ff_bytes()
 
-    def take_back(self, count: int) -> bool:
-        """False if the matcher has failed, which is for good."""
+    def rollback(self, count: int) -> bool:
+        """False if the matcher has failed, which is permanent."""
         return self._matcher.rollback(count)
 
     def allows(self, tokens: Sequence[int]) -> int:
-        """How many of the tokens could follow. Looser than the mask, so only good for guesses."""
+        """How many of the tokens could follow. Looser than the mask, so only good for draft tokens."""
         return self._matcher.validate_tokens(list(tokens))
 
 
@@ -96,6 +96,13 @@ def lark_regex(regex: str) -> str | None:
     except UnicodeEncodeError:  # half of a surrogate pair
         return None
     return None if LLMatcher.validate_grammar(f"start: {literal}") else literal
+
+
+def common_prefix_length(one: bytes, other: bytes) -> int:
+    length = min(len(one), len(other))
+    if one[:length] == other[:length]:
+        return length
+    return length - ((int.from_bytes(one[:length]) ^ int.from_bytes(other[:length])).bit_length() + 7) // 8
 
 
 def _limits(grammar: str) -> LLParserLimits:

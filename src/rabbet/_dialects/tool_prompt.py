@@ -10,7 +10,7 @@ from rabbet._core.vocabulary import Vocabulary
 from rabbet._dialects.detection import Explanation
 from rabbet._dialects.dialect import FIELD, ID, INDEX, NAME, Arguments, Calls
 from rabbet._dialects.grammar.arguments import ITEM
-from rabbet._schemas.guards.values import kind_of
+from rabbet._json.values import kind_of
 from rabbet._templates.template import TemplateCapabilities, ToolPrompt
 
 _EXAMPLE = ToolCall("call00001", "tool_name", {"parameter": "value"})

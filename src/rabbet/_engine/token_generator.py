@@ -85,9 +85,9 @@ class TokenGenerator:
         decoder, index, expected = sequence.decoder, len(sequence.output), b""
         best = int(logits.argmax()) if sequence.request.guard_plan else None
         while len(decoder.tokens) == index and not decoder.finished and decoder.lowest >= index:
-            expected, mask = decoder.due(), decoder.mask(best)
+            expected, mask = decoder.likely_text(), decoder.mask(best)
             if (token := sequence.sampler.pick(logits, mask)) is None:
-                decoder.back_up()
+                decoder.backtrack()
             else:
                 decoder.add(token, chosen=True, wanted=None if mask is None or best is None or mask[best] else best)
         return expected
@@ -115,7 +115,7 @@ class TokenGenerator:
             elif not sequence.room:
                 if request.window_head is not None and len(sequence.output) < sequence.max_tokens:
                     return  # the scheduler slides the window
-                sequence.finish_reason = None if decoder.close() else "length"
+                sequence.finish_reason = None if decoder.complete() else "length"
             elif forced := self._forced_tokens(sequence):
                 for token in forced:
                     if not decoder.add(token, chosen=False):

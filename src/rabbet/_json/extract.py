@@ -5,13 +5,18 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from rabbet._json.scanner import Frame, Scanner
+from rabbet._json.values import Kind
+
 Place = tuple[int, int]
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+'
 _FENCE = re.compile(r"^[ \t]*```[\w-]*[ \t\r]*$", re.MULTILINE)
 _OPENER = re.compile(r'\{\s*+["}]|\[\s*+(?:[-\d"{\[\]]|true|false|null)')
-_TOKEN = re.compile(_STRING + r'"?|true|false|null|[^\s\d,:.eE+-]')
-_SCALAR = re.compile(_STRING + r'"?|(?<![\w.-])(?:true|false|null|-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+)(?!\w)')
+_IN_ARRAY = re.compile(r'[\s\d,:.eE+\-\[\]}]|"(?:[^\\\n]|\\.)|true|false|null')
+_LINE = re.compile(r"[^\n]{0,256}\n?")  # or a part of a long one
+_SCALAR = re.compile(
+    r'"(?:[^"\\\n]|\\.)*+"?|(?<![\w.-])(?:true|false|null|-?\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+)(?!\w)'
+)
 
 
 def candidates(text: str) -> list[Place]:
@@ -26,10 +31,8 @@ def candidates(text: str) -> list[Place]:
 
 
 def is_json(text: str) -> bool:
-    try:
-        json.loads(
-            text, parse_constant=int, parse_float=lambda number: int(float(number))
-        )  # `int` refuses NaN and infinity
+    try:  # `int` refuses NaN and infinity
+        json.loads(text, parse_constant=int, parse_float=lambda number: int(float(number)))
     except (ValueError, OverflowError, RecursionError):
         return False
     return True
@@ -44,20 +47,45 @@ def _trimmed(text: str, start: int, end: int) -> Place:
 def _containers(text: str) -> Iterator[Place]:
     at = 0
     while opener := _OPENER.search(text, at):
-        at = _end_of(text, opener.start())
+        at = _Container(text, opener.start()).find_end()
         yield opener.start(), at
 
 
-def _end_of(text: str, start: int) -> int:
-    """Where the brackets balance. Prose has square ones too, as in `[0, 5)`: outside objects a stray mark ends it."""
-    depth = objects = 0
-    for token in _TOKEN.finditer(text, start):
-        mark = token[0]
-        depth += (mark in "[{") - (mark in "]}")
-        objects += (mark == "{") - (mark == "}")
-        if not depth or (not objects and len(mark) == 1 and mark not in "[]}"):
-            return token.end()
-    return len(text)
+class _End(Exception):
+    """Stops the scan, with the offset at which the container ends."""
+
+
+class _Container(Scanner[None]):
+    """An array or object in prose, which may be broken."""
+
+    def __init__(self, text: str, start: int) -> None:
+        super().__init__()
+        self._text, self.offset = text, start
+        self._objects = 0  # that are open
+
+    def find_end(self) -> int:
+        """Where the brackets balance."""
+        try:
+            for line in _LINE.finditer(self._text, self.offset):
+                self.scan(line[0].encode("ascii", "replace"))  # a byte for each character, so that offsets agree
+                if line[0].endswith("\n"):  # a string whose quote is missing ends with its line
+                    self.lexeme = ""
+        except _End as end:
+            return int(end.args[0])
+        return len(self._text)
+
+    def _on_mark(self, mark: bytes, offset: int) -> None:
+        """Prose has square brackets too, as in `[0, 5)`, so outside objects a stray character ends it."""
+        self._objects += (mark == b"{") - (mark == b"}")
+        if not (self._objects or _IN_ARRAY.match(self._text, offset)):
+            raise _End(offset + 1)
+
+    def _on_open(self, kind: Kind) -> None:
+        return None
+
+    def _on_close(self, frame: Frame[None], offset: int) -> None:
+        if not frame.parent:
+            raise _End(offset + 1)
 
 
 def _lone_scalar(text: str) -> list[Place]:

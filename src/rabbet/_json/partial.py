@@ -1,21 +1,16 @@
-"""Follows a JSON text as it grows. Each byte is read once, and no value is built until somebody asks for it."""
+"""Partial values of a JSON text as it streams. Each byte is scanned once, and no value is built until it is read."""
 
 import json
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+import sys
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from rabbet._core.events import ValueUpdate
-from rabbet._json.pointers import pointer
+from rabbet._json.pointers import step
+from rabbet._json.scanner import Frame, Scanner
+from rabbet._json.values import Kind
 
 MAX_DEPTH = 256  # Python's own parser recurses, so deeper values could not be built
-_BETWEEN = re.compile(rb"[\s,:]*")
-_ITEM = re.compile(rb"[^\s,\]}]*")
-_WORD = re.compile(rb"(?:[^\s,\]}]|,(?=[0-9]))*")  # outside an array, a model may write `1,250`
-# Whole characters only: neither half an escape, nor half a surrogate pair that may yet get its other half.
-_CHARACTERS = re.compile(rb'(?:[^"\\]+|\\[^u]|\\u(?!d[89ab])....|\\ud...(?:\\u....|(?=[^\\]|\\[^u])))*+', re.IGNORECASE)
 
 
 class Span(NamedTuple):
@@ -25,93 +20,72 @@ class Span(NamedTuple):
     start: int
     end: int
     complete: bool
-    closers: bytes  # of the containers around it
+    frame: Frame[str] | None  # the container around it
 
 
-@dataclass(slots=True)
-class _Container:
-    path: str
-    start: int
-    closers: bytes  # its own first
-    key: str | None = None  # of the member that is being read
-    items: int = 0
-
-
-class PartialParser:
-    """The text must be the beginning of valid JSON."""
+class PartialParser(Scanner[str]):
+    """The text must be the beginning of valid JSON, except that outside an array a number may be like `1,250`."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._text = bytearray()  # only ever extended, so that an update can read its part later
-        self._open: list[_Container] = []
-        self._inside: Literal["string", "key", "word", None] = None
-        self._start = self._at = 0
-        self._path = ""
+        self._spans: list[Span] = []
+        self._literal: Span | None = None  # like a number, it is reported once a byte follows it
+        self._path = ""  # of the latest value that began
 
     def feed(self, text: str) -> list[Span]:
         """The values that this piece completes, innermost first, and then the string that it extends."""
-        self._text += text.encode(errors="replace")
-        spans: list[Span] = []
-        while self._at < len(self._text) and len(self._open) <= MAX_DEPTH:
-            before = self._at, self._inside
-            spans += self._step()
-            if (self._at, self._inside) == before:
-                break
-        return [*spans, self._span(complete=False)] if self._inside == "string" else spans
+        self._text += (data := text.encode(errors="replace"))
+        self._spans = spans = []
+        if self._literal and data:
+            spans.append(self._literal)
+            self._literal = None
+        self.scan(data)
+        if self.lexeme == "number" and self.tail.endswith(b","):  # no digit follows, so the comma is a delimiter
+            self.comma_limit = len(self.tail) - 1
+            self.scan(b"")
+        if self.lexeme == "string":
+            spans.append(Span(self._path, self.start, self.offset - len(self.tail), False, self.frame))
+        return spans
 
     def finish(self) -> list[Span]:
         """Only the end of the text shows that a bare number is over."""
-        return [self._span(complete=True)] if self._inside == "word" and not self._open else []
+        return self.feed(" ") if not self.frame and (self.lexeme == "number" or self._literal) else []
 
     def update(self, span: Span) -> ValueUpdate:
-        quote = b"" if span.complete else b'"'
-        value = partial(self._load, span.start, span.end, quote)
-        return ValueUpdate(span.path, span.complete, value, partial(self._load, 0, span.end, quote + span.closers))
+        value, whole = partial(self._load, span, span.start, None), partial(self._load, span, 0, span.frame)
+        return ValueUpdate(span.path, span.complete, value, whole)
 
-    def _load(self, start: int, end: int, closers: bytes) -> Any:
-        return json.loads((self._text[start:end] + closers).decode())
+    def _load(self, span: Span, start: int, frame: Frame[str] | None) -> Any:
+        text = self._text[start : span.end] + (b"" if span.complete else b'"')
+        while frame:
+            text += b"}" if frame.keys else b"]"
+            frame = frame.parent
+        return json.loads(text.decode())
 
-    def _step(self) -> Iterator[Span]:
-        word = _ITEM if self._closers.startswith(b"]") else _WORD
-        pattern = _BETWEEN if not self._inside else word if self._inside == "word" else _CHARACTERS
-        found = pattern.match(self._text, self._at)
-        assert found
-        self._at = found.end()
-        if not (byte := bytes(self._text[self._at : self._at + 1])):
-            return
-        if not self._inside:
-            yield from self._mark(byte)
-        elif self._inside == "word" or byte == b'"':
-            self._at += self._inside != "word"
-            if self._inside == "key":
-                self._open[-1].key = self._load(self._start, self._at, b"")
-            else:
-                yield self._span(complete=True)
-            self._inside = None
+    def _on_open(self, kind: Kind) -> str:
+        frame = self.frame
+        if frame and frame.depth >= MAX_DEPTH:
+            self.expects = "nothing"
+        return frame.context + step(frame.step) if frame else ""
 
-    def _mark(self, byte: bytes) -> Iterator[Span]:
-        self._start, self._at = self._at, self._at + 1
-        parent = self._open[-1] if self._open else None
-        if parent and byte in b"]}":
-            self._open.pop()
-            yield Span(parent.path, parent.start, self._at, True, self._closers)
-        elif parent and parent.closers.startswith(b"}") and parent.key is None and byte == b'"':
-            self._inside = "key"
+    def _on_close(self, frame: Frame[str], offset: int) -> None:
+        self._spans.append(Span(frame.context, frame.start, offset + 1, True, frame.parent))
+
+    def _on_scalar(self, kind: Kind, mark: bytes) -> None:
+        frame = self.frame
+        self._path = frame.context + step(frame.step) if frame else ""
+        self.comma_limit = sys.maxsize if not frame or frame.keys else 0
+
+    def _on_scalar_end(self, end: int) -> None:
+        span = Span(self._path, self.start, end, True, self.frame)
+        if self.lexeme == "literal" and end == self.offset:
+            self._literal = span
         else:
-            self._path = _next_path(parent) if parent else ""
-            if byte in b"[{":
-                self._open.append(_Container(self._path, self._start, (b"]" if byte == b"[" else b"}") + self._closers))
-            else:
-                self._inside = "string" if byte == b'"' else "word"
-
-    @property
-    def _closers(self) -> bytes:
-        return self._open[-1].closers if self._open else b""
-
-    def _span(self, *, complete: bool) -> Span:
-        return Span(self._path, self._start, self._at, complete, self._closers)
+            self._spans.append(span)
 
 
-def _next_path(parent: _Container) -> str:
-    step = parent.items if parent.key is None else parent.key
-    parent.key, parent.items = None, parent.items + 1
-    return parent.path + pointer([step])
+def spans(text: str) -> list[Span]:
+    """Every value in a whole text."""
+    parser = PartialParser()
+    return parser.feed(text) + parser.finish()

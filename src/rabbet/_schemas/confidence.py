@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from rabbet._core.events import Logprob
-from rabbet._json.partial import PartialParser, Span
+from rabbet._json.partial import Span, spans
 
 
 def confidence(text: str, logprobs: Sequence[Logprob], offset: int) -> dict[str, float]:
@@ -14,11 +14,11 @@ def confidence(text: str, logprobs: Sequence[Logprob], offset: int) -> dict[str,
 
     The offset is negative if the caller began the text. Values that the model had no part in are left out.
     """
-    data, reader = text.encode(errors="replace"), PartialParser()
+    data = text.encode(errors="replace")
     bounds = list(accumulate((len(token.bytes) for token in logprobs), initial=-offset))
     spelling = [0.0] * len(logprobs)  # the logprobs of the tokens that spell values
     ranges = {}
-    for span in [*reader.feed(text), *reader.finish()]:
+    for span in spans(text):
         start, end, is_leaf = _content(data, span)
         if end > bounds[0]:
             first, last = max(0, bisect_right(bounds, start) - 1), min(bisect_left(bounds, end), len(logprobs))

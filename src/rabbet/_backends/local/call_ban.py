@@ -95,7 +95,7 @@ class ProseGuard:
         kept = frozenset(start for start in starts if settled <= start < end)
         return replace(self, settled=settled, held=held[settled - self.settled :], token_starts=kept)
 
-    def overrule(self, wanted: bytes, *, lagging: bool) -> Self:
+    def note_refusal(self, wanted: bytes, *, lagging: bool) -> Self:
         return self
 
     def end(self) -> None:
@@ -179,8 +179,8 @@ class AnswerGuard:
             return _passed_on(schema)
         return replace(prose, restriction=_NoTag()) if isinstance(prose, Violation) else AnswerGuard(schema, prose)
 
-    def overrule(self, wanted: bytes, *, lagging: bool) -> "AnswerGuard":
-        return replace(self, schema=self.schema.overrule(wanted, lagging=lagging))
+    def note_refusal(self, wanted: bytes, *, lagging: bool) -> "AnswerGuard":
+        return replace(self, schema=self.schema.note_refusal(wanted, lagging=lagging))
 
     def end(self) -> Violation | None:
         return _passed_on(violation) if (violation := self.schema.end()) else None

@@ -78,7 +78,7 @@ def leave_room(
         """What an opener takes more, at worst, if its special tokens are typed."""
         return sum(len(p.text.encode()) - 1 for p in vocabulary.parse(span.opener) if not isinstance(p, bytes))
 
-    dialect, shortest = layout.dialect, decoder.completers.start().close(begun)
+    dialect, shortest = layout.dialect, decoder.completers.start().complete(begun)
     needed = len(vocabulary.encode(shortest.text)) if shortest else 0
     if layout.start == "reasoning" and dialect.reasoning:
         needed += size(dialect.reasoning.closer) + (0 if dialect.texts else MAX_SPACE)

@@ -29,7 +29,7 @@ class NgramProposer(Proposer):
         self._trackers: dict[Sequence, _Tracker] = {}
 
     def propose(self, sequence: Sequence, lookahead: Lookahead) -> Iterator[Run]:
-        return self._trackers[sequence].propose(lookahead, sequence.decoder.guess())
+        return self._trackers[sequence].propose(lookahead, sequence.decoder.likely_markup())
 
     def observe(self, sequence: Sequence, expected: bytes) -> None:
         token = sequence.output[-1]
@@ -74,7 +74,7 @@ class _Tracker:
         """Chains the likeliest candidates that the grammar allows. `markup` is what the dialect usually has next."""
         state, prediction, alignment = self._state, self._prediction, self._alignment
         while True:
-            state = _expecting(state, lookahead.due())
+            state = _expecting(state, lookahead.likely_text())
             rates = self._statistics(state).rates
             rated = [(rates.chance(each.prior, each.keys), each.token) for each in self._candidates(state)]
             if prediction and (predicted := prediction.candidate(alignment)):

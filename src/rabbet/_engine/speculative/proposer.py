@@ -56,7 +56,7 @@ class Proposer(Protocol):
 def draft(proposers: list[Proposer], sequence: Sequence, budget: Budget, costs: Costs) -> list[list[int]]:
     """The runs to verify, from the first proposer that has any which are likely to save time."""
     for proposer in proposers if budget.tokens > 0 else ():
-        with sequence.decoder.scouting() as lookahead:
+        with sequence.decoder.lookahead() as lookahead:
             runs = _within(proposer.propose(sequence, lookahead), budget, costs)
         if runs and (length := _best_length(runs, budget, costs)):
             return [run.tokens for run in runs[:length]]

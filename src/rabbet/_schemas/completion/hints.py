@@ -1,6 +1,7 @@
-"""What the schema suggests writing at a place. Hints only order the search: a wrong one is refused there."""
+"""What the schema suggests writing at a path. Hints only order the search, which rejects a wrong one."""
 
 import heapq
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fractions import Fraction
@@ -8,21 +9,23 @@ from functools import cache, cached_property, lru_cache
 from itertools import accumulate, count, pairwise
 from typing import Any
 
-from rabbet._schemas.completion.cursor import Path
-from rabbet._schemas.completion.samples import FORMATS, LONGEST, matches, pattern_samples
-from rabbet._schemas.completion.sizes import ENDLESS, estimate_sizes, spell
-from rabbet._schemas.graph.node import Node
+from rabbet._json.scanner import Path
+from rabbet._schemas.completion.samples import FORMATS, LONGEST, pattern_samples
+from rabbet._schemas.formats import matches
+from rabbet._schemas.graph.node import Node, descendants
 
-Priced = tuple[tuple[Node, int], ...]
+Weighted = tuple[tuple[Node, int], ...]
 """Subschemas that may apply, each with the size of the branches that lead to it: 0 if it applies for certain."""
 
-_CONDITIONAL = 1000  # the price of a subschema that only a condition leads to
+_ENDLESS = 1 << 30
+_SCALAR_SIZES = {"integer": 1, "number": 1, "boolean": 4, "null": 4}
+_CONDITIONAL = 1000  # the cost of a subschema that only a condition leads to
 _BRACKETS = {"object": b"{", "array": b"["}
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
 
 class Hints:
-    def __init__(self, nodes: Priced, size: Callable[[Node], int]) -> None:
+    def __init__(self, nodes: Weighted, size: Callable[[Node], int]) -> None:
         self.nodes = _expand(nodes, size)  # the cheapest first
         self._size = size
 
@@ -31,17 +34,17 @@ class Hints:
 
     @cached_property
     def lengths(self) -> list[int]:
-        """That a string may have to reach."""
+        """The lengths that a string may have to reach."""
         return sorted({min(LONGEST, int(length)) for length in self._all("minLength")})
 
     @cached_property
     def most_items(self) -> int:
-        """That an array may have to hold."""
+        """How many items an array may have to hold."""
         return int(max(self._all("minItems"), default=0))
 
     @cached_property
     def most_keys(self) -> int:
-        """That an object may have to hold."""
+        """How many keys an object may have to hold."""
         named = {name for name, _ in [*self.required, *self.optional]}
         needs_names = self.required or self._all("dependentRequired")
         return int(max([len(named) if needs_names else 0, *self._all("minProperties")]))
@@ -53,13 +56,13 @@ class Hints:
 
     @cached_property
     def constants(self) -> list[bytes]:
-        priced = [
-            (price, text)
-            for node, price in self.nodes
+        weighted = [
+            (cost, text)
+            for node, cost in self.nodes
             for value in node.keywords.get("enum", ())
-            for text in (_decimal(Fraction(str(value))) if isinstance(value, float) else [spell(value)])
+            for text in (_decimal(Fraction(str(value))) if isinstance(value, float) else [to_json(value)])
         ]
-        return _unique(text for price, text in sorted(priced, key=lambda pair: pair[0] + len(pair[1])))
+        return _unique(text for cost, text in sorted(weighted, key=lambda pair: pair[0] + len(pair[1])))
 
     @cached_property
     def strings(self) -> list[bytes]:
@@ -72,7 +75,7 @@ class Hints:
         samples += [one + other for one in samples[:4] for other in firsts] if len(samples) > 1 else []
         padded = [sample.ljust(least, "a") for sample in samples or [""] for least in self.lengths]
         padded += [sample.rjust(length, "a") for sample in samples]
-        return _unique(spell(sample)[1:] for sample in [*samples, *padded])
+        return _unique(to_json(sample)[1:] for sample in [*samples, *padded])
 
     @cached_property
     def numbers(self) -> list[bytes]:
@@ -90,7 +93,7 @@ class Hints:
         return [Fraction(str(number)) for keyword in keywords for number in self._all(keyword)]
 
     def _multiples(self, distances: list[int]) -> list[Fraction]:
-        """Those that lie so many steps from zero or a bound."""
+        """The multiples that lie so many steps from zero or a bound."""
         steps = self._fractions("multipleOf")[:8]
         steps += map(Fraction, accumulate([step.numerator for step in steps], math.lcm, initial=1))  # common ones
         starts = dict.fromkeys([Fraction(0), *self._fractions(*_BOUNDS)])
@@ -100,16 +103,16 @@ class Hints:
     def required(self) -> list[tuple[str, bytes]]:
         names = [name for names in self._all("required") for name in names]
         names += [name for value in self._enumerated() if isinstance(value, dict) for name in value]
-        return _spelled(names)
+        return _with_json(names)
 
     def needed_by(self, present: set[str]) -> list[tuple[str, bytes]]:
         found = self._all("dependentRequired")
-        return _spelled(name for needs in found for key, names in needs.items() if key in present for name in names)
+        return _with_json(name for needs in found for key, names in needs.items() if key in present for name in names)
 
     @cached_property
     def optional(self) -> list[tuple[str, bytes]]:
         members = [member for named in self._all("properties") for member in named.items()]
-        return _spelled(name for name, _ in sorted(members, key=lambda pair: len(pair[0]) + self._size(pair[1])))
+        return _with_json(name for name, _ in sorted(members, key=lambda pair: len(pair[0]) + self._size(pair[1])))
 
     @cached_property
     def for_keys(self) -> "Hints":
@@ -117,26 +120,26 @@ class Hints:
         patterns = [(Node("", {"pattern": pattern}), self._size(node)) for pattern, node in members]
         return Hints((*((node, 0) for node in self._all("propertyNames")), *patterns), self._size)
 
-    def within(self, step: str | int) -> Priced:
+    def within(self, step: str | int) -> Weighted:
         inner = [
-            (child, price)
-            for node, price in self.nodes
+            (child, cost)
+            for node, cost in self.nodes
             for child in (_items(node.keywords, step) if isinstance(step, int) else _members(node.keywords, step))
         ]
         for value in self._enumerated():
             members = dict(enumerate(value)) if isinstance(value, list) else value
             inner += [(Node("", {"enum": [members[step]]}), 0)] if step in members else []
-        return tuple((node, price - inner[0][1]) for node, price in inner)
+        return tuple((node, cost - inner[0][1]) for node, cost in inner)
 
     def _enumerated(self) -> list[Any]:
         return [value for values in self._all("enum") for value in values if isinstance(value, list | dict)]
 
 
 def hints_by_path(root: Node) -> Callable[[Path], Hints]:
-    sizes = cache(lambda: estimate_sizes(root))
+    sizes = cache(lambda: _estimate_sizes(root))
 
     @lru_cache(maxsize=1024)
-    def shared(nodes: Priced) -> Hints:
+    def shared(nodes: Weighted) -> Hints:
         return Hints(nodes, lambda node: sizes()[node])
 
     @lru_cache(maxsize=1024)
@@ -148,18 +151,18 @@ def hints_by_path(root: Node) -> Callable[[Path], Hints]:
     return at
 
 
-def _expand(nodes: Priced, size: Callable[[Node], int]) -> Priced:
+def _expand(nodes: Weighted, size: Callable[[Node], int]) -> Weighted:
     """Adds the subschemas that apply to the same value."""
     order = count()
-    waiting = sorted((price, next(order), node) for node, price in nodes)
-    prices: dict[Node, int] = {}
+    waiting = sorted((cost, next(order), node) for node, cost in nodes)
+    costs: dict[Node, int] = {}
     while waiting:
-        price, _, node = heapq.heappop(waiting)
-        if node not in prices:
-            prices[node] = price
+        cost, _, node = heapq.heappop(waiting)
+        if node not in costs:
+            costs[node] = cost
             for part, more in _parts(node.keywords, size):
-                heapq.heappush(waiting, (min(price + more, ENDLESS), next(order), part))
-    return tuple(prices.items())
+                heapq.heappush(waiting, (min(cost + more, _ENDLESS), next(order), part))
+    return tuple(costs.items())
 
 
 def _parts(keywords: Mapping[str, Any], size: Callable[[Node], int]) -> Iterator[tuple[Node, int]]:
@@ -177,7 +180,7 @@ def _items(keywords: Mapping[str, Any], index: int) -> list[Node]:
 
 
 def _members(keywords: Mapping[str, Any], name: str) -> list[Node]:
-    found = [node for pattern, node in keywords.get("patternProperties", {}).items() if matches(pattern)(name)]
+    found = [node for pattern, node in keywords.get("patternProperties", {}).items() if matches(pattern, name)]
     found += [keywords["properties"][name]] if name in keywords.get("properties", ()) else []
     return found or [keywords[key] for key in ("additionalProperties", "unevaluatedProperties") if key in keywords]
 
@@ -191,9 +194,59 @@ def _decimal(number: Fraction) -> list[bytes]:
     return [b"%r" % float(number), (b"%.20f" % float(number)).rstrip(b"0").rstrip(b".")]
 
 
-def _spelled(names: Iterable[str]) -> list[tuple[str, bytes]]:
-    return [(name, spell(name)) for name in dict.fromkeys(names)]
+def _with_json(names: Iterable[str]) -> list[tuple[str, bytes]]:
+    return [(name, to_json(name)) for name in dict.fromkeys(names)]
 
 
 def _unique(texts: Iterable[bytes]) -> list[bytes]:
     return list(dict.fromkeys(texts))
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="replace")
+
+
+def _estimate_sizes(root: Node) -> dict[Node, int]:
+    """The length of each subschema's shortest value, which tells short branches from long and endless ones."""
+    nodes = descendants(root)
+    sizes = dict.fromkeys(nodes, _ENDLESS)
+    # Sizes only fall, so a recursive branch ends up longer than its base case.
+    falling = True
+    while falling:
+        falling = False
+        for node in reversed(nodes):
+            if (size := _size(node.keywords, sizes)) < sizes[node]:
+                sizes[node], falling = size, True
+    return sizes
+
+
+def _size(keywords: Mapping[str, Any], sizes: Mapping[Node, int]) -> int:
+    if "enum" in keywords:
+        return min((len(str(value)) + 2 for value in keywords["enum"]), default=_ENDLESS)
+    # What requires keys is meant for objects, even if it only says so elsewhere.
+    kinds = keywords.get("type", ["object" if "required" in keywords else "integer"])
+    size = min((_size_as(kind, keywords, sizes) for kind in kinds), default=_ENDLESS)
+    size += sum(sizes[part] for part in keywords.get("allOf", ()))
+    return size + sum(min(map(sizes.__getitem__, keywords[key])) for key in ("anyOf", "oneOf") if keywords.get(key))
+
+
+def _size_as(kind: str, keywords: Mapping[str, Any], sizes: Mapping[Node, int]) -> int:
+    if kind == "string":
+        return 2 + max(int(keywords.get("minLength", 0)), 8 * ("pattern" in keywords or "format" in keywords))
+    if kind == "array":
+        count, first = int(keywords.get("minItems", 0)), keywords.get("prefixItems", [])
+        rest = max(0, count - len(first)) * (2 + (sizes[keywords["items"]] if "items" in keywords else 1))
+        return 2 + sum(2 + sizes[item] for item in first[:count]) + rest
+    if kind == "object":
+        named, required = keywords.get("properties", {}), keywords.get("required", ())
+        missing = max(0, int(keywords.get("minProperties", 0)) - len(required))
+        others = missing and missing * (8 + _cheapest_member(keywords, sizes))
+        return 2 + others + sum(len(key) + 6 + (sizes[named[key]] if key in named else 1) for key in required)
+    return _SCALAR_SIZES[kind]
+
+
+def _cheapest_member(keywords: Mapping[str, Any], sizes: Mapping[Node, int]) -> int:
+    if "additionalProperties" not in keywords:
+        return 1
+    named = [*keywords.get("properties", {}).values(), *keywords.get("patternProperties", {}).values()]
+    return min(sizes[member] for member in [*named, keywords["additionalProperties"]])

@@ -1,10 +1,9 @@
-"""Asks a grammar what may follow a text."""
+"""Asks a grammar what may follow a text, within a budget of work."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
-from rabbet._constraints.guard_runner import shared_length
-from rabbet._constraints.matcher import BYTES
+from rabbet._constraints.matcher import BYTES, common_prefix_length
 
 T = TypeVar("T")
 
@@ -14,7 +13,7 @@ class Exhausted(Exception):
 
 
 class Probe:
-    """One matcher, which is moved from text to text. It also counts the work, so that results need no clock."""
+    """One matcher, which is moved from text to text. Work is counted, not timed, so that results are repeatable."""
 
     def __init__(self, rule: str) -> None:
         self._grammar = f"start: {rule}"
@@ -31,7 +30,7 @@ class Probe:
     def start_at(self, base: bytes) -> bool:
         """False if the grammar refuses the text."""
         moved = not self._matcher.error and self._move(self.base + self._added, base)
-        if not moved:  # a matcher fails for good, perhaps in an earlier search
+        if not moved:  # a matcher's failure is permanent, and may have come in an earlier search
             self._matcher = BYTES.start(self._grammar)
             moved = self._move(b"", base)
         self.base, self._added = base if moved else b"", b""
@@ -66,6 +65,6 @@ class Probe:
         return answer
 
     def _move(self, old: bytes, new: bytes) -> bool:
-        kept = shared_length(old, new)
-        went_back = kept == len(old) or self._matcher.take_back(len(old) - kept)
+        kept = common_prefix_length(old, new)
+        went_back = kept == len(old) or self._matcher.rollback(len(old) - kept)
         return went_back and (kept == len(new) or self._matcher.consume(new[kept:]))

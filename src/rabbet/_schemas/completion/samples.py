@@ -2,12 +2,10 @@
 
 import re
 import string
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jsonschema_rs
-
 from rabbet._core.salt import salted_cache
+from rabbet._schemas.formats import matches
 
 LONGEST = 1 << 14  # characters
 FORMATS = {
@@ -48,9 +46,9 @@ def pattern_samples(pattern: str, length: int) -> tuple[str, ...]:
     try:
         whole = _Piece(_alternatives(_PART.findall(pattern)[::-1]))
         styles = [(0, 0), (0, 1), (1, 0), (1, 1), (2, 1), (3, 1), (0, 4)]
-        samples = [_Writer(choice, extra, LONGEST).write(whole) for choice, extra in styles]
+        samples = [_Sampler(choice, extra, LONGEST).write(whole) for choice, extra in styles]
         stretched = [
-            _Writer(choice, LONGEST, length - len(sample)).write(whole)
+            _Sampler(choice, LONGEST, length - len(sample)).write(whole)
             for choice, sample in ((0, samples[0]), (1, samples[2]))
             if len(sample) < length
         ]
@@ -59,7 +57,7 @@ def pattern_samples(pattern: str, length: int) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*stretched, *samples]))
 
 
-class _Writer:
+class _Sampler:
     """Takes the same alternative everywhere, and up to `extra` repeats more than needed, until `room` is used up."""
 
     def __init__(self, choice: int, extra: int, room: int) -> None:
@@ -117,20 +115,14 @@ def _least_length(pieces: list[_Piece]) -> int:
 
 @salted_cache(1024)
 def _characters(atom: str) -> str:
-    """A few that the atom matches. An anchor has none."""
+    """A few characters that the atom matches. An anchor has none."""
     if atom in ("^", "$", r"\b", r"\B"):
         return ""
     if atom != "." and (len(atom) == 1 or (len(atom) == 2 and not atom[1].isalnum())):
         return atom[-1]
     named = "".join(chr(int(code, 16)) for code in re.findall(r"\\[ux]\{?([\da-fA-F]{2,4})", atom))
     candidates = dict.fromkeys((_LIKELY + atom + named).encode(errors="ignore").decode())
-    return "".join(filter(matches(f"^{atom}$"), candidates))[:4]
-
-
-@salted_cache(1024)
-def matches(pattern: str) -> Callable[[str], bool]:
-    """A test with the validator's own reading of the pattern."""
     try:
-        return jsonschema_rs.validator_for({"pattern": pattern}).is_valid
-    except ValueError:
-        return lambda _: False
+        return "".join(each for each in candidates if matches(f"^{atom}$", each))[:4]
+    except ValueError:  # it is no regex by itself, as a backreference is not
+        return ""

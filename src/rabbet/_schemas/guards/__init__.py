@@ -1,15 +1,15 @@
 """Enforces, while a value is being written, what its grammar cannot say."""
 
 from rabbet._schemas.graph.node import Node, Site
-from rabbet._schemas.guards.reader import Reader
-from rabbet._schemas.guards.rules import KNOWN, Rulebook
+from rabbet._schemas.guards.keywords import KeywordGuard
+from rabbet._schemas.guards.rules import KNOWN, RuleSelector
 from rabbet._schemas.guards.tracker import Tracker
 from rabbet._schemas.shapes import Shape
 
 
 def start(root: Node, guarded: frozenset[Site], shape: Shape) -> Tracker:
     """The guard of an empty answer. Any number of replies can share it."""
-    return Reader(shape, Rulebook(root, guarded).rule(root, whole=False)) if guarded else Tracker(shape)
+    return KeywordGuard(shape, RuleSelector(root, guarded).rule(root, whole=False)) if guarded else Tracker(shape)
 
 
 def unguarded(root: Node, inexact: frozenset[Site]) -> list[str]:

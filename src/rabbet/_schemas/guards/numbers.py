@@ -1,4 +1,4 @@
-"""Numbers as guards see them: their exact values, how long they may be, and how one that does not fit is rewritten."""
+"""Numbers in guards: their exact values, their limits, and the mask under which an invalid one is written again."""
 
 import json
 import math
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 MAX_DIGITS = 400  # on each side of the point: any float can be written out in full
 MAX_EXPONENT = 999
 MAX_LENGTH = 3 * MAX_DIGITS  # more than any number has
-_DIGITS = re.compile(rb"[0-9.eE+-]*")
-_WITH_COMMAS = re.compile(rb"(?:[0-9.eE+-]|,(?![^0-9]))*")  # a comma that comes last may be either kind
 _MAX_SEPARATED = 64  # characters of a number that has commas
 _EXPONENT_DIGITS = 6
 _MAX_MANTISSA = 20
@@ -39,31 +37,23 @@ def exact(number: bytes) -> int | Fraction:
     return value.numerator if value.denominator == 1 else value
 
 
-def end_of(text: bytes, start: int, separable: int) -> int:
-    """Of the number that begins there, whose first `separable` bytes may hold commas."""
-    found = (_WITH_COMMAS if separable else _DIGITS).match(text, start)
-    assert found  # both match nothing too
-    comma = text.find(b",", start + separable, found.end())
-    return found.end() if comma < 0 else comma
-
-
-def meaning(number: bytes) -> bytes:
-    """Without commas. Empty if they make no sense."""
+def without_commas(number: bytes) -> bytes:
+    """Empty if the commas make no sense."""
     return (separators.meaning(number.decode()) or "").encode() if b"," in number else number
 
 
 def is_ambiguous(number: bytes, shape: Shape) -> bool:
-    """Whether its commas could also be a decimal point, or part the items of a list."""
+    """Whether its commas could also be a decimal point, or separate the items of a list."""
     if b"," not in number:
         return False
     return "array" in shape.kinds or (not shape.whole and separators.is_ambiguous(number.decode()))
 
 
 def has_stray_comma(number: bytes, *, whole: bool) -> bool:
-    return b"," in number[:-1] and (len(number) > _MAX_SEPARATED or (whole and not meaning(number)))
+    return b"," in number[:-1] and (len(number) > _MAX_SEPARATED or (whole and not without_commas(number)))
 
 
-def excess(number: bytes) -> int | None:
+def overflow_at(number: bytes) -> int | None:
     """The index of the first digit that makes a number, whole or begun, too long or infinite."""
     if len(number) < 300 and b"e" not in number and b"E" not in number:
         return None
@@ -79,7 +69,7 @@ def excess(number: bytes) -> int | None:
     return None
 
 
-def runs_away(begun: bytes, options: Sequence[Number]) -> bool:
+def is_runaway(begun: bytes, options: Sequence[Number]) -> bool:
     """Whether it has more digits than any model writes ahead of an exponent, and is far beyond all bounds."""
     if len(begun) <= _MAX_MANTISSA or not begun.lstrip(b"-").isdigit():
         return False
@@ -89,7 +79,7 @@ def runs_away(begun: bytes, options: Sequence[Number]) -> bool:
 
 
 @dataclass(frozen=True)
-class PlainNumber:
+class NumberRestriction:
     """A `Restriction` to numbers without an exponent, whose bounds a grammar can enforce digit by digit."""
 
     options: tuple[Number, ...]
@@ -99,21 +89,21 @@ class PlainNumber:
         at, vocabulary = cast("Tracker", guard), matchers.vocabulary
         if at.lexemes != self.lexemes or at.expects != "value" or at.lexeme not in ("", "number") or not self.options:
             return None
-        # Tokens reach over both ends of the number, where anything goes but quotes around it and commas in it.
-        number = " | ".join(dict.fromkeys(map(_plain, self.options)))
+        # A token may span either end of the number, so any text is allowed there, except quotes and inner commas.
+        number = " | ".join(dict.fromkeys(map(_lark_rule, self.options)))
         matcher = matchers.start(f'start: /[^0-9"-]+/? ({number}) /(?s:[^0-9.eE+,-].*|,([^0-9].*)?)/?')
         if not matcher.consume(vocabulary.encode(at.tail)):
             return None
         allowed = matcher.mask()
         allowed[[special.id for special in vocabulary.specials.values()]] = True
-        if first and not verbatim:  # whitespace would get a banned digit past its ban
+        if first and not verbatim:  # or a banned digit could come after whitespace
             allowed[vocabulary.blanks] = False
         return allowed
 
 
 @salted_cache(256)
-def _plain(option: Number) -> str:
-    """As much of the option as llguidance takes. The guard still judges what comes of it."""
+def _lark_rule(option: Number) -> str:
+    """A Lark rule for as much of the option as llguidance takes. The guard still validates the number."""
     kind = {"type": "integer" if option.whole else "number"}
     bounded = kind | dict(option.bounds)
     schemas: list[object] = [{"enum": option.values}] if option.values else []

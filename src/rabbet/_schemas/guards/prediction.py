@@ -1,11 +1,13 @@
 """The text that is likely to come next: keys in the schema's order, laid out as the model has laid out the rest."""
 
-import json
 import re
+from bisect import bisect_left
+from collections.abc import Iterator
 from itertools import chain, islice
+from json.encoder import encode_basestring
 from typing import TYPE_CHECKING
 
-from rabbet._schemas.guards.position import Frame, beginning_with
+from rabbet._json.scanner import Frame
 from rabbet._schemas.shapes import Shape
 
 if TYPE_CHECKING:
@@ -20,11 +22,11 @@ def likely(at: "Tracker") -> bytes:
     if at.lexeme == "key" and frame:
         begun = at.begun()
         key = None if begun is None else _next_key(frame, begun)
-        return b"" if key is None else _member(at, frame, key, 0)[1 + len(_spelled(begun or "")) - 2 :]
+        return b"" if key is None else _member(at, frame.context, frame.lead, key)[1 + len(_quoted(begun or "")) - 2 :]
     if at.lexeme == "string":
         begun = at.begun() if at.shape.words and not at.shape.texts else None
-        words = [] if begun is None else list(islice(beginning_with(at.shape.words, begun), 2))
-        return _spelled(words[0])[len(_spelled(begun or "")) - 1 :] + _after(at, frame) if len(words) == 1 else b""
+        words = [] if begun is None else list(islice(_with_prefix(at.shape.words, begun), 2))
+        return _quoted(words[0])[len(_quoted(begun or "")) - 1 :] + _after(at, frame) if len(words) == 1 else b""
     if at.lexeme == "literal":
         return at.rest + _after(at, frame)
     text = b"" if at.lexeme else _between(at)
@@ -34,18 +36,35 @@ def likely(at: "Tracker") -> bytes:
 def certain(at: "Tracker") -> bytes:
     """The rest of a key that can only be one. No model escapes letters or digits."""
     frame = at.frame
-    if not (at.lexeme == "key" and frame and frame.shape.closed) or (begun := at.begun()) is None:
+    if not (at.lexeme == "key" and frame and frame.context.closed) or (begun := at.begun()) is None:
         return b""
-    keys = list(islice(frame.unwritten(begun), 2))
+    keys = list(islice(unwritten_keys(frame, begun), 2))
     return keys[0][len(begun) :].encode() + b'":' if len(keys) == 1 and _PLAIN_KEY.fullmatch(keys[0]) else b""
 
 
+def unwritten_keys(frame: Frame[Shape], begun: str) -> Iterator[str]:
+    """The named keys with this prefix that the object lacks. The next two in order come first, to spare a search."""
+    shape = frame.context
+    start = shape.places.get(frame.step, -1) + 1
+    following = [key for key in shape.order[start : start + 2] if key.startswith(begun)]
+    others = (key for key in _with_prefix(shape.sorted_keys, begun) if key not in following)
+    return (key for key in chain(following, others) if not (frame.keys and key in frame.keys))
+
+
+def _with_prefix(words: list[str], begun: str) -> Iterator[str]:
+    """The words must be sorted."""
+    for index in range(bisect_left(words, begun), len(words)):
+        if not words[index].startswith(begun):
+            return
+        yield words[index]
+
+
 def _between(at: "Tracker") -> bytes:
-    """With the whitespace that has been written since the last mark."""
+    """What comes between keys and scalars, from before the whitespace that has just been written."""
     frame = at.frame
     if not frame:
         return _opening(at, at.shape, b"", 0) if at.expects == "value" else b""
-    if at.expects == "mark":
+    if at.expects == "delimiter":
         return _closing(at, frame) if at.gap else _after(at, frame)  # no model puts a space before a comma
     if at.expects == "colon" or (at.expects == "value" and frame.keys):
         return b":" * (at.expects == "colon") + at.after_colon + _opening(at, at.shape, frame.lead or b"", 0)
@@ -56,27 +75,27 @@ def _between(at: "Tracker") -> bytes:
         lead = at.gap + b" " * (b"\n" in at.gap and b"\t" not in at.gap and not at.gap.endswith(b"  "))
     if at.expects == "key":
         key = _next_key(frame, "")
-        return b"" if key is None else lead + _member(at, frame._replace(lead=frame.lead or lead), key, 0)
+        return b"" if key is None else lead + _member(at, frame.context, frame.lead or lead, key)
     return lead + _opening(at, at.shape, lead, 0) if at.expects == "value" else b""
 
 
-def _after(at: "Tracker", frame: Frame | None) -> bytes:
+def _after(at: "Tracker", frame: Frame[Shape] | None) -> bytes:
     """What follows a member. Nothing tells how many items an array has."""
     if not (frame and frame.keys):
         return b""
     if (key := _next_key(frame, "", optional_before=False)) is not None:
-        return b"," + _after_comma(at, frame) + _member(at, frame, key, 0)
-    return _closing(at, frame) if frame.shape.closed else b""
+        return b"," + _after_comma(at, frame) + _member(at, frame.context, frame.lead, key)
+    return _closing(at, frame) if frame.context.closed else b""
 
 
-def _closing(at: "Tracker", frame: Frame) -> bytes:
+def _closing(at: "Tracker", frame: Frame[Shape]) -> bytes:
     outer = frame.parent and frame.parent.lead
     closing = (outer if outer and b"\n" in outer else b"\n") if b"\n" in (frame.lead or b"") else frame.lead or b""
     return closing + (b"}" if frame.keys else b"]") + _after(at, frame.parent)
 
 
-def _member(at: "Tracker", frame: Frame, key: str, depth: int) -> bytes:
-    return _spelled(key) + b":" + at.after_colon + _opening(at, frame.shape.member(key), frame.lead or b"", depth)
+def _member(at: "Tracker", shape: Shape, lead: bytes | None, key: str, depth: int = 0) -> bytes:
+    return _quoted(key) + b":" + at.after_colon + _opening(at, shape.member(key), lead or b"", depth)
 
 
 def _opening(at: "Tracker", shape: Shape, outer: bytes, depth: int) -> bytes:
@@ -92,17 +111,15 @@ def _opening(at: "Tracker", shape: Shape, outer: bytes, depth: int) -> bytes:
     if kinds != {"object"}:
         return b""
     first = next(iter(shape.keys), None) if depth < _DEPTH else None
-    return b"{" + (
-        b"" if first is None else lead + _member(at, Frame(None, 0, shape, None, lead=lead), first, depth + 1)
-    )
+    return b"{" + (b"" if first is None else lead + _member(at, shape, lead, first, depth + 1))
 
 
-def _next_key(frame: Frame, begun: str, *, optional_before: bool = True) -> str | None:
-    """The first after the latest one, or else one that was passed over."""
-    shape, written = frame.shape, frame.keys or ()
+def _next_key(frame: Frame[Shape], begun: str, *, optional_before: bool = True) -> str | None:
+    """The first key after the latest one in the schema's order, or else one that was skipped."""
+    shape, written = frame.context, frame.keys or ()
     start = shape.places.get(frame.step, -1) + 1
     if begun:
-        fitting = frame.unwritten(begun)
+        fitting = unwritten_keys(frame, begun)
         if (first := next(fitting, None)) is None or shape.places[first] == start:
             return first
         return min([first, *islice(fitting, 64)], key=lambda key: (shape.places[key] < start, shape.places[key]))
@@ -114,13 +131,13 @@ def _next_key(frame: Frame, begun: str, *, optional_before: bool = True) -> str 
 
 
 def _lead(at: "Tracker", outer: bytes | None) -> bytes:
-    """The whitespace that opens a container, within one that opened so."""
+    """The whitespace before a container's first member, given that of the container around it."""
     return outer + at.indent if outer and b"\n" in outer else b""
 
 
-def _after_comma(at: "Tracker", frame: Frame) -> bytes:
+def _after_comma(at: "Tracker", frame: Frame[Shape]) -> bytes:
     return frame.lead if frame.lead and b"\n" in frame.lead else at.after_colon
 
 
-def _spelled(text: str) -> bytes:
-    return json.dumps(text, ensure_ascii=False).encode()
+def _quoted(text: str) -> bytes:
+    return encode_basestring(text).encode()

@@ -1,4 +1,4 @@
-"""Passes JSON on as it is written, with its near misses put right."""
+"""Repairs the near misses in JSON while it streams, holding back only the text that may yet be edited."""
 
 from rabbet._constraints.guard import Violation
 from rabbet._schemas.guards.tracker import Edit, Tracker
@@ -7,7 +7,7 @@ from rabbet._schemas.shapes import Shape
 
 
 class Repairer:
-    """The text must be one that the shape's grammar and guards allow. `begun` is a start that stays as it is."""
+    """The text must be one that the shape's grammar and guards allow. `begun` is a prefix that is not repaired."""
 
     def __init__(self, shape: Shape, passages: Passages | None = None, begun: bytes = b"") -> None:
         tracker = Tracker(shape).quoting(passages).feed(begun)
@@ -18,15 +18,15 @@ class Repairer:
 
     def feed(self, text: str) -> str:
         self._held += (data := text.encode())
-        self._follow(data)
+        self._track(data)
         return self._release(self._tracker.settled if self._tracker and not self._tracker.complete else None)
 
     def finish(self, *, whole: bool = True) -> str:
         """Only the end of a whole text completes a bare number. A stop string may have cut one to `-` or `1e`."""
-        self._follow(b" " if whole and self._tracker and self._tracker.tail[-1:].isdigit() else b"")
+        self._track(b" " if whole and self._tracker and self._tracker.tail[-1:].isdigit() else b"")
         return self._release(None)
 
-    def _follow(self, data: bytes) -> None:
+    def _track(self, data: bytes) -> None:
         after = self._tracker.feed(data) if self._tracker else None
         self._tracker = after if isinstance(after, Tracker) else None
         self._edits += [edit for edit in self._tracker.edits if edit.start >= self._done] if self._tracker else []
@@ -48,6 +48,6 @@ class Repairer:
         return b"".join(parts).decode()
 
 
-def mended(shape: Shape, text: str) -> str:
-    mender = Repairer(shape)
-    return mender.feed(text) + mender.finish()
+def repaired(shape: Shape, text: str) -> str:
+    repairer = Repairer(shape)
+    return repairer.feed(text) + repairer.finish()

@@ -1,13 +1,14 @@
-"""Picks the keywords that guards must evaluate, and leaves out those that the grammar has seen to."""
+"""Selects the keywords that guards must validate, and leaves out those that the grammar enforces."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 from typing import Any
 
-from rabbet._schemas.formats import matches
-from rabbet._schemas.graph.node import Node, Site, subschemas
-from rabbet._schemas.guards.values import SCALAR_TESTS, comparable, kind_of
+from rabbet._json.values import comparable, kind_of
+from rabbet._schemas.formats import is_format, matches
+from rabbet._schemas.graph.node import QUOTE, Node, Site, subschemas
 
 IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
 UNEVALUATED = {"object": "unevaluatedProperties", "array": "unevaluatedItems"}
@@ -15,30 +16,44 @@ _MEMBERS = ("properties", "patternProperties", "additionalProperties")
 _ITEMS = ("prefixItems", "items")
 _CONTAINS = ("contains", "minContains", "maxContains")
 _APPLICATORS = {*IN_PLACE, *_MEMBERS, *_ITEMS, *UNEVALUATED.values(), "contains", "propertyNames"}
-# What these lead to binds whenever their node does, so the grammar has enforced the exact part of it.
-_BINDING = {"allOf", *_MEMBERS, *_ITEMS}
+# The subschemas of these apply whenever their parent does, so the grammar has enforced what it can of them.
+_UNCONDITIONAL = {"allOf", *_MEMBERS, *_ITEMS}
 # Keywords that only have a meaning together.
 _GROUPS = {word: group for group in (_MEMBERS, _ITEMS, _CONTAINS, ("if", "then", "else")) for word in group}
 
-# The kind of value that a keyword is about. It holds for every other kind.
-ABOUT = {
+
+class NotAPassage(str):
+    """A string that is no passage of the user's text."""
+
+
+def _bound(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    """A bound of 0.1 is that decimal exactly, and not the nearest float."""
+    return lambda number, bound: compare(number, comparable(bound))
+
+
+# For each keyword: the kind of value that it applies to, and its test of (value, argument).
+SCALAR_TESTS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
+    "minimum": ("number", _bound(operator.ge)),
+    "maximum": ("number", _bound(operator.le)),
+    "exclusiveMinimum": ("number", _bound(operator.gt)),
+    "exclusiveMaximum": ("number", _bound(operator.lt)),
+    "multipleOf": ("number", _bound(lambda number, step: number % step == 0)),
+    "minLength": ("string", lambda text, least: len(text) >= least),
+    "maxLength": ("string", lambda text, most: len(text) <= most),
+    "pattern": ("string", lambda text, pattern: matches(pattern, text)),
+    "format": ("string", lambda text, name: is_format(name, text)),
+    QUOTE: ("string", lambda text, _: not isinstance(text, NotAPassage)),
+}
+
+# The kind of value that a keyword applies to. It holds for every other kind.
+APPLIES_TO = {
     **{word: kind for word, (kind, _) in SCALAR_TESTS.items()},
     **{word: kind for kind, word in UNEVALUATED.items()},
     **dict.fromkeys((*_MEMBERS, "propertyNames", "required", "minProperties", "maxProperties"), "object"),
     **dict.fromkeys(("dependentRequired", "dependentSchemas"), "object"),
     **dict.fromkeys((*_ITEMS, *_CONTAINS, "uniqueItems", "minItems", "maxItems"), "array"),
 }
-KNOWN = {*ABOUT, *IN_PLACE, "type", "enum"}
-
-
-def _listed(argument: Any) -> list["Rule"]:
-    return (
-        list(argument.values())
-        if isinstance(argument, dict)
-        else argument
-        if isinstance(argument, list)
-        else [argument]
-    )
+KNOWN = {*APPLIES_TO, *IN_PLACE, "type", "enum"}
 
 
 def walk(root: Node) -> dict[Node, list[Site]]:
@@ -57,13 +72,13 @@ def walk(root: Node) -> dict[Node, list[Site]]:
 class Rule:
     """A node's keywords, with a `Rule` wherever a subschema stands: all if `whole`, or else those that need a guard."""
 
-    def __init__(self, book: "Rulebook", node: Node, whole: bool) -> None:
-        self._book, self._whole = book, whole
+    def __init__(self, selector: "RuleSelector", node: Node, whole: bool) -> None:
+        self._selector, self._whole = selector, whole
         self.node = node
 
     @cached_property
     def keywords(self) -> dict[str, Any]:
-        return self._book.select(self.node, self._whole)
+        return self._selector.select(self.node, self._whole)
 
     @cached_property
     def choices(self) -> tuple[frozenset[str], frozenset[Hashable]]:
@@ -72,23 +87,20 @@ class Rule:
         return frozenset(map(kind_of, values)), frozenset(map(comparable, values))
 
     @cached_property
-    def family(self) -> tuple["Rule", ...]:
-        """It and all that apply to the same value, each after those that it depends on."""
-        ordered, seen, stack = [], {self}, [(self, self._branches())]
+    def in_place(self) -> tuple["Rule", ...]:
+        """This rule and all that apply to the same value, each after those that it depends on."""
+        ordered, seen, stack = [], {self}, [(self, _branches(self))]
         while stack:
             branch = next(stack[-1][1], None)
             if branch is None:
                 ordered.append(stack.pop()[0])
             elif branch not in seen:
                 seen.add(branch)
-                stack.append((branch, branch._branches()))
+                stack.append((branch, _branches(branch)))
         return tuple(ordered)
 
-    def _branches(self) -> Iterator["Rule"]:
-        return (branch for word in IN_PLACE if word in self.keywords for branch in _listed(self.keywords[word]))
-
     def for_member(self, step: str | int) -> list["Rule"]:
-        """What it asks of the value at a key or an index, apart from `contains` and the unevaluated."""
+        """The rules for the value at a key or an index, apart from `contains` and the unevaluated."""
         words = self.keywords
         if isinstance(step, int):
             prefix = words.get("prefixItems", ())
@@ -99,7 +111,14 @@ class Rule:
         return found or ([words["additionalProperties"]] if "additionalProperties" in words else [])
 
 
-class Rulebook:
+def _branches(rule: Rule) -> Iterator[Rule]:
+    for held in (rule.keywords[word] for word in IN_PLACE if word in rule.keywords):
+        yield from held.values() if isinstance(held, dict) else held if isinstance(held, list) else [held]
+
+
+class RuleSelector:
+    """`inexact` are the keywords for which the grammar allows too much."""
+
     def __init__(self, root: Node, inexact: frozenset[Site]) -> None:
         self._inexact = inexact
         self._rules: dict[tuple[Node, bool], Rule] = {}
@@ -129,8 +148,8 @@ class Rulebook:
         group = _GROUPS.get(word, (word,))
         if any((node, other) in self._inexact for other in group):
             return True
-        # The grammar does not say which branch it took, so any that is not binding has to be judged afresh.
-        return word not in _BINDING if any((node, other) in self._above for other in group) else None
+        # The grammar does not say which branch it took, so a conditional one is validated whole.
+        return word not in _UNCONDITIONAL if any((node, other) in self._above for other in group) else None
 
     def _convert(self, argument: Any, whole: bool) -> Any:
         if isinstance(argument, Node):

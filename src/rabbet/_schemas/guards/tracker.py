@@ -1,28 +1,32 @@
-"""Follows well-formed JSON through its schema, in pieces that are cut anywhere, and puts its near misses right."""
+"""The guard that every JSON value has. It tracks the text through its schema, and notes the repairs that it needs."""
 
 import json
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
 from rabbet._constraints.guard import Restriction, Violation
-from rabbet._schemas.compiler.rules import MAX_TRACKED
-from rabbet._schemas.guards import characters, numbers, overruling, prediction, quoting
-from rabbet._schemas.guards.log import Log
-from rabbet._schemas.guards.position import Expects, Frame
-from rabbet._schemas.guards.values import Invented, comparable
-from rabbet._schemas.quotes.cursor import Cursor
+from rabbet._json.pointers import pointer
+from rabbet._json.scanner import Frame, Scanner
+from rabbet._json.values import Kind, comparable
+from rabbet._schemas.compiler.rules import MAX_TRACKED, Text
+from rabbet._schemas.formats import matches
+from rabbet._schemas.guards import numbers, prediction
+from rabbet._schemas.guards.rules import NotAPassage
+from rabbet._schemas.quotes.cursor import Cursor, QuoteRestriction
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.shapes import Shape
 
 MAX_NESTING = 128  # the libraries that parse and validate a reply give up at about 200
 
-_GAP = re.compile(rb"[ \t\r\n]+")
-_LITERALS = {b"t": (b"true", "boolean", True), b"f": (b"false", "boolean", False), b"n": (b"null", "null", None)}
-
+_LITERALS = {b"t": True, b"f": False, b"n": None}
 _NO_PASSAGE = "a quote is no passage of the user's text"
+_VALUE_START = re.compile(rb'\s*(?:["\d\[{-]|null)')
+_NO_DIGITS_FOLLOW = re.compile(rb"\s*(?:[\]}]|\Z)|\s+,|,\D")  # a comma by itself may be that of `1,200`
+
+_Imposed = Literal["", "member", "key"]
+"""What the model did not choose of an object's next member: that there is one, or its name."""
 
 
 class Edit(NamedTuple):
@@ -31,40 +35,31 @@ class Edit(NamedTuple):
     text: bytes
 
 
-class ObjectedError(Exception):
-    def __init__(self, start: int, message: str, last_byte: bool = False, narrow: Restriction | None = None) -> None:
-        self.objection = Violation(start, message, last_byte, narrow)
+class ViolationError(Exception):
+    def __init__(self, start: int, message: str, last_byte: bool = False, retry: Restriction | None = None) -> None:
+        self.violation = Violation(start, message, last_byte, retry)
 
 
-class Tracker:
-    """A `Guard` for what holds under every schema. `feed` changes only the copy that it returns."""
+class Tracker(Scanner[Shape]):
+    """A `Guard` for what holds under every schema. The methods of that protocol change only the copy that they return.
+
+    A frame's context is the shape of its array or object.
+    """
 
     def __init__(self, shape: Shape) -> None:
-        self.offset = self.settled = self.content = 0
-        self.lexemes = 0  # how many keys and scalars have ended, and containers begun
+        super().__init__()
+        self.shape = shape  # of the value that is open, is next, or was last
+        self.settled = self.content = 0
+        self.lexemes = 0  # how many keys and values have ended, and containers begun
         self.edits: tuple[Edit, ...] = ()  # that the last piece called for, in order
-        self.frame: Frame | None = None
-        self.shape = shape  # of the value that is being written, is next, or was last
-        self.expects: Expects = "value"
-        self.gap = b""  # the whitespace since the last mark
         self.after_colon, self.indent = b" ", b"  "  # as this text has them
-        # The key or scalar that is being written:
-        self.lexeme: Literal["", "key", "string", "number", "literal"] = ""
-        self.rest = b""  # of a literal
-        self.tail = b""  # a number, or an escape that is cut
-        self.cursor: Cursor | None = None  # in the user's text, while a quote follows that
-        self.quoted = False  # a number or a boolean stands in quotes
-        self._separable = False  # whether a comma may stand inside the number
-        self._own = numbers.MAX_LENGTH  # how many of its bytes came before the model was refused anything
-        self._start = 0
-        self._pieces: characters.Pieces = None
-        self._passages: Passages | None = None  # without them, any string is a quote
-        self._imposed: overruling.Imposed = ""
-        self._flagged: tuple[str, ...] = ()
-
-    @property
-    def complete(self) -> bool:
-        return self.expects == "nothing"
+        self.passages: Passages | None = None  # without them, any string is a quote
+        self.cursor: Cursor | None = None  # in the passages, while a quote follows them
+        self.has_member = False  # whether the open object has one, other than a `null` that is left out
+        self._own_length = numbers.MAX_LENGTH  # how many bytes of a number came before the model was refused anything
+        self._imposed: _Imposed = ""
+        self._overruled: tuple[str, ...] = ()
+        self._likely: bytes | None = None  # a cache
 
     @property
     def in_string(self) -> bool:
@@ -72,312 +67,314 @@ class Tracker:
 
     @property
     def overruled(self) -> tuple[str, ...]:
-        """A bare number may be the whole answer as it stands."""
-        return ("",) if self.lexeme == "number" and not self.frame and self._is_guess(self.tail) else self._flagged
+        """A bare number counts before it has ended, since it may be the whole answer."""
+        return ("",) if self.lexeme == "number" and not self.frame and self._is_guess() else self._overruled
 
-    @cached_property
+    @property
     def likely(self) -> bytes:
-        at = self._past_comma() if self._at_comma else self
-        return b"" if isinstance(at, Violation) else prediction.likely(at)
+        if self._likely is None:
+            at = self._past_comma() if self._at_comma else self
+            self._likely = prediction.likely(at) if at else b""
+        return self._likely
 
     @property
     def certain(self) -> bytes:
         return prediction.certain(self)
 
     def quoting(self, passages: Passages | None) -> Self:
-        after = self._copy()
-        after._passages = passages
+        after = self.copy()
+        after.passages = passages
         return after
 
     def begun(self) -> str | None:
-        """The string so far. None if it ends inside a character."""
+        """The open key or string. None if it ends inside a character."""
         try:
-            return None if self.tail else characters.decoded(self._pieces)
+            return None if self.tail else self.string()
         except UnicodeDecodeError:
             return None
 
     def feed(self, text: bytes) -> "Self | Violation":
-        after = self._copy()
-        after.edits = ()
+        after: Self = self.copy()
+        after.edits, after._likely = (), None
+        after.content += len(text) if self.lexeme and not (text.isspace() and self._at_comma) else 0
         try:
-            after._read(text)
-        except ObjectedError as error:
-            late = self._at_comma and error.objection.start == self.offset - 1
-            return replace(error.objection, last_byte=False) if late else error.objection
-        after.settled = max(after.settled, after._open_from())
+            after.scan(text)
+        except ViolationError as error:
+            late = self._at_comma and error.violation.start == self.offset - 1
+            return replace(error.violation, last_byte=False) if late else error.violation
+        after.settled = max(after.settled, after._unsettled_from())
         return after
 
     def end(self) -> Violation | None:
         after = self.feed(b" ") if self.lexeme == "number" else None
         return after if isinstance(after, Violation) else None
 
-    def overrule(self, wanted: bytes, *, lagging: bool) -> Self:
-        after, at = self._copy(), self._past_comma() if self._at_comma else self
+    def note_refusal(self, wanted: bytes, *, lagging: bool) -> Self:
+        after: Self = self.copy()
         if self.lexeme == "number" and not self.quoted:
-            after._own = min(self._own, len(self.tail.rstrip(b",")))
-        path, imposed = overruling.effect(self if isinstance(at, Violation) else at, wanted, lagging=lagging)
-        after._imposed = "member" if self._imposed == "member" else imposed or self._imposed
-        after._flag(path is not None, path)
+            after._own_length = min(self._own_length, len(self.tail.rstrip(b",")))
+            after.comma_limit = min(self.comma_limit, after._own_length)
+        at = (self._at_comma and self._past_comma()) or self
+        path, imposed = _effect_of_refusal(at, wanted, lagging=lagging)
+        after._imposed, after._likely = "member" if self._imposed == "member" else imposed or self._imposed, None
+        if path is not None:
+            after._mark_overruled(path)
         return after
 
-    # What a subclass hears of the value as it is meant, without its near misses.
+    def _past_comma(self) -> Self | None:
+        """The state if the last comma has ended its number. None if the number may not end there."""
+        before: Self = self.copy()
+        before._own_length = before.comma_limit = len(self.tail) - 1
+        after = before.feed(b"")
+        return None if isinstance(after, Violation) else after
 
-    def _on_member(self, offset: int, *, comma: bool) -> None:
-        """Another is coming."""
+    def _unsettled_from(self) -> int:
+        """The earliest offset that may yet be edited or rejected."""
+        frame, shape = self.frame, self.shape
+        if self.lexeme == "string":
+            return self.start if shape.near_texts or shape.quotes else self.offset
+        if frame and frame.keys and frame.member is not None:
+            before_value = self.expects in ("colon", "value") and not self.lexeme
+            if self.expects == "key" or (before_value and frame.context.drops_null(str(frame.step))):
+                return frame.member
+        return self.start if self.lexeme == "number" and (shape.whole or shape.takes_separators) else self.offset
 
-    def _on_key(self, key: str) -> None:
-        """It has ended."""
+    # `KeywordGuard` overrides these. They see the value as it will be once it is repaired.
 
-    def _on_drop(self) -> None:
-        """The member is left out after all."""
+    def _check_member(self, offset: int, *, comma: bool) -> None:
+        """A member begins."""
 
-    def _on_value(self, kind: str) -> None:
-        """It begins."""
+    def _check_key(self, key: str) -> None:
+        """A key has ended."""
 
-    def _on_scalar(self, value: Hashable) -> None:
-        """It has ended, or for a literal is known."""
+    def _drop_member(self) -> None:
+        """The member is a `null` that is left out."""
 
-    def _on_close(self, offset: int) -> None:
-        """Of a container."""
+    def _check_kind(self, kind: Kind) -> None:
+        """A value begins."""
 
-    def _copy(self) -> Self:
-        after = object.__new__(type(self))
-        after.__dict__ = self.__dict__.copy()
-        after.__dict__.pop("likely", None)
-        return after
+    def _check_scalar(self, value: Hashable) -> None:
+        """A scalar has ended, or a literal has begun."""
+
+    def _check_container(self, offset: int) -> None:
+        """An array or object has ended."""
+
+    # The scanner calls these.
+
+    def _on_mark(self, mark: bytes, offset: int) -> None:
+        self.content += mark not in b':"'
+        if self.expects == "quote":
+            self._edit(offset, offset + 1, b"")
+        elif self.expects == "key":
+            if mark.isdigit():
+                raise ViolationError(offset, "the number has ended", last_byte=True)
+            if not self.has_member and (frame := self.frame) and frame.member is not None:
+                self._edit(frame.member, offset, b"")  # the comma after a first member that was left out
+                self.frame = replace(frame, member=offset)
+
+    def _on_open(self, kind: Kind) -> Shape:
+        self._begin_value(kind)
+        if self.frame and self.frame.depth >= MAX_NESTING:
+            raise ViolationError(self.start, f"the value is nested deeper than {MAX_NESTING} levels", last_byte=True)
+        self._check_kind(kind)
+        shape, self.has_member, self.lexemes = self.shape, False, self.lexemes + 1
+        self.shape = shape.item(0) if kind == "array" else shape
+        return shape
+
+    def _on_member(self, frame: Frame[Shape], offset: int, *, comma: bool) -> None:
+        shape = frame.context
+        if not (comma or frame.parent) and b"\n" in self.gap:
+            self.indent = self.gap.lstrip(b"\r\n")
+        if not frame.keys:
+            self.shape = shape.item(int(frame.step))
+        elif shape.closed and frame.keys.size == len(shape.keys):
+            raise ViolationError(offset, "no key is left", last_byte=True)
+        self._check_member(offset, comma=comma)
+
+    def _on_key(self, frame: Frame[Shape], key: str) -> None:
+        if frame.keys and key in frame.keys:
+            raise ViolationError(self.start, f"the key {key!r:.80} is repeated")
+        self._check_key(key)
+        self.shape, self.lexemes = frame.context.member(key), self.lexemes + 1
+
+    def _on_close(self, frame: Frame[Shape], offset: int) -> None:
+        self._check_container(offset)
+        self.shape, self.has_member, self._imposed, self.lexemes = frame.context, True, "", self.lexemes + 1
+
+    def _on_scalar(self, kind: Kind, mark: bytes) -> None:
+        frame, shape = self.frame, self.shape
+        if not (self.quoted or self._begin_value(kind)):
+            return
+        if kind == "string" and shape.takes_quoted:
+            self._edit(self.start, self.start + 1, b"")
+            self.quoted = True
+            return
+        if kind == "string":
+            self.content += len(shape.kinds) > 1
+            self.cursor = Cursor.start(self.passages.folded) if self.passages and shape.quotes else None
+        elif kind == "number":
+            takes_commas = shape.takes_separators and (self.quoted or not frame or frame.keys)
+            self._own_length, self.comma_limit = numbers.MAX_LENGTH, numbers.MAX_LENGTH if takes_commas else 0
+        self._check_kind(kind)
+        if mark in _LITERALS:
+            self._check_scalar(comparable(_LITERALS[mark]))
+
+    def _on_characters(self, data: bytes, offset: int, *, closes: bool) -> None:
+        frame, shape = self.frame, self.shape
+        if self.cursor:
+            self.cursor = self.cursor.feed(data)
+            if shape.only_quotes and not shape.words and not (self.cursor and self.cursor.feed(self.tail)):
+                raise ViolationError(offset, _NO_PASSAGE, last_byte=True, retry=self._quote_restriction())
+        elif self.lexeme == "key" and frame and len(frame.context.keys) > MAX_TRACKED and frame.context.closed:
+            # The grammar cannot track so many keys, so a repeated one is refused here, as early as possible.
+            begun = None if closes else self.begun()
+            if begun is not None and next(prediction.unwritten_keys(frame, begun), None) is None:
+                raise ViolationError(self.offset - 1, "a key is repeated", last_byte=True)
+
+    def _on_bad_escape(self, offset: int) -> None:
+        raise ViolationError(offset, "a string holds half of a surrogate pair", last_byte=True)
+
+    def _on_digits(self, following: bytes) -> None:
+        number = self.tail
+        if (overflow := numbers.overflow_at(number)) is not None:
+            raise ViolationError(self.start + overflow, "a number is too long or too large", last_byte=True)
+        if numbers.has_stray_comma(number, whole=bool(following)):
+            raise ViolationError(self.start, "a number's commas make no sense", retry=self._number_restriction())
+        if not following and self.shape.generating and numbers.is_runaway(number, self.shape.numbers):
+            raise ViolationError(self.start, "a number is out of its bounds", retry=self._number_restriction())
+        if following == b"," and not self.frame:
+            raise ViolationError(self.start + len(number), "a comma follows the answer", last_byte=True)
+
+    def _on_scalar_end(self, end: int) -> None:
+        if self.lexeme == "string":
+            self._end_string(end)
+        elif self.lexeme == "number":
+            self._end_number(end)
+        self.lexemes += 1
+
+    def _begin_value(self, kind: Kind) -> bool:
+        """False for a `null` that stands for leaving its key out."""
+        frame = self.frame
+        if not (frame and frame.keys and frame.member is not None):
+            return True
+        self.after_colon = self.after_colon if b"\n" in self.gap else self.gap
+        imposed, self._imposed = self._imposed, ""
+        if kind == "null" and frame.context.drops_null(str(frame.step)):
+            self._edit(frame.member, self.start + len(b"null"), b"")
+            self._drop_member()
+            return False
+        self.has_member = True
+        if imposed and kind != "null" and (imposed == "member" or frame.step not in frame.context.required):
+            self._mark_overruled(_path(frame))
+        return True
+
+    def _end_string(self, end: int) -> None:
+        shape, written = self.shape, self.string("replace")
+        string, guessed = shape.completed(written) or (written, False)
+        if shape.spells_number and not shape.fits_text(string):
+            raise ViolationError(self.start, "a number does not fit its pattern")
+        if self.passages and shape.quotes:
+            string, self.cursor = _passage(string, shape, self.passages), None
+        retry = self._quote_restriction if isinstance(string, NotAPassage) else None
+        if retry and shape.only_quotes:
+            raise ViolationError(self.start, _NO_PASSAGE, retry=retry())
+        if string != written:
+            self._edit(self.start, end, json.dumps(string, ensure_ascii=False).encode())
+        if guessed:
+            self._mark_overruled(_path(self.frame))
+        self._check_or_retry(string, retry)
+
+    def _end_number(self, end: int) -> None:
+        value = numbers.exact(number := numbers.without_commas(self.tail))
+        self._check_or_retry(value, self._number_restriction)
+        number = b"%d" % value if self.shape.whole and isinstance(value, int) else number
+        if number != self.tail:
+            self._edit(self.start, end, number)
+        if self._is_guess():
+            self._mark_overruled(_path(self.frame))
+
+    def _check_or_retry(self, value: Hashable, retry: Callable[[], Restriction | None] | None) -> None:
+        """If the scalar itself is at fault, `retry` narrows the mask while it is written again."""
+        try:
+            self._check_scalar(value)
+        except ViolationError as error:
+            if error.violation.start != self.start or not retry:
+                raise
+            raise ViolationError(self.start, error.violation.message, retry=retry()) from None
+
+    def _number_restriction(self) -> Restriction:
+        return numbers.NumberRestriction(tuple(self.shape.numbers), self.lexemes)
+
+    def _quote_restriction(self) -> Restriction | None:
+        return QuoteRestriction(self.passages, self.lexemes) if self.passages else None
 
     @property
     def _at_comma(self) -> bool:
         """Whether only the next byte can tell if a comma ends a number."""
         return self.lexeme == "number" and self.tail.endswith(b",") and not self.quoted
 
-    def _past_comma(self) -> "Self | Violation":
-        after = self._copy()
-        after._own = len(self.tail) - 1
-        return after.feed(b"")
+    def _is_guess(self) -> bool:
+        """Whether a number went on where the model wanted to end it, or its commas could mean something else."""
+        return len(self.tail) > self._own_length or numbers.is_ambiguous(self.tail, self.shape)
 
-    def _flag(self, wanted: bool = True, path: str | None = None) -> None:
-        path = (self.frame.path if self.frame else "") if path is None else path
-        if wanted and path not in self._flagged:
-            self._flagged += (path,)
+    def _edit(self, start: int, end: int, text: bytes) -> None:
+        self.edits += (Edit(start, end, text),)
 
-    def _open_from(self) -> int:
-        """The earliest offset that may yet be edited or objected to."""
-        frame = self.frame
-        if frame and frame.keys and frame.member is not None:
-            droppable = (
-                self.expects in ("colon", "value") and not self.lexeme and frame.shape.drops_null(str(frame.step))
-            )
-            if self.expects == "key" or droppable:
-                return frame.member
-        shape = self.shape
-        if self.in_string:
-            return self._start if shape.near_texts or shape.quotes else self.offset
-        return self._start if self.lexeme == "number" and (shape.whole or shape.takes_separators) else self.offset
+    def _mark_overruled(self, path: str) -> None:
+        if path not in self._overruled:
+            self._overruled += (path,)
 
-    def _read(self, text: bytes) -> None:
-        base, at = self.offset - len(self.tail), 0
-        self.offset += len(text)
-        self.content += len(text) if self.lexeme and not (self._at_comma and text.isspace()) else 0
-        text, self.tail = self.tail + text, b""
-        while at < len(text) and not self.complete:
-            if self.lexeme == "number":
-                at = self._read_number(text, at)
-            elif self.lexeme == "literal":
-                at, self.rest = at + len(self.rest), self.rest[len(text) - at :]
-                if not self.rest:
-                    self._end_scalar()
-            elif self.lexeme:
-                at = self._read_string(text, at, base)
-            else:
-                end = gap.end() if (gap := _GAP.match(text, at)) else at
-                self.gap += text[at:end]
-                at = end if end == len(text) else end + self._read_mark(text[end : end + 1], base + end)
 
-    def _read_mark(self, mark: bytes, offset: int) -> int:
-        """Returns 0 if the mark is also the first byte of a number or a literal."""
-        frame, gap, self.gap = self.frame, self.gap, b""
-        self.content += mark not in b':"'
-        if self.expects == "colon":
-            self.expects = "value"
-        elif self.expects == "quote":
-            self.edits, self.quoted = (*self.edits, Edit(offset, offset + 1, b"")), False
-            self._end_scalar()
-        elif frame and mark in b"]}":
-            self._on_close(offset)
-            self.frame, self.shape, self._imposed = frame.parent, frame.shape, ""
-            self._end_scalar()
-        elif frame and mark == b",":
-            self._next_member(frame, offset, comma=True)
-        else:
-            if frame and frame.member is None:
-                self.indent = gap.lstrip(b"\r\n") if b"\n" in gap and not frame.parent else self.indent
-                self._next_member(frame._replace(lead=gap), offset, comma=False)
-            elif frame and frame.keys and self.expects == "value" and not self.quoted and b"\n" not in gap:
-                self.after_colon = gap
-            if self.expects == "key" and mark.isdigit():
-                raise ObjectedError(offset, "the number has ended", last_byte=True)
-            self._start = offset
-            return self._begin_key() if self.expects == "key" else self._begin_value(mark)
-        return 1
+def _path(frame: Frame[Shape] | None) -> str:
+    """The JSON Pointer of the frame's latest member."""
+    steps = []
+    while frame:
+        steps.append(frame.step)
+        frame = frame.parent
+    return pointer(reversed(steps))
 
-    def _next_member(self, frame: Frame, offset: int, *, comma: bool) -> None:
-        if frame.keys:
-            if frame.shape.closed and frame.keys.size == len(frame.shape.keys):
-                raise ObjectedError(offset, "no key is left", last_byte=True)
-            self.frame, self.expects = frame._replace(member=offset), "key"
-        else:
-            index = int(frame.step) + 1
-            self.frame, self.expects, self.shape = (
-                frame._replace(member=offset, step=index),
-                "value",
-                frame.shape.item(index),
-            )
-        self._on_member(offset, comma=comma)
 
-    def _begin_key(self) -> int:
-        frame = self.frame
-        assert frame and frame.member is not None
-        if not frame.kept and frame.member < self._start:  # the comma after a first member that was left out
-            self.edits += (Edit(frame.member, self._start, b""),)
-            self.frame = frame._replace(member=self._start)
-        self.lexeme, self._pieces = "key", None
-        return 1
+def _passage(string: str, shape: Shape, passages: Passages) -> str:
+    """The string if it may stand, or the passage that it is an inexact copy of, or else a `NotAPassage`."""
+    if string in passages or string in shape.words:
+        return string
+    nearest = passages.nearest(string) if shape.only_quotes else None
+    return nearest if nearest and any(_fits(nearest, text) for text in shape.texts) else NotAPassage(string)
 
-    def _end_key(self, key: str) -> None:
-        frame = self.frame
-        assert frame and frame.keys
-        if key in frame.keys:
-            raise ObjectedError(self._start, f"the key {key!r:.80} is repeated")
-        self._on_key(key)
-        self.frame, self.shape = frame._replace(keys=frame.keys.plus(key), step=key), frame.shape.member(key)
-        self.lexeme, self.expects, self.lexemes = "", "colon", self.lexemes + 1
 
-    def _begin_value(self, mark: bytes) -> int:
-        if (frame := self.frame) and frame.keys and frame.member is not None:
-            imposed, self._imposed = self._imposed, ""
-            if mark == b"n" and frame.shape.drops_null(str(frame.step)):
-                self.edits += (Edit(frame.member, self._start + len(b"null"), b""),)
-                self.lexeme, self.rest = "literal", b"null"
-                self._on_drop()
-                return 0
-            self.frame = frame if frame.kept else frame._replace(kept=True)
-            if imposed and mark != b"n":
-                self._flag(imposed == "member" or frame.step not in frame.shape.required)
-        if mark in b"[{":
-            self._begin_container(is_array=mark == b"[")
-        elif mark == b'"' and self.shape.takes_quoted:
-            self.edits, self.quoted = (*self.edits, Edit(self._start, self._start + 1, b"")), True
-        elif mark == b'"':
-            self.lexeme, self._pieces, self.content = "string", None, self.content + (len(self.shape.kinds) > 1)
-            self.cursor = Cursor.start(self._passages.folded) if self._passages and self.shape.quotes else None
-            self._on_value("string")
-        elif mark in _LITERALS:
-            (self.rest, kind, value), self.lexeme = _LITERALS[mark], "literal"
-            self._on_value(kind)
-            self._on_scalar(comparable(value))
-        else:
-            self._separable = self.shape.takes_separators and bool(self.quoted or not frame or frame.keys)
-            self.lexeme, self._own = "number", numbers.MAX_LENGTH
-            self._on_value("number")
-        return mark in b'[{"'
+def _fits(string: str, text: Text) -> bool:
+    counted = text.least <= len(string) and (text.most is None or len(string) <= text.most)
+    return counted and string not in text.excluded and all(matches(pattern, string) for pattern in text.patterns)
 
-    def _begin_container(self, *, is_array: bool) -> None:
-        depth = self.frame.depth + 1 if self.frame else 1
-        if depth > MAX_NESTING:
-            raise ObjectedError(self._start, f"the value is nested deeper than {MAX_NESTING} levels", last_byte=True)
-        self._on_value("array" if is_array else "object")
-        self.frame, self.lexemes = Frame(self.frame, depth, self.shape, None if is_array else Log()), self.lexemes + 1
-        self.expects, self.shape = ("value", self.shape.item(0)) if is_array else ("key", self.shape)
 
-    def _read_number(self, text: bytes, at: int) -> int:
-        end = numbers.end_of(text, at, self._own if self._separable else 0)
-        number, plain = text[at:end], numbers.PlainNumber(tuple(self.shape.numbers), self.lexemes)
-        if (excess := numbers.excess(number)) is not None:
-            raise ObjectedError(self._start + excess, "a number is too long or too large", last_byte=True)
-        if numbers.has_stray_comma(number, whole=end < len(text)):
-            raise ObjectedError(self._start, "a number's commas make no sense", narrow=plain)
-        if end == len(text):
-            if self.shape.generating and numbers.runs_away(number, plain.options):
-                raise ObjectedError(self._start, "a number is out of its bounds", narrow=plain)
-            self.tail = number
-            return end
-        if not self.frame and text.startswith(b",", end):
-            raise ObjectedError(self._start + len(number), "a comma follows the answer", last_byte=True)
-        self._end_number(number, plain)
-        return end
+def _effect_of_refusal(at: Tracker, wanted: bytes, *, lagging: bool) -> tuple[str | None, _Imposed]:
+    """The model could not write `wanted`. Returns the path of the value that is therefore not its own, if any."""
+    frame, path = at.frame, _path(at.frame)
+    first, ended = wanted.lstrip()[:1], _ends_number(at, wanted)
+    if (at.lexeme not in ("", "key") and not ended) or at.quoted:
+        return path, ""
+    expects = "delimiter" if ended else at.expects
+    if wanted.isspace():
+        return None, ""
+    if not (frame or lagging):  # prose before an answer is no value
+        return path if expects == "value" and _VALUE_START.match(wanted) else None, ""
+    if frame and not frame.keys and first in (b",", b"]"):
+        return _path(frame.parent), ""
+    if frame and expects == "value":
+        return path, ""
+    if first in b"}" and at.lexeme != "key":
+        return None, "" if frame and not frame.keys else "member"
+    if expects == "delimiter" and (not lagging or first in b",]"):
+        return None if first in b",]" else path, ""  # as with the `kg` of `5kg`, or a quote that was meant inside
+    if frame and frame.keys and at.has_member and first.isdigit() and at.lexeme != "key" and "number" in at.shape.kinds:
+        return path, ""  # `1,200`
+    return None, "" if expects == "colon" else "key"
 
-    def _end_number(self, written: bytes, plain: Restriction) -> None:
-        value = numbers.exact(number := numbers.meaning(written))
-        self._judge(value, plain)
-        number = b"%d" % value if self.shape.whole and isinstance(value, int) else number
-        if number != written:
-            self.edits += (Edit(self._start, self._start + len(written), number),)
-        self._flag(self._is_guess(written))
-        self._end_scalar()
 
-    def _is_guess(self, number: bytes) -> bool:
-        """Whether it went on where the model wanted to end it, or its commas could mean something else."""
-        return len(number) > self._own or numbers.is_ambiguous(number, self.shape)
-
-    def _read_string(self, text: bytes, at: int, base: int) -> int:
-        end = characters.end_of(text, at)
-        self._pieces = (self._pieces, text[at:end])
-        ends = text[end : end + 1] == b'"'
-        if self.cursor:
-            self._follow_quote(self.cursor, text[at:end], b"" if ends else text[end:], base + at)
-        if not ends:
-            if end < len(text) and (bad := characters.end_of_escape(text, end)) < len(text):
-                raise ObjectedError(base + bad, "a string holds half of a surrogate pair", last_byte=True)
-            self.tail = text[end:]
-            self._check_key_begun()
-            return len(text)
-        string, self._pieces = characters.decoded(self._pieces, "replace"), None
-        if self.lexeme == "key":
-            self._end_key(string)
-        else:
-            self._end_string(string, base + end + 1)
-        return end + 1
-
-    def _follow_quote(self, cursor: Cursor, text: bytes, tail: bytes, offset: int) -> None:
-        self.cursor = cursor.feed(text)
-        if self.shape.only_quotes and not self.shape.words and not (self.cursor and self.cursor.feed(tail)):
-            raise ObjectedError(offset, _NO_PASSAGE, last_byte=True, narrow=self._copying())
-
-    def _end_string(self, written: str, end: int) -> None:
-        string, guessed = self.shape.completed(written) or (written, False)
-        if self.shape.spells_number and not self.shape.fits_text(string):
-            raise ObjectedError(self._start, "a number does not fit its pattern")
-        if self._passages and self.shape.quotes:
-            string, self.cursor = quoting.passage(string, self.shape, self._passages), None
-        if isinstance(string, Invented) and self.shape.only_quotes:
-            raise ObjectedError(self._start, _NO_PASSAGE, narrow=self._copying())
-        if string != written:
-            self.edits += (Edit(self._start, end, json.dumps(string, ensure_ascii=False).encode()),)
-        self._flag(guessed)
-        self._judge(string, self._copying() if isinstance(string, Invented) else None)
-        self._end_scalar()
-
-    def _copying(self) -> Restriction | None:
-        return quoting.Copying(self._passages, self.lexemes) if self._passages else None
-
-    def _judge(self, value: Hashable, narrow: Restriction | None) -> None:
-        """`narrow` is for writing it again, if it is at fault."""
-        try:
-            self._on_scalar(value)
-        except ObjectedError as error:
-            if error.objection.start != self._start or not narrow:
-                raise
-            raise ObjectedError(self._start, error.objection.message, narrow=narrow) from None
-
-    def _check_key_begun(self) -> None:
-        """Where the grammar has lost count of the keys, the model is kept off those that it has written."""
-        frame = self.frame
-        if self.lexeme == "key" and frame and len(frame.shape.keys) > MAX_TRACKED and frame.shape.closed:
-            begun = self.begun()
-            if begun is not None and next(frame.unwritten(begun), None) is None:
-                raise ObjectedError(self.offset - 1, "a key is repeated", last_byte=True)
-
-    def _end_scalar(self) -> None:
-        self.lexeme, self.lexemes = "", self.lexemes + 1
-        self.expects = "quote" if self.quoted else "mark" if self.frame else "nothing"
+def _ends_number(at: Tracker, wanted: bytes) -> bool:
+    """Whether the model wanted to end a number that fits."""
+    if not (at.lexeme == "number" and at.tail[-1:].isdigit()) or at.end():
+        return False
+    may_go_on = bool(numbers.without_commas(at.tail + b",000"))  # as `1` and `1.250` may, and `1.5` may not
+    separates = wanted.startswith(b",") and bool(at.frame and not (at.frame.keys and may_go_on))
+    return separates or bool(_NO_DIGITS_FOLLOW.match(wanted))

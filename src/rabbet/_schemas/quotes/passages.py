@@ -18,7 +18,7 @@ _SCANS = 256  # of the whole text, which cost about as much as to index it
 
 
 class Passages:
-    """`texts` are by message. Nothing is read until it is needed."""
+    """`texts` has one entry for each message. Nothing is read until it is needed."""
 
     def __init__(self, texts: Sequence[str] = ()) -> None:
         self.texts = texts
@@ -46,14 +46,14 @@ class Passages:
         return sources
 
     def nearest(self, string: str) -> str | None:
-        """The passage that the string is a careless copy of: see `folding`."""
+        """The passage that the string is an inexact copy of: see `folding`."""
 
-        def merit(span: tuple[int, int]) -> tuple[bool, bool, int]:
+        def rank(span: tuple[int, int]) -> tuple[bool, bool, int]:
             start, end = span
             return not (inside[start] or inside[end]), letters(self._text[start:end]) == written, start
 
         inside, written = self._inside_word, letters(string)
-        best = max(self.folded.find_all(string), key=merit, default=None)
+        best = max(self.folded.find_all(string), key=rank, default=None)
         return best and self._text[slice(*best)]
 
     @cached_property

@@ -1,4 +1,4 @@
-"""What to write next, the most promising first. A move ends a key or scalar, or is punctuation."""
+"""Candidates for the next step of a completion, the best first. Each ends a key or scalar, or is punctuation."""
 
 import json
 import re
@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, product
 
-from rabbet._schemas.completion.cursor import Cursor, Frame, Path
-from rabbet._schemas.completion.hints import Hints
+from rabbet._json.scanner import Frame, Path, Scanner
+from rabbet._json.strings import ends_inside_character
+from rabbet._json.values import Kind
+from rabbet._schemas.completion.hints import Hints, to_json
 from rabbet._schemas.completion.probe import Probe
-from rabbet._schemas.completion.sizes import spell
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.shapes import Shape
 
@@ -21,7 +22,35 @@ _LONGEST_WALK = 80  # bytes
 _MAX_PASSAGES = 1000
 
 
-class Moves:
+class Cursor(Scanner[Path]):
+    """The position in the text as the grammar reads it, with no near miss repaired. A frame's context is its path."""
+
+    begun = b""  # the open key or scalar, as it is written
+    last = b""  # the last byte
+
+    @property
+    def begun_at(self) -> int:
+        return self.offset - len(self.begun)
+
+    @property
+    def path(self) -> Path:
+        """Of the value that is open or next. Between values, of their container."""
+        if not self.frame:
+            return ()
+        return (*self.frame.context, self.frame.step) if self.expects == "value" else self.frame.context
+
+    def after(self, text: bytes) -> "Cursor":
+        after = self.copy()
+        after.scan(text)
+        after.begun = (self.begun + text)[after.start - self.begun_at :] if after.lexeme else b""
+        after.last = text[-1:] or self.last
+        return after
+
+    def _on_open(self, kind: Kind) -> Path:
+        return (*self.frame.context, self.frame.step) if self.frame else ()
+
+
+class Candidates:
     """Its iterators ask the probe as they go, so it must be at the cursor's text whenever one is advanced."""
 
     def __init__(self, probe: Probe, hints: Callable[[Path], Hints], passages: Passages | None) -> None:
@@ -31,27 +60,25 @@ class Moves:
 
     def at(self, cursor: Cursor, shape: Shape) -> Iterator[bytes]:
         frame = cursor.frame
-        if not cursor.begun and cursor.previous in (b",", b":"):
+        if not cursor.begun and cursor.last in (b",", b":"):
             return iter([b" "])
         if cursor.expects == "colon":
             return iter([b": "])
         if cursor.expects == "delimiter":
             return self._allowed(_delimiters(frame))
-        empty = self._allowed(_delimiters(frame)[:1] if not cursor.begun and cursor.previous in (b"[", b"{") else [])
+        empty = self._allowed(_delimiters(frame)[:1] if not cursor.begun and cursor.last in (b"[", b"{") else [])
         hints = self._hints(cursor.path)
         if frame and cursor.expects == "key":
-            return _once(chain(empty, (key + b": " for key in self._keys(cursor.begun, frame, hints))))
+            return _unique(chain(empty, (key + b": " for key in self._keys(cursor.begun, frame, hints))))
         quotes = self._quotes(cursor.begun, hints) if shape.only_quotes and "null" not in shape.kinds else ()
-        return _once(chain(empty, quotes, self._values(cursor.begun, frame, hints)))
+        return _unique(chain(empty, quotes, self._values(cursor.begun, frame, hints)))
 
-    def may_lack_members(self, frame: Frame) -> bool:
-        hints = self._hints(frame.path)
-        return (
-            frame.step + 1 < hints.most_items if isinstance(frame.step, int) else len(frame.names()) < hints.most_keys
-        )
+    def may_lack_members(self, frame: Frame[Path]) -> bool:
+        hints = self._hints(frame.context)
+        return frame.keys.size < hints.most_keys if frame.keys else int(frame.step) + 1 < hints.most_items
 
-    def _keys(self, begun: bytes, frame: Frame, hints: Hints) -> Iterator[bytes]:
-        present = frame.names()
+    def _keys(self, begun: bytes, frame: Frame[Path], hints: Hints) -> Iterator[bytes]:
+        present = set(map(str, frame.keys.items() if frame.keys else ()))
 
         def absent(names: list[tuple[str, bytes]]) -> Iterator[bytes]:
             return self._allowed(_rests(begun, (text for name, text in names if name not in present)))
@@ -63,7 +90,7 @@ class Moves:
         taken = {name.encode(errors="replace") for name in present}
         yield from (rest for rest in self._strings(begun, hints.for_keys) if (begun + rest)[1:-1] not in taken)
 
-    def _values(self, begun: bytes, frame: Frame | None, hints: Hints) -> Iterator[bytes]:
+    def _values(self, begun: bytes, frame: Frame[Path] | None, hints: Hints) -> Iterator[bytes]:
         if not begun:
             yield from self._numbers([b"0"], frame)
             yield from self._allowed([b'""', b"[]", b"{}"])
@@ -90,10 +117,10 @@ class Moves:
             for word in re.finditer(r"\S+", text)
             for end in (word.start() + least, word.end())
         )
-        yield from self._allowed(_rests(begun, map(spell, islice(found, _MAX_PASSAGES))))
+        yield from self._allowed(_rests(begun, map(to_json, islice(found, _MAX_PASSAGES))))
 
-    def _numbers(self, rests: Iterable[bytes], frame: Frame | None) -> Iterator[bytes]:
-        """Only what follows a number shows that it is whole, so that is part of the move."""
+    def _numbers(self, rests: Iterable[bytes], frame: Frame[Path] | None) -> Iterator[bytes]:
+        """Only what follows a number shows that it is whole, so that is part of the candidate."""
         for rest in self._allowed(rests):
             if frame:
                 yield from self._allowed(rest + delimiter for delimiter in _delimiters(frame))
@@ -111,7 +138,7 @@ class Moves:
         if not self._probe.allows(opening):
             return
         lead = opening + self._finish_character(begun)
-        if _inside_character(begun + lead):
+        if ends_inside_character(begun + lead):
             return
         yield from self._allowed([lead + b'"'])
         samples = hints.strings
@@ -131,7 +158,7 @@ class Moves:
 
     def _finish_character(self, begun: bytes) -> bytes:
         rest = b""
-        while _inside_character(begun + rest) and (allowed := self._probe.next_bytes(rest)):
+        while ends_inside_character(begun + rest) and (allowed := self._probe.next_bytes(rest)):
             rest += b'"' if b'"' in allowed else allowed[:1]
         return rest
 
@@ -156,8 +183,8 @@ class Moves:
         return filter(self._probe.allows, texts)
 
 
-def _delimiters(frame: Frame | None) -> list[bytes]:
-    return [b"]" if frame.is_array else b"}", b", "] if frame else []
+def _delimiters(frame: Frame[Path] | None) -> list[bytes]:
+    return [b"]" if frame.keys is None else b"}", b", "] if frame else []
 
 
 def _rests(begun: bytes, texts: Iterable[bytes]) -> Iterator[bytes]:
@@ -168,7 +195,7 @@ def _suffixes(samples: list[bytes]) -> Iterator[bytes]:
     """The shortest first, each with its closing quote."""
     longest = max(map(len, samples), default=0)
     suffixes = (sample[-length:] for length in range(2, longest + 1) for sample in samples if length <= len(sample))
-    return _once(suffix for suffix in suffixes if suffix[0] != ord('"'))
+    return _unique(suffix for suffix in suffixes if suffix[0] != ord('"'))
 
 
 def _variations(sample: bytes) -> Iterator[bytes]:
@@ -177,20 +204,12 @@ def _variations(sample: bytes) -> Iterator[bytes]:
         yield from (before + bytes([byte]) + after + b'"' for byte in _PLAIN)
 
 
-def _inside_character(text: bytes) -> bool:
-    """Whether a string stops within an escape or a UTF-8 sequence."""
-    _, slash, escape = text.replace(b"\\\\", b"")[-6:].rpartition(b"\\")
-    if slash and (not escape or (escape[:1] == b"u" and len(escape) < 5)):
-        return True
-    return text[-4:].decode(errors="replace").endswith("\ufffd") and not text.endswith("\ufffd".encode())
-
-
 def _rank(byte: int) -> int:
     place = (_PLAIN + _SEPARATORS).find(byte)
     return place if place >= 0 else 256 + byte
 
 
-def _once(texts: Iterable[bytes]) -> Iterator[bytes]:
+def _unique(texts: Iterable[bytes]) -> Iterator[bytes]:
     seen = set()
     for text in texts:
         if text not in seen:

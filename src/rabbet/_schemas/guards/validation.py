@@ -1,0 +1,344 @@
+"""Incremental validation of one value. From what is written so far, a rule holds, has failed, or is undecided."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from rabbet._json.scanner import PersistentList
+from rabbet._schemas.guards.rules import APPLIES_TO, SCALAR_TESTS, UNEVALUATED, Rule
+
+# A rule with only these keywords is known to hold as soon as it does, so its closing bracket reveals nothing.
+_EARLY = {"type", "required", "minProperties", "minItems", "contains", "minContains", "allOf", "anyOf"}
+_NO_KEYS = PersistentList()
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    rule: Rule
+    keyword: str
+    cut_short: int | None = None  # the offset of a closing bracket, if more members could have prevented this
+
+
+Result = Literal[True] | Failure | None
+"""None while it is undecided."""
+
+
+class _Dependency(NamedTuple):
+    """The result of `owner` depends on whether the open member fits `rule`."""
+
+    owner: Rule
+    role: str  # "member", "contains" or "unevaluated"
+    rule: Rule
+
+
+@dataclass(slots=True)
+class Evaluation:
+    """The state of one value's validation. A public method returns the next state, and leaves this one as it is.
+
+    Its collections are replaced and never changed, so that a shallow copy is enough.
+    """
+
+    kind: str | None  # None before the value's first byte
+    results: dict[Rule, Result]  # of the decided rules, which are final
+    keys: PersistentList
+    contained: dict[Rule, int]  # how many items fit each rule's `contains`
+    # For each member that does not fit a rule's `unevaluated*`: that rule, and those that would evaluate the member.
+    unevaluated: frozenset[tuple[Rule, frozenset[Rule]]] = frozenset()
+    member_cut_short: int | None = None  # the latest `cut_short` among its members' failures
+    count: int = 0  # of members, including one whose comma is written
+    complete: bool = False
+    end: int = 0  # the offset of its last byte, once complete
+    value: Hashable = None  # once complete, and only if some rule needs it
+    annotated: bool = False  # whether `unevaluatedItems` needs to know of every item that fits `contains`
+    roots: tuple[Rule, ...] = ()
+    undecided: tuple[Rule, ...] = ()  # each after those that it depends on
+    dependencies: tuple[_Dependency, ...] = ()
+    step: str | int = 0  # the key or index of the open member
+
+    @staticmethod
+    def begin(roots: Iterable[Rule], kind: str | None) -> "Evaluation":
+        roots = tuple(roots)
+        rules = tuple(dict.fromkeys(member for rule in roots for member in rule.in_place))
+        annotated = kind == "array" and any("unevaluatedItems" in rule.keywords for rule in rules)
+        first = Evaluation(kind, {}, _NO_KEYS, {}, annotated=annotated, roots=roots, undecided=rules)
+        return first._decide()
+
+    def add_member(self) -> "Evaluation":
+        after: Evaluation = replace(self, count=self.count + 1)
+        return after._enter(self.count) if self.kind == "array" else after._decide()
+
+    def add_key(self, key: str, keys: PersistentList) -> "Evaluation":
+        after: Evaluation = replace(self, keys=keys, results=self.results.copy())
+        for rule in self.undecided:
+            if names := rule.keywords.get("propertyNames"):
+                result = Evaluation.begin([names], "string").finish(key, 0).results.get(names)
+                if isinstance(result, Failure):
+                    after.results[rule] = Failure(rule, "propertyNames")
+        return after._enter(key)
+
+    def with_member_results(self, results: dict[Rule, Result]) -> "Evaluation":
+        """Returns itself if the open member's results say nothing new."""
+        if not any(dependency.rule in results for dependency in self.dependencies):
+            return self
+        after: Evaluation = replace(self)
+        return after._apply(results)
+
+    def with_repeated_item(self) -> "Evaluation":
+        broken = {rule: Failure(rule, "uniqueItems") for rule in self.undecided if rule.keywords.get("uniqueItems")}
+        after: Evaluation = replace(self, results=self.results | broken)
+        return after._decide()
+
+    def finish(self, value: Hashable, end: int) -> "Evaluation":
+        if not self.undecided:
+            return self
+        after: Evaluation = replace(self, complete=True, value=value, end=end)
+        return after._decide()
+
+    def uses(self, word: str) -> bool:
+        return any(rule.keywords.get(word) for rule in self.undecided)
+
+    def may_fail_at_end(self) -> bool:
+        """Whether the closing bracket may show that the value as a whole has to be written again."""
+        for rule in self.undecided:
+            words = rule.keywords
+            viable = [branch for branch in words.get("oneOf", ()) if not isinstance(self.results.get(branch), Failure)]
+            must_fail = [*(viable if len(viable) > 1 else ()), *([words["not"]] if "not" in words else ())]
+            if "enum" in words or ("if" in words and words["if"] not in self.results):
+                return True
+            if any(r not in self.results and not r.keywords.keys() <= _EARLY for f in must_fail for r in f.in_place):
+                return True
+        return False
+
+    # The methods below change the evaluation, so they are only called on a new copy.
+
+    def _enter(self, step: str | int) -> "Evaluation":
+        dependencies = []
+        rest = UNEVALUATED[self.kind or ""]
+        for owner in self.undecided:
+            rules = owner.for_member(step)
+            dependencies += [_Dependency(owner, "member", rule) for rule in rules if rule.keywords]
+            if self.kind == "array" and "contains" in owner.keywords:
+                dependencies.append(_Dependency(owner, "contains", owner.keywords["contains"]))
+            if not rules and rest in owner.keywords:
+                dependencies.append(_Dependency(owner, "unevaluated", owner.keywords[rest]))
+        self.dependencies, self.step = tuple(dependencies), step
+        # If no value can fit, the failure is reported at the key or the comma.
+        return self._apply(Evaluation.begin(self.member_rules(), None).results) if dependencies else self._decide()
+
+    def member_rules(self) -> list[Rule]:
+        """The rules to evaluate on the open member."""
+        return [dependency.rule for dependency in self.dependencies]
+
+    def _apply(self, found: dict[Rule, Result]) -> "Evaluation":
+        self.results = self.results.copy()
+        # Whether an item is unevaluated depends on every `contains`, so those results are taken together.
+        linked = self.annotated and any(dependency.role == "contains" for dependency in self.dependencies)
+        unsure = linked and any(d.role != "member" and d.rule not in found for d in self.dependencies)
+        waiting = []
+        for dependency in self.dependencies:
+            owner, role, rule = dependency
+            result = found.get(rule)
+            if isinstance(result, Failure) and result.cut_short is not None:
+                self.member_cut_short = result.cut_short
+            if result is None or (unsure and role != "member"):
+                waiting.append(dependency)
+            elif role == "contains" and result is True:
+                self.contained = self.contained | {owner: self.contained.get(owner, 0) + 1}
+            elif role == "member" and result is not True:
+                self.results.setdefault(owner, result)
+            elif role == "unevaluated" and result is not True:
+                self.unevaluated |= {(owner, self._evaluators(owner, found))}
+        self.dependencies = tuple(waiting)
+        return self._decide()
+
+    def _evaluators(self, owner: Rule, found: dict[Rule, Result]) -> frozenset[Rule]:
+        evaluators = {rule for rule in owner.in_place[:-1] if _evaluates(rule, self.step, found)}
+        if self.kind == "array" and "contains" in owner.keywords and found.get(owner.keywords["contains"]) is True:
+            evaluators.add(owner)
+        return frozenset(evaluators)
+
+    def _decide(self) -> "Evaluation":
+        self.results = results = self.results.copy()
+        waiting = {dependency.owner for dependency in self.dependencies}
+        for rule in self.undecided:
+            if rule not in results and (result := _validate(rule, self)) and not (result is True and rule in waiting):
+                results[rule] = result
+        done = all(rule in results for rule in self.roots)
+        self.undecided = () if done else tuple(rule for rule in self.undecided if rule not in results)
+        self.dependencies = () if done else tuple(each for each in self.dependencies if each.owner not in results)
+        return self
+
+
+def _validate(rule: Rule, state: Evaluation) -> Result:
+    """The result of a rule's own keywords. Those of its members come from their own evaluations."""
+    result: Result = True
+    for word, argument in rule.keywords.items():
+        if state.kind and APPLIES_TO.get(word, state.kind) != state.kind:
+            continue
+        if word in _COMBINATORS:
+            found = _COMBINATORS[word](rule, argument, state)
+        elif state.kind is None:
+            found = Failure(rule, word) if word == "enum" and not argument else None
+        else:
+            found = _assert(rule, word, argument, state)
+        if isinstance(found, Failure):
+            if found.cut_short is None:
+                return found
+            result = found
+        elif found is None and result is True:
+            result = None
+    return result
+
+
+def _assert(rule: Rule, word: str, argument: Any, state: Evaluation) -> Result:
+    so_far: Result = True if state.complete else None
+    match word:
+        case "type":
+            if state.kind == "number" and "number" not in argument and "integer" in argument:
+                number: Any = state.value
+                return so_far and (number % 1 == 0 or Failure(rule, word))
+            return state.kind in argument or Failure(rule, word)
+        case "enum":
+            kinds, values = rule.choices
+            if state.kind not in kinds:
+                return Failure(rule, word)
+            return so_far and (state.value in values or Failure(rule, word))
+        case "required":
+            met = state.keys.size >= len(set(argument)) and all(name in state.keys for name in argument)
+            return _enough(met, rule, word, state)
+        case "dependentRequired":
+            met = all(name in state.keys for key, names in argument.items() if key in state.keys for name in names)
+            return so_far and _enough(met, rule, word, state)
+        case "minProperties" | "minItems":
+            return _enough(state.count >= argument, rule, word, state)
+        case "maxProperties" | "maxItems":
+            return so_far if state.count <= argument else Failure(rule, word)
+        case "properties":
+            return so_far or (state.keys.size >= len(argument) and all(name in state.keys for name in argument)) or None
+        case "prefixItems":
+            return so_far or state.count >= len(argument) or None
+        case "contains":
+            return _contains(rule, state)
+        case "minContains" | "maxContains":
+            return True
+        case "uniqueItems":
+            return so_far if argument else True
+        case "unevaluatedProperties" | "unevaluatedItems":
+            # At the end, the branch that would have evaluated the member has failed because another member is missing.
+            cut_short = state.end if state.complete else state.member_cut_short
+            return Failure(rule, word, cut_short) if _has_unevaluated(rule, state) else so_far
+        case _ if word in SCALAR_TESTS:
+            return so_far and (SCALAR_TESTS[word][1](state.value, argument) or Failure(rule, word))
+    return so_far
+
+
+def _enough(met: bool, rule: Rule, word: str, state: Evaluation) -> Result:
+    return met or (Failure(rule, word, state.end) if state.complete else None)
+
+
+def _contains(rule: Rule, state: Evaluation) -> Result:
+    count, most = state.contained.get(rule, 0), rule.keywords.get("maxContains")
+    if most is not None and count > most:
+        return Failure(rule, "maxContains")
+    if not state.complete and (most is not None or state.annotated):
+        return None
+    return _enough(count >= rule.keywords.get("minContains", 1), rule, "contains", state)
+
+
+def _has_unevaluated(rule: Rule, state: Evaluation) -> bool:
+    evaluators = [rules for owner, rules in state.unevaluated if owner is rule]
+    viable, waiting = {rule}, [rule] if evaluators else []
+    while waiting:
+        fresh = {
+            branch
+            for branch in _annotating(waiting.pop(), state)
+            if branch not in viable and not isinstance(state.results.get(branch), Failure)
+        }
+        viable |= fresh
+        waiting += fresh
+    return any(viable.isdisjoint(rules) for rules in evaluators)
+
+
+def _annotating(rule: Rule, state: Evaluation) -> list[Rule]:
+    """The branches whose members count as evaluated if the branch holds."""
+    words = rule.keywords
+    branches = [branch for word in ("allOf", "anyOf", "oneOf") for branch in words.get(word, ())]
+    if "if" in words:
+        condition = state.results.get(words["if"])
+        possible = ("if", "then", "else") if condition is None else ("if", "then") if condition is True else ("else",)
+        branches += [words[word] for word in possible if word in words]
+    if state.kind == "object":
+        dependents = words.get("dependentSchemas", {}).items()
+        branches += [branch for key, branch in dependents if key in state.keys or not state.complete]
+    return branches
+
+
+def _evaluates(rule: Rule, step: str | int, found: dict[Rule, Result]) -> bool:
+    """Whether a rule that holds has evaluated a member, given that member's results."""
+    if rule.for_member(step) or UNEVALUATED["array" if isinstance(step, int) else "object"] in rule.keywords:
+        return True
+    return isinstance(step, int) and "contains" in rule.keywords and found.get(rule.keywords["contains"]) is True
+
+
+def _all(results: Iterable[Result]) -> Result:
+    found = list(results)
+    if failures := [result for result in found if isinstance(result, Failure)]:
+        return min(failures, key=lambda failure: failure.cut_short is not None)
+    return None if None in found else True
+
+
+def _all_failed(rule: Rule, word: str, failures: list[Any]) -> Failure:
+    latest = max((failure.cut_short for failure in failures if failure.cut_short is not None), default=None)
+    return Failure(rule, word, latest)
+
+
+def _all_of(rule: Rule, branches: list[Rule], state: Evaluation) -> Result:
+    return _all(map(state.results.get, branches))
+
+
+def _any_of(rule: Rule, branches: list[Rule], state: Evaluation) -> Result:
+    found = list(map(state.results.get, branches))
+    return True in found or (None if None in found else _all_failed(rule, "anyOf", found))
+
+
+def _one_of(rule: Rule, branches: list[Rule], state: Evaluation) -> Result:
+    found = list(map(state.results.get, branches))
+    if found.count(True) > 1:
+        return Failure(rule, "oneOf")
+    return None if None in found else True in found or _all_failed(rule, "oneOf", found)
+
+
+def _not(rule: Rule, branch: Rule, state: Evaluation) -> Result:
+    found = state.results.get(branch)
+    return Failure(rule, "not") if found is True else found and True
+
+
+def _if(rule: Rule, condition: Rule, state: Evaluation) -> Result:
+    then, otherwise = (state.results.get(rule.keywords[w]) if w in rule.keywords else True for w in ("then", "else"))
+    if (found := state.results.get(condition)) is not None:
+        return then if found is True else otherwise
+    if isinstance(then, Failure) and isinstance(otherwise, Failure):
+        return _all_failed(rule, "if", [then, otherwise])
+    return (then is True and otherwise is True) or None
+
+
+def _dependent(rule: Rule, branches: dict[str, Rule], state: Evaluation) -> Result:
+    return _all(
+        state.results.get(branch) if key in state.keys else state.complete or None for key, branch in branches.items()
+    )
+
+
+def _decided_by_if(rule: Rule, branch: Rule, state: Evaluation) -> Result:
+    return True
+
+
+_COMBINATORS: dict[str, Any] = {
+    "allOf": _all_of,
+    "anyOf": _any_of,
+    "oneOf": _one_of,
+    "not": _not,
+    "if": _if,
+    "then": _decided_by_if,
+    "else": _decided_by_if,
+    "dependentSchemas": _dependent,
+}
