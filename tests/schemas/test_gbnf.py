@@ -10,6 +10,7 @@ from pathlib import Path
 import jsonschema_rs
 import pytest
 from support.llama_source import models_folder
+from support.random_schemas import random_schema, random_value, spellings
 
 import rabbet
 from rabbet._cli.app import dispatch
@@ -252,6 +253,11 @@ def test_a_format_allows_what_the_validator_does(name):
         assert not matcher.accepts(spelled("a b"))
 
 
+@pytest.mark.parametrize(("name", "text"), [("time", "12:00:60Z"), ("email", "Ann <ann@example.com>")])
+def test_a_loose_format_still_refuses(name, text):
+    assert not Native(grammar_of({"format": name})).accepts(spelled(text))
+
+
 @pytest.mark.parametrize(
     ("schema", "names", "valid"),
     [
@@ -264,6 +270,7 @@ def test_a_format_allows_what_the_validator_does(name):
         ({"multipleOf": 3, "maximum": 3e38}, ["multipleOf at /"], 9),
         ({"maximum": 3e38}, ["maximum at /"], 2.5e38),
         ({"if": INTEGER, "then": {"minimum": 1}, "maxItems": 2**40}, ["if at /", "maxItems at /"], [1]),
+        ({"not": {"maxProperties": 1}}, ["not at /"], {"a": 1, "b": 1}),
         ({"type": "string", "x-quote": True}, ["x-quote at /"], "a"),
         (
             {"properties": {"a\nroot ::= x\r": {"contains": INTEGER}}},
@@ -305,7 +312,9 @@ def test_a_long_row_of_optional_parts_loads():
     assert check({"type": "string", "pattern": f"^({'a?' * 300}b?)*$"}, ["", "ab", "c"]) == {True, False}
 
 
-def test_merges_that_multiply_are_cut_short_and_named():
+def test_merges_that_multiply_are_cut_short_and_named(monkeypatch):
+    monkeypatch.setattr(compiler, "MAX_COMBINED", 200)
+
     def reference(n):
         return {"$ref": f"#/$defs/{n}"}
 
@@ -319,6 +328,20 @@ def test_merges_that_multiply_are_cut_short_and_named():
 def test_choices_that_multiply_are_cut_short_and_named():
     grammar = grammar_of({"allOf": [{"anyOf": [{"minimum": n}, {"maximum": -n}]} for n in range(30)]})
     assert "anyOf at /allOf/29" in named(grammar) and Native(grammar).accepts("30")
+
+
+def test_random_schemas_allow_what_is_valid_and_name_what_they_let_through():
+    rng = random.Random(7)
+    for _ in range(150):
+        schema, values = random_schema(rng), [random_value(rng) for _ in range(20)]
+        try:
+            grammar = grammar_of(schema)
+        except rabbet.SchemaError:  # no value fits
+            continue
+        native, validator = Native(grammar), jsonschema_rs.validator_for(schema)
+        for value in values:
+            accepted = any(map(native.accepts, spellings(value)))
+            assert accepted == validator.is_valid(value) or (accepted and named(grammar)), (schema, value)
 
 
 @pytest.mark.skipif(not MASKBENCH.exists(), reason="MaskBench is not beside the checkout")

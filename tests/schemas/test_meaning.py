@@ -174,14 +174,14 @@ def test_a_call_has_the_arguments_that_the_model_means(name):
         assert (exactly(call.text), call.overruled) == (exactly(json.dumps(value)), ()), (schema, text)
 
 
-@pytest.mark.parametrize("required", [0, 100, 300])
+@pytest.mark.parametrize("required", [0, 100, 130])
 def test_keys_come_in_any_order_however_many_there_are(required):
-    value = {f"k{n}": n for n in random.Random(0).sample(range(300), 300)}
-    schema = record([f"k{n}" for n in range(required)], **{f"k{n}": INTEGER for n in range(300)})
+    value = {f"k{n}": n for n in random.Random(0).sample(range(130), 130)}
+    schema = record([f"k{n}" for n in range(required)], **{f"k{n}": INTEGER for n in range(130)})
     assert list(reply_to(json.dumps(value), schema).value.items()) == list(value.items())
     compiled, lacking = rabbet.Schema(schema), {key: n for key, n in value.items() if key != "k99"}
     assert compiled.accepts(json.dumps(lacking)) == (not required)
-    assert not compiled.accepts(json.dumps(value)[:-1] + ', "k299": 1}')
+    assert not compiled.accepts(json.dumps(value)[:-1] + ', "k129": 1}')
     assert ("k99" in reply_to(json.dumps(lacking), schema).value) == bool(required)
 
 

@@ -50,12 +50,9 @@ def _compiled(text: str) -> Arguments:
         else:
             if not schema.compiled.decoder().shape.objects:
                 break
-            idle = parameters.get("properties") == {} and schema.compiled.root.keywords.keys() <= {
-                "type",
-                "properties",
-                "required",
-            }
-            decoded = Schema(_NO_PARAMETERS) if idle and not parameters.get("required") else schema
+            plain = schema.compiled.root.keywords.keys() <= {"type", "properties", "required"}
+            takes_none = plain and parameters.get("properties") == {} and not parameters.get("required")
+            decoded = Schema(_NO_PARAMETERS) if takes_none else schema
             return Arguments(schema, decoded.compiled.decoder(), tuple(relaxed))
     anything = Schema({"type": "object"})
     return Arguments(anything, anything.compiled.decoder(), ("",))

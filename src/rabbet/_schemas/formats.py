@@ -19,7 +19,8 @@ DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30
 DATE = f"(?:[0-9]{{4}}-{DAY}|(?:{LEAP_YEAR}|0000)-02-29)"
 CLOCK = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _FRACTION = r"(?:\.[0-9]+)?"
-_TIME = f"{CLOCK}:(?:[0-5][0-9]|60){_FRACTION}(?:[Zz]|[+-]{CLOCK})"
+_LEAP_SECOND = f"23:59:60{_FRACTION}[Zz]|{CLOCK}:60{_FRACTION}[+-]{CLOCK}"  # with an offset, at any time of day
+_TIME = f"(?:{CLOCK}:[0-5][0-9]{_FRACTION}(?:[Zz]|[+-]{CLOCK})|{_LEAP_SECOND})"
 _HOURS = "T(?:[0-9]+H(?:[0-9]+M(?:[0-9]+S)?)?|[0-9]+M(?:[0-9]+S)?|[0-9]+S)"
 _DAYS = "(?:[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?|[0-9]+M(?:[0-9]+D)?|[0-9]+D)"
 
@@ -49,8 +50,12 @@ _PRIVATE = "\ue000-\uf8ff\U000f0000-\U000ffffd\U00100000-\U0010fffd"
 def _email(letters: str, host: str) -> str:
     atom = f"[A-Za-z0-9!#$%&'*+/=?^_`{{|}}~{letters}-]+"
     local = rf'(?:{atom}(?:\.{atom})*|"(?:[\t !#-\[\]-~{letters}]|\\[\t -~{letters}])*")'
-    address = rf"{local}@(?:{host}|\[(?:{IPV4}|[Ii][Pp][Vv]6:{IPV6})\])"
-    return rf"{address}|[\s\S]* <[\s\x85]*{address}[\s\x85]*>[\s\x85]*"  # the validator also takes a name before it
+    return rf"{local}@(?:{host}|\[(?:{IPV4}|[Ii][Pp][Vv]6:{IPV6})\])"
+
+
+def _with_display_name(address: str) -> str:
+    """The validator also takes `Name <address>`."""
+    return rf"{address}|[\s\S]* <[\s\x85]*{address}[\s\x85]*>[\s\x85]*"
 
 
 def _identifier(letters: str = "", private: str = "", *, relative: bool) -> str:
@@ -67,6 +72,7 @@ def _identifier(letters: str = "", private: str = "", *, relative: bool) -> str:
     return rf"(?:{path}|{scheme}{rootless})(?:\?{character(':@/?' + private)}*)?(?:#{character(':@/?')}*)?"
 
 
+BARE_EMAIL = _email("", _HOSTNAME)
 FORMAT_REGEXES = {
     "date": DATE,
     "time": _TIME,
@@ -83,8 +89,8 @@ FORMAT_REGEXES = {
     "relative-json-pointer": f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})",
     "hostname": _HOSTNAME,
     "idn-hostname": _IDN_HOSTNAME,
-    "email": _email("", _HOSTNAME),
-    "idn-email": _email(_BEYOND_ASCII, _IDN_HOSTNAME),
+    "email": _with_display_name(BARE_EMAIL),
+    "idn-email": _with_display_name(_email(_BEYOND_ASCII, _IDN_HOSTNAME)),
     "uri-template": rf'(?:[^\x00-\x20"%<>\\^`{{|}}\x7f]|{_ESCAPED}|{_EXPRESSION})*',
 }
 

@@ -39,11 +39,12 @@ from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.shapes import Shape
 from rabbet._schemas.validator import cause_of, graph_validator, render, validate
 
+T = TypeVar("T", default=Any)
+
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _ON_QUOTES = f'Copy each "{QUOTE}" string word for word from the text.\n'
 # Without this, a model invents items for a list that has a default. Stronger words make it skip real ones.
 _ON_LISTS = "Use [] for a list if the text has no items for it. Never make up items, unless you are asked to.\n"
-T = TypeVar("T", default=Any)
 
 
 class Schema(Generic[T]):
@@ -94,16 +95,16 @@ class Schema(Generic[T]):
             numbers = self.compiled.numbers
             parsed: T = self.adapter.validate_json(numbers.for_type(text)) if self.adapter else numbers.plain(text)
         except jsonschema_rs.ValidationError as error:
-            raise _misfit(pointer(error.instance_path), cause_of(error), text) from error
+            raise _invalid_output(pointer(error.instance_path), cause_of(error), text) from error
         except pydantic.ValidationError as error:
-            raise _misfit(pointer(error.errors()[0]["loc"]), error.errors()[0]["msg"], text) from error
+            raise _invalid_output(pointer(error.errors()[0]["loc"]), error.errors()[0]["msg"], text) from error
         except (ValueError, RecursionError) as error:
             raise InvalidOutput(f"the reply is not JSON: {error}", text) from error
         return parsed
 
 
 def compile_schema(source: object) -> Schema[Any] | None:
-    """For a reply to fit."""
+    """The schema for a reply. Beyond `Schema`, it refuses mistakes that would leave a reply unconstrained."""
     if source is None:
         return None
     schema = source if isinstance(source, Schema) else Schema(source)
@@ -114,7 +115,7 @@ def compile_schema(source: object) -> Schema[Any] | None:
     return schema
 
 
-def _misfit(path: str, cause: str, text: str) -> InvalidOutput:
+def _invalid_output(path: str, cause: str, text: str) -> InvalidOutput:
     brief = cause if len(cause) <= 300 else f"{cause[:150]}…{cause[-150:]}"  # the reason follows the value
     return InvalidOutput(f"the reply does not fit the schema at {path or '/'}: {brief}", text)
 
@@ -145,7 +146,7 @@ class Decoder:
 
     @cached_property
     def tagged_guard(self) -> Tracker:
-        """For arguments in another notation than JSON."""
+        """For arguments that stand between tags, where the grammar cannot count a string's length."""
         return guards.start(self._root, self.compiled.guarded | self.compiled.counted, self.shape)
 
     @cached_property
@@ -179,7 +180,7 @@ class CompiledSchema:
 
     @cached_property
     def standard(self) -> Decoder:
-        """For the schema as its draft reads it, unless only what was meant makes sense."""
+        """For the schema read strictly by its draft, or as it was meant if that reading is an error."""
         root, compiled = self.root, self.rules
         if self.deviations:
             with suppress(SchemaError):
@@ -201,7 +202,7 @@ class CompiledSchema:
         return tuple(sorted({f"{node.path}/{keyword}" for node, keyword in self.rules.inexact}))
 
     def decoder(self, *, lenient: bool = True) -> Decoder:
-        """A `lenient` one takes near misses."""
+        """A `lenient` one takes near misses, such as "36" for 36, which its guards repair."""
         return self.lenient if lenient else self.exact
 
 
@@ -210,20 +211,20 @@ _described_class = lru_cache(maxsize=64)(describe_type)  # only classes: unions 
 
 
 def _instruction(schema: JsonSchema) -> str:
-    shown = json.dumps(_without_echoes(schema), ensure_ascii=False)
+    shown = json.dumps(_without_default_titles(schema), ensure_ascii=False)
     notes = _ON_QUOTES * has_quotes(schema) + _ON_LISTS * ('"default": []' in shown)
     return f"Answer with JSON that follows this schema:\n{shown}\n{notes}\n"
 
 
-def _without_echoes(part: Any, key: str = "") -> Any:
+def _without_default_titles(part: Any, key: str = "") -> Any:
     """Pydantic titles the property `full_name` "Full Name", and small models take that for its value."""
     if isinstance(part, list):
-        return [_without_echoes(item) for item in part]
+        return [_without_default_titles(item) for item in part]
     if not isinstance(part, dict):
         return part
     echo = ("title", key.title().replace("_", " ")) if key else None
     return {
-        name: value if name in _DATA_KEYWORDS and key != "properties" else _without_echoes(value, name)
+        name: value if name in _DATA_KEYWORDS and key != "properties" else _without_default_titles(value, name)
         for name, value in part.items()
         if (name, value) != echo
     }

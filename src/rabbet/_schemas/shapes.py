@@ -1,7 +1,7 @@
 """What may stand at one place of a value, whichever branch of the schema is taken, and the near misses that may.
 
-A near miss is a spelling that is not valid, but has one plain meaning. The grammar and the tracker both ask here, so
-the one allows just what the other puts right.
+A near miss is a spelling that is not valid, but has one plain meaning. The grammar and the guards both ask here, so
+the grammar allows just what the guards repair.
 """
 
 import re
@@ -47,6 +47,7 @@ class Shape:
         self.takes_quoted = lenient and "string" not in self.kinds  # "36" for 36, and "true" for true
         self.takes_separators = lenient and bool(self.numbers)  # 1,250 for 1250
         self.whole = bool(self.numbers) and all(number.whole for number in self.numbers)  # 3.0 is written 3
+        self._members: dict[str | None, Shape] = {}
         self._known = {} if known is None else known
 
     @cached_property
@@ -113,11 +114,11 @@ class Shape:
 
     def member(self, key: str | None) -> "Shape":
         """None stands for any key without a name."""
-        free = [each for each in self._open if key not in each.named]
-        rules = [rule for each in free for rule in (*each.patterned.values(), each.others) if rule.options]
-        # The grammar has one rule for all keys without a name, so it cannot treat some of them differently.
-        mixed = bool(free) and (len(self.objects) > 1 or bool(free[0].patterned))
-        return self._shape([*(self.keys.get(key, ()) if key is not None else ()), *rules], mixed=mixed)
+        if key not in self.keys:
+            return self._member(key)
+        if key not in self._members:  # asked for most tokens of a reply
+            self._members[key] = self._member(key)
+        return self._members[key]
 
     def item(self, index: int) -> "Shape":
         rules = [each.item(index) for each in self.arrays if each.most is None or index < each.most]
@@ -145,6 +146,13 @@ class Shape:
     @cached_property
     def _counts_keys(self) -> bool:
         return any(option.least or option.most is not None for option in self.objects)
+
+    def _member(self, key: str | None) -> "Shape":
+        free = [each for each in self._open if key not in each.named]
+        rules = [rule for each in free for rule in (*each.patterned.values(), each.others) if rule.options]
+        # The grammar has one rule for all keys without a name, so it cannot treat some of them differently.
+        mixed = bool(free) and (len(self.objects) > 1 or bool(free[0].patterned))
+        return self._shape([*(self.keys.get(key, ()) if key is not None else ()), *rules], mixed=mixed)
 
     def _shape(self, rules: list[Rule], *, mixed: bool) -> "Shape":
         key = tuple(dict.fromkeys(rules)), self.lenient_inside and not mixed

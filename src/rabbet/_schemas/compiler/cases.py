@@ -37,6 +37,7 @@ _COUNTS = (
     ("array", "minItems", "maxItems"),
     ("object", "minProperties", "maxProperties"),
 )
+_OPPOSITE_COUNT = {one: other for _, low, high in _COUNTS for one, other in ((low, high), (high, low))}
 
 
 class Members(NamedTuple):
@@ -109,12 +110,12 @@ class Case(NamedTuple):
         return least, most
 
     def sites(self, *keywords: str) -> list[Site]:
-        """Where the case's constraints under these keywords come from."""
+        """Where the case's constraints under these keywords come from. A negated maximum gives a minimum."""
         return [
             (node, keyword if holds else NEGATION)
             for node, holds in self.applied
             for keyword in keywords
-            if keyword in node.keywords
+            if keyword in node.keywords or (not holds and _OPPOSITE_COUNT.get(keyword) in node.keywords)
         ]
 
     def loosened(self, *sites: Site) -> "Case":

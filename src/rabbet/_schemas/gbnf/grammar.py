@@ -12,7 +12,7 @@ from rabbet._schemas import compiler, regex
 from rabbet._schemas.compiler.cases import BOUNDS, Case, all_sites
 from rabbet._schemas.compiler.rules import Array, Constant, Number, Object, Option, Rule, Text, Words
 from rabbet._schemas.errors import display_path
-from rabbet._schemas.formats import matches
+from rabbet._schemas.formats import BARE_EMAIL, FORMAT_REGEXES, matches
 from rabbet._schemas.gbnf.numbers import HUGE, Numbers, Range
 from rabbet._schemas.gbnf.strings import Strings
 from rabbet._schemas.gbnf.syntax import NEVER, Expression, Grammar, literal, sequence
@@ -226,6 +226,8 @@ class _Printer:
         return self._strings.matching(fitted or tree)
 
     def _regex(self, pattern: str, case: Case) -> regex.Regex:
+        # Any text could begin a display name, and without guards nothing would keep a model from writing on.
+        pattern = pattern.replace(FORMAT_REGEXES["email"], BARE_EMAIL)
         if len(pattern) <= _MAX_PATTERN:
             return regex.parse(pattern)[0]
         self.loose.update(case.sites("pattern", "patternProperties"))

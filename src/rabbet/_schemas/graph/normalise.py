@@ -1,4 +1,4 @@
-"""A JSON Schema of any draft becomes a graph of nodes."""
+"""Normalises a JSON Schema of any draft to a graph of nodes, in draft 2020-12's keywords and without references."""
 
 import json
 import re
