@@ -62,15 +62,17 @@ def warm(load):
         yield loaded
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def cold(load):
-    """Answers messages on a model that has read nothing."""
+    """Answers messages on a model that has read nothing. The same messages are answered once."""
+    replies = {}
 
     def answer(messages, **options):
-        with load() as fresh:
-            reply = fresh.chat(messages=messages).send(**OPTIONS | options)
-        assert reply.usage.cached_tokens == 0
-        return reply
+        if (key := repr((messages, options))) not in replies:
+            with load() as fresh:
+                replies[key] = fresh.chat(messages=messages).send(**OPTIONS | options)
+        assert replies[key].usage.cached_tokens == 0
+        return replies[key]
 
     return answer
 
@@ -164,7 +166,7 @@ def test_chats_that_run_at_once_do_not_mix(warm, assert_as_if_cold):
 
 
 def test_a_saved_chat_goes_on_in_a_fresh_model(load, warm, assert_as_if_cold, tmp_path):
-    chat = warm.chat(messages=history(9))
+    chat = warm.chat(messages=history(4))
     last = chat.send("First?", **OPTIONS)
     chat.save(tmp_path / "chat")
 

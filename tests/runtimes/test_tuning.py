@@ -25,7 +25,7 @@ def measurements(monkeypatch, tmp_path):
     monkeypatch.delenv("RABBET_TUNE")
     monkeypatch.setenv("RABBET_HOME", str(tmp_path))
     monkeypatch.setattr(tuning, "_LOAD_SAMPLE_SECONDS", 0)
-    monkeypatch.setattr(tuning._CpuLoad, "leaves", lambda *_: True)
+    monkeypatch.setattr(tuning, "_had_cores", lambda *_: True)
     monkeypatch.setattr(tuning, "measure", lambda *arguments: results.append(measure(*arguments)) or results[-1])
     return results
 
@@ -93,6 +93,12 @@ def test_no_faster_kernel_is_offered_that_system_memory_cannot_hold(offered, mon
     assert offered == [Kernel("f16", flash=True)]
 
 
+def test_the_default_cache_takes_16_bits_whichever_kernel_is_fastest(offered, tmp_path):
+    settings(write_model("plain", tmp_path))
+    # In these words, saved chats name the kernel that their state is for.
+    assert list(map(str, offered)) == ["flash, f16", "plain, f16", "plain, f16 with bf16 keys"]
+
+
 @pytest.mark.parametrize(("kind", "mixed"), [("plain", True), ("deepseek2", False)])
 def test_latent_attention_is_not_offered_two_cache_types(kind, mixed, offered, tmp_path):
     settings(write_model(kind, tmp_path))
@@ -129,6 +135,6 @@ def test_ctrl_c_ends_a_measurement(measurements, monkeypatch, tmp_path):
 
 
 def test_a_busy_machine_is_not_measured(measurements, monkeypatch, tmp_path):
-    monkeypatch.setattr(tuning._CpuLoad, "leaves", lambda *_: False)
+    monkeypatch.setattr(tuning, "_had_cores", lambda *_: False)
     settings(write_model("plain", tmp_path))
     assert not measurements and not (tmp_path / "tuning" / "speeds").exists()

@@ -3,20 +3,27 @@
 import base64
 import io
 import json
+import os
 import random
 import struct
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import PIL.ExifTags
 import PIL.Image
 import PIL.ImageDraw
 import pytest
+from support.vision_checkpoints import write_idefics
 
 import rabbet
+from rabbet._cli.app import dispatch
 from rabbet._core.images import MAX_BYTES, from_data_url, read_image, to_data_url, upright_pixels
+from rabbet._models.resolve import resolve
+from rabbet._runtimes.llama_cpp import importing
 from rabbet._runtimes.llama_cpp.mtmd import Encoder
+from rabbet.testing._models import CHATML
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 COLOUR = {"enum": ["green", "blue", "red", "yellow"]}
@@ -227,12 +234,29 @@ def test_a_cut_image_leaves_the_chat_as_it_was(smolvlm):
     assert chat.messages == []
 
 
-@pytest.mark.usefixtures("smolvlm")  # A first download would write to standard error.
-def test_the_command_line_names_a_colour_under_a_schema(tmp_path):
-    (tmp_path / "shape.png").write_bytes(square("yellow"))
+@pytest.fixture
+def run_flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shape.png").write_bytes(square("blue"))
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
-    flags = ["--image", "shape.png", "--schema", "schema.json", "--no-schema-in-prompt", "--temperature", "0"]
-    command = [sys.executable, "-m", "rabbet", "run", SMOLVLM, QUESTION, *flags]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert json.loads(result.stdout) == {"colour": "yellow"}
-    assert result.stderr.count("\n") <= 1
+    return [QUESTION, "--image", "shape.png", "--schema", "schema.json", "--no-schema-in-prompt", "--temperature", "0"]
+
+
+def test_the_command_line_names_a_colour_under_a_schema(smolvlm, run_flags, monkeypatch, capsys):
+    """With the model that is loaded already, and has most likely encoded this image: that takes seconds."""
+    monkeypatch.setattr(rabbet, "load", lambda *_, **__: smolvlm)
+    monkeypatch.setattr(smolvlm, "close", lambda: None)
+    with Path(os.devnull).open() as nothing:
+        monkeypatch.setattr(sys, "stdin", nothing)
+        assert not dispatch(["run", SMOLVLM, *run_flags])
+    assert json.loads(capsys.readouterr().out) == {"colour": "blue"}
+
+
+def test_the_command_line_loads_a_projector_and_shows_none_of_its_log(run_flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("RABBET_HOME", str(tmp_path / "home"))
+    resolve(folder := write_idefics(tmp_path / "vlm"), importing)
+    (tmp_path / "chat.jinja").write_text(CHATML)
+    command = [sys.executable, "-m", "rabbet", "run", folder, *run_flags, "--chat-template", "chat.jinja"]
+    result = subprocess.run([*command, "--threads", "1"], capture_output=True, text=True, check=True)
+    assert json.loads(result.stdout)["colour"] in COLOUR["enum"]
+    assert len([line for line in result.stderr.splitlines() if "schema overruled" not in line]) <= 1

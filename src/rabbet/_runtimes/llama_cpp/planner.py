@@ -70,14 +70,11 @@ class Planner:
         They hold the attention scores of a whole batch at once.
         """
         cache_type, base = self._options.cache_type, self.with_kernel(plan, self.default_kernel, min_batch)
-        allowed = {
-            Kernel("f16", flash=False): cache_type in (None, "f16"),
-            Kernel("f16", flash=False, bf16_keys=True): not cache_type,
-            Kernel("f32", flash=False): not (cache_type or self._options.cache_memory),
-        }
+        plain, mixed = Kernel("f16", flash=False), Kernel("f16", flash=False, bf16_keys=True)
+        allowed = [plain, mixed] if not cache_type else [plain] if cache_type == "f16" else []
         room = min(base.taken.total() * _EXTRA_SHARE + _EXTRA_BYTES, max(base.left // 2, _EXTRA_BYTES))
         kernels = []
-        for kernel in filter(allowed.get, allowed):
+        for kernel in allowed:
             with suppress(ModelError):  # such as for keys and values of two types, with latent attention
                 if base.left - self.with_kernel(plan, kernel, min_batch).left <= room:
                     kernels.append(kernel)

@@ -52,33 +52,27 @@ def _from_json(kernel: dict[str, Any], costs: dict[str, Any]) -> Tuning:
 
 
 def _if_undisturbed(run: Callable[[threading.Event], Tuning], threads: int) -> Tuning | None:
-    for _ in range(_LOAD_SAMPLES):
-        load = _CpuLoad(_idle_seconds)
-        time.sleep(_LOAD_SAMPLE_SECONDS)
-        if load.leaves(threads):
-            break
-    else:
+    if not any(_is_quiet(threads) for _ in range(_LOAD_SAMPLES)):
         return None
-    load, stop = _CpuLoad(lambda: _idle_seconds() + time.process_time()), threading.Event()
+    began, spare, stop = time.perf_counter(), _idle_seconds() + time.process_time(), threading.Event()
     try:
         with Console(stderr=True).status("Measuring the model on this machine, once"):
             # On a thread of its own, whose OpenMP workers end with it.
             tuning = create(run, stop, free=lambda _: None, abort=stop.set)
     except (ModelError, BackendError):  # the real context may still work, and otherwise says what is wrong
         return None
-    return tuning if load.leaves(threads) else None
+    return tuning if _had_cores(threads, _idle_seconds() + time.process_time() - spare, began) else None
 
 
-class _CpuLoad:
-    """The load from now on. `spare_seconds` is a clock of the CPU time that other programs do not use."""
+def _is_quiet(threads: int) -> bool:
+    began, idle = time.perf_counter(), _idle_seconds()
+    time.sleep(_LOAD_SAMPLE_SECONDS)
+    return _had_cores(threads, _idle_seconds() - idle, began)
 
-    def __init__(self, spare_seconds: Callable[[], float]) -> None:
-        self._spare_seconds = spare_seconds
-        self._began, self._spare = time.perf_counter(), spare_seconds()
 
-    def leaves(self, threads: int) -> bool:
-        cores = (self._spare_seconds() - self._spare) / (time.perf_counter() - self._began)
-        return cores >= min(threads, psutil.cpu_count() or 1) - _TOLERATED_LOAD
+def _had_cores(threads: int, spare_seconds: float, since: float) -> bool:
+    """Whether the CPU time that other programs left over would have given each thread a core."""
+    return spare_seconds / (time.perf_counter() - since) >= min(threads, psutil.cpu_count() or 1) - _TOLERATED_LOAD
 
 
 def _idle_seconds() -> float:
