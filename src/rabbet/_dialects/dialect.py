@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import Literal
 
 from rabbet._core.vocabulary import Special, Vocabulary
-from rabbet._schemas.shapes import Kind
+from rabbet._json.values import Kind
 
 NAME, ID, INDEX = "$name", "$id", "$index"  # fields of a header
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_][A-Z_ ]+\]")

@@ -6,14 +6,14 @@ the grammar allows just what the guards repair.
 
 import re
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import TypeVar
 
+from rabbet._json.values import Kind
 from rabbet._schemas import separators
 from rabbet._schemas.compiler.rules import Array, Constant, Number, Object, Option, Rule, Text, Words
 from rabbet._schemas.formats import CLOCK, DATE, matches
 
 T = TypeVar("T")
-Kind = Literal["string", "number", "boolean", "null", "array", "object"]
 _Known = dict[object, "Shape"]
 
 _SHORT_TIME = rf"({CLOCK})(:[0-5][0-9](?:\.[0-9]+)?)?([Zz]|[+-]{CLOCK})?"

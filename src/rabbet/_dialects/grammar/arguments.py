@@ -7,11 +7,12 @@ from rabbet._constraints.lark import quoted
 from rabbet._dialects.dialect import Arguments, Calls
 from rabbet._dialects.grammar.bare import BareRules, as_bounded, too_early
 from rabbet._dialects.grammar.rules import ANY, Rules
+from rabbet._json.values import Kind
 from rabbet._schemas.compiler.rules import Array, Constant, Number, Object, Option, Rule, Text, Words
 from rabbet._schemas.llguidance import strings
 from rabbet._schemas.llguidance.grammar import NUMBER, Form, JsonGrammar
 from rabbet._schemas.separators import SEPARATED
-from rabbet._schemas.shapes import Kind, Shape, kind_of
+from rabbet._schemas.shapes import Shape, kind_of
 
 ITEM = "item"
 TAG_NAME = r"[^<>\]]"  # a character of a closing tag's name, unless the schema names that key

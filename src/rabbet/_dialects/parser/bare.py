@@ -13,9 +13,10 @@ from rabbet._dialects.grammar.arguments import ITEM, TAG_NAME, left_out, takes_i
 from rabbet._dialects.grammar.bare import MAX_BREAKS
 from rabbet._dialects.parser.lexer import TOKEN, Delimiters, Lexer, Parse, ParseError, Symbols, typed
 from rabbet._dialects.parser.values import MAX_DEPTH, ValueParser
+from rabbet._json.values import Kind
 from rabbet._schemas import separators
 from rabbet._schemas.compiler.rules import Text
-from rabbet._schemas.shapes import Kind, Shape
+from rabbet._schemas.shapes import Shape
 
 _NULLS = ("null", "None")
 _BREAKS = re.compile(r"\n*")

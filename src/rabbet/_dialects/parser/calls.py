@@ -16,10 +16,10 @@ from rabbet._dialects.grammar.rules import ID_CHARACTERS
 from rabbet._dialects.parser.bare import BareParser, ElementParser, ValueSchema
 from rabbet._dialects.parser.lexer import Delimiters, Lexer, Parse, ParseError, Symbols
 from rabbet._dialects.parser.values import ValueParser
+from rabbet._json.values import Kind
 from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.compiler.rules import Array, Object, Rule
 from rabbet._schemas.separators import respelled
-from rabbet._schemas.shapes import Kind
 
 _FIELDS = {ID: re.compile(f"{ID_CHARACTERS}*"), INDEX: re.compile("[0-9]*")}
 
