@@ -13,6 +13,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -26,12 +27,13 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 REAL_MODELS = os.environ.get("REAL_MODELS") == "1"
 SERVER = "http://127.0.0.1:8000"
-LARGER_MODEL = re.compile(r"SmolLM2-360M-Instruct|SmolLM3-3B:Q4_K_M")
+SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = re.compile(r"HuggingFaceTB/(SmolLM2-360M-Instruct|SmolLM3-3B:Q4_K_M)")
 # An example, and the output that follows it directly, if any.
 EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\s*^```(json|csv|text)\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 RABBET_COMMAND = re.compile(r"^(?:scripts/)?rabbet (.*)\n", re.MULTILINE)
-# These install or wait for a person, and the tests of `eval` check its guide's report.
-NOT_RUN = re.compile(r"scripts/(install|test|rabbet serve)|rabbet (chat|eval)")
+# These install or wait for a person. The tests of `eval` check its guide's report, and `serving` is a plain `serve`.
+NOT_RUN = re.compile(r"scripts/install|rabbet (chat|eval|serve \S+$)")
 
 
 def tool_call(name, **arguments):
@@ -64,6 +66,25 @@ def examples_of(page):
 PAGES = [page for page in [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))] if examples_of(page)]
 
 
+@pytest.fixture(scope="module")
+def small_model(smollm):
+    """Shared by all pages, many of whose prompts begin alike. An example cannot close it."""
+    with rabbet.load(smollm, context=2048) as model, patch.object(model, "close"):
+        yield model
+
+
+def stand_in_loader(small_model, script):
+    real_load = rabbet.load
+
+    def load(source, /, **options):
+        if script:
+            return rabbet.testing.scripted(script)
+        is_plain = all(value is None for option, value in options.items() if option != "context")
+        return small_model if source == SMALLEST and is_plain else real_load(source, **options)
+
+    return load
+
+
 class Reader:
     """Runs a page's examples in order, as a reader would."""
 
@@ -75,7 +96,7 @@ class Reader:
 
     def run(self, language, code):
         if not REAL_MODELS:
-            code = LARGER_MODEL.sub("SmolLM2-135M-Instruct", code)
+            code = LARGER_MODEL.sub(SMALLEST, code)
         if SERVER in code:
             self.url = self.url or self.stack.enter_context(serving(self.model))
             code = code.replace(SERVER, self.url)
@@ -116,20 +137,19 @@ def check_output(form, printed, shown, *, exact):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_examples_run(page, model, tmp_path, monkeypatch, capfd):
+def test_examples_run(page, small_model, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     generator = np.random.default_rng
     monkeypatch.setattr(np.random, "default_rng", lambda seed=None: generator(0 if seed is None else seed))
-    script = None if REAL_MODELS else SCRIPTS.get(page.name)
-    if script:
-        monkeypatch.setattr(rabbet, "load", lambda *_, **__: rabbet.testing.scripted(script))
-    exact = bool(script) or (REAL_MODELS and page.parent.name == "guides")
+    if not REAL_MODELS:
+        monkeypatch.setattr(rabbet, "load", stand_in_loader(small_model, SCRIPTS.get(page.name)))
+    exact = page.parent.name == "guides" if REAL_MODELS else page.name in SCRIPTS
 
     with ExitStack() as stack:
         monkeypatch.setattr(sys, "stdin", stack.enter_context(Path(os.devnull).open()))
-        reader = Reader(stack, model)
+        reader = Reader(stack, small_model)
         for language, code, form, shown in examples_of(page):
             reader.run(language, code)
             printed = capfd.readouterr().out
