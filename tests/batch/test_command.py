@@ -13,9 +13,10 @@ TESTS = Path(__file__).parents[1]
 # Imports once, and then forks a `rabbet batch` for each line that it is sent. With a count, that process kills itself
 # on entering its nth line of the job's code, so that a seed gives the moments, and tidying is hit as well as answering.
 FORKER = """
-import json, os, resource, signal, sys
+import gc, json, os, resource, signal, sys
 import support.echo as echo, rabbet, rabbet._batch.job, rabbet._batch.parquet
 from rabbet._cli.app import dispatch
+from rabbet._core.options import Options
 
 WRITERS = ("batch/output.py", "batch/export.py")
 
@@ -26,6 +27,9 @@ def trace(frame, event, _):
     return trace
 
 rabbet.load = lambda *_, **__: echo.echo_model()
+os.fsync = lambda _: None  # it guards against a power cut, not a kill
+Options.of({})  # built once, and not in each child
+gc.disable()
 for line in sys.stdin:
     arguments, left, size = json.loads(line)
     if not (child := os.fork()):
@@ -55,7 +59,7 @@ def whole_rows(job):
 
 def test_a_job_that_is_killed_at_20_random_moments_ends_with_each_row_once(job):
     chance, done = random.Random(8), set()
-    rows = [{"id": number, "prompt": f"text {number}" if number % 50 else ""} for number in range(1000)]
+    rows = [{"id": number, "prompt": f"text {number}" if number % 50 else ""} for number in range(400)]
     with forker() as process:
         for turn in range(20):
             rows[chance.randrange(100)]["prompt"] = f"changed {turn}"

@@ -10,6 +10,7 @@ from support.serving import serving
 import rabbet
 import rabbet.testing
 from rabbet import InvalidRequest, Schema
+from rabbet._core.errors import RequestFailed
 
 CHAT = "/v1/chat/completions"
 
@@ -106,6 +107,17 @@ def test_an_outage_in_the_last_rows_marks_none_and_the_model_is_sent_only_rows(j
     with pytest.raises(rabbet.BackendError, match="it broke"):
         job.finish()
     assert [line["custom_id"] for line in job.rows()] == ["a"] and sorted(job.asked) == ["a", "b"]
+
+
+def test_a_request_that_a_live_server_fails_is_its_rows_fault_even_if_it_is_the_last(job):
+    def before(text, queue):
+        if text == "b":
+            raise RequestFailed("it broke")
+
+    job.write(request("a", "a"), request("b", "b"))
+    job.before = before
+    job.finish()
+    assert [line["response"]["status_code"] for line in job.rows()] == [200, 500] and job.progress.failed == 1
 
 
 @pytest.mark.parametrize("settings", [{"system": "a"}, {"schema": Schema(True)}, {"options": {"max_tokens": 5}}])

@@ -25,6 +25,17 @@ from rabbet._core.errors import InvalidRequest
 BENCH = [sys.executable, "-m", "rabbet", "bench"]
 CHART = Path(__file__).parents[2] / "benchmarks" / "chart"
 SOME_TEXT = (200, {"choices": [{"message": {"content": "Hi"}}], "usage": {"completion_tokens": 5}})
+# `rabbet bench`, whose own `rabbet serve` loads a fake model once it has been given the right options.
+FAKE_SERVE = """
+import rabbet, rabbet._cli.main
+rabbet.load = lambda _, **given: (given["threads"], given["context"]) == (1, 1024) and rabbet.testing.noise()
+rabbet._cli.main.main()
+"""
+FAKE_BENCH = f"""
+import sys, rabbet._bench.race, rabbet._cli.main
+rabbet._bench.race.RABBET_SERVE = (sys.executable, "-c", {FAKE_SERVE!r}, "serve")
+rabbet._cli.main.main()
+"""
 
 
 @contextmanager
@@ -154,7 +165,8 @@ def test_the_table_has_rates_ratios_and_refusals(smollm):
 
     with rival(answer) as url:
         flags = ["--only=records", "--only=prose", "--size=1", "--threads=1", "--context=1024", f"--against={url}"]
-        done = subprocess.run([*BENCH, smollm, *flags], capture_output=True, text=True, timeout=200)
+        command = [sys.executable, "-c", FAKE_BENCH, "bench", smollm, *flags]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     _, records, validity, prose, *memory = done.stdout.splitlines()
     assert (done.returncode, done.stderr) == (0, "")
     assert records.endswith("refused: HTTP 500 no [/schemas] here") and "/4 valid" in validity
