@@ -13,6 +13,7 @@ import httpx2
 
 from rabbet._batch.records import JsonLinesReader, Record
 from rabbet._batch.source import Row, Source, bad_row, digest
+from rabbet._chat.map import MAX_FAILURES_IN_A_ROW
 from rabbet._chat.model import Model
 from rabbet._core.errors import BackendError, InvalidRequest
 from rabbet._schemas.digits import Written, dumps
@@ -22,7 +23,6 @@ Fields = dict[str, Any]  # of a line of the output
 
 _CHAT = "/v1/chat/completions"
 _BUSY = 429
-MAX_FAILURES_IN_A_ROW = 128
 
 
 def has_requests(source: Source) -> bool:

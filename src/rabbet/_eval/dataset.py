@@ -83,7 +83,7 @@ def read_dataset(
     for position, record in enumerate(records):
         with _collect_problem(problems, position, record.place):
             inputs = Record(record.place, {k: v for k, v in record.fields.items() if k not in columns}, record.problem)
-            row_id = [_checked_id(each, inputs) for each in sources.values()][0]  # noqa: RUF015 (each one is checked)
+            row_id, *_ = (_checked_id(each, inputs) for each in sources.values())  # checked under each prompt
             if taken.setdefault(row_id, record.place) != record.place:
                 raise InvalidRequest(f"the id {row_id!r:.80} is already that of {taken[row_id]}")
             cases[position] = Case(row_id, inputs, read(record))
