@@ -20,6 +20,11 @@ from rabbet._server.openai.protocol import SHARED_OPTIONS
 T = TypeVar("T")
 
 _MAX_FIELDS = 512
+_OTHER_NAMES = {"max_output_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}  # OpenAI's, for options
+_TYPES = {  # by Pydantic's error, in JSON's words
+    "bool_type": "true or false", "int_type": "a whole number", "string_type": "a string", "list_type": "a list",
+    "dict_type": "an object",
+}  # fmt: skip
 _OFF: Sequence[object] = (0, "", [], {})  # 0 is false too
 
 
@@ -99,8 +104,7 @@ def name_field(error: RabbetError, body: Json, prompt_field: str) -> RabbetError
     names = {"variables": "chat_template_kwargs", "tool_results": prompt_field, "messages": prompt_field}
     with suppress(InvalidRequest):  # a route may have a field of its own under an alias's name
         names |= {alias.field: alias.path for alias in aliases.aliases_in(body)}
-    if "max_completion_tokens" in body:
-        names["max_tokens"] = "max_completion_tokens"
+    names |= {option: name for name, option in _OTHER_NAMES.items() if name in body}
     if field in names and type(error) is InvalidRequest and str(error).startswith(f"{field} "):
         return invalid(names[field], str(error).removeprefix(f"{field} "))
     return with_field(error, names.get(field, field))
@@ -128,10 +132,9 @@ def _validate(body: Json, shape: type) -> None:
         _adapter(shape).validate_python(body, strict=True)
     except ValidationError as error:
         first = error.errors()[0]
-        cause = f"{first['msg'].replace('Input should', 'must')}, not {first['input']!r:.40}"
-        raise invalid(
-            ".".join(map(str, first["loc"])), "is required" if first["type"] == "missing" else cause
-        ) from None
+        expected = _TYPES.get(first["type"]) or first["msg"].removeprefix("Input should be ")
+        cause = "is required" if first["type"] == "missing" else f"must be {expected}, not {first['input']!r:.40}"
+        raise invalid(".".join(map(str, first["loc"])), cause) from None
 
 
 def _resolve_aliases(body: Json, taken: frozenset[str]) -> Json:
