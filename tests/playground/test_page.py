@@ -52,8 +52,8 @@ def test_a_chat_carries_its_history_and_settings_until_a_new_one(visit):
     assert (body["temperature"], body["max_completion_tokens"]) == (0.5, 9)
     expect(page.locator(".reply").last).to_contain_text("Very wellCut off")
     expect(field(page, "Message")).to_be_focused()
-    figures = r"0 forced0 drafted9 sampled[1-9]\d+ of \d+ cached[\d.]+ tokens/s[\d.]+ s to first token"
-    expect(field(page, "Figures").last).to_have_text(re.compile(figures))
+    usage = r"0 forced0 drafted9 sampled[1-9]\d+ of \d+ cached[\d.]+ tokens/s[\d.]+ s to first token"
+    expect(field(page, "Figures").last).to_have_text(re.compile(usage))
     button(page, "New chat").click()
     expect(page.locator("article")).to_have_count(0)
     assert contents(say(page, "Again")) == ["Be brief.", "Again"]

@@ -51,7 +51,7 @@ def test_each_file_that_is_not_attached_is_named(visit):
     expect(page.locator("#attachments img")).to_have_count(1)
 
 
-def test_the_servers_complaint_names_the_picture(visit, server, monkeypatch):
+def test_the_servers_error_names_the_picture(visit, server, monkeypatch):
     monkeypatch.setattr(_images, "MAX_BYTES", 1000)
     page = visit(seeing(["Red."]))
     alert = expect(page.get_by_role("alert"))

@@ -114,7 +114,7 @@ def test_a_steady_upload_and_a_long_reply_outlast_the_limits(monkeypatch):
         assert b'"content": "Fine."' in until_closed(peer)
 
 
-def test_slow_senders_hold_no_places():
+def test_slow_senders_are_not_admitted():
     with served(scripted(repeat("Fine.")), queue=2) as client, ExitStack() as stack:
         slow = [stack.enter_context(connected(client, head(len(BODY)) + BODY[:5])) for _ in range(6)]
         assert holds(client, 0) and ask(client, "any").is_success
@@ -133,8 +133,8 @@ def test_one_client_s_unfinished_bodies_are_bounded_and_leave_room_for_others(mo
         until(lambda: ask(client, "greedy").is_success)
 
 
-@pytest.mark.parametrize(("timeout", "places"), [(600, 1), (0.3, 0)])
-def test_an_unread_response_keeps_its_place_until_the_client_is_dropped(monkeypatch, timeout, places):
+@pytest.mark.parametrize(("timeout", "admitted"), [(600, 1), (0.3, 0)])
+def test_an_unread_response_stays_admitted_until_the_client_is_dropped(monkeypatch, timeout, admitted):
     monkeypatch.setattr(connection, "MIN_RATE", 1 << 40)
     monkeypatch.setattr(chat, "write_logprobs", lambda _: ["x" * (16 << 20)])
     with (
@@ -142,8 +142,8 @@ def test_an_unread_response_keeps_its_place_until_the_client_is_dropped(monkeypa
         connected(client, request(logprobs=True, max_tokens=1)) as peer,
     ):
         assert peer.recv(12) == b"HTTP/1.1 200"
-        until(lambda: holds(client, places))
-        assert places or len(until_closed(peer)) < 16 << 20
+        until(lambda: holds(client, admitted))
+        assert admitted or len(until_closed(peer)) < 16 << 20
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST ", head(99), HEALTH], ids=["silent", "headers", "body", "idle"])
@@ -245,7 +245,7 @@ def test_slow_grammars_with_many_choices_leave_threads_for_others(keys, running)
         assert len(begun) == running
 
 
-def test_hanging_up_does_not_free_a_place_whose_work_goes_on():
+def test_hanging_up_does_not_release_a_request_whose_work_goes_on():
     with served(model := noise(), queue=2, api_keys=KEYS) as client:
         with slow_starts(model) as begun:
             with connected(client, request(regex="a", n=16)), connected(client, request(regex="a", n=16)):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 from itertools import repeat
 
 import jsonschema_rs
@@ -32,26 +33,43 @@ def document(client):
     return client.get("/openapi.json").json()
 
 
-def errors(document, content, value, *, closed=False):
-    """With `closed`, a field that the document leaves out is an error too, but where it says that there are more."""
-    shapes = {
-        name: shape | {"additionalProperties": False} if closed and "description" not in shape else shape
-        for name, shape in document["components"]["schemas"].items()
-    }
-    validator = jsonschema_rs.Draft202012Validator(content["schema"] | {"components": {"schemas": shapes}})
-    return [f"{error.instance_path}: {error.message}" for error in validator.iter_errors(value)]
+@pytest.fixture(scope="module")
+def errors(document):
+    """Gives the ways in which a value does not fit the schema of a `content`."""
+
+    @cache
+    def validator(schema, closed):
+        """If `closed`, a field that a shape leaves out is an error, unless its description says that there are more."""
+        shapes = {
+            name: shape | {"additionalProperties": False} if closed and "description" not in shape else shape
+            for name, shape in document["components"]["schemas"].items()
+        }
+        return jsonschema_rs.Draft202012Validator(json.loads(schema) | {"components": {"schemas": shapes}})
+
+    def find(content, value, closed=False):
+        found = validator(json.dumps(content["schema"]), closed).iter_errors(value)
+        return [f"{error.instance_path}: {error.message}" for error in found]
+
+    return find
 
 
-def request_errors(document, path, body):
-    return errors(document, document["paths"][path]["post"]["requestBody"]["content"]["application/json"], body)
+@pytest.fixture
+def request_errors(document, errors):
+    return lambda path, body: errors(
+        document["paths"][path]["post"]["requestBody"]["content"]["application/json"], body
+    )
 
 
-def check_response(document, path, response):
-    kind = response.headers["content-type"].partition(";")[0]
-    operation = document["paths"][path][response.request.method.lower()]
-    content = operation["responses"][str(response.status_code)]["content"][kind]
-    values = chunks(response) if kind == "text/event-stream" else [response.json()]
-    assert values and not [error for value in values for error in errors(document, content, value, closed=True)]
+@pytest.fixture
+def response_errors(document, errors):
+    def find(path, response):
+        kind = response.headers["content-type"].partition(";")[0]
+        operation = document["paths"][path][response.request.method.lower()]
+        content = operation["responses"][str(response.status_code)]["content"][kind]
+        first, *rest = chunks(response) if kind == "text/event-stream" else [response.json()]
+        return [error for value in (first, *rest) for error in errors(content, value, closed=True)]
+
+    return find
 
 
 def test_it_has_every_route_and_every_reference_resolves(client, document):
@@ -87,21 +105,20 @@ def test_an_option_is_described_as_the_library_declares_it(document):
         (RESPOND, {"max_output_tokens": 2, "tools": [{"type": "web_search"}]}, "Hello"),
     ],
 )
-def test_requests_and_their_responses_fit(document, path, body, reply, stream):
+def test_requests_and_their_responses_fit(request_errors, response_errors, path, body, reply, stream):
     body = PROMPTS[path] | body | {"model": "any", "stream": stream}
     response = client_of(scripted(repeat(reply), context=2048, chat_template=THINKER)).post(path, json=body)
-    assert response.is_success and not request_errors(document, path, body)
-    check_response(document, path, response)
+    assert response.is_success and not request_errors(path, body)
+    assert not response_errors(path, response)
 
 
-def test_what_real_clients_send_fits(document):
+def test_what_real_clients_send_fits(request_errors):
     for path, bodies in ((CHAT, CHATS), (RESPOND, RESPONSES)):
-        assert not [error for body in bodies.values() for error in request_errors(document, path, PROMPTS[path] | body)]
+        assert not [error for body in bodies.values() for error in request_errors(path, PROMPTS[path] | body)]
 
 
 @pytest.mark.parametrize("path", PROMPTS)
-def test_a_value_that_it_rules_out_is_refused_under_its_name(client, document, path):
-    """Fields that are read by hand are more lenient with an empty value, such as `false` for a list."""
+def test_a_value_that_it_rules_out_is_refused_under_its_name(client, document, request_errors, path):
     name = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"].split("/")[
         -1
     ]
@@ -110,12 +127,12 @@ def test_a_value_that_it_rules_out_is_refused_under_its_name(client, document, p
     )
     for field in document["components"]["schemas"][name]["properties"].keys() - lenient:
         for value in (-200, "seven"):
-            if request_errors(document, path, body := PROMPTS[path] | {field: value}):
+            if request_errors(path, body := PROMPTS[path] | {field: value}):
                 response = client.post(path, json=body)
                 assert (field, response.status_code, response.json()["error"]["param"]) == (field, 400, field)
 
 
-def test_the_other_routes_and_errors_fit(client, document):
+def test_the_other_routes_and_errors_fit(client, response_errors):
     stored = f"{RESPOND}/{client.post(RESPOND, json=PROMPTS[RESPOND]).json()['id']}"
     impossible = {"json_schema": WORD, "use_grammar": False, "max_retries": 0}
     for path, status, response in [
@@ -133,7 +150,7 @@ def test_the_other_routes_and_errors_fit(client, document):
         (RESPOND + "/{id}", 404, client.get(stored)),
     ]:
         assert response.status_code == status
-        check_response(document, path, response)
+        assert not response_errors(path, response)
 
 
 def test_it_says_which_routes_need_the_key():

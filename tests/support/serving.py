@@ -1,10 +1,17 @@
 """The real server, on a thread of the test's own process."""
 
+import asyncio
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
+
+import uvicorn.server
 
 from rabbet._server.serve import listen, new_server
 from rabbet._server.settings import Settings
+
+# uvicorn polls every 0.1 s, and waits as long again as it stops. Over hundreds of servers that is half a minute.
+uvicorn.server.asyncio = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
 
 
 @contextmanager

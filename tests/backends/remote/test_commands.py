@@ -51,5 +51,5 @@ def test_inspect(rabbet):
 def test_refusals_name_their_cause_and_not_the_password(rabbet, arguments, cause):
     with mock_server() as mock:
         url = mock.url.replace("//", "//ada:sesame@")
-        status, _, complaint = rabbet(*(url if argument == "URL" else argument for argument in arguments))
-    assert status == 1 and cause in complaint and "sesame" not in complaint
+        status, _, stderr = rabbet(*(url if argument == "URL" else argument for argument in arguments))
+    assert status == 1 and cause in stderr and "sesame" not in stderr

@@ -231,7 +231,7 @@ def test_a_load_option_that_does_not_apply_is_an_error(remote, options):
 
 
 @pytest.mark.parametrize(
-    ("answer", "figures"),
+    ("answer", "counts"),
     [
         (
             error(
@@ -254,22 +254,22 @@ def test_a_load_option_that_does_not_apply_is_an_error(remote, options):
         ([{"error": {"message": "maximum context length is 64, resulted in 90 tokens", "code": 400}}, DONE], (90, 64)),
     ],
 )
-def test_a_full_context_is_recognised(connect, answer, figures):
+def test_a_full_context_is_recognised(connect, answer, counts):
     with pytest.raises(rabbet.ContextOverflow) as caught:
         connect(answer)[1].chat().send("Hello", schema=int, max_tokens=5)
-    assert (caught.value.prompt_tokens, caught.value.context) == figures
+    assert (caught.value.prompt_tokens, caught.value.context) == counts
 
 
 @pytest.mark.parametrize(
-    ("complaint", "gone", "added"),
+    ("message", "gone", "added"),
     [
         ("maximum context length is 64 tokens. 20 tokens from the input messages", "", {"max_tokens": 43}),
         ("Use 'max_completion_tokens' instead.", "max_tokens", {"max_completion_tokens": 60}),
         ("stream_options: extra inputs are not permitted", "stream_options", {}),
     ],
 )
-def test_a_request_is_mended_where_it_then_means_the_same(connect, complaint, gone, added):
-    mock, model = connect(error(400, complaint), says("a"))
+def test_a_request_is_adjusted_where_it_then_means_the_same(connect, message, gone, added):
+    mock, model = connect(error(400, message), says("a"))
     assert model.chat().send("Hello", max_tokens=60).text == "a"
     first, second = mock.bodies
     assert second == {name: value for name, value in first.items() if name != gone} | added
@@ -317,8 +317,8 @@ def test_a_refused_schema_is_not_held_against_a_request_with_a_salt(connect):
 
 
 def test_one_mend_follows_another(connect):
-    complaints = ("Use 'max_completion_tokens' instead.", "maximum context length is 64 tokens (20 in the messages)")
-    mock, model = connect(*(error(400, complaint) for complaint in complaints), says("a"))
+    messages = ("Use 'max_completion_tokens' instead.", "maximum context length is 64 tokens (20 in the messages)")
+    mock, model = connect(*(error(400, message) for message in messages), says("a"))
     assert model.chat().send("Hello", max_tokens=60).text == "a" and mock.bodies[2]["max_completion_tokens"] == 43
 
 

@@ -120,7 +120,7 @@ def test_usage_has_timings_and_the_source_of_each_token():
     extra = usage["extra"]
     counts = [extra.pop(f"{source}_tokens") for source in ("forced", "drafted", "sampled")]
     assert min(counts) > 0 and sum(counts) == usage["completion_tokens"]
-    assert len(extra) == 7 and all(0 < figure < math.inf for figure in extra.values())
+    assert len(extra) == 7 and all(0 < value < math.inf for value in extra.values())
     assert extra["time_to_first_token_s"] < extra["e2e_latency_s"]
     assert extra["time_per_output_token_s"] * extra["decode_tokens_per_s"] == pytest.approx(1)
 

@@ -80,7 +80,7 @@ def function(**keys):
 
 
 @pytest.mark.parametrize(
-    ("body", "field", "told"),
+    ("body", "field", "remedy"),
     [
         ({"respones_format": AS_FORMAT}, "respones_format", "response_format"),
         ({"responce_fromat": AS_FORMAT}, "responce_fromat", "response_format"),
@@ -137,9 +137,9 @@ def function(**keys):
         ({"verbosity": "terse"}, "verbosity", "low"),
     ],
 )
-def test_what_would_be_ignored_is_refused_with_the_remedy(chatty, body, field, told):
+def test_what_would_be_ignored_is_refused_with_the_remedy(chatty, body, field, remedy):
     error = chatty(body).json()["error"]
-    assert error["param"] == field and told in error["message"]
+    assert error["param"] == field and remedy in error["message"]
 
 
 @pytest.mark.parametrize("field", [{"tools": [TIDE]}, {"think": True}, {"verbosity": "low"}, {"top_logprobs": 2}])

@@ -55,75 +55,75 @@ class Calls:
     def take(self, delta: Json) -> list[OutputEvent]:
         events: list[OutputEvent] = []
         index, sent_id, function = delta.get("index"), delta.get("id") or None, delta.get("function") or {}
-        partial, name = self._open.get(index), printable(function.get("name") or "")
+        pending, name = self._open.get(index), printable(function.get("name") or "")
         text = _text(function.get("arguments") or "")
-        if partial is None or (name and partial.is_followed_by(sent_id, text)):
+        if pending is None or (name and pending.is_followed_by(sent_id, text)):
             # Calls may be interleaved, so one ends early only if its arguments are whole.
             if self._calls and is_json(self._calls[-1].text):
                 events += self._end(self._calls[-1])
-            partial = self._open[index] = self._begin(sent_id)
-        partial.overruled += tuple(delta.get("overruled") or ())
-        if not partial.started and name != partial.name:
-            partial.name += name
-        if partial.ended and text.strip():
-            self.faults[partial.id] = f"the arguments of {partial.name:.130} are not one JSON object"
-        elif text and not partial.ended:
-            partial.parts.append(text)
-            events += [*self._start(partial), ToolCallDelta(partial.index, text)]
+            pending = self._open[index] = self._begin(sent_id)
+        pending.overruled += tuple(delta.get("overruled") or ())
+        if not pending.started and name != pending.name:
+            pending.name += name
+        if pending.ended and text.strip():
+            self.faults[pending.id] = f"the arguments of {pending.name:.130} are not one JSON object"
+        elif text and not pending.ended:
+            pending.parts.append(text)
+            events += [*self._start(pending), ToolCallDelta(pending.index, text)]
         return events
 
     def finish(self, *, whole: bool) -> list[OutputEvent]:
         """`whole` if the model ended its turn itself."""
         if whole and not self._calls and self._options.tool_choice not in ("auto", "none"):
             self.faults[""] = "a tool had to be called, and none was"
-        return [event for partial in self._calls for event in self._end(partial, whole=whole)]
+        return [event for pending in self._calls for event in self._end(pending, whole=whole)]
 
     def _begin(self, sent_id: str | None) -> _PartialCall:
         usable = isinstance(sent_id, str) and sent_id not in self._taken_ids
         call_id = sent_id if sent_id and usable else f"call_{secrets.token_hex(8)}"
         self._taken_ids.add(call_id)
-        self._calls.append(partial := _PartialCall(len(self._calls), sent_id, call_id))
-        return partial
+        self._calls.append(pending := _PartialCall(len(self._calls), sent_id, call_id))
+        return pending
 
-    def _start(self, partial: _PartialCall) -> list[OutputEvent]:
+    def _start(self, pending: _PartialCall) -> list[OutputEvent]:
         """Not before the arguments, since a name too can come in pieces."""
-        started, partial.started = partial.started, True
-        return [] if started else [ToolCallStart(partial.index, partial.id, partial.name)]
+        started, pending.started = pending.started, True
+        return [] if started else [ToolCallStart(pending.index, pending.id, pending.name)]
 
-    def _end(self, partial: _PartialCall, *, whole: bool = True) -> list[OutputEvent]:
-        if partial.ended:
+    def _end(self, pending: _PartialCall, *, whole: bool = True) -> list[OutputEvent]:
+        if pending.ended:
             return []
-        partial.ended, events, text = True, self._start(partial), partial.text
+        pending.ended, events, text = True, self._start(pending), pending.text
         if whole and not text.strip():
-            events.append(ToolCallDelta(partial.index, "{}"))
+            events.append(ToolCallDelta(pending.index, "{}"))
             text += "{}"
         arguments = parse_arguments(text)
         if arguments is None and not whole:
             self.cut = True
-        elif problem := self._forbidden(partial):
-            self.faults[partial.id], arguments = problem, None
+        elif problem := self._forbidden(pending):
+            self.faults[pending.id], arguments = problem, None
         elif arguments is None:
-            self.faults[partial.id] = f"the arguments of {partial.name} are not a JSON object: {text!r:.200}"
+            self.faults[pending.id] = f"the arguments of {pending.name} are not a JSON object: {text!r:.200}"
         else:
-            arguments = self._as_typed(partial.name, text)
+            arguments = self._as_typed(pending.name, text)
         call = ToolCall(
-            partial.id,
-            partial.name,
+            pending.id,
+            pending.name,
             arguments or {},
             complete=arguments is not None,
-            overruled=partial.overruled,
+            overruled=pending.overruled,
             text=text,
         )
         self.complete += call.complete
-        return [*events, ToolCallEnd(partial.index, call)]
+        return [*events, ToolCallEnd(pending.index, call)]
 
-    def _forbidden(self, partial: _PartialCall) -> str:
+    def _forbidden(self, pending: _PartialCall) -> str:
         choice = self._options.tool_choice
-        if partial.name not in self._tools:
-            return f"there is no tool named {partial.name!r:.140}"
-        if choice not in ("auto", "required", partial.name):
-            return f"{partial.name} may not be called here"
-        if partial.index and not (self._options.parallel_tool_calls and choice in ("auto", "required")):
+        if pending.name not in self._tools:
+            return f"there is no tool named {pending.name!r:.140}"
+        if choice not in ("auto", "required", pending.name):
+            return f"{pending.name} may not be called here"
+        if pending.index and not (self._options.parallel_tool_calls and choice in ("auto", "required")):
             return "only one call may be made at a time"
         return ""
 

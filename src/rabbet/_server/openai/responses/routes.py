@@ -158,9 +158,9 @@ def _input_items(store: Store, _: Context, fields: Json) -> Json:
     if not (transcript := store.transcript(fields["id"])):
         raise _not_found(fields)
     items: dict[str, Json] = {}
-    for place, encoded in transcript.inputs:
+    for link_id, encoded in transcript.inputs:
         own = (item := json.loads(encoded.data)).get("id")
-        items[own if own and isinstance(own, str) and own not in items else place] = item
+        items[own if own and isinstance(own, str) and own not in items else link_id] = item
     ids = list(items if order == "asc" else reversed(items))
     if "after" in fields:
         if fields["after"] not in items:

@@ -96,9 +96,9 @@ class Tools:
 
     def relaxed(self, reported: Iterable[str]) -> list[str]:
         """What the library reports, in the client's names, and the grammars that were only shown."""
-        places = [(self.offered[alias], path) for alias, _, path in (entry.partition(": ") for entry in reported)]
-        places += [(callee, "") for callee in self.offered.values() if callee.grammar and not callee.pattern]
-        named = (f"{tool.label}: {'/format' if tool.kind == 'custom' else path}" for tool, path in places)
+        paths = [(self.offered[alias], path) for alias, _, path in (entry.partition(": ") for entry in reported)]
+        paths += [(callee, "") for callee in self.offered.values() if callee.grammar and not callee.pattern]
+        named = (f"{tool.label}: {'/format' if tool.kind == 'custom' else path}" for tool, path in paths)
         return list(dict.fromkeys(named))
 
     def _defer(self, but: str = "") -> None:

@@ -3,8 +3,8 @@
 import { CallsView } from "./calls.js";
 import { caveats } from "./caveats.js";
 import { element } from "./dom.js";
-import { figures } from "./figures.js";
 import { sourced } from "./sources.js";
+import { usageBar } from "./usage.js";
 import { ValueView } from "./value.js";
 
 export class Reply {
@@ -104,7 +104,7 @@ export class Reply {
     else if (reason === "stop") this.#verdict.textContent = "Fits the schema";
     if (relaxed?.length) this.#remark(`Not enforced: ${relaxed.join(", ")}`);
     this.node.append(...caveats({ closed, overruled }));
-    if (usage) this.node.append(figures(usage));
+    if (usage) this.node.append(usageBar(usage));
     this.node.ariaBusy = "false";
   }
 

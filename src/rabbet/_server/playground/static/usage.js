@@ -8,21 +8,21 @@ const SOURCES = {
   sampled: "Chosen by the model, one at a time",
 };
 
-export function figures({ prompt_tokens: prompt, prompt_tokens_details: details, extra }) {
+export function usageBar({ prompt_tokens: prompt, prompt_tokens_details: details, extra }) {
   const { decode_tokens_per_s: speed, time_to_first_token_s: wait } = extra;
   const bar = element("div", { className: "bar", ariaHidden: "true" });
   const list = element("ul", { ariaLabel: "Figures" });
   for (const [source, title] of Object.entries(SOURCES)) {
     const count = extra[`${source}_tokens`];
     if (count) bar.appendChild(element("span", { className: source })).style.flexGrow = count;
-    list.append(figure(count, source, { title, className: source }));
+    list.append(item(count, source, { title, className: source }));
   }
-  list.append(figure(`${details.cached_tokens} of ${prompt}`, "cached", { title: "Prompt tokens not read again" }));
-  if (speed) list.append(figure(speed.toFixed(1), "tokens/s"));
-  if (wait) list.append(figure(`${wait.toFixed(2)} s`, "to first token"));
-  return element("div", { className: "figures" }, bar, list);
+  list.append(item(`${details.cached_tokens} of ${prompt}`, "cached", { title: "Prompt tokens not read again" }));
+  if (speed) list.append(item(speed.toFixed(1), "tokens/s"));
+  if (wait) list.append(item(`${wait.toFixed(2)} s`, "to first token"));
+  return element("div", { className: "usage" }, bar, list);
 }
 
-function figure(amount, unit, properties) {
+function item(amount, unit, properties) {
   return element("li", properties, element("b", {}, `${amount}`), ` ${unit}`);
 }
