@@ -11,7 +11,6 @@ from rabbet._chat.tools import Toolbox, result_of
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.images import read_image
 from rabbet._core.messages import Message, Tool, ToolCall
-from rabbet._openai.messages import content_of
 
 Commit = Callable[[Sequence[Message]], None]
 
@@ -124,9 +123,9 @@ def user_message(text: object, images: object) -> list[Message]:
         raise InvalidRequest(f"the message must be a string, not {type(text).__name__}", "text")
     if not isinstance(images, list | tuple | None):
         raise InvalidRequest("images must be a list of paths, bytes or data URLs", "images")
-    if text is None and not images:
-        return []
-    return [Message("user", content_of([*map(read_image, images or ()), *filter(None, [text])]))]
+    if not images:
+        return [] if text is None else [Message("user", text)]
+    return [Message("user", (*map(read_image, images), *filter(None, [text])))]
 
 
 def pending_calls(messages: Sequence[Message]) -> list[ToolCall]:

@@ -56,9 +56,6 @@ class Toolbox:
                 raise InvalidRequest(f"two tools are named {tool.name}", where)
         return cls(tuple(tools.values()), functions, approve)
 
-    def runnable(self, calls: Iterable[ToolCall]) -> list[ToolCall]:
-        return [call for call in calls if call.name in self.functions]
-
     def admit(self, call: ToolCall, passages: Passages) -> Steps[Callable[[], Any] | str]:
         """The call ready to run, or what the model is told instead."""
         try:

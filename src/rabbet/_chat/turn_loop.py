@@ -150,8 +150,9 @@ class TurnLoop:
             self._withheld += events
 
     def _run_tools(self) -> Steps[None]:
-        for call in self._toolbox.runnable(pending_calls(self.history.messages)):
-            if not self.history.aborted and (event := (yield from self._run_tool(call))):
+        for call in pending_calls(self.history.messages):
+            runnable = call.name in self._toolbox.functions and not self.history.aborted
+            if runnable and (event := (yield from self._run_tool(call))):
                 self._whole.add(event)
                 yield event
 
