@@ -83,11 +83,11 @@ def scripted_model(name):
 
 
 def template_of(model):
-    return model.backend._prompt_builder.template
+    return model.backend._plain[0].template
 
 
 def loaded_dialect(model):
-    return model.backend._planner.finding()
+    return model.backend._plain[1].verified_dialect()
 
 
 def round_trip(path):

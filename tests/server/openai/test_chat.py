@@ -201,7 +201,7 @@ def test_an_effort_becomes_the_template_s_own_setting(effort, shown):
     ],
 )
 def test_the_efforts_of_real_templates_are_learned(name, efforts):
-    assert scripted([], chat_template=template(name)).backend._prompt_builder.template.capabilities.efforts == efforts
+    assert scripted([], chat_template=template(name)).backend._plain[0].template.capabilities.efforts == efforts
 
 
 @pytest.mark.parametrize(("effort", "length"), [("none", 0), ("minimal", 256), ("high", 300)])

@@ -53,15 +53,13 @@ class LocalBackend:
         self._engine = engine
         self._sampling = sampling or {}  # the model's own
         self._vocabulary = vocabulary = engine.runtime.vocabulary
-        self._planner = OutputPlanner(vocabulary, template, dialect)
-        self._prompt_builder = PromptBuilder(vocabulary, template, context, tokenize_image, self._planner.tool_prompt)
-        self._with_tools = self._prompt_builder, self._planner
-        if tool_template:
-            planner = OutputPlanner(vocabulary, tool_template, dialect)
-            self._with_tools = (
-                PromptBuilder(vocabulary, tool_template, context, tokenize_image, planner.tool_prompt),
-                planner,
-            )
+
+        def stages(template: Template | None) -> tuple[PromptBuilder, OutputPlanner]:
+            planner = OutputPlanner(vocabulary, template, dialect)
+            return PromptBuilder(vocabulary, template, context, tokenize_image, planner.tool_prompt), planner
+
+        self._plain = stages(template)
+        self._with_tools = stages(tool_template) if tool_template else self._plain  # some models have two templates
         # The engine's thread must also end when a model is merely dropped, and before the interpreter does.
         self.close = weakref.finalize(self, engine.close)
 
@@ -114,7 +112,7 @@ class LocalBackend:
             self._engine.adopt(snapshot, current_salt())
 
     def warm_up(self) -> None:
-        for planner in {self._planner, self._with_tools[1]}:
+        for _, planner in {self._plain, self._with_tools}:
             planner.warm_up()
         self._engine.warm_up()
 
@@ -123,8 +121,8 @@ class LocalBackend:
 
     def inspect(self) -> Report:
         builder, planner = self._with_tools
-        finding = planner.finding()
-        dialect, has_tools = finding.dialect, bool(finding.dialect.calls) and not finding.tool_error
+        verified = planner.verified_dialect()
+        dialect, has_tools = verified.dialect, bool(verified.dialect.calls) and not verified.tool_error
         turn = Turn(
             messages=_SAMPLE[: 4 if has_tools else 2], tools=(_TIDE,) * has_tools, now=datetime.now(), options=Options()
         )
@@ -132,19 +130,18 @@ class LocalBackend:
             "Context": f"{builder.context} tokens",
             "Images": "yes" if builder.tokenize_image else "no",
             "Sampling": ", ".join(f"{name} {value:g}" for name, value in self._sampling.items()) or "none of its own",
-            "Dialect": finding.origin,
+            "Dialect": verified.origin,
             "Reasoning": f"{dialect.reasoning.opener!r} to {dialect.reasoning.closer!r}"
             if dialect.reasoning
             else "none",
             "Tool calls": dialect.calls[0].family
             if has_tools
-            else f"unsupported: {finding.tool_error or 'none is described'}",
+            else f"unsupported: {verified.tool_error or 'none is described'}",
         }
         return Report(facts, asdict(dialect), builder.vocabulary.decode(builder.tokenize(turn).tokens))
 
     def _for(self, turn: Turn) -> tuple[PromptBuilder, OutputPlanner]:
-        """Some models have a second chat template, for turns with tools."""
-        return self._with_tools if turn.tools else (self._prompt_builder, self._planner)
+        return self._with_tools if turn.tools else self._plain
 
     def _opens_text(self, prompt: list[int]) -> bool:
         """Whether SentencePiece would put a space first, as it does after a special token."""
@@ -153,7 +150,7 @@ class LocalBackend:
 
     def _predicted(self, text: str | None) -> list[int]:
         """Only as much as a reply could well reach, since tokenizing takes time."""
-        reach = 2 * CHARACTERS_PER_TOKEN * self._prompt_builder.context
+        reach = 2 * CHARACTERS_PER_TOKEN * self._engine.runtime.capacity.context
         return self._vocabulary.encode(text[:reach].encode(errors="replace")) if text else []
 
     def _encode_images(self, prompt: TokenizedPrompt, queue: EventQueue) -> None:

@@ -31,16 +31,18 @@ from rabbet._templates.template import Template, ToolPrompt
 _TAIL = 64  # tokens of the prompt that tell where it leaves off
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OutputPlan:
+    """Free text needs only the first two."""
+
     parser: Parser
-    matcher: Matcher | None  # follows the grammar; None for free text
-    guard_plan: GuardPlan | None
-    repairer: Repairer | None  # of the near misses in a JSON answer
-    relaxed: tuple[str, ...]  # keywords of tools' schemas that are not enforced
-    budget: float  # of reasoning tokens
-    deadline: float  # the reply's length at which whatever is open must close, to leave room for the answer
-    compiling: float  # seconds
+    reasoning_budget: float  # tokens
+    matcher: Matcher | None = None  # follows the grammar
+    guard_plan: GuardPlan | None = None
+    repairer: Repairer | None = None  # of the near misses in a JSON answer
+    relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that are not enforced
+    deadline: float = math.inf  # the reply's length at which whatever is open must close, to leave room for the answer
+    compile_seconds: float = 0
 
 
 class OutputPlanner:
@@ -49,36 +51,20 @@ class OutputPlanner:
         self._template = template
         self._stops = template.stops if template else ()
         self._matchers = matchers = Matchers(vocabulary)
-        found = cache(
+        # Both on first use. Verifying takes longer, and only a turn with tools needs it.
+        self._dialect = loaded = cache(
             lambda: given_dialect(dialect, template) if dialect else detect_dialect(template, vocabulary, matchers)
         )
-        self._found = found
-        self.finding = cache(lambda: verify_dialect(found(), template, matchers))
+        self.verified_dialect = cache(lambda: verify_dialect(loaded(), template, matchers))
         self._grammar = salted_cache(32)(lambda key: turn_grammar(vocabulary, key.layout))
         self._ban = salted_cache(32)(lambda key: CallBan.of(vocabulary, key.layout))
 
     def plan(self, turn: Turn, prompt: list[int], limit: int) -> OutputPlan:
         """`limit` is the most tokens that the reply can have."""
-        vocabulary, layout, thinking = self._vocabulary, self._layout(turn, prompt), turn.options.thinking
-        prefill = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
-        begun, deadline = prefill.encode(errors="replace"), math.inf
-        if (decoder := decoder_of(turn)) and turn.options.close_on_length:
-            layout, deadline = leave_room(decoder, layout, vocabulary, begun, limit)
-        matcher, relaxed, compiling = None, tuple[str, ...](), 0.0
+        layout = self._layout(turn, prompt)
         if layout.tools or layout.answer:
-            began = time.perf_counter()
-            grammar = self._grammar(_Keyed.of(layout))
-            matcher, relaxed = self._matchers.start(grammar.source), grammar.relaxed
-            compiling = time.perf_counter() - began + (turn.schema.compile_seconds if turn.schema else 0)
-        if matcher and not matcher.consume(vocabulary.encode(begun)):
-            raise InvalidRequest(BAD_PREFILL, "messages")
-        stops = turn.options.stop + (() if turn.raw or layout.answer else self._stops)
-        parser = Parser(vocabulary, layout, stops, partial(self._match_calls, layout))
-        budget = math.inf if thinking is None or thinking is True else int(thinking)
-        ban = self._ban(_Keyed.of(layout)) if layout.bans_calls else None
-        guard_plan = plan_guards(turn, layout, self._matchers, begun, limit, ban)
-        repairer = Repairer(decoder.shape, turn.passages, begun) if decoder else None
-        return OutputPlan(parser, matcher, guard_plan, repairer, relaxed, budget, deadline, compiling)
+            return self._plan_constraints(turn, layout, limit)
+        return self._plan_parser(turn, layout)
 
     def _layout(self, turn: Turn, prompt: list[int]) -> Layout:
         """What the reply may hold, and where in that the prompt leaves off."""
@@ -114,10 +100,42 @@ class OutputPlanner:
         clashes = any(opener.startswith("`") for opener in openers)
         return replace(layout, fenced=layout.answers_in_json and not prefill and not clashes)
 
+    def _plan_parser(self, turn: Turn, layout: Layout) -> OutputPlan:
+        stops = turn.options.stop + (() if turn.raw or layout.answer else self._stops)
+        thinking = turn.options.thinking
+        return OutputPlan(
+            parser=Parser(self._vocabulary, layout, stops, partial(self._match_calls, layout)),
+            reasoning_budget=math.inf if thinking is None or thinking is True else int(thinking),
+        )
+
+    # Schemas, patterns, tools and labels
+
+    def _plan_constraints(self, turn: Turn, layout: Layout, limit: int) -> OutputPlan:
+        prefill = turn.prefill.text if turn.prefill and layout.answer and layout.start == "text" else ""
+        begun, deadline = prefill.encode(errors="replace"), math.inf
+        if (decoder := decoder_of(turn)) and turn.options.close_on_length:
+            layout, deadline = leave_room(decoder, layout, self._vocabulary, begun, limit)
+        began = time.perf_counter()
+        grammar = self._grammar(key := _Keyed.of(layout))
+        matcher = self._matchers.start(grammar.source)
+        seconds = time.perf_counter() - began + (turn.schema.compile_seconds if turn.schema else 0)
+        if not matcher.consume(self._vocabulary.encode(begun)):
+            raise InvalidRequest(BAD_PREFILL, "messages")
+        ban = self._ban(key) if layout.bans_calls else None
+        return replace(
+            self._plan_parser(turn, layout),
+            matcher=matcher,
+            guard_plan=plan_guards(turn, layout, self._matchers, begun, limit, ban),
+            repairer=Repairer(decoder.shape, turn.passages, begun) if decoder else None,
+            relaxed=grammar.relaxed,
+            deadline=deadline,
+            compile_seconds=seconds,
+        )
+
     def warm_up(self) -> None:
         self._matchers.start("start: /./")
         with suppress(RabbetError):  # a turn that needs the template will report its fault
-            self.finding()
+            self.verified_dialect()
 
     def tool_prompt(self, turn: Turn) -> ToolPrompt:
         """What the model must be told of the turn's tools, beyond what the template tells it."""
@@ -125,20 +143,20 @@ class OutputPlanner:
         uses_tools = turn.tools or any(message.role == "tool" or message.tool_calls for message in turn.messages)
         if not (uses_tools and capabilities and (calls := self._dialect_for(turn).calls)):
             return ToolPrompt()
-        explanation = self._found().explanation
+        explanation = self._dialect().explanation
         return build_tool_prompt(turn.tools, turn.messages, calls[0], capabilities, explanation, self._vocabulary)
 
     def _dialect_for(self, turn: Turn) -> Dialect:
         if turn.raw:
             return Dialect()
         if not turn.tools:
-            return self._found().dialect
-        if (finding := self.finding()).tool_error or not finding.dialect.calls:
-            cause = finding.tool_error or "the dialect describes none"
+            return self._dialect().dialect
+        if (verified := self.verified_dialect()).tool_error or not verified.dialect.calls:
+            cause = verified.tool_error or "the dialect describes none"
             raise Unsupported(
                 f"tool calls cannot be read under this chat template: {cause}; give a dialect of your own"
             )
-        return finding.dialect
+        return verified.dialect
 
     def label_tokens(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
         """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""

@@ -58,7 +58,7 @@ class ReplyProcessor:
         """The delimiter that closes reasoning or a channel, once its budget is spent."""
         parser, plan = self._parser, self._plan
         over, late = (
-            self._reasoning_tokens - plan.budget if parser.in_reasoning else -1,
+            self._reasoning_tokens - plan.reasoning_budget if parser.in_reasoning else -1,
             self._tokens - plan.deadline,
         )
         if not parser.closer or max(over, late) < 0:
@@ -78,7 +78,7 @@ class ReplyProcessor:
             finish,
             reason=reason,
             usage=replace(finish.usage, reasoning_tokens=self._reasoning_tokens),
-            timings=replace(finish.timings, compiling=self._plan.compiling),
+            timings=replace(finish.timings, compiling=self._plan.compile_seconds),
             stopped_short=parser.stopped_short,
             dropped=replace(self._dropped, tokens=self._dropped.tokens + finish.dropped.tokens),
             raw_answer=repair.written,
