@@ -88,3 +88,5 @@ nav:
       - benchmarks.md
   - Internals:
       - internals/index.md
+      - internals/turn.md
+      - internals/glossary.md

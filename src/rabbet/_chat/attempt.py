@@ -9,7 +9,7 @@ from rabbet._chat.validation import Validation, validate
 from rabbet._core.errors import InvalidOutput
 from rabbet._core.events import Finish, OutputEvent, TextDelta, ToolCallEnd, ToolCallStart, Usage, ValueUpdate
 from rabbet._core.messages import Message, Source, ToolCall
-from rabbet._json.partial import PartialParser
+from rabbet._json.partial import PartialParser, spans
 from rabbet._schemas.confidence import confidence
 from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.quotes.passages import strings_of
@@ -108,11 +108,7 @@ class Attempt:
             lead = len(text[:start].encode(errors="replace")) - len(self._prefill.encode(errors="replace"))
             fields = confidence(text[start:end], logprobs, found + lead)
             # A `null` that left its key out was written, but is no part of the value.
-            parser = PartialParser()
-            kept = {
-                span.path
-                for span in [*parser.feed(self.message.text[slice(*self.validation.place or (0, 0))]), *parser.finish()]
-            }
+            kept = {span.path for span in spans(self.message.text[slice(*self.validation.place or (0, 0))])}
             self.confidence = {
                 path: chance for path, chance in fields.items() if path in kept and path not in self.finish.closed
             }
