@@ -2,6 +2,16 @@ import pytest
 from huggingface_hub import constants
 from support.fake_hub import FakeHub
 
+from rabbet._runtimes.llama_cpp.mtmd import Encoder
+
+
+@pytest.fixture
+def encodes(monkeypatch):
+    """A list that gains each image chunk that is encoded."""
+    chunks, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda encoder, chunk: chunks.append(chunk) or encode(encoder, chunk))
+    return chunks
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):

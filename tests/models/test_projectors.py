@@ -161,7 +161,7 @@ def test_a_model_of_any_resolution_is_shown_no_more_than_the_detail_and_the_imag
 
 
 @pytest.mark.parametrize("kind", [None, "gemma3", "qwen2vl_merger"])
-def test_a_chunk_is_encoded_once_and_prefilled_as_itself(start, kind):
+def test_a_chunk_is_encoded_once_and_prefilled_as_itself(start, kind, encodes):
     runtime = start(kind)
     red, blue, red_again = (
         logits_after(runtime, chunks_of(runtime.projector, image(colour=colour))[0])
@@ -169,7 +169,7 @@ def test_a_chunk_is_encoded_once_and_prefilled_as_itself(start, kind):
     )
     assert np.array_equal(red, red_again)
     assert not np.allclose(red, blue, atol=1e-3)
-    assert runtime.projector.encodes == 2
+    assert len(encodes) == 2
 
 
 def test_a_chunk_that_must_be_read_whole_is_refused_if_it_cannot_be(start, monkeypatch):
@@ -186,21 +186,21 @@ def test_digests_tell_tiles_images_and_details_apart_in_any_projector(start):
     assert len(set(first)) == 15
 
 
-def test_the_least_recently_used_image_is_evicted_first(start, monkeypatch):
+def test_the_least_recently_used_image_is_evicted_first(start, monkeypatch, encodes):
     encoded, waiting = 4 * TILE_CELLS * vision_checkpoints.TEXT_WIDTH, 12 * TILE * TILE
     monkeypatch.setattr(vision, "CACHE_BYTES", 2 * encoded + waiting)
     projector, counts = start().projector, []
     for colour in ("red", "blue", "green", "red", "white", "red", "blue"):
         chunks_of(projector, image(colour=colour))[0].encode()
-        counts.append(projector.encodes)
+        counts.append(len(encodes))
     assert counts == [1, 2, 3, 3, 4, 4, 5]
 
 
-def test_threads_share_one_encoding(start):
+def test_threads_share_one_encoding(start, encodes):
     projector = start().projector
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: [chunk.encode() for chunk in chunks_of(projector, image((64, 64)))], range(8)))
-    assert projector.encodes == 5
+    assert len(encodes) == 5
 
 
 def test_closing_ends_the_threads_that_are_encoding(start):

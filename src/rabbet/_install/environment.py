@@ -21,8 +21,6 @@ from rabbet._core.errors import RabbetError
 from rabbet._install.builds import NATIVE, PACKAGE
 
 _LOG_SECONDS, _TERMINAL_SECONDS = 15, 0.1
-
-
 _ORIGIN_FILE = "rabbet-build.json"
 _STEP = re.compile(r"\[(\d+/\d+| *\d+%)\] ")  # as Ninja and Make count them
 

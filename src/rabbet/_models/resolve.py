@@ -45,7 +45,6 @@ def resolve(name: str | os.PathLike[str], tools: ImportTools, *, verify: bool = 
 
 
 def stored_sizes() -> dict[str, int]:
-    """The bytes that each stored model takes, by name."""
     with reporting_os_errors("read the model store"):
         return {entry.name: entry.size for entry in store.entries()}
 

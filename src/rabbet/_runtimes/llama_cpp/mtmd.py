@@ -41,13 +41,12 @@ class Chunk:
 class Encoder:
     """An mtmd context, which any thread may use while another closes it."""
 
-    def __init__(self, path: Path, weights: Weights, *, threads: int, on_gpu: bool, max_tokens: int = -1) -> None:
+    def __init__(self, path: Path, weights: Weights, *, threads: int, on_gpu: bool, max_tokens: int) -> None:
         pointer = _open(path, weights.pointer, threads=threads, on_gpu=on_gpu, max_tokens=max_tokens, reserve=False)
         self._width: int = llama.llama_model_n_embd_inp(weights.pointer)
         self.handle = Handle(pointer)
         self._output = threading.Lock()  # The context has one buffer for it.
         self.causal = not _mtmd.mtmd_decode_use_non_causal(pointer, None)
-        self.encodes = 0
 
     def split(self, size: tuple[int, int], rgb: bytes | None) -> list[int | Chunk]:
         """The model's marker tokens and chunks for an image. Without `rgb`, the chunks serve only for counting."""
@@ -68,7 +67,6 @@ class Encoder:
         with self._output, self.handle.in_use() as pointer:
             if _mtmd.mtmd_encode_chunk(pointer, chunk.pointer):
                 raise BackendError(f"llama.cpp could not encode an image: {take_errors()}")
-            self.encodes += 1
             return np.ctypeslib.as_array(_mtmd.mtmd_get_output_embd(pointer), (chunk.cells, self._width)).copy()
 
     def decode(self, context: Any, slot: int, position: int, chunk: Chunk, embeddings: Embeddings, batch: int) -> None:

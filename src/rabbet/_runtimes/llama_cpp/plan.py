@@ -151,11 +151,8 @@ class Plan:
     def notice(self, options: LoadOptions) -> str:
         """For a user, who should know why a default context holds no coding agent's prompt."""
         notice = f"Running {self.summary()}."
-        if (
-            options.context
-            or options.cache_memory
-            or self.context >= min(_AGENT_PROMPT, self.footprint.trained_context)
-        ):
+        is_long = self.context >= min(_AGENT_PROMPT, self.footprint.trained_context)
+        if options.context or options.cache_memory or is_long:
             return notice
         if self.all_on_gpus and options.gpu_layers is None and not any(gpu.unified for gpu in self.free.gpus):
             return f"{notice} A longer one would move layers to the CPU."

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rabbet._core.errors import InvalidRequest, ModelError
 from rabbet._core.gguf_header import read_header
 from rabbet._core.images import upright_pixels
+from rabbet._core.messages import Detail, Image
 from rabbet._core.salt import current_salt
 from rabbet._engine.images import ImageChunk
 from rabbet._runtimes.llama_cpp.library import interruptibly
@@ -23,10 +24,8 @@ from rabbet._runtimes.llama_cpp.weights import Weights
 if TYPE_CHECKING:
     from PIL.Image import Image as Pixels
 
-    from rabbet._core.messages import Detail, Image
-
 # 448 is one tile to most models that cut tiles, and 896 is four, or all that Gemma 3 sees.
-_EDGES = {"low": 448, "auto": 896, "high": 4096}
+_EDGES: dict[Detail, int] = {"low": 448, "auto": 896, "high": 4096}
 _SHORTEST_EDGE = 32
 _WIDEST_RATIO = 64
 _STRETCH = 0.25  # of a tile: an edge that falls short of another tile by more is shrunk instead
@@ -47,12 +46,7 @@ class Projector:
         self._lock = threading.Lock()
         self.min_batch = 0 if self._encoder.causal else self._batch_for_whole_chunks()
 
-    @property
-    def encodes(self) -> int:
-        """How many chunks have been encoded."""
-        return self._encoder.encodes
-
-    def preprocess(self, image: "Image") -> list[int | ImageChunk]:
+    def preprocess(self, image: Image) -> list[int | ImageChunk]:
         """The model's marker tokens and the image's chunks, in order. Nothing is encoded yet."""
         self._encoder.handle.check_open()
         key = current_salt(), image.digest
@@ -77,8 +71,8 @@ class Projector:
         with self._lock:
             self._cache.clear()
 
-    def _prepare(self, image: "Image") -> "list[int | _ImageChunk]":
-        pixels = upright_pixels(image, self._tiling.longest_edge(image.detail))
+    def _prepare(self, image: Image) -> "list[int | _ImageChunk]":
+        pixels = upright_pixels(image, self._tiling.edges[image.detail])
         items = list(self._split(pixels))
         cells = [item.cells for item in items if isinstance(item, Chunk)]
         if self.min_batch and max(cells) > self.min_batch:
@@ -119,7 +113,7 @@ class Projector:
 
     def _batch_for_whole_chunks(self) -> int:
         """Where an image's tokens all attend to each other, a chunk split over batches would abort llama.cpp."""
-        edge = self._tiling.longest_edge("high")
+        edge = self._tiling.edges["high"]
         cells = max(item.cells for item in self._encoder.split((edge, edge), None) if isinstance(item, Chunk))
         # Rounded up, since other shapes than a square take a few more tokens.
         return min(math.ceil(cells / _BATCH_STEP) * _BATCH_STEP, _LARGEST_BATCH)
@@ -150,34 +144,15 @@ class _ImageChunk:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How large an image is made, and in what tiles.
-
-    For most models, mtmd chooses tiles and tokens by the size of the pixels that it is given.
-    """
+    """How large an image is made. For most models, mtmd chooses tiles and tokens by the size that it is given."""
 
     tile: int  # The edge of the square that the encoder was built for.
-
-    @property
-    def max_tokens(self) -> int:
-        """The limit to give mtmd; -1 leaves the model's own."""
-        return -1
-
-    def longest_edge(self, detail: "Detail") -> int:
-        return _EDGES[detail]
+    edges: dict[Detail, int]  # The longest edge of the whole image.
+    max_tokens: int = -1  # The limit to give mtmd; -1 leaves the model's own.
 
 
-@dataclass(frozen=True)
 class _IdeficsTiling(Tiling):
     """mtmd stretches every image to the most tiles that SmolVLM takes, so for this family they are cut here."""
-
-    full_edge: int
-
-    @property
-    def max_tokens(self) -> int:
-        return 1  # mtmd then makes a single tile of whatever it is given.
-
-    def longest_edge(self, detail: "Detail") -> int:
-        return min({"low": self.tile, "auto": 2 * self.tile, "high": self.full_edge}[detail], self.full_edge)
 
     def layout(self, pixels: "Pixels") -> Iterator["str | Pixels"]:
         """Marker text and tiles, as the family was trained: the rows of tiles, if several, then the whole."""
@@ -217,8 +192,10 @@ def read_tiling(path: Path) -> Tiling:
     tile = setting("clip.vision.image_size") or _EDGES["low"]
     if "idefics3" in (setting("clip.projector_type"), setting("clip.vision.projector_type")):
         # The vocabulary has markers for six rows and six columns.
-        return _IdeficsTiling(tile, min(setting("clip.vision.preproc_image_size") or 4 * tile, 6 * tile))
-    return Tiling(tile)
+        full = min(setting("clip.vision.preproc_image_size") or 4 * tile, 6 * tile)
+        # With a limit of one token, mtmd makes a single tile of whatever it is given.
+        return _IdeficsTiling(tile, {"low": min(tile, full), "auto": min(2 * tile, full), "high": full}, max_tokens=1)
+    return Tiling(tile, _EDGES)
 
 
 def _padded(pixels: "Pixels") -> "Pixels":
