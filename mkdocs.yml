@@ -30,6 +30,7 @@ plugins:
             heading_level: 3
             members_order: source
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
             show_labels: false
