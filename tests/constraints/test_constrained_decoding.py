@@ -1,4 +1,4 @@
-"""Guards, closing, patterns and labels, through the engine."""
+"""Guards, completion, patterns and labels, through the engine."""
 
 import json
 import re
@@ -126,7 +126,7 @@ def test_a_limit_below_the_shortest_value_is_an_error():
         scripted([""]).chat().send("?", schema=RECORD, max_tokens=38, close_on_length=True)
 
 
-def test_closing_still_streams():
+def test_completion_still_streams():
     events = streamed(scripted([f'"{"x" * 900}"']).chat().stream("?", schema=str, max_tokens=500, close_on_length=True))
     assert len("".join(events)) == 500
 
@@ -142,7 +142,7 @@ def test_noise_closes_to_a_valid_value(seed):
     assert noise(seed).chat().send("?", schema=RECORD, max_tokens=200, close_on_length=True, **ONCE).valid
 
 
-def test_closing_on_real_tokens_with_little_to_spare(model):
+def test_completion_on_real_tokens_with_little_to_spare(model):
     shortest = len(model.backend._vocabulary.encode(b'{"title": "", "tags": [], "year": 1990}'))
     ask = "Give a very long title and thirty tags for a book on owls."
     for seed in range(2):
@@ -153,7 +153,7 @@ def test_closing_on_real_tokens_with_little_to_spare(model):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_going_back_leaves_every_kind_of_model_s_state_right(kind, tmp_path):
+def test_a_rollback_leaves_every_kind_of_model_s_state_right(kind, tmp_path):
     schema = {
         "type": "array",
         "items": {"type": "integer", "minimum": 0, "maximum": 99},
@@ -254,14 +254,14 @@ def test_a_pattern_s_own_spaces_survive_after_reasoning():
     assert model.chat().send("?", regex=" {2}a").value == "  a"
 
 
-def test_going_back_past_a_sliding_window_is_a_dead_end():
+def test_a_rollback_past_a_sliding_window_is_a_dead_end():
     schema = {"type": "string", "minLength": 150, "maxLength": 160, "pattern": "^(?!.*[a-z])"}
     with pytest.raises(rabbet.InvalidOutput, match="window"):
         scripted([f'"{"a" * 155}"'], context=96).chat(overflow="slide").send("?", schema=schema, max_tokens=999, **ONCE)
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b"])
-def test_at_any_limit_closing_gives_a_value_or_refuses_at_once(name):
+def test_at_any_limit_completion_gives_a_value_or_refuses_at_once(name):
     model, channels = noise(chat_template=template(name)), [rabbet.Channel("note", "<n>", "</n>")]
     for limit in range(1, 150, 2):
         try:

@@ -43,6 +43,8 @@ class _Ending:
 
 
 class DeadEnd(InvalidOutput):
+    """No valid continuation was found within the rollback budget."""
+
     usage = Usage()  # of the reply up to there
 
 
@@ -79,8 +81,8 @@ class ConstrainedDecoder:
         """Whether a JSON answer or a call's arguments are being written."""
         return self._steps[-1].value is not None
 
-    def mask(self, favourite: int | None = None) -> Mask | None:
-        """`favourite` is the token that the model ranks first."""
+    def mask(self, best: int | None = None) -> Mask | None:
+        """`best` is the token that the model ranks first."""
         if not self.matcher:
             return None
         position = len(self.tokens)
@@ -89,11 +91,11 @@ class ConstrainedDecoder:
                 self._mask = position, self._restrict(self.matcher.mask())
         bans, mask, guard = self._bans.get(position, []), self._mask[1], self._steps[-1].verbatim
         mask[bans if len(bans) < MAX_BANS else slice(None)] = False
-        if guard and favourite is not None and not mask[favourite] and not guard.in_string:
+        if guard and best is not None and not mask[best] and not guard.in_string:
             # A model that is refused would postpone its next choice with whitespace.
             usual = [token for token in self._vocabulary.encode(guard.likely)[:1] if mask[token]]
             mask[self._vocabulary.blanks], mask[usual] = False, True
-        done = favourite is not None and not mask[favourite] and self._is_done_calling(favourite)
+        done = best is not None and not mask[best] and self._is_done_calling(best)
         if done and (ends := [token for token in self._vocabulary.ends if mask[token]]):
             mask[:], mask[ends] = False, True
         return mask
@@ -133,7 +135,7 @@ class ConstrainedDecoder:
         self._retry(self._last_choice(position))
 
     def complete(self, cause: str = "the tokens ran out") -> bool:
-        """Ends the answer with as much of it kept as leaves room. False if that is not asked for, or has not begun."""
+        """Completes the answer, keeping as much of it as leaves room. False if there is no completer."""
         if not (self._completer and (value := self._steps[-1].value)):
             return False
         places = (len(self.tokens) - (1 << power >> 1) for power in range(len(self.tokens).bit_length() + 1))
@@ -148,7 +150,7 @@ class ConstrainedDecoder:
 
     @property
     def _completer(self) -> Completer | None:
-        """Once the answer has begun."""
+        """None unless the answer has begun and completion is asked for."""
         value = self._steps[-1].value
         return self._plan.completer if self._plan and value and value.opening.call == ANSWER else None
 
@@ -195,6 +197,7 @@ class ConstrainedDecoder:
         return not self._steps[-1].translated
 
     def _settle(self) -> None:
+        """Advances `settled` as far as no rollback can reach."""
         value, guard = self._steps[-1][:2]
         if not (value and guard):
             self.settled, self._restriction = len(self.tokens), None
@@ -215,6 +218,7 @@ class ConstrainedDecoder:
         return min(settled, self._safe_ending.kept if self._safe_ending else value.start)
 
     def _ending(self, kept: int) -> _Ending | None:
+        """The completion after so many tokens, if there is one within the limit."""
         completer, step = self._completer, self._steps[kept]
         assert completer and self._plan
         completion = completer.complete(bytes(self._runner.text[: step.size])) if step.guard or not step.value else None
@@ -224,9 +228,10 @@ class ConstrainedDecoder:
         return _Ending(kept, tokens, completion.paths) if kept + len(tokens) <= self._plan.limit else None
 
     def _recover(self, violation: Violation) -> None:
+        """Rolls back, and restricts or bans so that the violation is not repeated."""
         last, value = len(self.tokens) - 1, self._steps[-1].value
         assert value
-        # The token with an opening quote is no choice of one string over another.
+        # Skip an opening quote: it does not choose one string over another.
         start = violation.start + self._runner.text.startswith(b'"', value.base + violation.start)
         first = last if violation.last_byte and value.opening.verbatim else self._runner.token_at(value, start)
         first = min(max(first, self.settled), last)

@@ -37,7 +37,7 @@ class Probe:
         return moved
 
     def move_to(self, added: bytes) -> None:
-        """To the base, with text after it that was allowed there."""
+        """Moves the matcher to the base and this text, which the grammar has allowed."""
         moved = self._move(self._added, added)
         self._added = added
         if not moved:  # llguidance has reached a limit of its own

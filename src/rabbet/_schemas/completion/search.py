@@ -34,7 +34,7 @@ class State(NamedTuple):
     before: "State | None" = None
 
     def history(self) -> list["State"]:
-        """From the search's start to here."""
+        """The states from the search's start to this one."""
         states = [self]
         while before := states[-1].before:
             states.append(before)
@@ -50,7 +50,7 @@ class _Choice:
 
     @property
     def cost(self) -> int:
-        """Of its next candidate. A further deviation at one place costs less than a deviation at a second place."""
+        """The cost of its next candidate. Deviating again at one place costs less than at a second place."""
         return self.inherited + (self.taken and _DEVIATION_COST + self.taken)
 
 

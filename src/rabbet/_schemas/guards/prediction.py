@@ -26,9 +26,9 @@ def likely(at: "Tracker") -> bytes:
     if at.lexeme == "string":
         begun = at.begun() if at.shape.words and not at.shape.texts else None
         words = [] if begun is None else list(islice(_with_prefix(at.shape.words, begun), 2))
-        return _quoted(words[0])[len(_quoted(begun or "")) - 1 :] + _after(at, frame) if len(words) == 1 else b""
+        return _quoted(words[0])[len(_quoted(begun or "")) - 1 :] + _after_member(at, frame) if len(words) == 1 else b""
     if at.lexeme == "literal":
-        return at.rest + _after(at, frame)
+        return at.rest + _after_member(at, frame)
     text = b"" if at.lexeme else _between(at)
     return text[len(at.gap) :] if text.startswith(at.gap) else text.lstrip()
 
@@ -52,7 +52,7 @@ def unwritten_keys(frame: Frame[Shape], begun: str) -> Iterator[str]:
 
 
 def _with_prefix(words: list[str], begun: str) -> Iterator[str]:
-    """The words must be sorted."""
+    """Those of the sorted words that have the prefix."""
     for index in range(bisect_left(words, begun), len(words)):
         if not words[index].startswith(begun):
             return
@@ -65,10 +65,14 @@ def _between(at: "Tracker") -> bytes:
     if not frame:
         return _opening(at, at.shape, b"", 0) if at.expects == "value" else b""
     if at.expects == "delimiter":
-        return _closing(at, frame) if at.gap else _after(at, frame)  # no model puts a space before a comma
+        return (
+            _closing(at, frame) if at.gap else _after_member(at, frame)
+        )  # no model puts a space before a comma
     if at.expects == "colon" or (at.expects == "value" and frame.keys):
         return b":" * (at.expects == "colon") + at.after_colon + _opening(at, at.shape, frame.lead or b"", 0)
-    lead = _lead(at, frame.parent.lead if frame.parent else b"") if frame.lead is None else _after_comma(at, frame)
+    lead = (
+        _inner_lead(at, frame.parent.lead if frame.parent else b"") if frame.lead is None else _after_comma(at, frame)
+    )
     if frame.lead is None and not (frame.parent or at.gap) and frame.keys:
         lead = b"\n" + at.indent  # or the token with the brace would have had the quote too
     elif frame.lead is None and not lead.startswith(at.gap):
@@ -79,8 +83,8 @@ def _between(at: "Tracker") -> bytes:
     return lead + _opening(at, at.shape, lead, 0) if at.expects == "value" else b""
 
 
-def _after(at: "Tracker", frame: Frame[Shape] | None) -> bytes:
-    """What follows a member. Nothing tells how many items an array has."""
+def _after_member(at: "Tracker", frame: Frame[Shape] | None) -> bytes:
+    """What follows a member. In an array nothing is predicted, since its length is unknown."""
     if not (frame and frame.keys):
         return b""
     if (key := _next_key(frame, "", optional_before=False)) is not None:
@@ -91,7 +95,7 @@ def _after(at: "Tracker", frame: Frame[Shape] | None) -> bytes:
 def _closing(at: "Tracker", frame: Frame[Shape]) -> bytes:
     outer = frame.parent and frame.parent.lead
     closing = (outer if outer and b"\n" in outer else b"\n") if b"\n" in (frame.lead or b"") else frame.lead or b""
-    return closing + (b"}" if frame.keys else b"]") + _after(at, frame.parent)
+    return closing + (b"}" if frame.keys else b"]") + _after_member(at, frame.parent)
 
 
 def _member(at: "Tracker", shape: Shape, lead: bytes | None, key: str, depth: int = 0) -> bytes:
@@ -103,7 +107,7 @@ def _opening(at: "Tracker", shape: Shape, outer: bytes, depth: int) -> bytes:
     kinds = shape.kinds - {"null"}
     if kinds == {"string"}:
         return b'"'
-    lead = _lead(at, outer)
+    lead = _inner_lead(at, outer)
     if kinds == {"array"}:
         return b"[" + (
             lead + item if depth < _DEPTH and (item := _opening(at, shape.item(0), lead, depth + 1)) else b""
@@ -130,7 +134,7 @@ def _next_key(frame: Frame[Shape], begun: str, *, optional_before: bool = True) 
     )
 
 
-def _lead(at: "Tracker", outer: bytes | None) -> bytes:
+def _inner_lead(at: "Tracker", outer: bytes | None) -> bytes:
     """The whitespace before a container's first member, given that of the container around it."""
     return outer + at.indent if outer and b"\n" in outer else b""
 

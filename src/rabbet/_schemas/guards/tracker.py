@@ -55,7 +55,7 @@ class Tracker(Scanner[Shape]):
         self.after_colon, self.indent = b" ", b"  "  # as this text has them
         self.passages: Passages | None = None  # without them, any string is a quote
         self.cursor: Cursor | None = None  # in the passages, while a quote follows them
-        self.has_member = False  # whether the open object has one, other than a `null` that is left out
+        self.has_member = False  # in the open object, not counting a `null` that is left out
         self._own_length = numbers.MAX_LENGTH  # how many bytes of a number came before the model was refused anything
         self._imposed: _Imposed = ""
         self._overruled: tuple[str, ...] = ()
@@ -68,7 +68,7 @@ class Tracker(Scanner[Shape]):
     @property
     def overruled(self) -> tuple[str, ...]:
         """A bare number counts before it has ended, since it may be the whole answer."""
-        return ("",) if self.lexeme == "number" and not self.frame and self._is_guess() else self._overruled
+        return ("",) if self.lexeme == "number" and not self.frame and self._is_doubtful_number() else self._overruled
 
     @property
     def likely(self) -> bytes:
@@ -82,6 +82,7 @@ class Tracker(Scanner[Shape]):
         return prediction.certain(self)
 
     def quoting(self, passages: Passages | None) -> Self:
+        """A copy that checks quotes against these passages."""
         after = self.copy()
         after.passages = passages
         return after
@@ -100,6 +101,7 @@ class Tracker(Scanner[Shape]):
         try:
             after.scan(text)
         except ViolationError as error:
+            # The comma was in the previous piece, so the last byte is not the one at fault.
             late = self._at_comma and error.violation.start == self.offset - 1
             return replace(error.violation, last_byte=False) if late else error.violation
         after.settled = max(after.settled, after._unsettled_from())
@@ -290,7 +292,7 @@ class Tracker(Scanner[Shape]):
         number = b"%d" % value if self.shape.whole and isinstance(value, int) else number
         if number != self.tail:
             self._edit(self.start, end, number)
-        if self._is_guess():
+        if self._is_doubtful_number():
             self._mark_overruled(_path(self.frame))
 
     def _check_or_retry(self, value: Hashable, retry: Callable[[], Restriction | None] | None) -> None:
@@ -313,7 +315,7 @@ class Tracker(Scanner[Shape]):
         """Whether only the next byte can tell if a comma ends a number."""
         return self.lexeme == "number" and self.tail.endswith(b",") and not self.quoted
 
-    def _is_guess(self) -> bool:
+    def _is_doubtful_number(self) -> bool:
         """Whether a number went on where the model wanted to end it, or its commas could mean something else."""
         return len(self.tail) > self._own_length or numbers.is_ambiguous(self.tail, self.shape)
 
@@ -372,7 +374,7 @@ def _effect_of_refusal(at: Tracker, wanted: bytes, *, lagging: bool) -> tuple[st
 
 
 def _ends_number(at: Tracker, wanted: bytes) -> bool:
-    """Whether the model wanted to end a number that fits."""
+    """Whether the model wanted to end a number that is valid as it stands."""
     if not (at.lexeme == "number" and at.tail[-1:].isdigit()) or at.end():
         return False
     may_go_on = bool(numbers.without_commas(at.tail + b",000"))  # as `1` and `1.250` may, and `1.5` may not
