@@ -7,9 +7,9 @@ import pytest
 from rabbet import Schema
 from rabbet._constraints.guard import Violation
 from rabbet._schemas import guards
+from rabbet._schemas.graph.node import descendants
 from rabbet._schemas.graph.normalise import normalise
 from rabbet._schemas.guards.numbers import MAX_DIGITS
-from rabbet._schemas.guards.rules import walk
 from rabbet._schemas.guards.tracker import MAX_NESTING
 from rabbet._schemas.llguidance.grammar import STRICT
 
@@ -17,7 +17,7 @@ from rabbet._schemas.llguidance.grammar import STRICT
 def guard_of(schema, only=None):
     """The guard that it needs if the grammar enforces nothing, or all but the keywords in `only`."""
     root = normalise(schema)
-    sites = {(node, word) for node in walk(root) for word in node.keywords if only is None or word in only}
+    sites = {(node, word) for node in descendants(root) for word in node.keywords if only is None or word in only}
     return guards.start(root, frozenset(sites), STRICT)
 
 

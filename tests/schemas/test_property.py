@@ -10,8 +10,8 @@ import pytest
 from rabbet import Schema, SchemaError
 from rabbet._constraints.guard import Violation
 from rabbet._schemas import guards
+from rabbet._schemas.graph.node import descendants
 from rabbet._schemas.graph.normalise import normalise
-from rabbet._schemas.guards.rules import walk
 from rabbet._schemas.llguidance.grammar import STRICT
 
 KEYS = ["a", "b", "ab", "é"]
@@ -115,7 +115,9 @@ def cases(seed, schemas, values):
 def test_guards_alone_agree_with_the_reference_however_the_text_is_cut(seed):
     for rng, schema, instances in cases(seed, 150, 20):
         root = normalise(schema)
-        guard = guards.start(root, frozenset((node, word) for node in walk(root) for word in node.keywords), STRICT)
+        guard = guards.start(
+            root, frozenset((node, word) for node in descendants(root) for word in node.keywords), STRICT
+        )
         for value, valid in instances:
             text = json.dumps(value, ensure_ascii=False).encode()
             whole = objection(guard, text, text.__len__)
@@ -138,7 +140,7 @@ def test_the_decoder_accepts_just_the_valid_values(seed):
 def test_guards_for_some_keywords_object_to_no_valid_value():
     for rng, schema, instances in cases(7, 150, 10):
         root = normalise(schema)
-        sites = frozenset((node, word) for node in walk(root) for word in node.keywords if rng.random() < 0.2)
+        sites = frozenset((node, word) for node in descendants(root) for word in node.keywords if rng.random() < 0.2)
         guard = guards.start(root, sites, STRICT)
         for value, valid in instances:
             text = json.dumps(value, ensure_ascii=False).encode()

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from rabbet._json.scanner import PersistentList
+from rabbet._json.scanner import Frame, PersistentList
 from rabbet._json.values import Kind
 from rabbet._schemas.guards.rules import Rule
 from rabbet._schemas.guards.tracker import Tracker, ViolationError
@@ -34,14 +34,16 @@ class KeywordGuard(Tracker):
         self._earliest: tuple[_Open | None, int | None] = None, None  # a cache of `_earliest_violation`
         self._evaluation: Evaluation | None = None  # of the scalar being written
 
-    def _check_member(self, offset: int, *, comma: bool) -> None:
+    def _on_member(self, frame: Frame[Shape], offset: int, *, comma: bool) -> None:
+        super()._on_member(frame, offset, comma=comma)
         inside = self._before_member = self._open
         assert inside
         self._open = inside._replace(comma=offset)
         if inside.evaluation and inside.evaluation.undecided:
             self._update(inside.evaluation.add_member(), offset, last_byte=comma)
 
-    def _check_key(self, key: str) -> None:
+    def _on_key(self, frame: Frame[Shape], key: str) -> None:
+        super()._on_key(frame, key)
         inside = self._open
         assert inside and inside.keys
         self._open = inside._replace(keys=(keys := inside.keys.plus(key)))
@@ -65,7 +67,8 @@ class KeywordGuard(Tracker):
         evaluation, self._evaluation = self._evaluation, None
         self._end_value(evaluation, value, self.start, self.start)
 
-    def _check_container(self, offset: int) -> None:
+    def _on_close(self, frame: Frame[Shape], offset: int) -> None:
+        super()._on_close(frame, offset)
         inside, value = self._open, None
         assert inside
         if inside.compared and inside.members:

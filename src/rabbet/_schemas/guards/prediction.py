@@ -65,9 +65,7 @@ def _between(at: "Tracker") -> bytes:
     if not frame:
         return _opening(at, at.shape, b"", 0) if at.expects == "value" else b""
     if at.expects == "delimiter":
-        return (
-            _closing(at, frame) if at.gap else _after_member(at, frame)
-        )  # no model puts a space before a comma
+        return _closing(at, frame) if at.gap else _after_member(at, frame)  # no model puts a space before a comma
     if at.expects == "colon" or (at.expects == "value" and frame.keys):
         return b":" * (at.expects == "colon") + at.after_colon + _opening(at, at.shape, frame.lead or b"", 0)
     lead = (
@@ -109,9 +107,8 @@ def _opening(at: "Tracker", shape: Shape, outer: bytes, depth: int) -> bytes:
         return b'"'
     lead = _inner_lead(at, outer)
     if kinds == {"array"}:
-        return b"[" + (
-            lead + item if depth < _DEPTH and (item := _opening(at, shape.item(0), lead, depth + 1)) else b""
-        )
+        item = _opening(at, shape.item(0), lead, depth + 1) if depth < _DEPTH else b""
+        return b"[" + (lead + item if item else b"")
     if kinds != {"object"}:
         return b""
     first = next(iter(shape.keys), None) if depth < _DEPTH else None

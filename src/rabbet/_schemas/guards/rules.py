@@ -8,7 +8,7 @@ from typing import Any
 
 from rabbet._json.values import comparable, kind_of
 from rabbet._schemas.formats import is_format, matches
-from rabbet._schemas.graph.node import QUOTE, Node, Site, subschemas
+from rabbet._schemas.graph.node import QUOTE, Node, Site, descendants, subschemas
 
 IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
 UNEVALUATED = {"object": "unevaluatedProperties", "array": "unevaluatedItems"}
@@ -54,19 +54,6 @@ APPLIES_TO = {
     **dict.fromkeys((*_ITEMS, *_CONTAINS, "uniqueItems", "minItems", "maxItems"), "array"),
 }
 KNOWN = {*APPLIES_TO, *IN_PLACE, "type", "enum"}
-
-
-def walk(root: Node) -> dict[Node, list[Site]]:
-    """Every node, with the keywords that lead to it."""
-    parents: dict[Node, list[Site]] = defaultdict(list, {root: []})
-    waiting = [root]
-    while waiting:
-        node = waiting.pop()
-        for word, child in subschemas(node):
-            if child not in parents:
-                waiting.append(child)
-            parents[child].append((node, word))
-    return parents
 
 
 class Rule:
@@ -123,7 +110,11 @@ class RuleSelector:
         self._inexact = inexact
         self._rules: dict[tuple[Node, bool], Rule] = {}
         self._above: set[Site] = set()  # keywords with an inexact one somewhere beneath them
-        parents, waiting = walk(root), [node for node, _ in inexact]
+        parents: dict[Node, list[Site]] = defaultdict(list)
+        for node in descendants(root):
+            for word, child in subschemas(node):
+                parents[child].append((node, word))
+        waiting = [node for node, _ in inexact]
         while waiting:
             fresh = parents.pop(waiting.pop(), [])
             self._above.update(fresh)

@@ -143,12 +143,6 @@ class Tracker(Scanner[Shape]):
 
     # `KeywordGuard` overrides these. They see the value as it will be once it is repaired.
 
-    def _check_member(self, offset: int, *, comma: bool) -> None:
-        """A member begins."""
-
-    def _check_key(self, key: str) -> None:
-        """A key has ended."""
-
     def _drop_member(self) -> None:
         """The member is a `null` that is left out."""
 
@@ -157,9 +151,6 @@ class Tracker(Scanner[Shape]):
 
     def _check_scalar(self, value: Hashable) -> None:
         """A scalar has ended, or a literal has begun."""
-
-    def _check_container(self, offset: int) -> None:
-        """An array or object has ended."""
 
     # The scanner calls these.
 
@@ -191,16 +182,13 @@ class Tracker(Scanner[Shape]):
             self.shape = shape.item(int(frame.step))
         elif shape.closed and frame.keys.size == len(shape.keys):
             raise ViolationError(offset, "no key is left", last_byte=True)
-        self._check_member(offset, comma=comma)
 
     def _on_key(self, frame: Frame[Shape], key: str) -> None:
         if frame.keys and key in frame.keys:
             raise ViolationError(self.start, f"the key {key!r:.80} is repeated")
-        self._check_key(key)
         self.shape, self.lexemes = frame.context.member(key), self.lexemes + 1
 
     def _on_close(self, frame: Frame[Shape], offset: int) -> None:
-        self._check_container(offset)
         self.shape, self.has_member, self._imposed, self.lexemes = frame.context, True, "", self.lexemes + 1
 
     def _on_scalar(self, kind: Kind, mark: bytes) -> None:
