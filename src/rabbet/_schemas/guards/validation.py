@@ -1,5 +1,6 @@
 """Incremental validation of one value. From what is written so far, a rule holds, has failed, or is undecided."""
 
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -9,6 +10,7 @@ from rabbet._schemas.guards.rules import APPLIES_TO, SCALAR_TESTS, UNEVALUATED, 
 
 # A rule with only these keywords is known to hold as soon as it does, so its closing bracket reveals nothing.
 _EARLY = {"type", "required", "minProperties", "minItems", "contains", "minContains", "allOf", "anyOf"}
+_MINIMUMS = {"required", "dependentRequired", "minProperties", "minItems", "contains"}  # more members may meet them
 _NO_KEYS = PersistentList()
 
 
@@ -48,7 +50,7 @@ class Evaluation:
     count: int = 0  # of members, including one whose comma is written
     complete: bool = False
     end: int = 0  # the offset of its last byte, once complete
-    value: Hashable = None  # once complete, and only if some rule needs it
+    value: Any = None  # once complete, and only if some rule needs it
     annotated: bool = False  # whether `unevaluatedItems` needs to know of every item that fits `contains`
     roots: tuple[Rule, ...] = ()
     undecided: tuple[Rule, ...] = ()  # each after those that it depends on
@@ -173,6 +175,8 @@ def _validate(rule: Rule, state: Evaluation) -> Result:
     """The result of a rule's own keywords. Those of its members come from their own evaluations."""
     result: Result = True
     for word, argument in rule.keywords.items():
+        if word in ("then", "else"):  # `if` decides them
+            continue
         if state.kind and APPLIES_TO.get(word, state.kind) != state.kind:
             continue
         if word in _COMBINATORS:
@@ -191,58 +195,49 @@ def _validate(rule: Rule, state: Evaluation) -> Result:
 
 
 def _assert(rule: Rule, word: str, argument: Any, state: Evaluation) -> Result:
-    so_far: Result = True if state.complete else None
+    if word in UNEVALUATED.values() and _has_unevaluated(rule, state):
+        # At the end, the branch that would have evaluated the member has failed because another member is missing.
+        return Failure(rule, word, state.end if state.complete else state.member_cut_short)
+    if word == "contains" and state.contained.get(rule, 0) > rule.keywords.get("maxContains", math.inf):
+        return Failure(rule, "maxContains")
+    if (holds := _holds(rule, word, argument, state)) is not False:
+        return holds
+    if word in _MINIMUMS:
+        return Failure(rule, word, state.end) if state.complete else None
+    return Failure(rule, word)
+
+
+def _holds(rule: Rule, word: str, argument: Any, state: Evaluation) -> bool | None:
+    at_end, value, keys = state.complete or None, state.value, state.keys
     match word:
+        case "type" if state.kind == "number" and "number" not in argument and "integer" in argument:
+            return at_end and value % 1 == 0
         case "type":
-            if state.kind == "number" and "number" not in argument and "integer" in argument:
-                number: Any = state.value
-                return so_far and (number % 1 == 0 or Failure(rule, word))
-            return state.kind in argument or Failure(rule, word)
+            return state.kind in argument
         case "enum":
             kinds, values = rule.choices
-            if state.kind not in kinds:
-                return Failure(rule, word)
-            return so_far and (state.value in values or Failure(rule, word))
+            return state.kind in kinds and at_end and value in values
         case "required":
-            met = state.keys.size >= len(set(argument)) and all(name in state.keys for name in argument)
-            return _enough(met, rule, word, state)
+            return keys.size >= len(set(argument)) and all(name in keys for name in argument)
         case "dependentRequired":
-            met = all(name in state.keys for key, names in argument.items() if key in state.keys for name in names)
-            return so_far and _enough(met, rule, word, state)
+            return at_end and all(name in keys for key, names in argument.items() if key in keys for name in names)
         case "minProperties" | "minItems":
-            return _enough(state.count >= argument, rule, word, state)
+            return bool(state.count >= argument)
         case "maxProperties" | "maxItems":
-            return so_far if state.count <= argument else Failure(rule, word)
+            return at_end if state.count <= argument else False
         case "properties":
-            return so_far or (state.keys.size >= len(argument) and all(name in state.keys for name in argument)) or None
+            return at_end or (keys.size >= len(argument) and all(name in keys for name in argument)) or None
         case "prefixItems":
-            return so_far or state.count >= len(argument) or None
-        case "contains":
-            return _contains(rule, state)
-        case "minContains" | "maxContains":
+            return at_end or state.count >= len(argument) or None
+        case "contains" if at_end or not ("maxContains" in rule.keywords or state.annotated):
+            return bool(state.contained.get(rule, 0) >= rule.keywords.get("minContains", 1))
+        case "minContains" | "maxContains":  # `contains` decides them
             return True
         case "uniqueItems":
-            return so_far if argument else True
-        case "unevaluatedProperties" | "unevaluatedItems":
-            # At the end, the branch that would have evaluated the member has failed because another member is missing.
-            cut_short = state.end if state.complete else state.member_cut_short
-            return Failure(rule, word, cut_short) if _has_unevaluated(rule, state) else so_far
+            return at_end if argument else True
         case _ if word in SCALAR_TESTS:
-            return so_far and (SCALAR_TESTS[word][1](state.value, argument) or Failure(rule, word))
-    return so_far
-
-
-def _enough(met: bool, rule: Rule, word: str, state: Evaluation) -> Result:
-    return met or (Failure(rule, word, state.end) if state.complete else None)
-
-
-def _contains(rule: Rule, state: Evaluation) -> Result:
-    count, most = state.contained.get(rule, 0), rule.keywords.get("maxContains")
-    if most is not None and count > most:
-        return Failure(rule, "maxContains")
-    if not state.complete and (most is not None or state.annotated):
-        return None
-    return _enough(count >= rule.keywords.get("minContains", 1), rule, "contains", state)
+            return at_end and SCALAR_TESTS[word][1](value, argument)
+    return at_end
 
 
 def _has_unevaluated(rule: Rule, state: Evaluation) -> bool:
@@ -328,17 +323,11 @@ def _dependent(rule: Rule, branches: dict[str, Rule], state: Evaluation) -> Resu
     )
 
 
-def _decided_by_if(rule: Rule, branch: Rule, state: Evaluation) -> Result:
-    return True
-
-
 _COMBINATORS: dict[str, Any] = {
     "allOf": _all_of,
     "anyOf": _any_of,
     "oneOf": _one_of,
     "not": _not,
     "if": _if,
-    "then": _decided_by_if,
-    "else": _decided_by_if,
     "dependentSchemas": _dependent,
 }
