@@ -7,7 +7,6 @@ MAX_MARKS = 1_000_000  # commas and opening brackets, which bound the number of 
 MAX_NESTING = 128
 MAX_MESSAGES = 10_000
 MAX_IMAGES = 64
-MAX_TOOLS = 512
 MAX_CHOICES = 16
 MIN_RATE = 32 << 10  # bytes that earn a client one more second to send or take them
 

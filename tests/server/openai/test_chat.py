@@ -15,6 +15,7 @@ from support.fakes import recording_prompts
 from support.llama_source import template
 from support.requesting import CALL, HELLO, THINKER, TIDE, chunks, client_of, deltas, post, post_to
 
+from rabbet._chat.tools import MAX_TOOLS
 from rabbet._core.options import MAX_ARGUMENT_DEPTH
 from rabbet._server import settings
 from rabbet.testing import noise, scripted
@@ -319,7 +320,7 @@ BAD_TOOL = {"type": "function", "function": {"name": "ship", "strict": True, "pa
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"tools": "tide"}, "tools"),
         ({"tools": [BAD_TOOL]}, "tools"),
-        ({"tools": [TIDE] * (settings.MAX_TOOLS + 1)}, "tools"),
+        ({"tools": [TIDE] * (MAX_TOOLS + 1)}, "tools"),
         ({"tools": [TIDE], "tool_choice": {"type": "function", "function": {"name": "ping"}}}, "tool_choice"),
         ({"parallel_tool_calls": "no"}, "parallel_tool_calls"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),

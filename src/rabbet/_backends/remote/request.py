@@ -200,7 +200,7 @@ class Request:
     def _sampling_value(self, name: str, value: Any) -> object:
         match name:
             case "seed":
-                return int(value) % self._profile.seeds
+                return value % self._profile.seeds
             case "logit_bias":
                 return {str(token): bias for token, bias in value.items()}
             case "top_k" if self._profile is SGLANG:

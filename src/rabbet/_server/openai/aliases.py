@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rabbet._core.misspellings import misplaced, refuse_misspellings
 from rabbet._openai.values import Json, invalid
 
+T = TypeVar("T")
 _Reader = Callable[[Any, str], tuple[str, object] | None]  # a value and its path become a field and its value
 _ANY_OBJECT = {"type": "object"}
 
@@ -69,7 +70,7 @@ def _format(value: object, path: str) -> tuple[str, object] | None:
 
 
 def _choice(value: object, path: str) -> tuple[str, object]:
-    if not (isinstance(value, list) and value and all(isinstance(each, str) for each in value)):
+    if not (isinstance(value, list) and value and all(isinstance(text, str) for text in value)):
         raise invalid(path, "must be a list of one or more strings")
     return "regex", "|".join(map(literal, value))
 
@@ -86,27 +87,27 @@ def _thinking(value: object, path: str) -> tuple[str, object] | None:
     return "reasoning_effort", value
 
 
-def _named(paths: str, reader: _Reader) -> dict[str, _Reader]:
-    return dict.fromkeys(paths.split(), reader)
+def each(names: str, value: T) -> dict[str, T]:
+    return dict.fromkeys(names.split(), value)
 
 
 _READERS: dict[str, _Reader] = {
-    **_named("guided_json structured_outputs.json", _schema),
-    **_named("guided_regex structured_outputs.regex regex_pattern", _same("regex")),
-    **_named("guided_choice structured_outputs.choice", _choice),
-    **_named("guided_grammar structured_outputs.grammar ebnf grammar_string", _same("grammar")),
+    **each("guided_json structured_outputs.json", _schema),
+    **each("guided_regex structured_outputs.regex regex_pattern", _same("regex")),
+    **each("guided_choice structured_outputs.choice", _choice),
+    **each("guided_grammar structured_outputs.grammar ebnf grammar_string", _same("grammar")),
     "structured_outputs.json_object": lambda value, path: _schema(_ANY_OBJECT, path) if value else None,
     "structured_outputs.disable_fallback": lambda *_: None,  # it is about vLLM's choice of a grammar library
     "format": _format,
-    **_named("n_predict num_predict max_new_tokens max_output_tokens", _same("max_tokens")),
-    **_named("repeat_penalty rep_pen", _same("repetition_penalty")),
+    **each("n_predict num_predict max_new_tokens max_output_tokens", _same("max_tokens")),
+    **each("repeat_penalty rep_pen", _same("repetition_penalty")),
     "chat_template_args": _same("chat_template_kwargs"),
     "n_cmpl": _same("n"),
     "random_seed": _same("seed"),
     "stop_sequences": _same("stop"),
-    **_named("think thinking thinking.type reasoning reasoning.enabled", _thinking),
-    **_named("thinking_budget thinking_budget_tokens thinking_token_budget", _same("reasoning_budget_tokens")),
-    **_named("reasoning_budget thinking.budget_tokens reasoning.max_tokens", _same("reasoning_budget_tokens")),
+    **each("think thinking thinking.type reasoning reasoning.enabled", _thinking),
+    **each("thinking_budget thinking_budget_tokens thinking_token_budget", _same("reasoning_budget_tokens")),
+    **each("reasoning_budget thinking.budget_tokens reasoning.max_tokens", _same("reasoning_budget_tokens")),
     "reasoning.effort": _same("reasoning_effort"),
     "reasoning.exclude": lambda value, _: ("include_reasoning", not value),
 }

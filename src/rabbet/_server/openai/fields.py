@@ -6,7 +6,7 @@ The tables follow the requests of OpenAI, llama-server, vLLM, SGLang and Ollama.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -15,10 +15,10 @@ from rabbet._core.misspellings import closest, misplaced
 from rabbet._openai.values import Json, invalid
 from rabbet._server.body import check_limit
 from rabbet._server.openai import aliases
+from rabbet._server.openai.aliases import each
 from rabbet._server.openai.protocol import SHARED_OPTIONS
 
-T = TypeVar("T")
-
+_adapter = cache(TypeAdapter[Any])
 _MAX_FIELDS = 512
 _OTHER_NAMES = {"max_output_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}  # OpenAI's, for options
 _TYPES = {  # by Pydantic's error, in JSON's words
@@ -28,31 +28,27 @@ _TYPES = {  # by Pydantic's error, in JSON's words
 _OFF: Sequence[object] = (0, "", [], {})  # 0 is false too
 
 
-def _each(names: str, values: Sequence[T]) -> dict[str, Sequence[T]]:
-    return dict.fromkeys(names.split(), values)
-
-
 # Refused where they are not the route's own, but for the values that ask for nothing.
 _NEUTRAL: dict[str, Sequence[object]] = {
-    **_each("channels chat_template_kwargs enable_thinking include_schema_in_prompt tools", _OFF),
-    **_each("messages prompt input instructions system images text schema template_variables", _OFF),
-    **_each("response_format json_schema max_completion_tokens logprobs top_logprobs echo suffix parse_special", _OFF),
-    **_each("previous_response_id conversation background context_management max_tool_calls", _OFF),
-    **_each("audio moderation web_search_options", ()),
-    **_each("functions chat_template template raw documents input_ids prompt_embeds lora lora_path", _OFF),
-    **_each("continue_final_message truncate truncate_prompt_tokens mm_processor_kwargs media_io_kwargs", _OFF),
-    **_each("mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a samplers", _OFF),
-    **_each("use_beam_search bad_words banned_strings allowed_token_ids no_repeat_ngram_size", _OFF),
-    **_each("logits_processors custom_logit_processor custom_params vllm_xargs watermark watermarking", _OFF),
-    **_each("ignore_eos min_tokens stop_token_ids stop_regex repetition_detection n_indent", _OFF),
-    **_each("include_stop_str_in_output no_stop_trim reasoning_budget_message", _OFF),
-    **_each("structural_tag guided_whitespace_pattern grammar_lazy grammar_triggers", _OFF),
-    **_each("n_probs post_sampling_probs logprob_token_ids return_tokens return_token_ids", _OFF),
-    **_each("return_tokens_as_token_ids return_hidden_states return_prompt_text response_fields", _OFF),
-    **_each("top_n_sigma adaptive_target t_max_predict_ms", (0, -1)),
-    **_each("n best_of typical_p typ_p tfs tfs_z", (1,)),
-    **_each("add_generation_prompt skip_special_tokens include_reasoning separate_reasoning", (True,)),
-    **_each("function_call tool_choice", ("auto", "none")),
+    **each("channels chat_template_kwargs enable_thinking include_schema_in_prompt tools", _OFF),
+    **each("messages prompt input instructions system images text schema template_variables", _OFF),
+    **each("response_format json_schema max_completion_tokens logprobs top_logprobs echo suffix parse_special", _OFF),
+    **each("previous_response_id conversation background context_management max_tool_calls", _OFF),
+    **each("audio moderation web_search_options", ()),
+    **each("functions chat_template template raw documents input_ids prompt_embeds lora lora_path", _OFF),
+    **each("continue_final_message truncate truncate_prompt_tokens mm_processor_kwargs media_io_kwargs", _OFF),
+    **each("mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a samplers", _OFF),
+    **each("use_beam_search bad_words banned_strings allowed_token_ids no_repeat_ngram_size", _OFF),
+    **each("logits_processors custom_logit_processor custom_params vllm_xargs watermark watermarking", _OFF),
+    **each("ignore_eos min_tokens stop_token_ids stop_regex repetition_detection n_indent", _OFF),
+    **each("include_stop_str_in_output no_stop_trim reasoning_budget_message", _OFF),
+    **each("structural_tag guided_whitespace_pattern grammar_lazy grammar_triggers", _OFF),
+    **each("n_probs post_sampling_probs logprob_token_ids return_tokens return_token_ids", _OFF),
+    **each("return_tokens_as_token_ids return_hidden_states return_prompt_text response_fields", _OFF),
+    **each("top_n_sigma adaptive_target t_max_predict_ms", (0, -1)),
+    **each("n best_of typical_p typ_p tfs tfs_z", (1,)),
+    **each("add_generation_prompt skip_special_tokens include_reasoning separate_reasoning", (True,)),
+    **each("function_call tool_choice", ("auto", "none")),
     "add_special_tokens": (),
     "modalities": ([], ["text"]),
     "overflow": ("error",),
@@ -67,8 +63,8 @@ _NEUTRAL: dict[str, Sequence[object]] = {
 }
 # The first of these that the route has is what was meant.
 _INSTEAD: dict[str, Sequence[str]] = {
-    **_each("schema json_schema response_format text", ("response_format", "text.format")),
-    **_each("messages prompt input instructions system images", ("messages", "input", "prompt")),
+    **each("schema json_schema response_format text", ("response_format", "text.format")),
+    **each("messages prompt input instructions system images", ("messages", "input", "prompt")),
     "function_call": ("tool_choice",),
     "functions": ("tools",),
     "max_completion_tokens": ("max_output_tokens",),
@@ -120,11 +116,6 @@ def refuse_unless(body: Json, name: str, *neutral: object) -> None:
     """For a known field that nothing here can honour, with the values that ask for nothing."""
     if name in body and body[name] not in neutral:
         raise invalid(name, "is not supported")
-
-
-@cache
-def _adapter(shape: type) -> TypeAdapter[Any]:
-    return TypeAdapter(shape)
 
 
 def _validate(body: Json, shape: type) -> None:

@@ -12,13 +12,13 @@ from rabbet._core.messages import MAX_CHANNELS, Channel, Message
 from rabbet._core.misspellings import misplaced, refuse_misspellings
 from rabbet._core.options import Options
 from rabbet._openai.messages import from_openai
-from rabbet._openai.values import Json, invalid
+from rabbet._openai.values import Json, invalid, optional
 from rabbet._schemas.schema import Schema
 from rabbet._server.body import check_limit, without_nulls
 from rabbet._server.openai.aliases import read_schema
 from rabbet._server.openai.fields import with_field
 from rabbet._server.openai.protocol import SENTINELS, SHARED_OPTIONS
-from rabbet._server.settings import MAX_IMAGES, MAX_MESSAGES, MAX_TOOLS
+from rabbet._server.settings import MAX_IMAGES, MAX_MESSAGES
 
 _TURN_OPTIONS = ("include_schema_in_prompt", "tool_choice", "parallel_tool_calls", "reasoning_effort")
 _SEED_STEP = 0xD1B54A32D192ED03  # so that a second choice is not the first one of the next seed
@@ -89,14 +89,14 @@ def schema_of(form: object, field: str) -> Schema | None:
         case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as source, **rest}, **outer}:
             _refuse_schema_in(rest, f"{field}.json_schema", field)
             _refuse_schema_in({key: value for key, value in outer.items() if value != source}, field, field)
-            return _compiled(_described(source, rest.get("description"), field), field)
+            return _compiled(source, field, rest.get("description"))
         case {"type": "json_schema" | "json_object", "schema": dict() | bool() as source, **rest}:
             _refuse_schema_in(rest, field, field)
-            return _compiled(_described(source, rest.get("description"), field), field)
+            return _compiled(source, field, rest.get("description"))
         case {"type": "json_object", **rest} if "schema" not in rest:
             _refuse_schema_in(rest, field, field)
             return Schema({"type": "object"})
-    raise InvalidRequest(f"{field} must be of the type text or json_object, or {_WITH_SCHEMA}", field)
+    raise invalid(field, f"must be of the type text or json_object, or {_WITH_SCHEMA}")
 
 
 def response_schema(body: Json) -> Schema | None:
@@ -115,7 +115,6 @@ def open_chat(model: Model, body: Json, messages: object, tools: Any, instructio
         raise invalid("messages", "must be a list")
     check_limit("messages", len(messages), MAX_MESSAGES, "messages")
     check_limit("messages", sum(map(_count_images, messages)), MAX_IMAGES, "images")
-    check_limit("tools", len(tools) if isinstance(tools, list) else 0, MAX_TOOLS, "tools")
     channels = _channels(body.get("channels", []))
     history = _instructed(from_openai(messages), instruction)
     try:
@@ -157,16 +156,12 @@ def _biases(given: object) -> dict[object, object]:
     return {int(token): _BANNED if bias is False else bias for token, bias in pairs}
 
 
-def _described(source: Json | bool, description: object, field: str) -> Json | bool:
+def _compiled(source: object, field: str, description: object = None) -> Schema:
     """A format's description is meant for the model, which is shown the schema."""
     if not isinstance(description, str | None):
         raise InvalidRequest(f"the description in {field} must be a string", field)
-    return {"description": description} | source if description and isinstance(source, dict) else source
-
-
-def _compiled(source: object, field: str) -> Schema:
     try:
-        return Schema(source)
+        return Schema({"description": description} | source if description and isinstance(source, dict) else source)
     except SchemaError as error:
         raise with_field(error, field) from None
 
@@ -180,11 +175,10 @@ def _channels(described: object) -> list[Channel]:
     if not isinstance(described, list) or not all(isinstance(each, dict) for each in described):
         raise invalid("channels", "must be a list of objects, each with a name, opener and closer")
     check_limit("channels", len(described), MAX_CHANNELS, "channels")
-    channels: list[Any] = [without_nulls(each) for each in described]
-    for each in channels:
-        refuse_misspellings(each, ("name", "opener", "closer", "in_prompt"), "channels")
-        check_flag("channels.in_prompt", each.get("in_prompt", False))
-    return [
-        Channel(each.get("name"), each.get("opener"), each.get("closer"), in_prompt=each.get("in_prompt", False))
-        for each in channels
-    ]
+    return [_channel(without_nulls(each)) for each in described]
+
+
+def _channel(fields: Json) -> Channel:
+    refuse_misspellings(fields, ("name", "opener", "closer", "in_prompt"), "channels")
+    in_prompt = optional(fields, "in_prompt", bool, "channels")
+    return Channel(fields.get("name", ""), fields.get("opener", ""), fields.get("closer", ""), in_prompt=in_prompt)

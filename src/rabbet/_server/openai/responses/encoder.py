@@ -1,7 +1,7 @@
 """Writes a response, whole or as numbered events."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 
 from rabbet._chat.reply import Reply
@@ -26,15 +26,9 @@ from rabbet._server.openai.extras import Positions, call_extras, reply_extras
 from rabbet._server.openai.fields import name_field
 from rabbet._server.openai.responses.conversation import Conversation
 from rabbet._server.openai.responses.inputs import History
-from rabbet._server.openai.responses.items import CustomCall, FunctionCall, Item, Reasoning, SearchCall, Text
+from rabbet._server.openai.responses.items import CALLS, Item, Reasoning, Text
 from rabbet._server.openai.responses.tools import Callee
 from rabbet._server.sse import frame
-
-_CALLS: dict[str, Callable[[str, Callee], Item]] = {
-    "function": FunctionCall,
-    "custom": CustomCall,
-    "tool_search": SearchCall,
-}
 
 
 class ResponseEncoder(Encoder):
@@ -124,7 +118,7 @@ class _Output:
                 return ([] if goes_on else self._begin(Reasoning(encrypted=self._encrypted))) + self._add(text)
             case ToolCallStart(_, call_id, name):
                 callee = self._callees[name]
-                return self._begin(_CALLS[callee.kind](call_id, callee))
+                return self._begin(CALLS[callee.kind](call_id, callee))
             case ToolCallDelta(_, text):
                 return self._add(text)
             case ToolCallEnd(_, call):

@@ -9,7 +9,7 @@ from itertools import accumulate
 from rabbet._core.events import Logprob
 from rabbet._json.partial import PartialParser
 from rabbet._openai.chunks import write_logprobs
-from rabbet._openai.values import Json
+from rabbet._openai.values import Json, without_empty
 from rabbet._server.openai.responses.inputs import encode_reasoning
 from rabbet._server.openai.responses.tools import CUSTOM_ARGUMENT, Callee
 
@@ -19,9 +19,10 @@ def new_id(prefix: str) -> str:
 
 
 class Item(ABC):
-    def __init__(self, prefix: str) -> None:
-        self.id = new_id(prefix)
-        self.status = "in_progress"
+    prefix: str  # of its id
+
+    def __init__(self) -> None:
+        self.id, self.status = new_id(self.prefix), "in_progress"
         self.extras: Json = {}
         self._pieces: list[str] = []
 
@@ -35,11 +36,15 @@ class Item(ABC):
     def begin(self) -> list[Json]:
         return []
 
-    @abstractmethod
-    def add(self, text: str, logprobs: Sequence[Logprob]) -> list[Json]: ...
+    def add(self, text: str, logprobs: Sequence[Logprob]) -> list[Json]:
+        self._pieces.append(text)
+        return self._delta(text)
 
-    @abstractmethod
-    def end(self) -> list[Json]: ...
+    def end(self) -> list[Json]:
+        return []
+
+    def _delta(self, text: str) -> list[Json]:
+        return []
 
     @abstractmethod
     def _fields(self) -> Json: ...
@@ -62,8 +67,10 @@ class _TextItem(Item):
 
 
 class Text(_TextItem):
+    prefix = "msg"
+
     def __init__(self) -> None:
-        super().__init__("msg")
+        super().__init__()
         self._logprobs: list[Json] = []
 
     def add(self, text: str, logprobs: Sequence[Logprob]) -> list[Json]:
@@ -83,16 +90,17 @@ class Text(_TextItem):
 
 
 class Reasoning(_TextItem):
-    def __init__(self, *, encrypted: bool) -> None:
-        super().__init__("rs")
-        self._encrypted = encrypted
+    prefix = "rs"
 
-    def add(self, text: str, logprobs: Sequence[Logprob]) -> list[Json]:
-        self._pieces.append(text)
-        return [_in_part("reasoning_text.delta", delta=text)]
+    def __init__(self, *, encrypted: bool) -> None:
+        super().__init__()
+        self._encrypted = encrypted
 
     def end(self) -> list[Json]:
         return [_in_part("reasoning_text.done", text=self.text), _in_part("content_part.done", part=self._part())]
+
+    def _delta(self, text: str) -> list[Json]:
+        return [_in_part("reasoning_text.delta", delta=text)]
 
     def _part(self) -> Json:
         return {"type": "reasoning_text", "text": self.text}
@@ -102,34 +110,32 @@ class Reasoning(_TextItem):
         return {"type": "reasoning", "summary": [], "content": self._content()} | encoded
 
 
-class _Call(Item):
-    def __init__(self, prefix: str, call_id: str, callee: Callee) -> None:
-        super().__init__(prefix)
-        self._header = {"call_id": call_id, "name": callee.name}
-        if callee.namespace:
-            self._header["namespace"] = callee.namespace
-
-
-class FunctionCall(_Call):
+class Call(Item):
     def __init__(self, call_id: str, callee: Callee) -> None:
-        super().__init__("fc", call_id, callee)
+        super().__init__()
+        self._header = {"call_id": call_id} | without_empty({"name": callee.name, "namespace": callee.namespace})
 
-    def add(self, text: str, logprobs: Sequence[Logprob]) -> list[Json]:
-        self._pieces.append(text)
-        return [{"type": "function_call_arguments.delta", "delta": text}]
+
+class FunctionCall(Call):
+    prefix = "fc"
 
     def end(self) -> list[Json]:
         return [{"type": "function_call_arguments.done", "name": self._header["name"], "arguments": self.text}]
+
+    def _delta(self, text: str) -> list[Json]:
+        return [{"type": "function_call_arguments.delta", "delta": text}]
 
     def _fields(self) -> Json:
         return {"type": "function_call", **self._header, "arguments": self.text}
 
 
-class CustomCall(_Call):
+class CustomCall(Call):
     """Takes the arguments as JSON, and gives the text of their one string."""
 
+    prefix = "ctc"
+
     def __init__(self, call_id: str, callee: Callee) -> None:
-        super().__init__("ctc", call_id, callee)
+        super().__init__(call_id, callee)
         self._reader = PartialParser()
         self._json = bytearray()
         self._given = 0  # how far into the JSON the text has been passed on
@@ -151,23 +157,17 @@ class CustomCall(_Call):
         return {"type": "custom_tool_call", **self._header, "input": self.text}
 
 
-class SearchCall(Item):
+class SearchCall(Call):
     """Its arguments are an object, which comes whole."""
 
-    def __init__(self, call_id: str, _: Callee) -> None:
-        super().__init__("tsc")
-        self._call_id = call_id
-
-    def add(self, text: str, logprobs: Sequence[Logprob]) -> list[Json]:
-        self._pieces.append(text)
-        return []
-
-    def end(self) -> list[Json]:
-        return []
+    prefix = "tsc"
 
     def _fields(self) -> Json:
         arguments = json.loads(self.text) if self.status == "completed" else {}
-        return {"type": "tool_search_call", "call_id": self._call_id, "execution": "client", "arguments": arguments}
+        return {"type": "tool_search_call", **self._header, "execution": "client", "arguments": arguments}
+
+
+CALLS: dict[str, type[Call]] = {"function": FunctionCall, "custom": CustomCall, "tool_search": SearchCall}
 
 
 def _without_markup(logprobs: Sequence[Logprob], text: str) -> list[Logprob]:

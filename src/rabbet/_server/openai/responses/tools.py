@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from typing import Literal
 
+from rabbet._chat.tools import MAX_TOOLS
 from rabbet._core.arguments import check_choice
 from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.messages import Tool
@@ -12,7 +13,6 @@ from rabbet._openai.tools import checked_name, read_declaration, read_function
 from rabbet._openai.values import Json, invalid, objects, optional, required
 from rabbet._schemas.python_types.patterns import Outline
 from rabbet._server.openai.responses.lark import lark_pattern, regex_grammar
-from rabbet._server.settings import MAX_TOOLS
 
 CUSTOM_ARGUMENT = "input"  # to the model, a custom tool is a function of this one string
 SEARCH = ("", "")  # the namespace and name of the client's search for more tools, which has neither
