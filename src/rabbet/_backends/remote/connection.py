@@ -101,9 +101,16 @@ class Connection:
 
 def encoded(body: Json) -> bytes:
     try:
-        return json.dumps(body, ensure_ascii=False, allow_nan=False).encode(errors="replace")
+        return json.dumps(body, ensure_ascii=False, allow_nan=False, default=_plain).encode(errors="replace")
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from error
+
+
+def _plain(value: object) -> object:
+    """Template variables may hold NumPy's numbers."""
+    if item := getattr(value, "item", None):
+        return item()
+    raise TypeError(f"it holds a {type(value).__name__}")
 
 
 def _decoded(text: str | bytes) -> object:
