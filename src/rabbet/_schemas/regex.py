@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
+from functools import cache, partial
+
+import numpy as np
 
 from rabbet._core.salt import salted_cache
 from rabbet._schemas.formats import matches
@@ -67,6 +68,32 @@ def invert(ranges: Ranges) -> Ranges:
 
 def ranges_of(characters: Iterable[str]) -> Ranges:
     return merge((ord(c), ord(c)) for c in characters)
+
+
+def without(ranges: Ranges, others: Ranges) -> Ranges:
+    return invert(merge([*invert(ranges), *others]))
+
+
+def find_ranges(
+    some: Callable[[str], bool], every: Callable[[str], bool], last: int = LAST
+) -> Iterator[tuple[int, int]]:
+    """A class's characters, from tests of whether some or all of a text is in it. They come in runs, so it bisects."""
+    waiting, run = [_alphabet()[: last + 1]], None
+    while waiting:
+        if not some(part := waiting.pop()):
+            yield from [run] if run else []
+            run = None
+        elif len(part) == 1 or every(part):
+            run = (run[0] if run else ord(part[0])), ord(part[-1])
+        else:
+            waiting += [part[len(part) // 2 :], part[: len(part) // 2]]
+    yield from [run] if run else []
+
+
+@cache
+def _alphabet() -> str:
+    """Every character, in order. Surrogates are none."""
+    return str(np.r_[:0xD800, 0xE000 : LAST + 1].astype("<u4").tobytes(), "utf-32-le")
 
 
 _MAX_GROUP_DEPTH = 30
@@ -183,28 +210,13 @@ def _is_asked(token: str, flags: str) -> bool:
 
 @salted_cache(1024)
 def _asked(token: str) -> Ranges:
-    """The characters that the validator matches it with. They come in long runs, so halving finds them quickly."""
-
-    def search(text: str) -> list[tuple[int, int]]:
-        if not matches(token, text):
-            return []
-        if matches(f"^(?:{token})*$", text):
-            return [(ord(text[0]), ord(text[-1]))]
-        return search(text[: len(text) // 2]) + search(text[len(text) // 2 :])
-
+    """The characters that the validator matches the token with."""
     if re.fullmatch(r"\(\?i:\\[1-9k]\)", token):
         raise _Untranslatable
     try:
-        return merge(span for block in _blocks() for span in search(block))
+        return tuple(find_ranges(partial(matches, token), partial(matches, f"^(?:{token})*$")))
     except ValueError as error:
         raise _Untranslatable from error
-
-
-@cache
-def _blocks() -> list[str]:
-    """Every character."""
-    ends = (0, 0x80, 0xD800), (0xE000, 0x10000, 0x40000, 0xE0000, LAST + 1)
-    return ["".join(map(chr, range(*pair))) for run in ends for pair in pairwise(run)]
 
 
 def _counted(part: Regex, tokens: list[str]) -> Regex:

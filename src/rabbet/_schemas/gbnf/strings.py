@@ -15,8 +15,8 @@ from rabbet._schemas.regex import (
     Repeat,
     invert,
     lengths,
-    merge,
     ranges_of,
+    without,
 )
 
 QUOTE = literal('"')
@@ -81,7 +81,7 @@ class Strings:
 
     def _character(self, ranges: Ranges) -> Expression:
         if ranges not in self._known:
-            plain = one_of(_off_surrogates(invert(merge(invert(ranges) + _ESCAPED))))
+            plain = one_of(_off_surrogates(without(ranges, _ESCAPED)))
             held = sorted(text for code, text in _ESCAPES.items() if any(low <= code <= high for low, high in ranges))
             stems = groupby(sorted(held, key=len), key=lambda text: text[:-1])
             escapes = [sequence(literal(stem), one_of(ranges_of(t[-1] for t in texts))) for stem, texts in stems]

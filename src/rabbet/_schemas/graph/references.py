@@ -14,7 +14,6 @@ LATEST_URI = "https://json-schema.org/draft/2020-12/schema"
 _DRAFT = re.compile(r"json-schema\.org/draft(?:-0([3-7])|/(2019|2020))")
 _DATA = {"enum", "const", "default", "examples"}
 _BY_NAME = {"properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs"}
-_DEFINITIONS = ("$defs", "definitions")
 _HOLD_SCHEMAS = ONE | LISTED | {"contentSchema"}
 
 
@@ -109,58 +108,44 @@ def bundled(document: Any, path: str) -> Any:
     assert start, "callers have found the part"
     if not isinstance(start.schema, dict) or not path:
         return start.schema
-    bundle = _Bundle(whole, start)
-    schema, definitions = bundle.copy(start), {}
-    for name, place in bundle.needed:  # grows as it is read
-        definitions[name] = bundle.copy(place)
-    if definitions:
-        schema["$defs"] = {**bundle.own_definitions(schema), **definitions}
-    return {"$schema": document["$schema"]} | schema if declares_draft(document) else schema
+    own = start.schema["$defs"] if isinstance(start.schema.get("$defs"), dict) else {}
+    # A schema in a wrapper, or with an identifier of its own, means itself by `#`.
+    is_part = not {"$defs", "definitions", "properties"}.isdisjoint(steps_of(path))
+    names: dict[str, str] = {}  # by the target's path
+    taken, needed = set(own), list[Place]()
 
+    def copy(place: Place, by_name: bool = False) -> Any:
+        if isinstance(place.schema, list):
+            return [copy(place.child(each, step(index))) for index, each in enumerate(place.schema)]
+        if not isinstance(place.schema, dict):
+            return place.schema
+        part = dict(place.schema)
+        for key, value in part.items():
+            if key == "$ref" and isinstance(value, str):
+                part[key] = redirect(value, place.resource)
+            elif by_name or key not in _DATA:
+                part[key] = copy(place.child(value, step(key)), key in _BY_NAME and not by_name)
+        return part
 
-class _Bundle:
-    def __init__(self, whole: Document, start: Place) -> None:
-        self._whole, self._start = whole, start
-        self._names: dict[str, str] = {}
-        self._taken = set(self.own_definitions(start.schema))
-        self.needed: list[tuple[str, Place]] = []
-
-    @staticmethod
-    def own_definitions(schema: dict[str, Any]) -> dict[str, Any]:
-        return own if isinstance(own := schema.get("$defs"), dict) else {}
-
-    def copy(self, place: Place, *, by_name: bool = False) -> Any:
-        part = place.schema
-        if isinstance(part, list):
-            return [self.copy(place.child(each, step(index))) for index, each in enumerate(part)]
-        if not isinstance(part, dict):
-            return part
-        return {key: self._member(place, key, by_name) for key in part}
-
-    def _member(self, place: Place, key: str, by_name: bool) -> Any:
-        value = place.schema[key]
-        if key == "$ref" and isinstance(value, str):
-            return self._reference(value, place)
-        if key in _DATA and not by_name:
-            return value
-        return self.copy(place.child(value, step(key)), by_name=key in _BY_NAME and not by_name)
-
-    def _reference(self, reference: str, origin: Place) -> str:
-        target = self._whole.resolve(reference, origin.resource)
-        # A schema in a wrapper, or with an identifier of its own, means itself by `#`.
-        is_part = not set(steps_of(self._start.path)).isdisjoint((*_DEFINITIONS, "properties"))
-        if target is None or (not target.path and not is_part) or origin.resource != self._whole.root.resource:
+    def redirect(reference: str, origin: Resource) -> str:
+        target = whole.resolve(reference, origin)
+        if target is None or not (target.path or is_part) or origin != whole.root.resource:
             return reference
-        if f"{target.path}/".startswith(f"{self._start.path}/"):
-            return "#" + target.path.removeprefix(self._start.path).replace("%", "%25")
-        if target.path not in self._names:
+        if f"{target.path}/".startswith(f"{start.path}/"):
+            return "#" + target.path.removeprefix(start.path).replace("%", "%25")
+        if target.path not in names:
             name = (steps_of(target.path) or ["root"])[-1]
-            while name in self._taken:
+            while name in taken:
                 name += "_"
-            self._taken.add(name)
-            self._names[target.path] = name
-            self.needed.append((name, target))
-        return "#/$defs" + step(self._names[target.path]).replace("%", "%25")
+            taken.add(name)
+            names[target.path] = name
+            needed.append(target)
+        return "#/$defs" + step(names[target.path]).replace("%", "%25")
+
+    schema = copy(start)
+    if definitions := {names[place.path]: copy(place) for place in needed}:  # `needed` grows as it is read
+        schema["$defs"] = (schema["$defs"] if own else {}) | definitions
+    return {"$schema": document["$schema"]} | schema if declares_draft(document) else schema
 
 
 def inlined(schema: dict[str, Any], without: Container[str]) -> dict[str, Any]:

@@ -9,7 +9,17 @@ from rabbet._core.errors import SchemaError
 from rabbet._core.salt import salted_cache
 from rabbet._schemas import regex
 from rabbet._schemas.compiler.rules import Text, Words
-from rabbet._schemas.regex import LAST, Alternation, Characters, Concat, Ranges, Regex, Repeat, invert, merge, ranges_of
+from rabbet._schemas.regex import (
+    LAST,
+    Alternation,
+    Characters,
+    Concat,
+    Ranges,
+    Regex,
+    Repeat,
+    ranges_of,
+    without,
+)
 
 Quoting = Literal["json", "python'", 'python"', "raw"]
 
@@ -130,22 +140,22 @@ def _spelled(tree: Regex, quoting: Quoting) -> str:
 @salted_cache(1024)
 def _character(ranges: Ranges, quoting: Quoting) -> str:
     """One character of the set: as it is, or escaped."""
-    ranges = _without(ranges, _SURROGATES)
+    ranges = without(ranges, _SURROGATES)
     if quoting == "raw":
         return _class(ranges)
     unquoted = ((0, 0x1F), *ranges_of('"\\')) if quoting == "json" else ranges_of("\\" + quoting[-1])
     escapes = _SHORT_ESCAPES if quoting == "json" else _SHORT_ESCAPES | {"'": "'"}
     short = ranges_of(escape for held, escape in escapes.items() if any(a <= ord(held) <= b for a, b in ranges))
     ways = [_class(short)] if short else []
-    ways += [f"u{_hex(low, high, 4)}" for low, high in _without(ranges, ((0x10000, LAST),))]
-    ways += [pair for low, high in _without(ranges, ((0, 0xFFFF),)) for pair in _surrogate_pairs(low, high)]
+    ways += [f"u{_hex(low, high, 4)}" for low, high in without(ranges, ((0x10000, LAST),))]
+    ways += [pair for low, high in without(ranges, ((0, 0xFFFF),)) for pair in _surrogate_pairs(low, high)]
     if quoting != "json":
-        ways += [f"x{_hex(low, high, 2)}" for low, high in _without(ranges, ((0x100, LAST),))]
+        ways += [f"x{_hex(low, high, 2)}" for low, high in without(ranges, ((0x100, LAST),))]
         ways += [f"U{_hex(low, high, 8)}" for low, high in ranges]
     if not ways:
         return _NOTHING
     escaped = ways[0] if len(ways) == 1 else f"(?:{'|'.join(ways)})"
-    return rf"(?:{_class(plain)}|\\{escaped})" if (plain := _without(ranges, unquoted)) else rf"\\{escaped}"
+    return rf"(?:{_class(plain)}|\\{escaped})" if (plain := without(ranges, unquoted)) else rf"\\{escaped}"
 
 
 def _surrogate_pairs(low: int, high: int) -> Iterator[str]:
@@ -178,7 +188,3 @@ def _class(ranges: Ranges) -> str:
 
 def _code(code: int) -> str:
     return chr(code) if code < 0x80 and chr(code).isalnum() else f"\\x{{{code:X}}}"
-
-
-def _without(ranges: Ranges, others: Ranges) -> Ranges:
-    return invert(merge([*invert(ranges), *others]))

@@ -6,18 +6,16 @@ stands for is asked of the type's own regex engine.
 
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from rabbet._core.salt import salted_cache
 from rabbet._schemas.formats import CLOCK, DAY, HEX, IPV4, IPV6, LEAP_YEAR
+from rabbet._schemas.regex import LAST, find_ranges
 
 ANY = r"[\s\S]"
-_LAST = 0x10FFFF
 _MAX_RANGES = 100  # `\d` has about 70, and `\w` ten times as many
 _FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 _CODE = r"x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}"
@@ -118,7 +116,7 @@ class _Reader:
         if token.startswith((r"\b", r"\B")) or (token in (r"\<", r"\>") and not self._python):
             return self._wider("")
         plain = _ASCII_ATOM.fullmatch(token) and not scope.has("i") and "[" not in token[1:]
-        written, exact = _characters(scope.around(token), self._python, 0x7F if plain else _LAST)
+        written, exact = _characters(scope.around(token), self._python, 0x7F if plain else LAST)
         return written if exact else self._wider(written)
 
     def _bracketed(self, opener: str, scope: _Scope) -> str:
@@ -160,35 +158,19 @@ def _characters(atom: str, python: bool, last: int) -> Outline:
     if not found:
         raise ValueError("a class without characters")
     if not (exact := len(found) <= _MAX_RANGES):
-        found = [*((low, min(high, 0xFF)) for low, high in found if low <= 0xFF), (0x100, _LAST)]
+        found = [*((low, min(high, 0xFF)) for low, high in found if low <= 0xFF), (0x100, LAST)]
     inside = "".join(_spelled(low) + (f"-{_spelled(high)}" if high > low else "") for low, high in found)
     return Outline(inside if found == [found[0][:1] * 2] else f"[{inside}]", exact)
 
 
 def _ranges(atom: str, python: bool, last: int) -> Iterator[tuple[int, int]]:
-    """Pydantic only says whether a pattern is found, so the alphabet is halved until all of a part matches, or none."""
     # Python's search skips to a first character by the pattern's own flags, and not a group's. A look-ahead has none.
     patterns = (f"(?={atom})", rf"\A(?:{atom})*+\Z") if python else (atom, rf"\A(?:{atom})*\z")
     some, every = (
         SchemaValidator(core_schema.str_schema(pattern=each, regex_engine="python-re" if python else "rust-regex"))
         for each in patterns
     )
-    waiting, run = [_alphabet()[: last + 1]], None
-    while waiting:
-        if not some.isinstance_python(part := waiting.pop()):
-            yield from [run] if run else []
-            run = None
-        elif len(part) == 1 or every.isinstance_python(part):
-            run = (run[0] if run else ord(part[0])), ord(part[-1])
-        else:
-            waiting += [part[len(part) // 2 :], part[: len(part) // 2]]
-    yield from [run] if run else []
-
-
-@cache
-def _alphabet() -> str:
-    """Every character, in order. Surrogates are none."""
-    return str(np.r_[:0xD800, 0xE000 : _LAST + 1].astype("<u4").tobytes(), "utf-32-le")
+    return find_ranges(some.isinstance_python, every.isinstance_python, last)
 
 
 def _spelled(code: int) -> str:
