@@ -17,6 +17,9 @@ class Echo:
         self.identity = lambda: name
         self._before = before
 
+    def count_tokens(self, turn):
+        return sum(len(message.text) for message in turn.messages)
+
     def start(self, turn, queue):
         text = turn.messages[-1].text
         if not self._before(text, queue):

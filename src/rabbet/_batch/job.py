@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, Protocol
 from rabbet._batch.answers import reply_fields
 from rabbet._batch.export import Export
 from rabbet._batch.index import Entry, Index
-from rabbet._batch.openai import RequestSource, bad_line_fields, has_requests, responses
+from rabbet._batch.openai import RequestSource, has_requests, responses
 from rabbet._batch.output import Output
 from rabbet._batch.settings import FORMAT, SavedJob, Settings
 from rabbet._batch.source import Id, Row, Source
@@ -39,7 +40,8 @@ class Progress:
             rate = self.answered / seconds
             parts.append(f"{rate:,.0f} rows/s" if rate >= 100 else f"{rate:.3g} rows/s")
             left = self.rows - self.done
-            parts.append(f"{_duration(left / rate)} left" if left else f"in {_duration(seconds)}")
+            duration = timedelta(seconds=round(left / rate if left else seconds))
+            parts.append(f"{duration} left" if left else f"in {duration}")
         return ", ".join(parts)
 
 
@@ -80,7 +82,10 @@ def run_job(
             saved = _saved_job(output, settings)
             settings = saved.resumed(settings) if saved else settings
             index.pair(output.read(), retry_failed=retry_failed)
-            saved = _check_model(model := load(), output, settings, saved)
+            identity = (model := load()).backend.identity()
+            if not saved:
+                output.save(saved := SavedJob.create(settings, identity))
+            _refuse_changes(output, ["model"] if saved.model != identity else [])
             _compact(index, output, reporter, saved, sort=False)
             progress = Progress(index.size, *index.count_paired())
             if progress.done < progress.rows:
@@ -147,16 +152,6 @@ def _saved_job(output: Output, settings: Settings) -> SavedJob | None:
     return saved
 
 
-def _check_model(model: Model, output: Output, settings: Settings, saved: SavedJob | None) -> SavedJob:
-    """Refuses another model than the job's, or saves a new job with this one."""
-    identity = model.backend.identity()
-    if saved:
-        _refuse_changes(output, ["model"] if saved.model != identity else [])
-    else:
-        output.save(saved := SavedJob.create(settings, identity))
-    return saved
-
-
 def _refuse_changes(output: Output, changes: list[str]) -> None:
     if changes:
         cause = f"{output.name} was begun with a different {' and '.join(changes)}"
@@ -213,15 +208,8 @@ def _pending_rows(
     records = enumerate(source.records())
     for entry in index.pending():
         if entry.problem:
-            write(
-                entry, bad_line_fields(entry.problem) if isinstance(source, RequestSource) else {"error": entry.problem}
-            )
+            write(entry, source.failure(entry.problem))
             continue
         row = next((source.row(record) for position, record in records if position == entry.position), None)
         if row and row.digest == entry.digest:
             yield entry, row
-
-
-def _duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

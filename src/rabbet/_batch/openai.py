@@ -49,10 +49,8 @@ class RequestSource(Source):
     def extra_fields(self, record: Record) -> dict[str, Any]:
         return {}
 
-
-def bad_line_fields(problem: str) -> Fields:
-    """For a line that is no request."""
-    return {"response": None, "error": {"code": "invalid_request", "message": problem}}
+    def failure(self, problem: str) -> Fields:
+        return {"response": None, "error": {"code": "invalid_request", "message": problem}}
 
 
 def responses(model: Model, name: str, rows: Iterable[tuple[K, Row]]) -> Generator[tuple[K, Fields]]:

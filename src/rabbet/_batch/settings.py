@@ -40,12 +40,12 @@ class Settings:
         return [_display_name(name) for name in self._given()]
 
     def _given(self) -> dict[str, Any]:
-        given, defaults = _flat(Options.of(self.options)), _flat(Options())
-        options = {name: value for name, value in given.items() if value != defaults.get(name)}
-        schema = self.schema and self.schema.compiled.json
+        """Sampling options come last, since a job's id depends on the order."""
+        options, schema = Options.of(self.options), self.schema and self.schema.compiled.json
         settings = {"schema": schema, "system": self.system, "prompt": self.prompt, "id": self.id_field}
         settings["system_field"] = self.system_field
-        return {name: value for name, value in settings.items() if value is not None} | options
+        settings |= options.model_dump(exclude_defaults=True, exclude=set(options.sampling)) | options.sampling
+        return {name: value for name, value in settings.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,3 @@ def read_saved(path: Path) -> SavedJob:
 
 def _display_name(name: str) -> str:
     return _NAMES.get(name, name.replace("_", "-"))
-
-
-def _flat(options: Options) -> dict[str, Any]:
-    """Sampling options come last, since a job's mark depends on the order."""
-    sampling = options.sampling
-    return {name: value for name, value in options if name not in sampling} | sampling

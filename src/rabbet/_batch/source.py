@@ -113,6 +113,10 @@ class Source:
             return {}
         return {name: value for name, value in record.exact().items() if name not in used}
 
+    def failure(self, problem: str) -> dict[str, Any]:
+        """The fields of a bad row's line."""
+        return {"error": problem}
+
     def unusable(self, problem: str) -> InvalidRequest:
         guessed = self.reader_type is JsonLinesReader and self.path.suffix.lower() not in (".jsonl", ".ndjson", ".json")
         how = " (read as JSON Lines, since its name does not end in .csv, .tsv or .parquet)" * guessed

@@ -1,7 +1,5 @@
 """The results of a race, as JSON and as a table."""
 
-from dataclasses import dataclass
-
 from rich.table import Table
 from rich.text import Text
 
@@ -18,23 +16,19 @@ _TITLES: dict[Name, str] = {
 }
 
 
-@dataclass(frozen=True)
-class Report:
-    rows: dict[Name, dict[str, Result]]
-    peak_memory: int | None
+def as_json(rows: dict[Name, dict[str, Result]], peak_memory: int | None) -> Json:
+    return {"rows": {name: row_json(row) for name, row in rows.items()}, "peak_memory": peak_memory}
 
-    def json(self) -> Json:
-        return {"rows": {name: row_json(row) for name, row in self.rows.items()}, "peak_memory": self.peak_memory}
 
-    def table(self) -> Table:
-        table = Table("", box=None, pad_edge=False)
-        for server in next(iter(self.rows.values())):
-            table.add_column(Text(server), overflow="fold")
-        for name, row in self.rows.items():
-            table.add_row(_TITLES[name], *(Text(_cell(name, result, row[OURS])) for result in row.values()))
-        if self.peak_memory:
-            table.add_row("Peak memory", f"{self.peak_memory >> 20:,} MiB")
-        return table
+def as_table(rows: dict[Name, dict[str, Result]], peak_memory: int | None) -> Table:
+    table = Table("", box=None, pad_edge=False)
+    for server in next(iter(rows.values())):
+        table.add_column(Text(server), overflow="fold")
+    for name, row in rows.items():
+        table.add_row(_TITLES[name], *(Text(_cell(name, result, row[OURS])) for result in row.values()))
+    if peak_memory:
+        table.add_row("Peak memory", f"{peak_memory >> 20:,} MiB")
+    return table
 
 
 def row_json(row: dict[str, Result]) -> Json:

@@ -35,9 +35,9 @@ def bench(
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+    from rabbet._bench import report
     from rabbet._bench.client import read_server
     from rabbet._bench.race import measure
-    from rabbet._bench.report import Report
     from rabbet._bench.workloads import MAX_SIZE, Name, workload
     from rabbet._models.resolve import resolve
     from rabbet._runtimes.llama_cpp import importing
@@ -68,11 +68,10 @@ def bench(
             size,
             lambda name, requests: progress.update(bar, description=name, advance=requests),
         )
-    report = Report(rows, peak_memory)
     if as_json:
-        print(json.dumps(report.json()))
+        print(json.dumps(report.as_json(rows, peak_memory)))
         return
     console = Console(color_system=None, width=None if sys.stdout.isatty() else 200)
     with console.capture() as table:
-        console.print(report.table())
+        console.print(report.as_table(rows, peak_memory))
     terminal.write("".join(f"{line.rstrip()}\n" for line in table.get().splitlines()), sys.stdout)

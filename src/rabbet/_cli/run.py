@@ -1,6 +1,5 @@
 """`rabbet run`"""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -38,25 +37,13 @@ def run(
 
 
 def _show(stream: "rabbet.Stream") -> None:
-    reasoning = False
+    renderer = terminal.PlainRenderer()
     for event in stream:
-        if isinstance(event, rabbet.ChannelDelta):
-            _write_dim(event.text)
-        elif reasoning:
-            terminal.write("\n", sys.stderr)
-        if isinstance(event, rabbet.TextDelta):
-            terminal.write(event.text, sys.stdout)
+        text = event.text if isinstance(event, rabbet.TextDelta | rabbet.ChannelDelta) else ""
+        renderer.add(text, reasoning=isinstance(event, rabbet.ChannelDelta))
         if isinstance(event, rabbet.Retry):
             terminal.note(f"Trying again, because {event.reason}")
-        reasoning = isinstance(event, rabbet.ChannelDelta)
-    terminal.write("\n", sys.stdout)
-
-
-def _write_dim(text: str) -> None:
-    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
-        typer.secho(terminal.escape_controls(text), dim=True, nl=False, err=True)
-    else:
-        terminal.write(text, sys.stderr)
+    renderer.close()
 
 
 def _prompt_text(argument: str | None) -> str:

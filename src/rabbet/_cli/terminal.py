@@ -7,11 +7,14 @@ import stat
 import sys
 from typing import TextIO
 
+import typer
+
 import rabbet
 from rabbet._core.errors import InvalidRequest
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_MAX_PIPED = 64 << 20
+MAX_PIPED = 64 << 20
+NOT_UTF8 = "standard input is not UTF-8 text: save it as UTF-8"
 
 
 def escape_controls(text: str) -> str:
@@ -27,6 +30,26 @@ def write(text: str, file: TextIO) -> None:
 def note(line: str) -> None:
     """Escaped even in a log, which `tee` or `tail` brings to a terminal."""
     write(escape_controls(" ".join(line.split())) + "\n", sys.stderr)
+
+
+class PlainRenderer:
+    """The reply as the model wrote it. Reasoning is no part of the result, so it goes to standard error."""
+
+    def __init__(self) -> None:
+        self._reasoning: bool | None = None
+
+    def add(self, text: str, *, reasoning: bool) -> None:
+        if self._reasoning and not reasoning:
+            write("\n", sys.stderr)
+        self._reasoning = reasoning
+        if reasoning and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+            typer.secho(escape_controls(text), dim=True, nl=False, err=True)
+        else:
+            write(text, sys.stderr if reasoning else sys.stdout)
+
+    def close(self) -> None:
+        if self._reasoning is not None:
+            write("\n", sys.stderr if self._reasoning else sys.stdout)
 
 
 def reply_warnings(reply: "rabbet.Reply") -> list[str]:
@@ -48,9 +71,9 @@ def read_input() -> str:
         note("Waiting for standard input. If none will come, run with < /dev/null.")
     sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
     try:
-        text = sys.stdin.read(_MAX_PIPED + 1)
+        text = sys.stdin.read(MAX_PIPED + 1)
     except UnicodeDecodeError as error:
-        raise InvalidRequest(f"standard input is not UTF-8 text ({error.reason}): save it as UTF-8") from error
-    if len(text) > _MAX_PIPED:
-        raise InvalidRequest(f"standard input holds more than {_MAX_PIPED >> 20} MiB")
+        raise InvalidRequest(NOT_UTF8) from error
+    if len(text) > MAX_PIPED:
+        raise InvalidRequest(f"standard input holds more than {MAX_PIPED >> 20} MiB")
     return text.rstrip("\n")

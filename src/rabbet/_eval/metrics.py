@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from rabbet._batch.fields import Field, Shape, name_of, scope_of
@@ -197,8 +197,8 @@ def _commonest(results: list[Result]) -> list[Mistake]:
             groups[check.field, check.outcome, values].append(mistake)
     commonest = []
     for group in sorted(groups.values(), key=len, reverse=True)[:_MISTAKES]:
-        first, ids = group[0], [*dict.fromkeys(each.ids[0] for each in group)][:_EXAMPLES]
-        commonest.append(Mistake(len(group), first.kind, first.field, first.expected, first.got, ids))
+        ids = [*dict.fromkeys(each.ids[0] for each in group)]
+        commonest.append(replace(group[0], count=len(group), ids=ids[:_EXAMPLES]))
     return commonest
 
 

@@ -14,11 +14,10 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
+from rabbet._cli import terminal
 from rabbet._cli.chat.commands import COMMANDS, handle_line
 from rabbet._cli.chat.conversation import Conversation
 from rabbet._core.errors import InvalidRequest, RabbetError
-
-_MAX_LINE = 64 << 20
 
 
 def run_interactive(conversation: Conversation, title: str) -> None:
@@ -58,13 +57,13 @@ def _try_line(conversation: Conversation, text: str) -> bool:
 
 def _piped_lines() -> Iterator[str]:
     """One at a time, since the writer may be waiting for a reply."""
-    while sys.stdin and (line := sys.stdin.buffer.readline(_MAX_LINE + 1)):
-        if len(line) > _MAX_LINE:
-            raise InvalidRequest(f"a line of standard input is longer than {_MAX_LINE >> 20} MiB")
+    while sys.stdin and (line := sys.stdin.buffer.readline(terminal.MAX_PIPED + 1)):
+        if len(line) > terminal.MAX_PIPED:
+            raise InvalidRequest(f"a line of standard input is longer than {terminal.MAX_PIPED >> 20} MiB")
         try:
             yield line.decode("utf-8-sig").rstrip("\r\n")
         except UnicodeDecodeError as error:
-            raise InvalidRequest(f"standard input is not UTF-8 text ({error.reason}): save it as UTF-8") from error
+            raise InvalidRequest(terminal.NOT_UTF8) from error
 
 
 def _editor(note: Callable[[str], None]) -> PromptSession[str]:

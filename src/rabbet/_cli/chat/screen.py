@@ -26,8 +26,8 @@ class Screen:
         self._live = sys.stdout.isatty() and not (self._stdout.is_dumb_terminal or self._stdout.legacy_windows)
 
     @contextmanager
-    def reply(self, *, markdown: bool) -> "Iterator[LiveRenderer | PlainRenderer]":
-        renderer = LiveRenderer(self._stdout, markdown=markdown) if self._live else PlainRenderer()
+    def reply(self, *, markdown: bool) -> "Iterator[LiveRenderer | terminal.PlainRenderer]":
+        renderer = LiveRenderer(self._stdout, markdown=markdown) if self._live else terminal.PlainRenderer()
         try:
             yield renderer
         finally:
@@ -58,23 +58,6 @@ class Screen:
 
     def _print(self, text: str, style: str) -> None:
         self._stderr.print(Text(terminal.escape_controls(text), style))
-
-
-class PlainRenderer:
-    """The reply as the model wrote it. Reasoning is no part of the result, so it goes to standard error."""
-
-    def __init__(self) -> None:
-        self._reasoning: bool | None = None
-
-    def add(self, text: str, *, reasoning: bool) -> None:
-        if self._reasoning and not reasoning:
-            terminal.write("\n", sys.stderr)
-        self._reasoning = reasoning
-        terminal.write(text, sys.stderr if reasoning else sys.stdout)
-
-    def close(self) -> None:
-        if self._reasoning is not None:
-            terminal.write("\n", sys.stderr if self._reasoning else sys.stdout)
 
 
 class LiveRenderer:
