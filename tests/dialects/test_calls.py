@@ -1,6 +1,7 @@
 """Calls that other runtimes lose or corrupt."""
 
 import json
+from dataclasses import asdict
 
 import pytest
 from support.dialects import INTEGER, STRING, calls
@@ -8,6 +9,7 @@ from support.fakes import evaluated, recording_prompts, runtime_of
 from support.llama_source import template
 
 import rabbet
+from rabbet._dialects.loading import read_dialect
 from rabbet.testing import scripted
 
 TAGGED, THINKING, JSON = "Qwen3-Coder", "Qwen3.5-4B", "Qwen-Qwen2.5-7B-Instruct"
@@ -234,6 +236,17 @@ def test_a_dialect_of_one_s_own():
     assert (reply.text, calls(reply)) == ("So.", [("tide", {"port": "Brest"})])
 
 
+def test_every_field_of_a_dialect_file_keeps_its_name():
+    span = {"opener": "<a>", "closer": "</a>"}
+    arguments = {"opener": "(", "assign": "=", "separator": "; ", "closer": ";)", "empty": "()", "bare_strings": True}
+    arguments |= {"typed": {"string": ":"}, "wrapper": span, "notation": "fenced", "fence": "~"}
+    arguments |= {"comma": ",", "colon": ":", "indented": True}
+    block = {"opener": "<run>", "header": "$name", "arguments": arguments, "trailer": "$id", "separator": "&"}
+    block |= {"closer": "</run>", "several": False}
+    file = {"format": 1, "lead": " ", "reasoning": span, "texts": (span,), "calls": (block,), "ends": ("<end>",)}
+    assert asdict(read_dialect(file)) == file
+
+
 @pytest.mark.parametrize(
     ("dialect", "cause"),
     [
@@ -315,8 +328,18 @@ def test_a_key_has_the_kinds_of_every_branch():
     assert calls(answer(call("f", a="hi there"), [either])) == [("f", {"a": "hi there"})]
 
 
-def test_a_bare_nested_key_may_hold_a_colon():
-    nested = tool("f", o={"type": "object", "properties": {"dc:title": INTEGER}})
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "properties": {"dc:title": INTEGER}},
+        {"type": "object", "required": ["dc:title"]},
+        {"const": {"dc:title": 1}},
+        {"$ref": "#/$defs/Page"},
+    ],
+)
+def test_a_bare_nested_key_may_hold_a_colon(schema):
+    page = {"type": "object", "properties": {"dc:title": INTEGER, "next": {"$ref": "#/$defs/Page"}}}
+    nested = tool("f", more={"$defs": {"Page": page}}, o=schema)
     reply = answer("<|tool_call>call:f{o:{dc:title:1}}<tool_call|>", [nested], "google-gemma-4-31B-it")
     assert calls(reply) == [("f", {"o": {"dc:title": 1}})]
 

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 from support.dialect_table import loaded_dialect
@@ -8,6 +6,7 @@ from support.fakes import recording_prompts
 from support.llama_source import models_folder, template
 
 import rabbet
+from rabbet._cli.app import dispatch
 from rabbet.testing import scripted
 
 CLOSED, OPENED, CHANNELS = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "openai-gpt-oss-120b"
@@ -85,10 +84,14 @@ def test_old_reasoning_stays_or_goes_as_the_template_says(name, stays):
     assert ("Easy." in prompts[1]) == stays and chat.messages[1].reasoning == "Easy."
 
 
-def test_inspect_shows_the_dialect_and_its_json_can_be_given_back(smollm):
+def test_inspect_shows_the_dialect_and_its_json_can_be_given_back(smollm, capsys):
     path = models_folder() / "templates" / f"{OPENED}.jinja"
-    command = [sys.executable, "-m", "rabbet", "inspect", smollm, "--chat-template", path]
-    shown, dialect = (subprocess.check_output([*command, *flags], text=True) for flags in ([], ["--dialect-only"]))
+
+    def inspect(*flags):
+        assert not dispatch(["inspect", str(smollm), "--chat-template", str(path), *flags])
+        return capsys.readouterr().out
+
+    shown, dialect = inspect(), inspect("--dialect-only")
     assert "Tool calls: tagged" in shown and "<parameter=port>\nBrest" in shown
     given = loaded_dialect(scripted([], dialect=json.loads(dialect))).dialect
     assert given == loaded_dialect(scripted([], chat_template=path)).dialect

@@ -1,6 +1,7 @@
 """Every real template's own calls, through the grammar and the parser."""
 
 import random
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -113,10 +114,10 @@ def test_even_noise_makes_valid_calls(name):
 
 
 @pytest.mark.parametrize("name", some([None, *FAMILIES]))
-def test_real_weights_make_valid_calls_in_each_family(smollm, name):
-    with rabbet.load(smollm, context=2048, chat_template=name and template(name)) as model:
+def test_real_weights_make_valid_calls_in_each_family(smollm, model, name):
+    with rabbet.load(smollm, context=2048, chat_template=template(name)) if name else nullcontext(model) as loaded:
         for seed in range(2):
-            reply = model.chat(tools=BOOK).send(
+            reply = loaded.chat(tools=BOOK).send(
                 "Row 7.", tool_choice="book", thinking=False, max_tokens=150, seed=seed, temperature=0.8
             )
             assert rabbet.Schema(SEAT).compiled.validator.is_valid(reply.tool_calls[0].arguments) and not reply.text

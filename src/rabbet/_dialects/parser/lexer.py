@@ -6,6 +6,7 @@ surrogates. Decoding UTF-8 never gives those, so a token cannot be confused with
 
 import codecs
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Container, Generator, Iterable
 from typing import TypeVar
 
@@ -33,8 +34,8 @@ class Delimiters:
     def __init__(self, delimiters: Iterable[str], as_tokens: Container[str] = ()) -> None:
         self._by_text = {typed(delimiter): delimiter for delimiter in delimiters}
         ordered = [self._by_text[text] for text in sorted(self._by_text, key=len, reverse=True)]
-        self._as_tokens = [delimiter for delimiter in ordered if delimiter in as_tokens]
-        self._texts = [typed(delimiter) for delimiter in ordered if delimiter not in as_tokens]
+        self._as_tokens = sorted(delimiter for delimiter in ordered if delimiter in as_tokens)
+        self._texts = sorted(typed(delimiter) for delimiter in ordered if delimiter not in as_tokens)
         self._firsts = {delimiter[0] for delimiter in (*ordered, *self._texts)}
         self._longest = max(map(len, ordered), default=0)
         patterns = (re.escape(each) if each in as_tokens else _token_or_typed(each) for each in ordered)
@@ -74,10 +75,14 @@ def _token_or_typed(delimiter: str) -> str:
 
 
 def _any_continues(delimiters: list[str], start: str) -> bool:
-    return any(len(delimiter) > len(start) and delimiter.startswith(start) for delimiter in delimiters)
+    """Whether one of the sorted delimiters begins with `start` and is longer."""
+    index = bisect_right(delimiters, start)
+    return index < len(delimiters) and delimiters[index].startswith(start)
 
 
 class Lexer:
+    """The text that has arrived, and a position in it. Each step takes text from there, or waits for more."""
+
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
@@ -141,7 +146,7 @@ class Lexer:
         return self._take(delimiters, found) if found else None
 
     def sees(self, delimiters: Delimiters) -> Parse[bool]:
-        """Whether a delimiter comes next, as soon as one is whole. Takes nothing."""
+        """Whether a delimiter comes next, as soon as one is complete. Takes nothing."""
         self._awaited = delimiters
         while not (found := delimiters.pattern.match(self._text, self._at)) and not self.ended:
             if self._at < len(self._text) and delimiters.unfinished(self._text, self._at, self._at) is None:
@@ -150,9 +155,11 @@ class Lexer:
         return bool(found)
 
     def through(self, delimiters: Delimiters, emit: Callable[[str], None]) -> Parse[str]:
+        """As `until`, but the delimiter must come."""
         return _required((yield from self.until(delimiters, emit)))
 
     def expect(self, delimiters: Delimiters) -> Parse[str]:
+        """As `take`, but the delimiter must come."""
         self._required = True
         found = yield from self.take(delimiters)
         self._required = False
