@@ -81,7 +81,7 @@ def replies(name):
     start = start_of(shown(template_of(tag_model(name).model), "Tide?", tools=tuple(TOOLS)), "", dialect)
     call = tag_model(name).written(("tide", {"port": "Brest"}))
     call = call[call.index(dialect.calls[0].opener if dialect.texts else dialect.calls[0].opener.strip()) :]
-    lead = dialect.marks[1] if start == "reasoning" else ""
+    lead = dialect.reasoning_marks[1] if start == "reasoning" else ""
     return lead + call, lead + "".join(text.opener for text in dialect.texts[:1]) + ANSWER
 
 

@@ -4,7 +4,7 @@ import pytest
 from support.templates import CHATML, load, shown
 
 from rabbet._core.errors import TemplateError
-from rabbet._templates.loading import read_template
+from rabbet._templates.loading import read_templates
 
 MLC = {
     "conv_template": {
@@ -23,7 +23,7 @@ def test_every_kind_is_read_from_text_or_from_a_file_saved_on_windows(source, tm
     path = tmp_path / "template"
     path.write_text(source, encoding="utf-8-sig", newline="\r\n")
     for given in (source, path, str(path)):
-        assert shown(load(read_template(given)), "Hi") == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+        assert shown(load(read_templates(given)[0]), "Hi") == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
 @pytest.mark.parametrize(
@@ -41,4 +41,4 @@ def test_a_file_that_holds_no_template_is_refused(content, cause, tmp_path):
     if content is not None:
         (tmp_path / "template").write_bytes(content)
     with pytest.raises(TemplateError, match=cause):
-        read_template(tmp_path / "template")
+        read_templates(tmp_path / "template")

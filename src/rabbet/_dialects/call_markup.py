@@ -20,7 +20,7 @@ _GAP = rb"(?:[\s\xfe]|\\[nrt]){0,40}"
 
 class _Pattern(NamedTuple):
     whole: bytes
-    begun: bytes  # also matches where the text ends early
+    begun: bytes  # also matches a prefix at the end of the text, since `re` has no partial matching
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,16 +41,16 @@ def opening_tokens(vocabulary: Vocabulary, layout: Layout) -> dict[Special, str]
 
 
 def call_markup(vocabulary: Vocabulary, layout: Layout, *, in_json: bool = False, first: bool = False) -> CallMarkup:
-    """`in_json` finds it only inside strings. If `first`, whatever ends the answer at once is a match too."""
+    """`in_json` finds it only inside strings. With `first`, an end of the turn before any text also matches."""
     builder = _Patterns(in_json=in_json)
     patterns = [*builder.named(layout), *builder.unnamed(layout)]
     for token, lead in opening_tokens(vocabulary, layout).items():
-        patterns += [_exactly(text.encode() + OPENS) for text in (lead + token.text, token.text)]
+        patterns += [_literal(text.encode() + OPENS) for text in (lead + token.text, token.text)]
     if first:
         marks = filter(None, [*layout.dialect.ends, *(text.closer for text in layout.dialect.texts)])
         ends = [ENDS, *((tag[0] if (tag := TAG.match(mark)) else mark).encode() for mark in marks)]
-        patterns.append(_row([_Pattern(*[rb"\A\s*(?=\S)"] * 2), _either(map(_exactly, ends))]))
-    whole, begun = _either(patterns)
+        patterns.append(_concat([_Pattern(*[rb"\A\s*(?=\S)"] * 2), _union(map(_literal, ends))]))
+    whole, begun = _union(patterns)
     return CallMarkup(re.compile(whole), re.compile(rb"(?=(?s:.))%b\Z" % begun), frozenset(builder.initials))
 
 
@@ -61,17 +61,17 @@ class _Patterns:
 
     def named(self, layout: Layout) -> Iterator[_Pattern]:
         """What stands around a declared name. The less of it comes before, the more must follow."""
-        names = _either(_exactly(tool.name.encode()) for tool in layout.tools)
+        names = _union(_literal(tool.name.encode()) for tool in layout.tools)
         syntaxes = {repr(trigger.calls): trigger.calls for trigger in layout.triggers}.values()
         starts = list(dict.fromkeys(start for calls in syntaxes for start in _starts(calls)))
         follows = list(dict.fromkeys(after for calls in syntaxes for after in _follows(calls)))
         tagged, plain = [s for s in starts if _has_tag(s)], [s for s in starts if not _has_tag(s)]
         for before, after in ((tagged, [first_atom(after) for after in follows]), (plain, follows)):
             if before and after:
-                yield _gapped([_either(map(self._start, before)), names, _either(map(self._spaced, after))])
+                yield _gapped([_union(map(self._start, before)), names, _union(map(self._spaced, after))])
         if alone := [after for after in follows if TAG.search(after) or not starts]:
             self.initials.update(tool.name[0] for tool in layout.tools)
-            yield _gapped([_row([_WORD_START, names]), _either(map(self._spaced, alone))])
+            yield _gapped([_concat([_WORD_START, names]), _union(map(self._spaced, alone))])
 
     def unnamed(self, layout: Layout) -> Iterator[_Pattern]:
         """What begins a call whatever its name, since a model may make one up."""
@@ -79,19 +79,21 @@ class _Patterns:
             opener = trigger.calls.opener.strip()
             if trigger.is_tag:
                 tag, rest = self._start(trigger.markup), opener.removeprefix(trigger.markup)
-                yield _row([tag, _either([_exactly(b"\n"), _exactly(b"\\n")])])
-                yield _gapped([tag, self._spaced(first_atom(rest))]) if rest else _row([tag, _any_of(rb"[A-Za-z]")])
+                yield _concat([tag, _union([_literal(b"\n"), _literal(b"\\n")])])
+                yield (
+                    _gapped([tag, self._spaced(first_atom(rest))]) if rest else _concat([tag, _one_of(rb"[A-Za-z]")])
+                )
             elif not trigger.tool or (TAG.search(opener) and not TAG.fullmatch(opener)):
                 yield self._start(opener)
 
     def _start(self, markup: str) -> _Pattern:
         self.initials.add(markup[0])
-        return _row([*([_WORD_START] if markup[0].isalnum() else []), self._spaced(markup)])
+        return _concat([*([_WORD_START] if markup[0].isalnum() else []), self._spaced(markup)])
 
     def _spaced(self, markup: str) -> _Pattern:
         """With any whitespace between its parts."""
         parts = (atom for atom in atoms(markup) if not atom.isspace())
-        return _gapped([_ID if FIELD.fullmatch(a) else _exactly(a.replace('"', self._quote).encode()) for a in parts])
+        return _gapped([_ID if FIELD.fullmatch(a) else _literal(a.replace('"', self._quote).encode()) for a in parts])
 
 
 def _starts(calls: Calls) -> Iterator[str]:
@@ -120,27 +122,27 @@ def _has_tag(markup: str) -> bool:
     return "<" in markup or bool(TAG.search(markup))
 
 
-def _any_of(characters: bytes) -> _Pattern:
+def _one_of(characters: bytes) -> _Pattern:
     return _Pattern(characters, rb"(?:%b|\Z)" % characters)
 
 
-def _exactly(text: bytes) -> _Pattern:
-    return _row([_any_of(re.escape(bytes([byte]))) for byte in text])
+def _literal(text: bytes) -> _Pattern:
+    return _concat([_one_of(re.escape(bytes([byte]))) for byte in text])
 
 
-def _row(parts: Sequence[_Pattern], between: _Pattern | None = None) -> _Pattern:
+def _concat(parts: Sequence[_Pattern], between: _Pattern | None = None) -> _Pattern:
     whole, begun = between or (b"", b"")
     return _Pattern(whole.join(part.whole for part in parts), begun.join(part.begun for part in parts))
 
 
 def _gapped(parts: Sequence[_Pattern]) -> _Pattern:
-    return _row(parts, _Pattern(_GAP + b"+", _GAP + rb"+(?:\\\Z)?"))
+    return _concat(parts, _Pattern(_GAP + b"+", _GAP + rb"+(?:\\\Z)?"))
 
 
-def _either(options: Iterable[_Pattern]) -> _Pattern:
-    either = _row(list(dict.fromkeys(options)), _Pattern(b"|", b"|"))
+def _union(options: Iterable[_Pattern]) -> _Pattern:
+    either = _concat(list(dict.fromkeys(options)), _Pattern(b"|", b"|"))
     return _Pattern(*(rb"(?:%b)" % (each or b"(?!)") for each in either))
 
 
 _WORD_START = _Pattern(rb"(?<!\w)", rb"(?<!\w)")
-_ID = _any_of(rb"[\w./:@-]{1,128}")
+_ID = _one_of(rb"[\w./:@-]{1,128}")

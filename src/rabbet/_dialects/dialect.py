@@ -133,7 +133,7 @@ class Dialect:
         return separator.removesuffix(opener) if separator.endswith(opener) else ""
 
     @property
-    def marks(self) -> tuple[str, str]:
+    def reasoning_marks(self) -> tuple[str, str]:
         """The reasoning's opener and closer, less the whitespace that a model may write or not."""
         span = self.reasoning or Span("", "")
         return (span.opener, span.closer) if self.texts else (span.opener.strip(), span.closer.strip())

@@ -34,12 +34,12 @@ def build_tool_prompt(
         tools=f"You can call these tools:\n{listed}" if lists else "",
         usage=usage if lists or instructs else "",
         serialize_calls=partial(_serialize, calls),
-        spell_string=partial(_escape_string, calls, vocabulary),
+        serialize_string=partial(_serialize_string, calls, vocabulary),
         result_tag=(explained and explained.result_tag) or ToolPrompt.result_tag,
     )
 
 
-def _escape_string(calls: Calls, vocabulary: Vocabulary, value: str) -> str:
+def _serialize_string(calls: Calls, vocabulary: Vocabulary, value: str) -> str:
     """A bare string in a history's call. One that would read as ending early is shown in JSON's quotes and escapes.
 
     Where the closing tag is a special token, the same text inside the string cannot be mistaken for it.

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, get_args
 
 from rabbet._core.arguments import Effort
 from rabbet._core.errors import TemplateError
-from rabbet._core.messages import REASONING, Message, Role, ToolCall
+from rabbet._core.messages import REASONING, Message, Role, Tool, ToolCall
 from rabbet._templates.template import (
     PROBE_TIME,
     Json,
@@ -51,13 +52,9 @@ _CHANNELS = {REASONING: _REASONING}
 _CALLS = tuple(ToolCall(f"callid00{n}", "look_up", {"key": _word(10 + n)}) for n in range(2))
 _RESULTS = tuple(Message("tool", _word(20 + n), name=c.name, tool_call_id=c.id) for n, c in enumerate(_CALLS))
 _CALL = Message("assistant", tool_calls=_CALLS[:1])
+_KEY = {"key": {"type": "string", "description": "A key."}}
+_TOOL = Tool("look_up", {"type": "object", "properties": _KEY, "required": ["key"]}, _DESCRIPTION).as_openai()
 _TOOL_USE = (_USER, _CALL, _RESULTS[0])
-
-
-def _tool() -> Json:
-    properties = {"key": {"type": "string", "description": "A key."}}
-    parameters = {"type": "object", "properties": properties, "required": ["key"]}
-    return {"type": "function", "function": {"name": "look_up", "description": _DESCRIPTION, "parameters": parameters}}
 
 
 def detect_capabilities(run: RunTemplate, source: str, variables: Json) -> TemplateCapabilities | None:
@@ -96,7 +93,7 @@ class _Probe:
         self, messages: Sequence[Message], extra: Json | None = None, /, *, with_tool: bool = False, **capabilities: Any
     ) -> str:
         """Empty if the template refuses. `extra` are variables, and `capabilities` hold for this rendering only."""
-        tools = [_tool()] if with_tool or any(message.tool_calls for message in messages) else []
+        tools = [deepcopy(_TOOL)] if with_tool or any(message.tool_calls for message in messages) else []
         variables = {**self._variables, "add_generation_prompt": messages[-1].role != "assistant", **(extra or {})}
         try:
             return self._run(messages, tools, replace(self.capabilities, **capabilities), variables)

@@ -6,15 +6,15 @@ template joins or edits it. The markers are removed once the rendered text has b
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 from rabbet._core.errors import InvalidRequest
-from rabbet._core.messages import REASONING, Channel, Image, Message, Part, ToolCall
+from rabbet._core.messages import REASONING, Image, Message, Part, ToolCall
 from rabbet._core.vocabulary import Piece, Prompt, Vocabulary
-from rabbet._templates.template import ToolPrompt
+from rabbet._templates.template import Conversation
 
 
 def _nonce() -> str:
@@ -31,8 +31,6 @@ _WORD = re.compile(r"[\w.-]*")
 
 
 class Escaper:
-    """Escapes the special tokens of one vocabulary."""
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self._special_texts = "\n".join(vocabulary.specials)
@@ -85,21 +83,13 @@ class Escaper:
 class PromptEscaper:
     """Escapes one conversation. Images, and markup that the template must not touch, become numbered placeholders."""
 
-    def __init__(self, escaper: Escaper, channels: Sequence[Channel]) -> None:
+    def __init__(self, escaper: Escaper, conversation: Conversation) -> None:
         self._escaper = escaper
-        self._channels = [channel for channel in channels if channel.in_prompt]
+        self._channels = [channel for channel in conversation.channels if channel.in_prompt]
+        self._tool_prompt = conversation.tool_prompt
         self._images: list[Image] = []
         self._markup: list[str] = []
-
-    def escape_messages(self, messages: Iterable[Message], tool_prompt: ToolPrompt) -> list[Message]:
-        """Also adds the tool prompt to the system message."""
-        escaped = [self._message(message, tool_prompt) for message in messages]
-        usage = tool_prompt.usage and self._placeholder(tool_prompt.usage)
-        if not (added := [text for text in (self._escaper.escape_text(tool_prompt.tools), usage) if text]):
-            return escaped
-        if escaped and escaped[0].role in ("system", "developer"):
-            return [replace(escaped[0], content="\n\n".join([escaped[0].text, *added])), *escaped[1:]]
-        return [Message("system", "\n\n".join(added)), *escaped]
+        self.messages = self._with_tool_prompt([*map(self._message, conversation.messages)])
 
     def to_prompt(self, rendered: str, prefix: Iterable[Piece] = ()) -> Prompt:
         """Splits a template's output into text, special tokens and images, and undoes the escaping."""
@@ -113,7 +103,15 @@ class PromptEscaper:
     def to_text(self, rendered: str) -> str:
         return unescape(self._restore(rendered))
 
-    def _message(self, message: Message, tool_prompt: ToolPrompt) -> Message:
+    def _with_tool_prompt(self, messages: list[Message]) -> list[Message]:
+        usage = self._tool_prompt.usage and self._placeholder(self._tool_prompt.usage)
+        if not (added := [text for text in (self._escaper.escape_text(self._tool_prompt.tools), usage) if text]):
+            return messages
+        if messages and messages[0].role in ("system", "developer"):
+            return [replace(messages[0], content="\n\n".join([messages[0].text, *added])), *messages[1:]]
+        return [Message("system", "\n\n".join(added)), *messages]
+
+    def _message(self, message: Message) -> Message:
         """Its content becomes one string, inline channels included. Of the other channels, only reasoning is kept."""
         escaper = self._escaper
         inline = [channel for channel in self._channels if message.channels.get(channel.name)]
@@ -127,13 +125,13 @@ class PromptEscaper:
             content=content + self._content(message),
             name=message.name and escaper.escape_label(message.name),
             channels={REASONING: escaper.escape_reply(reasoning)} if reasoning else {},
-            tool_calls=tuple(self._call(call, tool_prompt) for call in message.tool_calls),
+            tool_calls=tuple(map(self._call, message.tool_calls)),
             tool_call_id=message.tool_call_id and escaper.escape_label(message.tool_call_id),
         )
 
-    def _call(self, call: ToolCall, tool_prompt: ToolPrompt) -> ToolCall:
-        escaper, given = self._escaper, call.shown_arguments.items()
-        arguments = {key: tool_prompt.spell_string(value) if isinstance(value, str) else value for key, value in given}
+    def _call(self, call: ToolCall) -> ToolCall:
+        escaper, serialize = self._escaper, self._tool_prompt.serialize_string
+        arguments = {key: serialize(v) if isinstance(v, str) else v for key, v in call.shown_arguments.items()}
         call_id, name = map(escaper.escape_label, (call.id, call.name))
         return ToolCall(call_id, name, escaper.escape_json(arguments, labelled=True))
 

@@ -36,18 +36,16 @@ class JinjaTemplate:
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
         self.source = source
         self._template = _compile(source)
-        self._vocabulary = vocabulary
         self._escaper = Escaper(vocabulary)
         self._tool_schemas = ToolSchemas(self._run_with_fallback, self._escaper)
         self._detect_with = salted_cache(32)(lambda given: detect_capabilities(self._run, source, json.loads(given)))
 
     def render(self, conversation: Conversation) -> Prompt:
         """Escapes special tokens in the messages, runs the template, and splits its output at the special tokens."""
-        escaper = PromptEscaper(self._escaper, conversation.channels)
-        messages = escaper.escape_messages(conversation.messages, conversation.tool_prompt)
-        if is_prefill(messages):
-            return escaper.to_prompt(self._render_prefill(conversation, messages))
-        return escaper.to_prompt(self._render(conversation, messages, generation_prompt=True))
+        escaper = PromptEscaper(self._escaper, conversation)
+        if is_prefill(escaper.messages):
+            return escaper.to_prompt(self._render_prefill(conversation, escaper.messages))
+        return escaper.to_prompt(self._render(conversation, escaper.messages, generation_prompt=True))
 
     def _render(self, conversation: Conversation, messages: list[Message], *, generation_prompt: bool) -> str:
         """Adapts the escaped messages and the tools to what the template supports, and runs it."""
@@ -71,7 +69,7 @@ class JinjaTemplate:
         return rendered
 
     def _run(self, messages: Messages, tools: list[Json], capabilities: TemplateCapabilities, variables: Json) -> str:
-        bos, eos = self._vocabulary.bos, self._vocabulary.eos
+        bos, eos = self._escaper.vocabulary.bos, self._escaper.vocabulary.eos
         context = {
             "messages": [_message_dict(message, capabilities) for message in messages],
             "tools": list(tools) if tools or capabilities.tools_form == "list" else None,
@@ -107,9 +105,8 @@ class JinjaTemplate:
 
     def render_text(self, conversation: Conversation, *, generation_prompt: bool) -> str:
         """The template's output, with every message closed. Never tokenize it: it is no longer escaped."""
-        escaper = PromptEscaper(self._escaper, conversation.channels)
-        messages = escaper.escape_messages(conversation.messages, conversation.tool_prompt)
-        return escaper.to_text(self._render(conversation, messages, generation_prompt=generation_prompt))
+        escaper = PromptEscaper(self._escaper, conversation)
+        return escaper.to_text(self._render(conversation, escaper.messages, generation_prompt=generation_prompt))
 
     @property
     def capabilities(self) -> TemplateCapabilities:

@@ -16,13 +16,8 @@ _JSON_OBJECT = re.compile(r'\s*\{\s*["}]')
 _JINJA_TAG = re.compile(r"\{[{%]")
 
 
-def read_template(path_or_text: str | os.PathLike[str]) -> str:
-    """A Jinja template's source, or an MLC config's JSON."""
-    return read_templates(path_or_text)[0]
-
-
 def read_templates(path_or_text: str | os.PathLike[str]) -> tuple[str, str | None]:
-    """The same, and the template for turns with tools, if there is one apart."""
+    """A Jinja template's source or an MLC config's JSON, and the template for turns with tools if that is separate."""
     text = path_or_text.removeprefix("\ufeff") if isinstance(path_or_text, str) else ""
     if not (_JSON_OBJECT.match(text) or _JINJA_TAG.search(text)):
         text = _read_file(path_or_text)

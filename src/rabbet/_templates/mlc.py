@@ -64,8 +64,9 @@ class MlcTemplate:
         )
 
     def render(self, conversation: Conversation) -> Prompt:
-        config, escaper = self._config, PromptEscaper(self._escaper, conversation.channels)
-        messages = escaper.escape_messages(map(_images_first, conversation.messages), conversation.tool_prompt)
+        conversation = replace(conversation, messages=tuple(map(_images_first, conversation.messages)))
+        escaper = PromptEscaper(self._escaper, conversation)
+        config, messages = self._config, escaper.messages
         opening = _EMPTY_REASONING if _thinking(conversation) is False else ""
         prefill = messages.pop().text if is_prefill(messages) else ""
         turns = normalize_roles(messages, self.capabilities, conversation.tool_prompt)

@@ -73,7 +73,7 @@ class ToolPrompt:
     usage: str = ""  # not escaped, so that its example shows the model the special tokens that it is to write
     serialize_calls: Callable[[Sequence[ToolCall]], str] = _in_tags  # for a template that writes none
     result_tag: str = "tool_response"  # for one that has no tool role
-    spell_string: Callable[[str], str] = str  # an argument, for one that writes it without quotes or escapes
+    serialize_string: Callable[[str], str] = str  # for one that writes arguments without quotes or escapes
 
 
 @dataclass(frozen=True, kw_only=True)

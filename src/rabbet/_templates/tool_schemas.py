@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from rabbet._core.errors import TemplateError
 from rabbet._core.messages import Message
@@ -27,31 +27,28 @@ _MARK = re.compile(r"7391\d{5}5")
 _WORD = re.compile(r"\w+")
 
 
-class _Note(NamedTuple):
-    text: str
-    replaces_schema: bool  # the template fails on the schema in any form
-
-
 class ToolSchemas:
     def __init__(self, run: RunTemplate, escaper: Escaper) -> None:
         self._run = run
         self._escaper = escaper
-        self._notes: dict[bytes, _Note] = {}  # by a digest of the tool
+        self._notes: dict[bytes, tuple[str, bool]] = {}  # by a digest of the tool
 
     def adapt(self, given: Mapping[str, Any], capabilities: TemplateCapabilities, variables: Json) -> Json:
         """The tool, escaped. What the template drops of its schema, or fails on, is added to its description."""
         tool = self._escaper.escape_tool(given)
         key = hashlib.sha256(ascii((current_salt(), tool, variables)).encode()).digest()
-        if (note := self._notes.get(key)) is None:
+        if (cached := self._notes.get(key)) is None:
             if len(self._notes) > _MAX_NOTES:
                 self._notes.clear()
-            note = self._notes[key] = self._note(tool, capabilities, variables)
-        if note.replaces_schema:
+            cached = self._notes[key] = self._note(tool, capabilities, variables)
+        note, fails = cached
+        if fails:
             tool = _with_function(tool, parameters={"type": "object", "properties": {}})
-        description = f"{tool['function'].get('description') or ''} {note.text}".lstrip()
-        return _with_function(tool, description=description) if note.text else tool
+        description = f"{tool['function'].get('description') or ''} {note}".lstrip()
+        return _with_function(tool, description=description) if note else tool
 
-    def _note(self, tool: Json, capabilities: TemplateCapabilities, variables: Json) -> _Note:
+    def _note(self, tool: Json, capabilities: TemplateCapabilities, variables: Json) -> tuple[str, bool]:
+        """The text to add, and whether the template fails on the schema in any form."""
         settings = date_variables(PROBE_TIME) | variables | {"add_generation_prompt": True}
 
         def render(schema: Json) -> str:
@@ -65,7 +62,7 @@ class ToolSchemas:
         usual = render(schema)
         rest = capabilities.shows_tools and (_omitted(schema, usual, render) if usual else schema)
         text = self._escaper.escape_text(f"{_NOTE} {json.dumps(rest, ensure_ascii=False)}") if rest else ""
-        return _Note(text, replaces_schema=not usual)
+        return text, not usual
 
 
 def _with_function(tool: Json, **fields: Any) -> Json:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rabbet._chat.model import Model
 from rabbet._dialects.loading import DialectSource, read_dialect
-from rabbet._templates.loading import read_template
+from rabbet._templates.loading import read_templates
 from rabbet.testing._logits import noise_logits, scripted_logits
 from rabbet.testing._models import CHATML, fake_model
 
@@ -35,4 +35,4 @@ def noise(seed: int = 0, *, chat_template: str | os.PathLike[str] | None = None,
 
 
 def _template(source: str | os.PathLike[str] | None) -> str:
-    return CHATML if source is None else read_template(source)
+    return CHATML if source is None else read_templates(source)[0]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from rabbet._constraints.lark import quoted
-from rabbet._dialects.dialect import Arguments, Calls
+from rabbet._dialects.dialect import Calls
 from rabbet._dialects.grammar.bare import BareRules, as_bounded, too_early
 from rabbet._dialects.grammar.rules import ANY, Rules
 from rabbet._json.values import Kind
@@ -119,10 +119,10 @@ def bare_key(option: Text | Words) -> str:
 class ElementRules(JsonGrammar):
     """Nested elements: `<key><item>1</item></key>`."""
 
-    def __init__(self, rules: Rules, syntax: Arguments) -> None:
+    def __init__(self, rules: Rules, calls: Calls) -> None:
         super().__init__(rules)
         self._rules = rules
-        self._syntax = syntax
+        self._syntax = calls.arguments
         self._contents: dict[tuple[Rule, Shape, str | None], str] = {}
         self._waiting: list[tuple[Rule, Shape, str | None]] = []
 

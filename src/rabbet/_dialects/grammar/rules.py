@@ -1,7 +1,6 @@
 """Grammar rules for markup, in which each special token may be written as the token or typed as text."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
 from rabbet._constraints.lark import Lark, quoted
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
@@ -59,21 +58,14 @@ class Rules(Lark):
         """The ways to write `body` and then the markup, not all typed. `limit` narrows the lexeme before the token."""
         return [f"{self.terminal(f'(({body}) {quoted(lead)}) {limit}')} {rest}" for lead, rest in self.splits(markup)]
 
-    def until(self, markup: str, body: str = ANY) -> str:
+    def until(self, markup: str, body: str = ANY, *, first_typed: bool = False) -> str:
         """`body`, up to and including the first place where the markup stands, typed or not."""
-        return self.any_of(self._ways_until(markup, body))
+        ways = [*self.with_token(markup, body), self.lazy(self.terminal(f"{body} {quoted(markup)}"))]
+        return self.any_of(ways[1:] if first_typed else ways)
 
     def until_token(self, markup: str, body: str = ANY) -> str:
         """As `until`, but the markup's first special token is not typed."""
-        return next(self._ways_until(markup, body))
-
-    def until_typed(self, markup: str) -> str:
-        """As `until`, but the markup's first special token is typed."""
-        return self.any_of(islice(self._ways_until(markup, ANY), 1, None))
-
-    def _ways_until(self, markup: str, body: str) -> Iterator[str]:
-        yield from self.with_token(markup, body)
-        yield self.lazy(self.terminal(f"{body} {quoted(markup)}"))
+        return (self.with_token(markup, body) or [self.until(markup, body)])[0]
 
     def _with_field(self, markup: str, field: str) -> str:
         """A field is one lexeme with the text before it, or `a:` and an index could not be told from the name `a:1`."""

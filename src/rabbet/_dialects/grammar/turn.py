@@ -39,8 +39,8 @@ class _TurnRules:
         self._layout = layout
         self._dialect = layout.dialect
         self._triggers = layout.allowed_triggers
-        self._arguments: dict[tuple[int, str], str] = {}
-        self._syntaxes: list[tuple[object, ArgumentRules | ElementRules]] = []
+        self._arguments: dict[tuple[str, str], str] = {}
+        self._syntaxes: dict[str, ArgumentRules | ElementRules] = {}
         self._calls: dict[int, str] = {}
 
     def start(self) -> str:
@@ -56,14 +56,14 @@ class _TurnRules:
         direct = f"{gap if leads and layout.start != 'text' else ''} {body}"
         if not reasoning or layout.start != "fresh":
             return direct
-        opener, closer = self._dialect.marks
+        opener, closer = self._dialect.reasoning_marks
         # Sections may begin with the same typed token, which must then be the same lexeme in each.
         marked = rules.literal if self._dialect.texts else partial(rules.until, body=SPACE)
         return rules.any_of([direct, f"{marked(opener)} {in_reasoning}", f"{marked(closer)} {gap} {body}"])
 
     def _reasoning(self, then: str) -> str:
         """Any text, even the special tokens of calls: the model may quote one, or make it without closing the block."""
-        rules, layout, closer = self.rules, self._layout, self._dialect.marks[1]
+        rules, layout, closer = self.rules, self._layout, self._dialect.reasoning_marks[1]
         quotable = sorted(self._specials(repr(self._dialect.calls)) - self._specials(closer))
         quotes = f"({ANY} <[{','.join(map(str, quotable))}]>)*" if quotable and layout.triggers else ""
         unclosed = self._last_prose(self._without_calls()) if layout.bans_calls else f"{quotes} {self._last_prose()}"
@@ -76,7 +76,8 @@ class _TurnRules:
         """Free text, in which a channel or a block of calls may open anywhere."""
         rules = self.rules
         openings = [(t, (rules.until_token if t.is_tag else rules.until)(t.markup)) for t in self._triggers]
-        openings += [(t, rules.until_typed(t.markup)) for t in self._layout.typed_triggers if rules.splits(t.markup)]
+        typed = (t for t in self._layout.typed_triggers if rules.splits(t.markup))
+        openings += [(t, rules.until(t.markup, first_typed=True)) for t in typed]
         blocks = [(self._block(trigger, opening), self._repeats(trigger.calls)) for trigger, opening in openings]
         repeatable = [*self._closed_channels(), *(block for block, repeats in blocks if repeats)]
         final = [self._last_prose(), *self._open_channels()]
@@ -105,7 +106,7 @@ class _TurnRules:
                 insides.append(f"{channels} {rules.any_of([last, *closing])}")
             sections = [f"{rules.literal(text.opener)} {inside}" for text, inside in zip(texts, insides, strict=True)]
             # With calls ruled out, the one message that may follow the reasoning is the answer.
-            openers = () if layout.bans_calls else self._dialect.marks[:1]
+            openers = () if layout.bans_calls else self._dialect.reasoning_marks[:1]
             again = [f"{rules.literal(opener)} {self._reasoning(after)}" for opener in openers if opener]
             rules.define(first, [*sections, *again, *blocks])
             rules.define(after, [self._ending(), *([] if layout.bans_calls else [first])])
@@ -170,15 +171,13 @@ class _TurnRules:
         return self._calls[id(calls)]
 
     def _call(self, calls: Calls, tool: Tool, header: str) -> str:
-        syntax = calls.arguments, calls.followers
-        known = next((rules for other, rules in self._syntaxes if other == syntax), None)
-        if not known:
-            nested = calls.arguments.notation == "elements"
-            known = ElementRules(self.rules, calls.arguments) if nested else ArgumentRules(self.rules, calls)
-            self._syntaxes.append((syntax, known))
-        if (key := (id(known), tool.name)) not in self._arguments:
+        syntax = repr((calls.arguments, calls.followers))  # calls that share this share their rules
+        if syntax not in self._syntaxes:
+            kind = ElementRules if calls.arguments.notation == "elements" else ArgumentRules
+            self._syntaxes[syntax] = kind(self.rules, calls)
+        if (key := (syntax, tool.name)) not in self._arguments:
             arguments = arguments_of(tool)
-            self._arguments[key] = known.arguments(arguments.decoder.shape)
+            self._arguments[key] = self._syntaxes[syntax].arguments(arguments.decoder.shape)
             self.relaxed |= dict.fromkeys(f"{tool.name}: {path or '/'}" for path in arguments.relaxed)
         return f"{self.rules.literal(header)} {self._arguments[key]} {self.rules.literal(calls.trailer)}"
 

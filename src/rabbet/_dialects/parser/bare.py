@@ -8,10 +8,10 @@ from functools import cache, partial
 from itertools import count
 
 from rabbet._core.errors import InvalidOutput
-from rabbet._dialects.dialect import Arguments, Calls
+from rabbet._dialects.dialect import Calls
 from rabbet._dialects.grammar.arguments import ITEM, TAG_NAME, left_out, takes_items
 from rabbet._dialects.grammar.bare import MAX_BREAKS
-from rabbet._dialects.parser.lexer import TOKEN, Delimiters, Lexer, Parse, ParseError, Symbols, typed
+from rabbet._dialects.parser.lexer import TOKEN, Delimiters, Parse, ParseError, typed
 from rabbet._dialects.parser.values import MAX_DEPTH, ValueParser
 from rabbet._json.values import Kind
 from rabbet._schemas import separators
@@ -91,12 +91,11 @@ class ValueSchema:
 class BareParser:
     """Parses what `BareRules` allows: a string between tags, and the markup that follows a value there."""
 
-    def __init__(self, lexer: Lexer, symbols: Symbols, calls: Calls) -> None:
-        syntax = calls.arguments
-        self._lexer = lexer
-        self._symbols = symbols
+    def __init__(self, values: ValueParser, calls: Calls) -> None:
+        syntax, symbols = values.syntax, values.symbols
+        self._values = values
+        self._lexer = values.lexer
         self._marks = cache(symbols.delimiters)
-        self._wrapper = syntax.wrapper
         self._end = end = syntax.string_end
         self._quoting_tag = syntax.quoting_tag(symbols.vocabulary)
         rests = calls.followers[:2] or [mark.removeprefix(end) for mark in (syntax.separator, syntax.closer)]
@@ -104,9 +103,19 @@ class BareParser:
         self._heads = calls.heads
         self._followers = Delimiters(filter(None, [*self._heads, self._separator, self._closer]))
 
-    def text(self, emit: Callable[[str], None]) -> Parse[None]:
-        """From just after the opening tag, through the closing one."""
-        lexer, wrapper = self._lexer, self._wrapper
+    def value(self, assign: str, schema: ValueSchema) -> Parse[None]:
+        """From `assign`, which has just been taken, through the closing tag."""
+        values, syntax = self._values, self._values.syntax
+        kinds: set[Kind] = {"string"} if "string" in syntax.typed else schema.kinds
+        if "string" in kinds and assign == values.symbols.delimiter(syntax.assign_for("string")):
+            wrapped = syntax.wrapper and (yield from self._lexer.sees(self._marks(syntax.wrapper.opener)))
+            yield from schema.parse(values, self._text, {"string"} if wrapped else kinds)
+        else:
+            yield from values.value()
+            yield from self._lexer.expect(self._marks(self._end))
+
+    def _text(self, emit: Callable[[str], None]) -> Parse[None]:
+        lexer, wrapper = self._lexer, self._values.syntax.wrapper
         tag = self._quoting_tag if lexer.taken and not TOKEN.split(lexer.taken)[-1] else ""
         if wrapper and (yield from lexer.take(self._marks(wrapper.opener))):
             yield from self._segment(wrapper.closer + self._end, tag, emit)
@@ -123,10 +132,6 @@ class BareParser:
             emit(closing)
             yield from self._segment(self._end, tag, emit)
 
-    def close(self) -> Parse[None]:
-        """The closing tag of a value that is no bare text."""
-        yield from self._lexer.expect(self._marks(self._end))
-
     def has_next(self) -> Parse[bool]:
         """Takes what follows a closing tag, and tells whether that begins another argument."""
         lexer = self._lexer
@@ -139,7 +144,7 @@ class BareParser:
 
     def _segment(self, end: str, tag: str, emit: Callable[[str], None]) -> Parse[None]:
         """Up to and including `end`. Once the text has quoted `tag`, a typed `end` is quoted too."""
-        lexer, closing, quoting = self._lexer, self._symbols.delimiter(end), False
+        lexer, closing, quoting = self._lexer, self._values.symbols.delimiter(end), False
         marks = Delimiters(filter(None, [tag, closing]))
         while (found := (yield from lexer.through(marks, emit))) != closing or (
             quoting and not TOKEN.search(lexer.taken)
@@ -151,8 +156,9 @@ class BareParser:
 class ElementParser:
     """Parses what `ElementRules` allows."""
 
-    def __init__(self, lexer: Lexer, symbols: Symbols, syntax: Arguments, values: ValueParser) -> None:
-        self._lexer = lexer
+    def __init__(self, values: ValueParser) -> None:
+        syntax, symbols = values.syntax, values.symbols
+        self._lexer = values.lexer
         self._values = values
         self._fence = symbols.delimiters(syntax.fence)
         self._closer = symbols.delimiters(syntax.closer)
@@ -211,16 +217,15 @@ class ElementParser:
         if tagged and kinds & {"array", "object"} and (yield from self._opens()):
             listed = takes_items(schema.shape) and (yield from lexer.sees(_ITEM))
             yield from self._items(schema, depth + 1) if listed else self._members(schema, depth + 1, opened=True)
-            yield from self._text(key, lambda _: None)
         elif tagged and not ("string" in kinds and schema.fits("")) and (yield from lexer.sees(self._closings)):
             empties: tuple[object, ...] = ([], dict.fromkeys(left_out(schema.shape)), None)
             self._values.write(json.dumps(next(filter(schema.fits, empties), None), ensure_ascii=False))
-            yield from self._text(key, lambda _: None)
         elif "string" in kinds:
             yield from schema.parse(self._values, partial(self._text, key), kinds)
+            return
         else:
             yield from self._values.value()
-            yield from self._text(key, lambda _: None)
+        yield from self._text(key, lambda _: None)
 
     def _text(self, key: str, emit: Callable[[str], None]) -> Parse[None]:
         """Through the first closing tag that another tag follows."""

@@ -1,6 +1,7 @@
 """Buffers for text that the parser cannot emit yet, since it may turn out to be markup."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 from rabbet._core.vocabulary import Piece
@@ -10,26 +11,26 @@ CallCheck = Callable[[list[Piece]], Literal["complete", "partial", "invalid"]]
 """Whether text inside reasoning is a block of calls that the grammar allows, or the start of one."""
 
 
+@dataclass
 class Trimmer:
     """Holds back trailing whitespace, which may turn out to belong to the markup after it."""
 
-    def __init__(self, emit: Callable[[str], None], spaces: str, *, at_start: bool = False) -> None:
-        self._emit = emit
-        self._spaces = spaces
-        self._at_start = at_start  # whether leading whitespace is dropped too
-        self._held: list[str] = []
+    emit: Callable[[str], None]
+    spaces: str
+    at_start: bool = False  # whether leading whitespace is dropped too
+    _held: list[str] = field(default_factory=list)
 
     def add(self, text: str) -> None:
-        if self._at_start:
-            text = text.lstrip(self._spaces)
-            self._at_start = not text
-        if body := text.rstrip(self._spaces):
+        if self.at_start:
+            text = text.lstrip(self.spaces)
+            self.at_start = not text
+        if body := text.rstrip(self.spaces):
             self._held.append(body)
             self.flush()
         self._held.append(text[len(body) :])
 
     def flush(self) -> None:
-        self._emit("".join(self._held))
+        self.emit("".join(self._held))
         self.drop()
 
     def drop(self) -> None:

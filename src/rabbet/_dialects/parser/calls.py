@@ -16,9 +16,8 @@ from rabbet._dialects.grammar.rules import ID_CHARACTERS
 from rabbet._dialects.parser.bare import BareParser, ElementParser, ValueSchema
 from rabbet._dialects.parser.lexer import Delimiters, Lexer, Parse, ParseError, Symbols
 from rabbet._dialects.parser.values import ValueParser
-from rabbet._json.values import Kind
 from rabbet._schemas.arguments import arguments_of
-from rabbet._schemas.compiler.rules import Array, Object, Rule
+from rabbet._schemas.compiler.rules import Object, Rule
 from rabbet._schemas.separators import respelled
 
 _FIELDS = {ID: re.compile(f"{ID_CHARACTERS}*"), INDEX: re.compile("[0-9]*")}
@@ -27,7 +26,7 @@ _FIELDS = {ID: re.compile(f"{ID_CHARACTERS}*"), INDEX: re.compile("[0-9]*")}
 class CallParser:
     def __init__(self, symbols: Symbols, tools: Sequence[Tool], emit: Callable[[OutputEvent], None]) -> None:
         self.count = 0
-        self.writes_json = False  # whether the latest call's arguments are JSON as they stand
+        self.writes_json = False
         self.expected = ""  # the markup that would lead to the schema's next key
         self._symbols = symbols
         self._tools = {tool.name: tool for tool in tools}
@@ -91,7 +90,7 @@ class CallParser:
             self.expected = keys.next(syntax.separator)
 
         if syntax.notation == "elements":
-            yield from ElementParser(lexer, self._symbols, syntax, values).arguments(keys.schema)
+            yield from ElementParser(values).arguments(keys.schema)
             return
         if syntax.is_json:
             yield from values.members(value_after)
@@ -100,7 +99,7 @@ class CallParser:
             self._write("{}")
             return
         yield from self._skip(syntax.opener)
-        bare = BareParser(lexer, self._symbols, calls) if syntax.bare_strings else None
+        bare = BareParser(values, calls) if syntax.bare_strings else None
         assigns, before = self._marks(syntax.assign, *syntax.typed.values()), "{"
         while before:
             parts = [(yield from lexer.take(keys.ambiguous)) or ""]
@@ -109,7 +108,7 @@ class CallParser:
             if bare:
                 keys.written.add(key)
                 self.expected = keys.next(syntax.separator) or syntax.closer
-                yield from self._bare_value(bare, syntax, assign, keys.schema.member(key), values)
+                yield from bare.value(assign, keys.schema.member(key))
                 more = yield from bare.has_next()
             else:
                 yield from value_after(key)
@@ -117,17 +116,6 @@ class CallParser:
                 more = mark == self._symbols.delimiter(syntax.separator)
             before = ", " if more else ""
         self._write("}")
-
-    def _bare_value(
-        self, bare: BareParser, syntax: Arguments, assign: str, schema: ValueSchema, values: ValueParser
-    ) -> Parse[None]:
-        kinds: set[Kind] = {"string"} if "string" in syntax.typed else schema.kinds
-        if "string" in kinds and assign == self._symbols.delimiter(syntax.assign_for("string")):
-            wrapped = syntax.wrapper and (yield from self._lexer.sees(self._marks(syntax.wrapper.opener)))
-            yield from schema.parse(values, bare.text, {"string"} if wrapped else kinds)
-        else:
-            yield from values.value()
-            yield from bare.close()
 
     def _skip(self, markup: str) -> Parse[None]:
         for part in filter(None, FIELD.split(markup)):
@@ -139,8 +127,6 @@ class CallParser:
 
 
 class _Keys:
-    """The keys that one call's schema declares, and those written so far."""
-
     def __init__(self, tool: Tool, syntax: Arguments) -> None:
         self.written: set[str] = set()
         self._syntax = syntax
@@ -150,6 +136,7 @@ class _Keys:
         self.ambiguous = Delimiters(key for key in _named_keys(decoder.shape.rules) if syntax.assign[:1] in key)
 
     def next(self, mark: str) -> str:
+        """The markup from `mark` through the first key that has not been written."""
         key = next((key for key in self.schema.shape.keys if key not in self.written), None)
         if key is None or self._syntax.notation == "elements":
             return ""
@@ -161,10 +148,9 @@ class _Keys:
 
 def _named_keys(roots: Iterable[Rule]) -> set[str]:
     """At any depth. Rules may be recursive."""
-    keys, seen, stack = set[str](), set[Rule](), list(roots)
+    rules, stack = set[Rule](), list(roots)
     while stack:
-        if (rule := stack.pop()) not in seen:
-            seen.add(rule)
-            keys.update(key for option in rule.options if isinstance(option, Object) for key in option.named)
-            stack += (part for option in rule.options if isinstance(option, Array | Object) for part in option.parts())
-    return keys
+        if (rule := stack.pop()) not in rules:
+            rules.add(rule)
+            stack += rule.parts()
+    return {key for rule in rules for option in rule.options if isinstance(option, Object) for key in option.named}

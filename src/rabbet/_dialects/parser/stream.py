@@ -100,7 +100,7 @@ class Parser:
         lexer, dialect, reasoning = self._lexer, self._layout.dialect, self._layout.dialect.reasoning
         space = (yield from lexer.run(_LEADING)) if dialect.lead or (reasoning and not dialect.texts) else ""
         # Some families begin a turn without reasoning with the closer alone.
-        opener, closer = map(self._symbols.delimiter, dialect.marks if len(space) <= MAX_SPACE else ("", ""))
+        opener, closer = map(self._symbols.delimiter, dialect.reasoning_marks if len(space) <= MAX_SPACE else ("", ""))
         found = yield from lexer.take(Delimiters(filter(None, (opener, closer))))
         if found == opener:
             yield from self._reasoning()
@@ -110,7 +110,6 @@ class Parser:
             lexer.put_back(space.removeprefix(dialect.lead))
 
     def _body(self) -> Parse[None]:
-        """All that follows the opening."""
         triggers = (self._typed_triggers if self._layout.has_prose else {}) | self._triggers
         sections = self._channels | {opener: partial(self._call_block, calls) for opener, calls in triggers.items()}
         if self._layout.dialect.texts:
@@ -161,7 +160,7 @@ class Parser:
 
     def _reasoning(self) -> Parse[None]:
         """Through its closer. A call inside it counts as a real one if only the end of the turn follows."""
-        lexer, closer = self._lexer, self._symbols.delimiter(self._layout.dialect.marks[1])
+        lexer, closer = self._lexer, self._symbols.delimiter(self._layout.dialect.reasoning_marks[1])
         trimmer = Trimmer(partial(self._emit_channel, REASONING), "\n", at_start=True)
         held = HeldCalls(self._symbols, self._check_calls, trimmer.add)
         ends = self._ends if self._triggers else set()
@@ -208,7 +207,7 @@ class Parser:
             self._emit(ChannelDelta(name, text))
 
     def _call_block(self, calls: Calls, trigger: str) -> Parse[None]:
-        """A block of tool calls. The whitespace on both sides is dropped."""
+        """The whitespace on both sides is dropped."""
         self._text.drop()
         self._lexer.put_back(trigger)
         self.in_call = True
@@ -243,7 +242,7 @@ class Parser:
         """For a family that wraps even plain text in markup, and may reason again later in the turn."""
         delimiter, dialect = self._symbols.delimiter, self._layout.dialect
         sections |= {delimiter(text.opener): partial(self._wrapped, delimiter(text.closer)) for text in dialect.texts}
-        if opener := dialect.marks[0]:
+        if opener := dialect.reasoning_marks[0]:
             sections[delimiter(opener)] = lambda _: self._reasoning()
         if self._layout.start == "text":
             yield from self._wrapped(delimiter(dialect.texts[0].closer))

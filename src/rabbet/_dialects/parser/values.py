@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from rabbet._core.errors import InvalidOutput
 from rabbet._dialects.dialect import Arguments
@@ -22,17 +23,16 @@ _STRING_MARKS = {quote: Delimiters(quote + "\\") for quote in "\"'"}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
+@dataclass
 class ValueParser:
-    def __init__(
-        self, lexer: Lexer, symbols: Symbols, syntax: Arguments, write: Callable[[str], None], keys: Delimiters
-    ) -> None:
-        """`keys` are those that hold a colon, which would otherwise end a bare one."""
-        self._keys = keys
-        self._lexer = lexer
-        self._symbols = symbols
-        self._syntax = syntax
-        self.write = write
-        self._fence = Delimiters([symbols.delimiter(syntax.fence)] if syntax.notation == "fenced" else [])
+    lexer: Lexer
+    symbols: Symbols
+    syntax: Arguments
+    write: Callable[[str], None]
+    keys: Delimiters  # those that hold a colon, which would otherwise end a bare one
+
+    def __post_init__(self) -> None:
+        self._fence = self.symbols.delimiters(self.syntax.fence if self.syntax.notation == "fenced" else "")
         self._depth = 0
 
     def to_json(self, text: str) -> str:
@@ -40,7 +40,7 @@ class ValueParser:
         lexer, parts = Lexer(), list[str]()
         lexer.push(text, last=True)
         try:
-            next(ValueParser(lexer, self._symbols, self._syntax, parts.append, self._keys).value(), None)
+            next(replace(self, lexer=lexer, write=parts.append).value(), None)
         except (ParseError, InvalidOutput) as error:
             raise ValueError(text) from error
         if lexer.pending or not is_json("".join(parts)):
@@ -48,7 +48,7 @@ class ValueParser:
         return "".join(parts)
 
     def value(self) -> Parse[None]:
-        lexer = self._lexer
+        lexer = self.lexer
         if (yield from lexer.take(self._fence)):
             yield from self._fenced_string()
         elif quote := (yield from lexer.take(_QUOTES)):
@@ -58,7 +58,7 @@ class ValueParser:
             yield from self.members(lambda _: self.value()) if opener == "{" else self._items("[", "]", self.value)
         elif start := (yield from lexer.take(_NUMBER_STARTS)):
             self.write(start)
-            alone = (self._syntax.bare_strings and not self._depth) or self._syntax.notation == "elements"
+            alone = (self.syntax.bare_strings and not self._depth) or self.syntax.notation == "elements"
             yield from lexer.run(_WITH_COMMAS if alone else _SCALAR, self.write)
         elif word := (yield from lexer.take(_LITERALS)) or (yield from lexer.run(_SCALAR)):
             self.write(_WORDS.get(word, word))
@@ -70,21 +70,21 @@ class ValueParser:
 
         def member() -> Parse[None]:
             parts: list[str] = []
-            if self._syntax.notation == "fenced":
-                parts.append((yield from self._lexer.take(self._keys)) or "")
-                yield from self._lexer.through(_COLON, parts.append)
+            if self.syntax.notation == "fenced":
+                parts.append((yield from self.lexer.take(self.keys)) or "")
+                yield from self.lexer.through(_COLON, parts.append)
                 key = "".join(parts)
             else:
-                yield from self._quoted_string((yield from self._lexer.expect(_QUOTES)), parts.append)
-                yield from self._lexer.run(_SPACE)
-                yield from self._lexer.expect(_COLON)
+                yield from self._quoted_string((yield from self.lexer.expect(_QUOTES)), parts.append)
+                yield from self.lexer.run(_SPACE)
+                yield from self.lexer.expect(_COLON)
                 key = json.loads("".join(parts))
             self.write(f"{json.dumps(key, ensure_ascii=False)}: ")
-            yield from self._lexer.run(_SPACE)
+            yield from self.lexer.run(_SPACE)
             yield from value_after(key)
             # A number may have thousands separators, which are repaired later.
-            while self._syntax.is_json and (group := (yield from self._lexer.take(_COMMA_AND_DIGIT))):
-                self.write(group + (yield from self._lexer.run(_SCALAR)))
+            while self.syntax.is_json and (group := (yield from self.lexer.take(_COMMA_AND_DIGIT))):
+                self.write(group + (yield from self.lexer.run(_SCALAR)))
 
         yield from self._items("{", "}", member)
 
@@ -93,7 +93,7 @@ class ValueParser:
         self.write(self._escaped(text))
 
     def _fenced_string(self) -> Parse[None]:
-        lexer, after = self._lexer, Delimiters(map(self._symbols.delimiter, filter(None, self._syntax.after_fence)))
+        lexer, after = self.lexer, self.symbols.delimiters(*self.syntax.after_fence)
         self.write('"')
         while True:
             yield from lexer.through(self._fence, self.write_characters)
@@ -103,18 +103,18 @@ class ValueParser:
         self.write('"')
 
     def _items(self, opener: str, closer: str, item: Callable[[], Parse[None]]) -> Parse[None]:
-        lexer, (only_closer, marks) = self._lexer, _MARKS[closer]
+        lexer, (only_closer, marks) = self.lexer, _MARKS[closer]
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise InvalidOutput(f"a call's arguments nest deeper than {MAX_DEPTH} levels")
         yield from lexer.expect(_OPENERS)
         self.write(opener)
-        if self._syntax.notation != "fenced":
+        if self.syntax.notation != "fenced":
             yield from lexer.run(_SPACE)
         mark = yield from lexer.take(only_closer)
         while mark != closer:
             self.write(", " if mark else "")
-            if self._syntax.notation != "fenced" or self._syntax.comma.endswith(" "):
+            if self.syntax.notation != "fenced" or self.syntax.comma.endswith(" "):
                 yield from lexer.run(_SPACE)
             yield from item()
             yield from lexer.run(_SPACE)
@@ -123,7 +123,7 @@ class ValueParser:
         self._depth -= 1
 
     def _quoted_string(self, quote: str, write: Callable[[str], None]) -> Parse[None]:
-        lexer = self._lexer
+        lexer = self.lexer
         write('"')
         while (yield from lexer.through(_STRING_MARKS[quote], lambda text: write(self._escaped(text)))) != quote:
             letter = yield from lexer.characters(1)
@@ -137,4 +137,4 @@ class ValueParser:
         write('"')
 
     def _escaped(self, symbols: str) -> str:
-        return json.dumps(self._symbols.text(symbols), ensure_ascii=False)[1:-1]
+        return json.dumps(self.symbols.text(symbols), ensure_ascii=False)[1:-1]
