@@ -13,7 +13,6 @@ import pytest
 
 import rabbet
 from rabbet._models.resolve import resolve
-from rabbet._runtimes.llama_cpp import importing
 
 # A run in the background starts with Ctrl-C ignored, and would pass that on to the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -28,7 +27,7 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def smollm():
     """The GGUF of the smallest real chat model."""
-    return resolve("HuggingFaceTB/SmolLM2-135M-Instruct", importing).weights[0]
+    return resolve("HuggingFaceTB/SmolLM2-135M-Instruct").weights[0]
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ from support.llama_source import tokenizer, vocabulary
 
 from rabbet._core.vocabulary import Special
 from rabbet._models.resolve import resolve
-from rabbet._runtimes.llama_cpp import importing
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
 from rabbet._runtimes.llama_cpp.weights import Weights
 from rabbet.testing._logits import scripted_logits
@@ -62,6 +61,6 @@ def test_a_space_that_only_opens_the_text(tmp_path, monkeypatch, text):
     folder = checkpoints.write_model(
         tmp_path / "model", tokenizer=checkpoints.sentencepiece_tokenizer(pre_tokenizer=metaspace)
     )
-    theirs = Tokenizer(Weights(resolve(folder, importing).weights, vocabulary_only=True))
+    theirs = Tokenizer(Weights(resolve(folder).weights, vocabulary_only=True))
     ours = replace(theirs.vocabulary(), adds_bos=False)
     assert ours.tokenize(ours.parse(text)) == theirs.tokenize(text.encode(), parse_special=True)

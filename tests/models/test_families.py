@@ -20,7 +20,6 @@ from rabbet._core.options import LoadOptions
 from rabbet._models.importer.gemma3 import read_gemma3, read_gemma3_text
 from rabbet._models.importer.source import Source
 from rabbet._models.resolve import resolve
-from rabbet._runtimes.llama_cpp import importing
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 MISTRAL3 = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"]}
@@ -48,7 +47,7 @@ def test_the_tolerance_would_notice_an_ignored_option():
 @pytest.mark.parametrize("prefixes", families.PREFIXES)
 def test_gemma_3_encodes_an_image_as_transformers_does(folder, prefixes):
     tokenizer = checkpoints.byte_level_tokenizer(specials=["<start_of_image>", "<end_of_image>"])
-    files = resolve(families.write_wrapped(folder, GEMMA3 | {"tokenizer": tokenizer}, prefixes), importing)
+    files = resolve(families.write_wrapped(folder, GEMMA3 | {"tokenizer": tokenizer}, prefixes))
     assert tiny_error(folder, "gemma3") < TOLERANCE
     PIL.Image.fromarray(families.PIXELS).save(file := io.BytesIO(), "PNG")
     with closing(LlamaRuntime(files.weights, LoadOptions(context=256, threads=1), files.projector)) as runtime:
@@ -60,7 +59,7 @@ def test_gemma_3_encodes_an_image_as_transformers_does(folder, prefixes):
 
 def test_the_processors_pixel_statistics_are_found_in_either_file(folder):
     def mean():
-        return GGUFReader(resolve(folder, importing).projector).fields["clip.vision.image_mean"].contents()
+        return GGUFReader(resolve(folder).projector).fields["clip.vision.image_mean"].contents()
 
     families.write_wrapped(folder, GEMMA3)
     checkpoints.write_json(folder / "preprocessor_config.json", {"image_mean": [0.25] * 3, "size": {"height": 32}})
@@ -78,16 +77,16 @@ def test_the_processors_pixel_statistics_are_found_in_either_file(folder):
     ],
 )
 def test_a_model_that_is_left_with_text_alone_says_so(folder, capsys, variant, options, reason):
-    assert resolve(families.write_wrapped(folder, VARIANTS[variant], **options), importing).projector is None
+    assert resolve(families.write_wrapped(folder, VARIANTS[variant], **options)).projector is None
     assert f"will read text only: {reason}" in capsys.readouterr().err
     assert tiny_error(folder, variant) < TOLERANCE
 
 
 def test_gemma_3_4b_leaves_most_of_its_shape_to_the_defaults(folder):
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
-    source = Source("4b", (), folder.joinpath)
+    source = Source((), folder.joinpath)
     whole = read_gemma3({"eos_token_id": [1, 106], "text_config": text | {"rope_scaling": families.LINEAR}}, source)
-    model = read_gemma3_text(whole.text_config, source)
+    model = read_gemma3_text(whole.text_config)
     config = model.config
     assert (config.vocab_size, config.num_attention_heads, config.kv_heads, config.head_size) == (262208, 8, 4, 256)
     assert (model.context, model.rope.rope_theta, model.rope.factor) == (131072, 1e6, 8)

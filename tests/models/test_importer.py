@@ -4,11 +4,10 @@ import tracemalloc
 import llama_cpp
 import numpy as np
 import pytest
-from gguf import GGUFReader
+from gguf import GGUFReader, GGUFWriter
 from support import checkpoints
 from support.models import files_in, open_llama, resolve_error, weights
 
-from rabbet._models.importer.source import Source
 from rabbet._models.importer.tensors import StoredTensor, Tensor
 from rabbet._models.importer.writer import write_gguf
 
@@ -76,7 +75,7 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
     np.ones(shape, np.float32).tofile(tmp_path / "big")
     tensor = Tensor("big", shape, StoredTensor(tmp_path / "big", 0, "F32", shape).blocks())
     tracemalloc.start()
-    write_gguf(tmp_path / "out", "llama", lambda _: None, [tensor], Source("big", (), tmp_path.joinpath))
+    write_gguf(tmp_path / "out", GGUFWriter(None, "llama"), [tensor])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < (tmp_path / "out").stat().st_size / 2

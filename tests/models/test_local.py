@@ -57,6 +57,6 @@ def test_a_folder_of_ggufs_suggests_one(tmp_path):
 
 def test_resolving_a_file_imports_nothing_heavy(tmp_path):
     gguf(tmp_path / "m.gguf")
-    code = "import sys; from rabbet._models.resolve import resolve; resolve('m.gguf', None); print(*sys.modules)"
+    code = "import sys; from rabbet._models.resolve import resolve; resolve('m.gguf'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"huggingface_hub", "gguf", "tokenizers", "safetensors"} & set(modules)
+    assert not {"huggingface_hub", "gguf", "tokenizers", "safetensors", "llama_cpp"} & set(modules)

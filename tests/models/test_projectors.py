@@ -18,13 +18,13 @@ from rabbet._core.images import read_image
 from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._models.resolve import remove, resolve, stored_sizes
-from rabbet._runtimes.llama_cpp import importing, vision
+from rabbet._runtimes.llama_cpp import vision
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 
 @pytest.fixture
 def files(tmp_path):
-    return resolve(vision_checkpoints.write_idefics(tmp_path / "vlm"), importing)
+    return resolve(vision_checkpoints.write_idefics(tmp_path / "vlm"))
 
 
 @pytest.fixture
@@ -57,13 +57,13 @@ def logits_after(runtime, chunk):
 def test_a_gguf_repository_comes_with_its_projector(hub, home, tmp_path):
     projector = vision_checkpoints.write_projector(tmp_path / "p.gguf", "gemma3").read_bytes()
     hub.repos["Org/V"] = {"v-Q4_0.gguf": b"GGUF of a model", "mmproj-F32.gguf": b"unused", "mmproj-F16.gguf": projector}
-    files = resolve("Org/V", importing)
+    files = resolve("Org/V")
     assert files.projector.read_bytes() == projector
     assert stored_sizes() == {"Org/V:Q4_0": len(b"GGUF of a model") + len(projector)}
-    assert resolve("Org/V", importing) == files
+    assert resolve("Org/V") == files
     assert hub.downloads == ["v-Q4_0.gguf", "mmproj-F16.gguf"]
     files.projector.unlink()
-    assert resolve("Org/V", importing).projector.is_file()
+    assert resolve("Org/V").projector.is_file()
     remove(str(files.projector))
     assert files_in(home) == []
 
@@ -72,7 +72,7 @@ def test_a_projector_without_a_vision_encoder_is_dropped_and_a_cut_one_refused(h
     projector = vision_checkpoints.write_projector(tmp_path / "p.gguf", "gemma3", sees=False).read_bytes()
     hub.repos["Org/Speech"] = {"m.gguf": b"GGUF of a model", "mmproj.gguf": projector}
     hub.repos["Org/Cut"] = {"m.gguf": b"GGUF of a model", "mmproj.gguf": projector[:-500]}
-    assert resolve("Org/Speech", importing).projector is None
+    assert resolve("Org/Speech").projector is None
     assert "mmproj.gguf is cut short" in resolve_error("Org/Cut")
 
 
@@ -81,10 +81,10 @@ def test_an_import_keeps_its_projector_and_prefers_the_processors_template(hub, 
     checkpoints.write_json(folder / "chat_template.json", {"chat_template": "sees"})
     hub.add_folder("Org/Vlm", folder)
     for name in (folder, "Org/Vlm"):
-        files = resolve(name, importing)
+        files = resolve(name)
         assert GGUFReader(files.weights[0]).fields["tokenizer.chat_template"].contents() == "sees"
         assert files.projector.is_file()
-        assert resolve(name, importing) == files
+        assert resolve(name) == files
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from gguf import GGUFWriter
 from huggingface_hub import constants, hf_hub_download
 from support import checkpoints
 from support.fake_hub import COMMIT
@@ -171,7 +172,9 @@ def test_a_gguf_that_is_cut_short_is_never_reported_as_pulled(hub, tmp_path, cap
 
 
 def test_a_damaged_projector_costs_the_weights_nothing(hub, tmp_path):
-    write_header(tmp_path / "mmproj", "clip", lambda writer: writer.add_clip_has_vision_encoder(True))
+    header = GGUFWriter(None, "clip")
+    header.add_clip_has_vision_encoder(True)
+    write_header(tmp_path / "mmproj", header)
     whole = hub.repos["Org/M-GGUF"]["mmproj-F16.gguf"] = (tmp_path / "mmproj").read_bytes()
     [stored] = weights("Org/M-GGUF")
     projector = stored.with_name("mmproj-F16.gguf")
@@ -246,7 +249,7 @@ def test_rm_leaves_alone_what_is_not_rabbets(hub, tmp_path):
 
 
 def test_a_head_under_a_models_name_is_known_by_its_header(hub, home, tmp_path):
-    write_header(tmp_path / "head", "dflash", lambda _: None)
+    write_header(tmp_path / "head", GGUFWriter(None, "dflash"))
     hub.repos["Org/Head"] = {"M-DSpark-Q8_0.gguf": (tmp_path / "head").read_bytes()}
     assert "is a draft head, not a model" in resolve_error("Org/Head")
     assert files_in(home) == []

@@ -6,9 +6,10 @@ from gguf import GGUFReader, LlamaFileType, dequantize
 from support import checkpoints
 from support.models import files_in, open_llama, resolve_error, weights
 
+from rabbet._models.importer import convert
 from rabbet._models.names import QUANTS
 from rabbet._models.resolve import stored_sizes
-from rabbet._runtimes.llama_cpp import importing
+from rabbet._runtimes.llama_cpp import quantiser
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}  # K-quants take rows of 256.
 
@@ -66,7 +67,7 @@ def test_a_failure_is_named_and_leaves_nothing(publish, home):
 def test_ctrl_c_ends_the_quantiser(publish, monkeypatch, home):
     publish()
     children = []
-    start, quantise = importing.subprocess.Popen, importing.quantise
+    start, quantise = quantiser.subprocess.Popen, quantiser.quantise
 
     def record(*arguments, **options):
         children.append(start(*arguments, **options))
@@ -75,8 +76,8 @@ def test_ctrl_c_ends_the_quantiser(publish, monkeypatch, home):
     def interrupt():
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(importing.subprocess, "Popen", record)
-    monkeypatch.setattr(importing, "quantise", lambda *arguments: quantise(*arguments[:-1], interrupt))
+    monkeypatch.setattr(quantiser.subprocess, "Popen", record)
+    monkeypatch.setattr(convert, "quantise", lambda *arguments: quantise(*arguments[:-1], interrupt))
     with pytest.raises(KeyboardInterrupt):
         weights("Org/M:Q4_K_M")
     assert children[-1].returncode is not None

@@ -21,7 +21,6 @@ import rabbet
 from rabbet._cli.app import dispatch
 from rabbet._core.images import MAX_BYTES, from_data_url, read_image, to_data_url, upright_pixels
 from rabbet._models.resolve import resolve
-from rabbet._runtimes.llama_cpp import importing
 from rabbet._runtimes.llama_cpp.mtmd import Encoder
 from rabbet.testing._models import CHATML
 
@@ -254,7 +253,7 @@ def test_the_command_line_names_a_colour_under_a_schema(smolvlm, run_flags, monk
 
 def test_the_command_line_loads_a_projector_and_shows_none_of_its_log(run_flags, tmp_path, monkeypatch):
     monkeypatch.setenv("RABBET_HOME", str(tmp_path / "home"))
-    resolve(folder := write_idefics(tmp_path / "vlm"), importing)
+    resolve(folder := write_idefics(tmp_path / "vlm"))
     (tmp_path / "chat.jinja").write_text(CHATML)
     command = [sys.executable, "-m", "rabbet", "run", folder, *run_flags, "--chat-template", "chat.jinja"]
     result = subprocess.run([*command, "--threads", "1"], capture_output=True, text=True, check=True)

@@ -6,11 +6,10 @@ from llama_cpp import Llama
 
 from rabbet._core.errors import ModelError
 from rabbet._models.resolve import resolve
-from rabbet._runtimes.llama_cpp import importing
 
 
 def weights(name) -> tuple[Path, ...]:
-    return resolve(name, importing).weights
+    return resolve(name).weights
 
 
 def resolve_error(name) -> str:

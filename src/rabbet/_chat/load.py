@@ -109,12 +109,11 @@ def _open(
     projector: str | os.PathLike[str] | None,
 ) -> Model:
     # Imported here, so that `rabbet.testing` works where the llama.cpp library does not load.
-    from rabbet._runtimes.llama_cpp import importing
     from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
     source, tool_source = (None, None) if chat_template is None else read_templates(chat_template)
     described = None if dialect is None else read_dialect(dialect)
-    files = resolve(model, importing)
+    files = resolve(model)
     runtime = LlamaRuntime(
         files.weights, options, files.projector if projector is None else Path(projector).expanduser()
     )

@@ -40,7 +40,6 @@ def bench(
     from rabbet._bench.race import measure
     from rabbet._bench.workloads import MAX_SIZE, Name, workload
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes.llama_cpp import importing
 
     if is_url(model_flags.model):
         raise InvalidRequest("bench measures a model on this machine: give a server's URL with --against")
@@ -49,7 +48,7 @@ def bench(
         check_choice("--only", name, get_args(Name))
     names = [name for name in get_args(Name) if not only or name in only]
     rivals = [read_server(text) for text in against or ()]
-    resolve(model_flags.model, importing)  # here, where a download can show its progress
+    resolve(model_flags.model)  # here, where a download can show its progress
     for name in {"SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():  # these too must end the child
         if signal.getsignal(signal.Signals[name]) is not signal.SIG_IGN:
             signal.signal(signal.Signals[name], signal.default_int_handler)

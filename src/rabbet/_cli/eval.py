@@ -85,7 +85,6 @@ def _models(first: ModelFlags, against: list[str]) -> "list[tuple[str, Callable[
     """Each with a name that is fit to be shown. A mistake in a later one is found before the first is run."""
     from rabbet._core.options import LoadOptions
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes.llama_cpp import importing
 
     models = [first, *(_rival(first, text) for text in against)]
     if len({is_url(each.model) for each in models}) > 1:  # each kind gets the flags that it takes
@@ -96,7 +95,7 @@ def _models(first: ModelFlags, against: list[str]) -> "list[tuple[str, Callable[
             each.load().close()
     for each in models[1:]:
         if not is_url(each.model):
-            resolve(each.model, importing)
+            resolve(each.model)
     return [(_display_name(each), each.load) for each in models]
 
 

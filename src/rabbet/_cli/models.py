@@ -10,9 +10,8 @@ def pull(
 ) -> None:
     """Download or import a model, and print the path of its GGUF."""
     from rabbet._models.resolve import resolve
-    from rabbet._runtimes.llama_cpp import importing
 
-    typer.echo(resolve(model, importing, verify=True).weights[0])
+    typer.echo(resolve(model, verify=True).weights[0])
 
 
 def list_models() -> None:

@@ -1,11 +1,10 @@
 """The names of a model's files, and checks that they are complete."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import read_header
@@ -14,15 +13,6 @@ CONFIG = "config.json"
 NAMED_TEMPLATES = "additional_chat_templates"
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
-
-
-class ImportTools(Protocol):
-    """What an import needs of llama.cpp, which only a higher layer may load."""
-
-    def open_tokenizer(self, path: Path) -> AbstractContextManager[Callable[[str], list[int]]]:
-        """Loads a GGUF's vocabulary alone, and gives `tokenize(text)`: special tokens are parsed, no BOS is added."""
-
-    def quantise(self, source: Path, target: Path, file_type: int, on_tensor: Callable[[], object]) -> None: ...
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Downloads a hub repository's model into the store. Nothing else in this package uses the network."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import httpx2
@@ -12,7 +13,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import read_header
 from rabbet._models import store
-from rabbet._models.files import CONFIG, ImportTools, find_damage, first_line, refuse_adapter, require_whole
+from rabbet._models.files import CONFIG, find_damage, first_line, refuse_adapter, require_whole
 from rabbet._models.names import DEFAULT_QUANT, HubName, gguf_name, read_quant
 from rabbet._models.variants import Variant, choose_projector, choose_variant, default_variant, find_variants
 
@@ -27,14 +28,14 @@ class Repository:
     filenames: tuple[str, ...]
 
 
-def pull(name: HubName, tools: ImportTools) -> store.Entry:
+def pull(name: HubName) -> store.Entry:
     repository = _look_up(name.repo)
     if variants := find_variants(repository.filenames):
         return _pull_gguf(name, repository, variants)
     refuse_adapter(name.repo, repository.filenames)
     if CONFIG not in repository.filenames:
         raise ModelError(f"{name.repo} holds neither a GGUF model nor a {CONFIG} to import one from")
-    return _pull_safetensors(name, repository, tools)
+    return _pull_safetensors(name, repository)
 
 
 def _pull_gguf(name: HubName, repository: Repository, variants: Sequence[Variant]) -> store.Entry:
@@ -46,14 +47,13 @@ def _pull_gguf(name: HubName, repository: Repository, variants: Sequence[Variant
     def build(target: Path, scratch: Path) -> str | None:
         _link_undamaged(entry, target)
         wanted = {file: target / PurePosixPath(file).name for file in (*variant.files, projector) if file}
-        lacking = [file for file, path in wanted.items() if not path.exists()]
-        folder = _download(repository, lacking, scratch)
-        for file in lacking:
-            require_whole(folder / file)
+        fetched = {file: _fetch(repository, scratch, file) for file, path in wanted.items() if not path.exists()}
+        for file, path in fetched.items():
+            require_whole(path)
             if file != projector:
-                _require_model(folder / file, repository)
-            if file != projector or _has_vision_encoder(folder / file):
-                (folder / file).rename(wanted[file])
+                _require_model(path, repository)
+            if file != projector or _has_vision_encoder(path):
+                path.rename(wanted[file])
         return wanted[projector].name if projector and wanted[projector].exists() else None
 
     return store.add(entry, build)
@@ -81,20 +81,16 @@ def _has_vision_encoder(projector: Path) -> bool:
     return not header or bool(header.metadata.get("clip.has_vision_encoder"))
 
 
-def _pull_safetensors(name: HubName, repository: Repository, tools: ImportTools) -> store.Entry:
+def _pull_safetensors(name: HubName, repository: Repository) -> store.Entry:
     from rabbet._models.importer.convert import import_model
-    from rabbet._models.importer.source import Source
 
     quant = read_quant(name.repo, name.tag)
     filename = gguf_name(PurePosixPath(repository.name).name, quant)
     entry = _entry(name, repository, [quant], (filename,), is_default=quant == DEFAULT_QUANT)
 
     def build(target: Path, scratch: Path) -> str | None:
-        def fetch(file: str) -> Path:
-            return _download(repository, [file], scratch) / file
-
-        files = Source(repository.name, repository.filenames, fetch)
-        return import_model(files, target / filename, tools, quant)
+        fetch = partial(_fetch, repository, scratch)
+        return import_model(repository.name, repository.filenames, fetch, target / filename, quant)
 
     return store.add(entry, build)
 
@@ -116,23 +112,19 @@ def _look_up(repo: str) -> Repository:
     return Repository(info.id, info.sha or "main", tuple(file.rfilename for file in info.siblings or ()))
 
 
-def _download(repository: Repository, filenames: Iterable[str], scratch: Path) -> Path:
-    """Fetch the files that are not yet under `scratch`, and return their folder.
-
-    They bypass the hub's shared cache, so that rabbet owns whatever it later deletes.
-    """
-    folder = scratch / repository.revision
+def _fetch(repository: Repository, scratch: Path, filename: str) -> Path:
+    """Downloads a file unless `scratch` has it. It bypasses the hub's shared cache, so rabbet owns what it deletes."""
+    if filename not in repository.filenames:
+        raise ModelError(f"{repository.name} lacks the file {filename}")
     for leftover in scratch.rglob("*.incomplete"):
         leftover.unlink()
-    for filename in filenames:
-        if filename not in repository.filenames:
-            raise ModelError(f"{repository.name} lacks the file {filename}")
-        # The library draws its bar on a terminal only, and a log should not fall silent for minutes either.
-        if filename.lower().endswith((".gguf", ".safetensors")):
-            print(f"Downloading {filename} from {repository.name}", file=sys.stderr)
-        with _reporting_hub_errors(repository.name, f"cannot download {filename}: "):
-            hf_hub_download(repository.name, filename, revision=repository.revision, local_dir=folder)
-    return folder
+    # The library draws its bar on a terminal only, and a log should not fall silent for minutes either.
+    if filename.lower().endswith((".gguf", ".safetensors")):
+        print(f"Downloading {filename} from {repository.name}", file=sys.stderr)
+    folder = scratch / repository.revision
+    with _reporting_hub_errors(repository.name, f"cannot download {filename}: "):
+        hf_hub_download(repository.name, filename, revision=repository.revision, local_dir=folder)
+    return folder / filename
 
 
 @contextmanager

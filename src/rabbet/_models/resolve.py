@@ -11,7 +11,6 @@ from rabbet._models import store
 from rabbet._models.files import (
     CONFIG,
     NAMED_TEMPLATES,
-    ImportTools,
     ModelFiles,
     find_damage,
     local_gguf,
@@ -21,7 +20,7 @@ from rabbet._models.files import (
 from rabbet._models.names import DEFAULT_QUANT, HubName, gguf_name, parse_name, read_quant, split_tag
 
 
-def resolve(name: str | os.PathLike[str], tools: ImportTools, *, verify: bool = False) -> ModelFiles:
+def resolve(name: str | os.PathLike[str], *, verify: bool = False) -> ModelFiles:
     """The files of a model, downloaded and imported if need be. A stored model costs no network call.
 
     With `verify` each file is checked, and a stored model that has been damaged is fetched again.
@@ -29,10 +28,10 @@ def resolve(name: str | os.PathLike[str], tools: ImportTools, *, verify: bool = 
     with reporting_os_errors(f"get {os.fspath(name)}"):
         parsed = parse_name(name)
         if isinstance(parsed, HubName):
-            return _from_hub(parsed, tools, verify)
+            return _from_hub(parsed, verify)
         path, tag = split_tag(parsed)
         if path.is_dir():
-            return _from_folder(path.resolve(), tag, tools, verify)
+            return _from_folder(path.resolve(), tag, verify)
         if tag and path.is_file():
             raise ModelError(f"{path} is a file, and only a folder of safetensors or a repository takes a tag")
         if not parsed.exists():
@@ -70,7 +69,7 @@ def _is_usable(entry: store.Entry, verify: bool) -> bool:
     return entry.is_whole
 
 
-def _from_hub(name: HubName, tools: ImportTools, verify: bool) -> ModelFiles:
+def _from_hub(name: HubName, verify: bool) -> ModelFiles:
     stored = store.find(str(name))
     if stored and _is_usable(stored, verify):
         return stored.files
@@ -78,7 +77,7 @@ def _from_hub(name: HubName, tools: ImportTools, verify: bool) -> ModelFiles:
     from rabbet._models.pull import pull
 
     try:
-        pulled = pull(name, tools)
+        pulled = pull(name)
     except store.Interrupted as error:
         raise ModelError(f"{error}{_other_tags(name)}") from error
     if stored and stored.name != pulled.name:  # The repository has changed, and the name would find either.
@@ -86,7 +85,7 @@ def _from_hub(name: HubName, tools: ImportTools, verify: bool) -> ModelFiles:
     return pulled.files
 
 
-def _from_folder(folder: Path, tag: str | None, tools: ImportTools, verify: bool) -> ModelFiles:
+def _from_folder(folder: Path, tag: str | None, verify: bool) -> ModelFiles:
     filenames = _list_folder(folder)
     refuse_adapter(str(folder), filenames)
     if CONFIG not in filenames:
@@ -97,9 +96,8 @@ def _from_folder(folder: Path, tag: str | None, tools: ImportTools, verify: bool
 
     def build(target: Path, _scratch: Path) -> str | None:
         from rabbet._models.importer.convert import import_model
-        from rabbet._models.importer.source import Source
 
-        return import_model(Source(str(folder), filenames, folder.joinpath), target / filename, tools, quant)
+        return import_model(str(folder), filenames, folder.joinpath, target / filename, quant)
 
     stored = store.find(entry.name)
     return (stored if stored and stored == entry and _is_usable(stored, verify) else store.add(entry, build)).files

@@ -1,6 +1,5 @@
 """A model's chat settings: its templates, its BOS and end tokens, and its default sampling."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Annotated, Any
@@ -8,9 +7,10 @@ from typing import Annotated, Any
 from gguf import GGUFWriter
 from pydantic import BaseModel, Field
 
-from rabbet._models.files import CONFIG, NAMED_TEMPLATES
-from rabbet._models.importer.source import Source, parse_settings
+from rabbet._models.files import NAMED_TEMPLATES
+from rabbet._models.importer.source import BrokenFile, Source, parse_settings, unsupported
 from rabbet._models.importer.vocabulary import TOKENIZER_CONFIG, Vocabulary
+from rabbet._runtimes.llama_cpp.weights import SAMPLING_KEYS
 
 _GENERATION_CONFIG = "generation_config.json"
 _SPECIAL_TOKENS_MAP = "special_tokens_map.json"
@@ -67,26 +67,26 @@ class _TokenIds(BaseModel):
 
 def read_conversation(source: Source, model_config: dict[str, Any], vocabulary: Vocabulary) -> Conversation:
     raw = source.optional_json(_SPECIAL_TOKENS_MAP) | source.optional_json(TOKENIZER_CONFIG)
-    config = parse_settings(_TokenizerConfig, raw, source, TOKENIZER_CONFIG)
-    model = parse_settings(_TokenIds, model_config, source, CONFIG)
+    config = parse_settings(_TokenizerConfig, raw, TOKENIZER_CONFIG)
+    model = parse_settings(_TokenIds, model_config)
     generation_config = source.optional_json(_GENERATION_CONFIG)
-    generation = parse_settings(_TokenIds, generation_config, source, _GENERATION_CONFIG)
+    generation = parse_settings(_TokenIds, generation_config, _GENERATION_CONFIG)
 
     def valid(ids: list[int | None]) -> list[int]:
         return [token for token in dict.fromkeys(ids) if token is not None and 0 <= token < len(vocabulary.tokens)]
 
-    prefix = _automatic_prefix(source, vocabulary)
-    starts = valid([prefix, _token_id(config.bos_token, source, vocabulary), model.bos_token_id])
+    prefix = _automatic_prefix(vocabulary)
+    starts = valid([prefix, _token_id(config.bos_token, vocabulary), model.bos_token_id])
     # transformers stops at the ids of config.json only where generation_config.json gives none.
-    ends = valid([_token_id(config.eos_token, source, vocabulary), *(generation.ends or model.ends)])
+    ends = valid([_token_id(config.eos_token, vocabulary), *(generation.ends or model.ends)])
     templates = _read_templates(source, config)
-    _require_rows(source, vocabulary, [*templates.values(), _text(config.bos_token), _text(config.eos_token)])
+    _require_rows(vocabulary, [*templates.values(), _text(config.bos_token), _text(config.eos_token)])
     return Conversation(
         templates=templates,
         bos=starts[0] if starts else None,
         add_bos=bool(starts) and (prefix is not None or config.add_bos_token),
-        ends=_ends_to_record(ends, source, vocabulary),
-        sampling=parse_settings(_Sampling, generation_config, source, _GENERATION_CONFIG),
+        ends=_ends_to_record(ends, vocabulary),
+        sampling=parse_settings(_Sampling, generation_config, _GENERATION_CONFIG),
     )
 
 
@@ -98,21 +98,14 @@ def add_conversation(writer: GGUFWriter, conversation: Conversation) -> None:
     keys = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, token in zip(keys, conversation.ends, strict=False):
         add(token)
-    adders: dict[str, Callable[[Any], None]] = {
-        "temperature": writer.add_sampling_temp,
-        "top_k": writer.add_sampling_top_k,
-        "top_p": writer.add_sampling_top_p,
-        "min_p": writer.add_sampling_min_p,
-        "repetition_penalty": writer.add_sampling_penalty_repeat,
-    }
-    for name, value in conversation.sampling.model_dump(exclude_none=True).items():
-        adders[name](value)
+    for option, value in conversation.sampling.model_dump(exclude_none=True).items():
+        (writer.add_int32 if option == "top_k" else writer.add_float32)(SAMPLING_KEYS[option], value)
 
 
-def _require_rows(source: Source, vocabulary: Vocabulary, markup: list[str]) -> None:
+def _require_rows(vocabulary: Vocabulary, markup: list[str]) -> None:
     for token_id, token in vocabulary.reference.added_tokens.items():
         if token_id >= len(vocabulary.tokens) and any(token.content in text for text in markup):
-            raise source.unsupported(
+            raise unsupported(
                 f"its chats use the token {token.content!r}, but its weights hold {len(vocabulary.tokens)} tokens",
                 "train it after resize_token_embeddings()",
             )
@@ -122,31 +115,31 @@ def _text(token: str | _Token | None) -> str:
     return token.content if isinstance(token, _Token) else token or ""
 
 
-def _token_id(token: str | _Token | None, source: Source, vocabulary: Vocabulary) -> int | None:
+def _token_id(token: str | _Token | None, vocabulary: Vocabulary) -> int | None:
     if not (text := _text(token)):
         return None
     token_id = vocabulary.reference.token_to_id(text)
     if token_id is None:
-        raise source.broken(TOKENIZER_CONFIG, f"its token {text!r} is not in the vocabulary")
+        raise BrokenFile(TOKENIZER_CONFIG, f"its token {text!r} is not in the vocabulary")
     return token_id
 
 
-def _automatic_prefix(source: Source, vocabulary: Vocabulary) -> int | None:
+def _automatic_prefix(vocabulary: Vocabulary) -> int | None:
     """The token that tokenizer.json puts before every text."""
     plain = vocabulary.reference.encode("a", add_special_tokens=False).ids
     with_special = vocabulary.reference.encode("a").ids
     prefix = with_special[: with_special.index(plain[0])] if plain else []
     if len(prefix) > 1:
-        raise source.unsupported("its tokenizer puts more than one token before every text")
+        raise unsupported("its tokenizer puts more than one token before every text")
     return prefix[0] if prefix else None
 
 
-def _ends_to_record(ends: list[int], source: Source, vocabulary: Vocabulary) -> tuple[int, ...]:
+def _ends_to_record(ends: list[int], vocabulary: Vocabulary) -> tuple[int, ...]:
     if not ends:
-        raise source.unsupported("it names no token that ends a text")
+        raise unsupported("it names no token that ends a text")
     unknown = [token for token in ends[1:] if vocabulary.tokens[token] not in _KNOWN_ENDS]
     if len(unknown) > 2:
-        raise source.unsupported(f"it has {len(ends)} end tokens, more than a GGUF can record")
+        raise unsupported(f"it has {len(ends)} end tokens, more than a GGUF can record")
     return (ends[0], *unknown)
 
 
@@ -159,7 +152,7 @@ def _read_templates(source: Source, config: _TokenizerConfig) -> dict[str, str]:
     if files:
         return {name: _read_text(source, filename) for name, filename in files.items()}
     if _PROCESSOR_TEMPLATE in source.filenames:
-        config = parse_settings(_TokenizerConfig, source.json(_PROCESSOR_TEMPLATE), source, _PROCESSOR_TEMPLATE)
+        config = parse_settings(_TokenizerConfig, source.json(_PROCESSOR_TEMPLATE), _PROCESSOR_TEMPLATE)
     if isinstance(config.chat_template, str):
         return {"default": config.chat_template}
     return {item.name: item.template for item in config.chat_template}
@@ -169,4 +162,4 @@ def _read_text(source: Source, filename: str) -> str:
     try:
         return source.path(filename).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise source.broken(filename, "it is not UTF-8") from error
+        raise BrokenFile(filename, "it is not UTF-8") from error

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,19 +9,21 @@ from typing import Any
 
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType
 
-from rabbet._models.files import CONFIG, ImportTools
+from rabbet._core.errors import ModelError
+from rabbet._models.files import CONFIG
 from rabbet._models.importer import gemma3, idefics, llama, mistral, qwen, smollm3
 from rabbet._models.importer.conversation import Conversation, add_conversation, read_conversation
 from rabbet._models.importer.decoder import Decoder, add_hyperparameters, plan_tensors
-from rabbet._models.importer.multimodal import Composite, describe_projector, split_tensors
-from rabbet._models.importer.source import Source
+from rabbet._models.importer.multimodal import Composite, split_tensors
+from rabbet._models.importer.source import BrokenFile, CannotImport, Source, unsupported
 from rabbet._models.importer.tensors import StoredTensor, index_tensors
 from rabbet._models.importer.vocabulary import Scheme, add_vocabulary, find_scheme, read_vocabulary
 from rabbet._models.importer.writer import progress, write_gguf, write_header
 from rabbet._models.names import DEFAULT_QUANT
+from rabbet._runtimes.llama_cpp.quantiser import quantise
 
 # Both by `model_type`.
-_DECODERS: dict[str, Callable[[dict[str, Any], Source], Decoder]] = {
+_DECODERS: dict[str, Callable[[dict[str, Any]], Decoder]] = {
     "gemma3_text": gemma3.read_gemma3_text,
     "llama": llama.read_llama,
     "ministral": mistral.read_mistral,
@@ -39,45 +40,57 @@ _COMPOSITES: dict[str, Callable[[dict[str, Any], Source], Composite]] = {
 }
 
 
-def import_model(source: Source, target: Path, tools: ImportTools, quant: str) -> str | None:
+def import_model(
+    name: str, filenames: tuple[str, ...], fetch: Callable[[str], Path], target: Path, quant: str
+) -> str | None:
     """Writes `target`. For a vision model, it writes a projector beside it, and returns that file's name."""
+    try:
+        return _convert(name, Source(filenames, fetch), target, quant)
+    except CannotImport as error:
+        raise ModelError(f"cannot import {name}: {error}") from error
+    except BrokenFile as error:
+        filename, problem = error.args
+        raise ModelError(f"cannot read {filename} of {name}: {problem}") from error
+
+
+def _convert(name: str, source: Source, target: Path, quant: str) -> str | None:
     composite, model = _read_model(source)
     vocabulary = read_vocabulary(source, model.config.vocab_size)
     conversation = read_conversation(source, composite.text_config, vocabulary)
     file_type = LlamaFileType[f"MOSTLY_{quant}"]
     unfinished = target.with_name("unfinished")
 
-    def describe(scheme: Scheme, conversation: Conversation, writer: GGUFWriter) -> None:
-        writer.add_name(Path(source.name).name.encode(errors="replace").decode())
+    def make_header(scheme: Scheme, conversation: Conversation) -> GGUFWriter:
+        writer = GGUFWriter(None, model.architecture)
+        writer.add_name(Path(name).name.encode(errors="replace").decode())
         writer.add_file_type(file_type)
         writer.add_quantization_version(GGML_QUANT_VERSION)
         add_hyperparameters(writer, model)
         add_vocabulary(writer, vocabulary, scheme)
         add_conversation(writer, conversation)
+        return writer
 
-    def open_scheme(scheme: Scheme) -> AbstractContextManager[Callable[[str], list[int]]]:
+    def write_trial(scheme: Scheme) -> Path:
         # An ordinary token that also ends a reply is kept out of prompts, which is no fault of the scheme's.
-        plain = replace(conversation, ends=conversation.ends[:1])
-        write_header(unfinished, model.architecture, partial(describe, scheme, plain))
-        return tools.open_tokenizer(unfinished)
+        write_header(unfinished, make_header(scheme, replace(conversation, ends=conversation.ends[:1])))
+        return unfinished
 
-    header = partial(describe, find_scheme(source, vocabulary, open_scheme), conversation)
+    header = make_header(find_scheme(vocabulary, write_trial), conversation)
     stored, vision = split_tensors(index_tensors(source))
-    tensors = plan_tensors(model, stored, source)
+    tensors = plan_tensors(model, stored)
     projector = target.with_name(f"mmproj-{target.name}")
     if composite.plan_projector and vision:
-        planned = composite.plan_projector(model.config.hidden_size, vision)
-        write_gguf(projector, "clip", partial(describe_projector, planned), planned.tensors, source)
+        write_gguf(projector, *composite.plan_projector(model.config.hidden_size, vision))
     elif composite.plan_projector or vision:
         reason = "rabbet cannot import its image encoder" if vision else "its weights hold no image encoder"
-        print(f"{source.name} will read text only: {reason}", file=sys.stderr)
+        print(f"{name} will read text only: {reason}", file=sys.stderr)
     if quant == DEFAULT_QUANT:
-        write_gguf(unfinished, model.architecture, header, tensors, source)
+        write_gguf(unfinished, header, tensors)
         unfinished.rename(target)
     else:
-        write_gguf(unfinished, model.architecture, header, tensors, source, _lossless_type(stored))
+        write_gguf(unfinished, header, tensors, _lossless_type(stored))
         with progress(f"Quantising to {quant}", len(tensors)) as advance:
-            tools.quantise(unfinished, target, file_type, partial(advance, 1))
+            quantise(unfinished, target, file_type, partial(advance, 1))
         unfinished.unlink()
     return projector.name if projector.exists() else None
 
@@ -89,10 +102,10 @@ def _read_model(source: Source) -> tuple[Composite, Decoder]:
     found = str(composite.text_config.get("model_type") or f"not named in its {CONFIG}")
     if found not in _DECODERS:
         known = ", ".join(sorted([*_DECODERS, *_COMPOSITES]))
-        raise source.unsupported(f"its architecture is {found}, and rabbet imports only {known}")
+        raise unsupported(f"its architecture is {found}, and rabbet imports only {known}")
     if config.get("quantization_config") or composite.text_config.get("quantization_config"):
-        raise source.unsupported("its weights are already quantised", "save it in 16 bits")
-    return composite, _DECODERS[found](composite.text_config, source)
+        raise unsupported("its weights are already quantised", "save it in 16 bits")
+    return composite, _DECODERS[found](composite.text_config)
 
 
 def _lossless_type(stored: dict[str, StoredTensor]) -> GGMLQuantizationType:

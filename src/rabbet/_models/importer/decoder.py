@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from rabbet._models.files import CONFIG
 from rabbet._models.importer.rope import Rope, add_rope, context_length, llama3_frequency_divisors, read_rope
-from rabbet._models.importer.source import Count, LayerCount, Positive, Source, parse_settings
+from rabbet._models.importer.source import BrokenFile, Count, LayerCount, Positive, parse_settings, unsupported
 from rabbet._models.importer.tensors import Floats, Layout, StoredTensor, Tensor, take_tensors
 
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -74,33 +74,36 @@ class Decoder:
 
 def read_decoder(
     raw: dict[str, Any],
-    source: Source,
     classes: tuple[str, ...],
     *,
     scalings: tuple[str, ...] = ("linear", "yarn"),
     activations: tuple[str, ...] = ("silu", "swish"),
 ) -> Decoder:
-    config = parse_settings(Config, raw, source, CONFIG)
-    if config.architectures and not set(map(str.lower, classes)) & set(map(str.lower, config.architectures)):
-        raise source.unsupported(f"its architecture is {config.architectures[0]}, and rabbet imports only {classes[0]}")
+    config = parse_settings(Config, raw)
+    require_class(config.architectures, classes)
     if "AutoModelForCausalLM" in config.auto_map:
-        raise source.unsupported("it runs modelling code of its own")
+        raise unsupported("it runs modelling code of its own")
     if config.hidden_act not in activations:
-        raise source.unsupported(f"its activation is {config.hidden_act}, not {activations[0]}")
+        raise unsupported(f"its activation is {config.hidden_act}, not {activations[0]}")
     if (heads := config.num_attention_heads) % config.kv_heads:
-        raise source.unsupported(f"its {heads} heads do not divide among {config.kv_heads} key-value heads")
+        raise unsupported(f"its {heads} heads do not divide among {config.kv_heads} key-value heads")
     if config.head_size % 2:
-        raise source.unsupported("it rotates only a part of each attention head")
-    return Decoder(config, read_rope(raw, config.max_position_embeddings, source, scalings))
+        raise unsupported("it rotates only a part of each attention head")
+    return Decoder(config, read_rope(raw, config.max_position_embeddings, scalings))
 
 
-def sliding_layers(config: Config, source: Source, by_default: Callable[[int], bool]) -> tuple[bool, ...]:
+def require_class(architectures: list[str], classes: tuple[str, ...]) -> None:
+    if architectures and not set(map(str.lower, classes)) & set(map(str.lower, architectures)):
+        raise unsupported(f"its architecture is {architectures[0]}, and rabbet imports only {classes[0]}")
+
+
+def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> tuple[bool, ...]:
     """`by_default` says whether a layer has a window, in files from before `layer_types`."""
     if config.sliding_window is None:
         return ()
     sliding = [kind == "sliding_attention" for kind in config.layer_types]
     if sliding and len(sliding) != config.num_hidden_layers:
-        raise source.broken(CONFIG, f"layer_types lists {len(sliding)} layers, not {config.num_hidden_layers}")
+        raise BrokenFile(CONFIG, f"layer_types lists {len(sliding)} layers, not {config.num_hidden_layers}")
     sliding = sliding or [by_default(layer) for layer in range(config.num_hidden_layers)]
     return tuple(sliding) if any(sliding) else ()
 
@@ -125,7 +128,7 @@ def add_hyperparameters(writer: GGUFWriter, model: Decoder) -> None:
     model.add_extra_keys(writer)
 
 
-def plan_tensors(model: Decoder, stored: dict[str, StoredTensor], source: Source) -> list[Tensor]:
+def plan_tensors(model: Decoder, stored: dict[str, StoredTensor]) -> list[Tensor]:
     """Every tensor of the GGUF. `stored` must hold what the config implies, and nothing else."""
     stored = {name: tensor for name, tensor in stored.items() if not name.endswith(".rotary_emb.inv_freq")}
     tied = model.config.tie_word_embeddings
@@ -135,7 +138,7 @@ def plan_tensors(model: Decoder, stored: dict[str, StoredTensor], source: Source
     layout = _layout(model, has_output=_HEAD in stored or not tied)
     planned = [
         Tensor(layout[name][0], tensor.shape, _blocks(model, name, tensor))
-        for name, tensor in take_tensors(layout, stored, source).items()
+        for name, tensor in take_tensors(layout, stored).items()
     ]
     if model.rope.rope_type == "llama3":
         divisors = llama3_frequency_divisors(model.rope, model.config.head_size)

@@ -7,12 +7,11 @@ from typing import Any
 from gguf import GGUFWriter, VisionProjectorType
 from pydantic import BaseModel
 
-from rabbet._models.files import CONFIG
 from rabbet._models.importer import multimodal
 from rabbet._models.importer.decoder import Config, Decoder, read_decoder, sliding_layers
 from rabbet._models.importer.multimodal import Composite, text_config
 from rabbet._models.importer.rope import read_rope
-from rabbet._models.importer.source import Count, Positive, Source, parse_settings
+from rabbet._models.importer.source import Count, Positive, Source, parse_settings, unsupported
 from rabbet._models.importer.tensors import Floats, Layout, StoredTensor, Tensor
 
 _ACTIVATION = "gelu_pytorch_tanh"
@@ -64,15 +63,15 @@ class _Vision(BaseModel):
     mm_tokens_per_image: Count = 256
 
 
-def read_gemma3_text(raw: dict[str, Any], source: Source) -> Decoder:
-    text = parse_settings(_Text, raw, source, CONFIG)
+def read_gemma3_text(raw: dict[str, Any]) -> Decoder:
+    text = parse_settings(_Text, raw)
     ropes = text.rope_parameters
     raw = _DEFAULTS | raw | {"hidden_act": text.hidden_activation, "rope_parameters": ropes.full_attention}
-    model = read_decoder(raw, source, ("Gemma3ForCausalLM",), scalings=("linear",), activations=(_ACTIVATION,))
+    model = read_decoder(raw, ("Gemma3ForCausalLM",), scalings=("linear",), activations=(_ACTIVATION,))
     local = {"rope_theta": text.rope_local_base_freq, "rope_parameters": ropes.sliding_attention}
-    local_base = read_rope(local, model.context, source, scalings=()).rope_theta
+    local_base = read_rope(local, model.context, scalings=()).rope_theta
     if model.config.attention_bias or text.use_bidirectional_attention:
-        raise source.unsupported("llama.cpp's Gemma 3 has no biases, and attends only to what came before")
+        raise unsupported("llama.cpp's Gemma 3 has no biases, and attends only to what came before")
     query_scale = math.sqrt(_assumed_attention_scalar(model.config) / text.query_pre_attn_scalar)
 
     def edit_norm(name: str, values: Floats) -> Floats:
@@ -90,18 +89,18 @@ def read_gemma3_text(raw: dict[str, Any], source: Source) -> Decoder:
         norms=_NORMS,
         head_norms=True,
         rotates_neighbours=False,
-        sliding=sliding_layers(model.config, source, lambda layer: bool((layer + 1) % text.sliding_window_pattern)),
+        sliding=sliding_layers(model.config, lambda layer: bool((layer + 1) % text.sliding_window_pattern)),
         edit_norm=edit_norm,
         add_extra_keys=add_extra_keys,
     )
 
 
 def read_gemma3(raw: dict[str, Any], source: Source) -> Composite:
-    text = text_config(raw, source, "gemma3_text", "Gemma3ForConditionalGeneration", "Gemma3ForCausalLM")
-    vision = parse_settings(_Vision, raw, source, CONFIG)
+    text = text_config(raw, "gemma3_text", "Gemma3ForConditionalGeneration", "Gemma3ForCausalLM")
+    vision = parse_settings(_Vision, raw)
 
     def plan_projector(text_width: int, stored: dict[str, StoredTensor]) -> multimodal.Projector:
-        encoder = multimodal.read_encoder(_ENCODER_DEFAULTS | vision.vision_config, source)
+        encoder = multimodal.read_encoder(_ENCODER_DEFAULTS | vision.vision_config)
         pooling = encoder.image_size // encoder.patch_size // math.isqrt(vision.mm_tokens_per_image)
         connector: Layout = {
             _PROJECTOR_NORM: ("mm.soft_emb_norm.weight", (encoder.hidden_size,)),
@@ -109,9 +108,9 @@ def read_gemma3(raw: dict[str, Any], source: Source) -> Composite:
         }
         # Only SigLIP's own classifier uses its pooling head.
         stored = {name: tensor for name, tensor in stored.items() if not name.startswith("vision_model.head.")}
-        tensors = [_for_mtmd(tensor) for tensor in multimodal.plan_tensors(encoder, pooling, connector, stored, source)]
+        tensors = [_for_mtmd(tensor) for tensor in multimodal.plan_tensors(encoder, pooling, connector, stored)]
         pixels = multimodal.read_preprocessor(source)
-        return multimodal.Projector(VisionProjectorType.GEMMA3, encoder, pixels, pooling, text_width, tensors)
+        return multimodal.make_header(VisionProjectorType.GEMMA3, encoder, pixels, pooling, text_width), tensors
 
     # transformers caps the logits of the text-only class alone.
     return Composite(text | {"final_logit_softcapping": None}, plan_projector)

@@ -7,7 +7,7 @@ import numpy as np
 
 from rabbet._models.importer.decoder import Decoder, read_decoder, sliding_layers
 from rabbet._models.importer.multimodal import Composite, text_config
-from rabbet._models.importer.source import Source
+from rabbet._models.importer.source import Source, unsupported
 from rabbet._models.importer.tensors import Tensor
 
 # Where transformers has other defaults than for a Llama.
@@ -28,9 +28,9 @@ _MINISTRAL3_DEFAULTS = _DEFAULTS | {
 _NO_SINK = -1e4  # A score that takes no share of a softmax, and that float16 holds.
 
 
-def read_mistral(raw: dict[str, Any], source: Source) -> Decoder:
-    model = read_decoder(_DEFAULTS | raw, source, ("MistralForCausalLM", "MinistralForCausalLM"))
-    if not (model.outgrows_window and (sliding := sliding_layers(model.config, source, lambda _layer: True))):
+def read_mistral(raw: dict[str, Any]) -> Decoder:
+    model = read_decoder(_DEFAULTS | raw, ("MistralForCausalLM", "MinistralForCausalLM"))
+    if not (model.outgrows_window and (sliding := sliding_layers(model.config, lambda _layer: True))):
         return model
     # llama.cpp's Llama has no window. Its windowed Granite, with no scales and no sinks, is a Llama that has one.
     sinks = np.full(model.config.num_attention_heads, _NO_SINK, np.float32)
@@ -44,10 +44,10 @@ def read_mistral(raw: dict[str, Any], source: Source) -> Decoder:
     )
 
 
-def read_ministral3(raw: dict[str, Any], source: Source) -> Decoder:
-    model = read_decoder(_MINISTRAL3_DEFAULTS | raw, source, ("Ministral3ForCausalLM",))
+def read_ministral3(raw: dict[str, Any]) -> Decoder:
+    model = read_decoder(_MINISTRAL3_DEFAULTS | raw, ("Ministral3ForCausalLM",))
     if model.rope.rope_type != "yarn" or model.outgrows_window:
-        raise source.unsupported("llama.cpp's Ministral 3 has YaRN scaling and no sliding window")
+        raise unsupported("llama.cpp's Ministral 3 has YaRN scaling and no sliding window")
     return replace(
         model,
         architecture="mistral3",
@@ -55,7 +55,7 @@ def read_ministral3(raw: dict[str, Any], source: Source) -> Decoder:
     )
 
 
-def read_mistral3(raw: dict[str, Any], source: Source) -> Composite:
+def read_mistral3(raw: dict[str, Any], _source: Source) -> Composite:
     """Mistral Small 3.1 and Ministral 3, without their Pixtral image encoder."""
-    text = text_config(raw, source, "mistral", "Mistral3ForConditionalGeneration")
+    text = text_config(raw, "mistral", "Mistral3ForConditionalGeneration")
     return Composite(text | {"tie_word_embeddings": True})  # A head that is stored is used all the same.

@@ -9,8 +9,11 @@ from gguf import GGUFWriter
 from pydantic import BaseModel
 
 from rabbet._models.files import CONFIG
-from rabbet._models.importer.source import Count, LayerCount, Positive, Source, parse_settings
+from rabbet._models.importer.decoder import require_class
+from rabbet._models.importer.source import BrokenFile, Count, LayerCount, Positive, Source, parse_settings, unsupported
 from rabbet._models.importer.tensors import Layout, StoredTensor, Tensor, take_tensors
+
+Projector = tuple[GGUFWriter, list[Tensor]]  # Its header and its tensors.
 
 PREPROCESSOR = "preprocessor_config.json"
 _PROCESSOR = "processor_config.json"
@@ -24,7 +27,7 @@ _CONNECTOR = re.compile(r"(model\.)?(connector|multi_modal_projector)\.")
 class Composite:
     text_config: dict[str, Any]
     # From the language model's width and the encoder's tensors. None if the encoder cannot be imported.
-    plan_projector: Callable[[int, dict[str, StoredTensor]], "Projector"] | None = None
+    plan_projector: Callable[[int, dict[str, StoredTensor]], Projector] | None = None
 
 
 class _Config(BaseModel):
@@ -32,11 +35,10 @@ class _Config(BaseModel):
     architectures: list[str] = []
 
 
-def text_config(raw: dict[str, Any], source: Source, model_type: str, *classes: str) -> dict[str, Any]:
+def text_config(raw: dict[str, Any], model_type: str, *classes: str) -> dict[str, Any]:
     """transformers goes by the inner `model_type`, and ignores the class that is named beside it."""
-    config = parse_settings(_Config, raw, source, CONFIG)
-    if config.architectures and not set(classes) & set(config.architectures):
-        raise source.unsupported(f"its architecture is {config.architectures[0]}, and rabbet imports only {classes[0]}")
+    config = parse_settings(_Config, raw)
+    require_class(config.architectures, classes)
     outer = {key: raw[key] for key in ("bos_token_id", "eos_token_id") if raw.get(key) is not None}
     return {"model_type": model_type} | config.text_config | outer | {"architectures": None}
 
@@ -79,52 +81,41 @@ class _Processor(BaseModel):
     image_processor: Preprocessor | None = None
 
 
-@dataclass(frozen=True)
-class Projector:
-    kind: str  # mtmd's name for it
-    encoder: Encoder
-    preprocessor: Preprocessor
-    pooling: int  # A square of patches with this edge becomes one token.
-    text_width: int
-    tensors: list[Tensor]
-
-
-def read_encoder(raw: dict[str, Any], source: Source) -> Encoder:
-    encoder = parse_settings(Encoder, raw, source, CONFIG)
+def read_encoder(raw: dict[str, Any]) -> Encoder:
+    encoder = parse_settings(Encoder, raw)
     if encoder.hidden_act != "gelu_pytorch_tanh":
-        raise source.unsupported(f"its image encoder's activation is {encoder.hidden_act}, not gelu_pytorch_tanh")
+        raise unsupported(f"its image encoder's activation is {encoder.hidden_act}, not gelu_pytorch_tanh")
     if encoder.hidden_size % encoder.num_attention_heads:
-        raise source.broken(CONFIG, "the image encoder's width does not divide among its heads")
+        raise BrokenFile(CONFIG, "the image encoder's width does not divide among its heads")
     if encoder.hidden_size == encoder.intermediate_size:  # mtmd takes that for an old file, and swaps two matrices.
-        raise source.unsupported("its image encoder's feed-forward layers are no wider than the rest")
+        raise unsupported("its image encoder's feed-forward layers are no wider than the rest")
     return encoder
 
 
 def read_preprocessor(source: Source) -> Preprocessor:
     """transformers 5 saves it inside the processor's file, and a trainer that was given a tokenizer saves neither."""
-    nested = parse_settings(_Processor, source.optional_json(_PROCESSOR), source, _PROCESSOR).image_processor
-    return nested or parse_settings(Preprocessor, source.optional_json(PREPROCESSOR), source, PREPROCESSOR)
+    nested = parse_settings(_Processor, source.optional_json(_PROCESSOR), _PROCESSOR).image_processor
+    return nested or parse_settings(Preprocessor, source.optional_json(PREPROCESSOR), PREPROCESSOR)
 
 
-def plan_tensors(
-    encoder: Encoder, pooling: int, connector: Layout, stored: dict[str, StoredTensor], source: Source
-) -> list[Tensor]:
+def plan_tensors(encoder: Encoder, pooling: int, connector: Layout, stored: dict[str, StoredTensor]) -> list[Tensor]:
     if not pooling or encoder.image_size % (encoder.patch_size * pooling):
-        raise source.unsupported("its image tiles do not divide into whole groups of patches")
+        raise unsupported("its image tiles do not divide into whole groups of patches")
     layout = connector | _layout(encoder)
     # ggml convolves with the patch embedding and adds the positions, and can do neither when they are quantised.
     return [
         Tensor(layout[name][0], tensor.shape, tensor.blocks(), exact=".embeddings." in name)
-        for name, tensor in take_tensors(layout, stored, source).items()
+        for name, tensor in take_tensors(layout, stored).items()
     ]
 
 
-def describe_projector(projector: Projector, writer: GGUFWriter) -> None:
-    encoder, preprocessor = projector.encoder, projector.preprocessor
+def make_header(kind: str, encoder: Encoder, preprocessor: Preprocessor, pooling: int, text_width: int) -> GGUFWriter:
+    """`kind` is mtmd's name for it. A square of patches whose edge is `pooling` becomes one token."""
+    writer = GGUFWriter(None, "clip")
     writer.add_clip_has_vision_encoder(True)
-    writer.add_clip_projector_type(projector.kind)
-    writer.add_vision_projection_dim(projector.text_width)
-    writer.add_vision_projector_scale_factor(projector.pooling)
+    writer.add_clip_projector_type(kind)
+    writer.add_vision_projection_dim(text_width)
+    writer.add_vision_projector_scale_factor(pooling)
     writer.add_vision_embedding_length(encoder.hidden_size)
     writer.add_vision_feed_forward_length(encoder.intermediate_size)
     writer.add_vision_block_count(encoder.num_hidden_layers)
@@ -137,6 +128,7 @@ def describe_projector(projector: Projector, writer: GGUFWriter) -> None:
     writer.add_vision_image_std(preprocessor.image_std)
     if preprocessor.size.longest_edge:
         writer.add_vision_preproc_image_size(preprocessor.size.longest_edge)
+    return writer
 
 
 def _layout(encoder: Encoder) -> Layout:

@@ -5,9 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rabbet._models.files import CONFIG
 from rabbet._models.importer.decoder import Decoder, read_decoder, sliding_layers
-from rabbet._models.importer.source import Source, parse_settings
+from rabbet._models.importer.source import parse_settings, unsupported
 
 # Where transformers has other defaults than for a Llama.
 _DEFAULTS = {
@@ -24,25 +23,25 @@ class _Window(BaseModel):
     max_window_layers: int = 28  # Despite the name, the layers before this one have no window.
 
 
-def read_qwen2(raw: dict[str, Any], source: Source) -> Decoder:
-    model = _read(raw, source, "Qwen2")
+def read_qwen2(raw: dict[str, Any]) -> Decoder:
+    model = _read(raw, "Qwen2")
     if model.config.head_size * model.config.num_attention_heads != model.config.hidden_size:
-        raise source.unsupported("llama.cpp's Qwen2 has no head_dim of its own")
+        raise unsupported("llama.cpp's Qwen2 has no head_dim of its own")
     return replace(model, biased=("self_attn.q", "self_attn.k", "self_attn.v"))
 
 
-def read_qwen3(raw: dict[str, Any], source: Source) -> Decoder:
-    model = _read({"head_dim": 128} | raw, source, "Qwen3")
+def read_qwen3(raw: dict[str, Any]) -> Decoder:
+    model = _read({"head_dim": 128} | raw, "Qwen3")
     if model.config.attention_bias:
-        raise source.unsupported("llama.cpp's Qwen3 has no biases")
+        raise unsupported("llama.cpp's Qwen3 has no biases")
     return replace(model, head_norms=True)
 
 
-def _read(raw: dict[str, Any], source: Source, family: str) -> Decoder:
-    window = parse_settings(_Window, raw, source, CONFIG)
+def _read(raw: dict[str, Any], family: str) -> Decoder:
+    window = parse_settings(_Window, raw)
     # Most files name a window, and leave it switched off.
     raw = raw if window.use_sliding_window else raw | {"sliding_window": None}
-    model = read_decoder(_DEFAULTS | raw, source, (f"{family}ForCausalLM",))
-    if model.outgrows_window and sliding_layers(model.config, source, lambda layer: layer >= window.max_window_layers):
-        raise source.unsupported(f"llama.cpp's {family} has no sliding window")
+    model = read_decoder(_DEFAULTS | raw, (f"{family}ForCausalLM",))
+    if model.outgrows_window and sliding_layers(model.config, lambda layer: layer >= window.max_window_layers):
+        raise unsupported(f"llama.cpp's {family} has no sliding window")
     return replace(model, architecture=family.lower(), rotates_neighbours=False)

@@ -7,8 +7,7 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 from pydantic import BaseModel
 
-from rabbet._models.files import CONFIG
-from rabbet._models.importer.source import Count, Positive, Source, parse_settings
+from rabbet._models.importer.source import Count, Positive, parse_settings, unsupported
 from rabbet._models.importer.tensors import Floats
 
 
@@ -36,9 +35,9 @@ class _Versions(BaseModel):
     rope_parameters: dict[str, Any] = {}  # transformers 5
 
 
-def read_rope(raw: dict[str, Any], positions: int, source: Source, scalings: tuple[str, ...]) -> Rope:
+def read_rope(raw: dict[str, Any], positions: int, scalings: tuple[str, ...]) -> Rope:
     """`scalings` are those that llama.cpp has for this architecture."""
-    versions = parse_settings(_Versions, raw, source, CONFIG)
+    versions = parse_settings(_Versions, raw)
     scaling = versions.rope_scaling or versions.rope_parameters
     # Older files keep the base at the top level, and call the kind of scaling "type".
     fallbacks = {
@@ -48,16 +47,16 @@ def read_rope(raw: dict[str, Any], positions: int, source: Source, scalings: tup
         "original_max_position_embeddings": positions,
     }
     given = {key: value for key, value in scaling.items() if value is not None}
-    rope = parse_settings(Rope, fallbacks | given, source, CONFIG)
+    rope = parse_settings(Rope, fallbacks | given)
     if rope.partial_rotary_factor != 1:
-        raise source.unsupported("it rotates only a part of each attention head")
+        raise unsupported("it rotates only a part of each attention head")
     if rope.rope_type not in ("default", *scalings):
         known = " or ".join(scalings) or "the default"
-        raise source.unsupported(f"its rope scaling is {rope.rope_type}, not {known}")
+        raise unsupported(f"its rope scaling is {rope.rope_type}, not {known}")
     if rope.rope_type != "yarn":
         return rope
     if (rope.beta_fast or 32, rope.beta_slow or 1, rope.truncate) != (32, 1, True):
-        raise source.unsupported("its YaRN scaling has a ramp of its own, and llama.cpp only the usual one")
+        raise unsupported("its YaRN scaling has a ramp of its own, and llama.cpp only the usual one")
     if "factor" not in given:
         rope.factor = positions / rope.original_max_position_embeddings
     return rope

@@ -5,9 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rabbet._models.files import CONFIG
 from rabbet._models.importer.decoder import Decoder, read_decoder
-from rabbet._models.importer.source import Count, Source, parse_settings
+from rabbet._models.importer.source import Count, parse_settings, unsupported
 
 _INTERVAL = 4  # llama.cpp takes no other from a GGUF.
 # Where transformers has other defaults than for a Llama.
@@ -29,15 +28,15 @@ class _Layers(BaseModel):
     use_sliding_window: bool = False
 
 
-def read_smollm3(raw: dict[str, Any], source: Source) -> Decoder:
-    model = replace(read_decoder(_DEFAULTS | raw, source, ("SmolLM3ForCausalLM",)), architecture="smollm3")
-    layers = parse_settings(_Layers, raw, source, CONFIG)
+def read_smollm3(raw: dict[str, Any]) -> Decoder:
+    model = replace(read_decoder(_DEFAULTS | raw, ("SmolLM3ForCausalLM",)), architecture="smollm3")
+    layers = parse_settings(_Layers, raw)
     numbers = range(1, model.config.num_hidden_layers + 1)
     rotates = layers.no_rope_layers or [number % layers.no_rope_layer_interval for number in numbers]
     if list(map(bool, rotates[: len(numbers)])) != [bool(number % _INTERVAL) for number in numbers]:
-        raise source.unsupported("llama.cpp's SmolLM3 leaves rope out of every fourth layer, and of no other")
+        raise unsupported("llama.cpp's SmolLM3 leaves rope out of every fourth layer, and of no other")
     if layers.use_sliding_window or "sliding_attention" in model.config.layer_types:
-        raise source.unsupported("llama.cpp's SmolLM3 has no sliding window")
+        raise unsupported("llama.cpp's SmolLM3 has no sliding window")
     if model.config.attention_bias or model.config.mlp_bias:
-        raise source.unsupported("llama.cpp's SmolLM3 has no biases")
+        raise unsupported("llama.cpp's SmolLM3 has no biases")
     return model

@@ -8,8 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from rabbet._core.errors import ModelError
-from rabbet._models.files import read_start
+from rabbet._models.files import CONFIG, read_start
 
 _USE_GGUF = "name a GGUF repository of this model instead, as owner/name-GGUF[:QUANT]"
 Settings = TypeVar("Settings", bound=BaseModel)
@@ -18,15 +17,27 @@ LayerCount = Annotated[int, Field(gt=0, le=512)]  # llama.cpp aborts beyond this
 Positive = Annotated[float, Field(gt=0, lt=1e38)]
 
 
+class CannotImport(Exception):
+    """Says why. `import_model` adds the model's name."""
+
+
+class BrokenFile(Exception):
+    """The same, with two arguments: a file's name, and what is wrong with it."""
+
+
+def unsupported(reason: str, remedy: str = "") -> CannotImport:
+    """`remedy` is for one's own fine-tune, of which there is no GGUF repository."""
+    return CannotImport(f"{reason}; {remedy + ', or ' if remedy else ''}{_USE_GGUF}")
+
+
 @dataclass(frozen=True)
 class Source:
-    name: str
     filenames: tuple[str, ...]
     fetch: Callable[[str], Path]  # Downloads on first use, so a model that is refused early costs little.
 
     def path(self, filename: str) -> Path:
         if filename not in self.filenames:
-            raise ModelError(f"cannot import {self.name}: it has no {filename}")
+            raise CannotImport(f"it has no {filename}")
         path = self.fetch(filename)
         read_start(path)
         return path
@@ -35,26 +46,19 @@ class Source:
         try:
             value = json.loads(self.path(filename).read_bytes())
         except (ValueError, RecursionError) as error:
-            raise self.broken(filename, f"it is not valid JSON ({error})") from error
+            raise BrokenFile(filename, f"it is not valid JSON ({error})") from error
         if not isinstance(value, dict):
-            raise self.broken(filename, "it is not a JSON object")
+            raise BrokenFile(filename, "it is not a JSON object")
         return value
 
     def optional_json(self, filename: str) -> dict[str, Any]:
         return self.json(filename) if filename in self.filenames else {}
 
-    def broken(self, filename: str, problem: str) -> ModelError:
-        return ModelError(f"cannot read {filename} of {self.name}: {problem}")
 
-    def unsupported(self, reason: str, remedy: str = "") -> ModelError:
-        """`remedy` is for one's own fine-tune, of which there is no GGUF repository."""
-        return ModelError(f"cannot import {self.name}: {reason}; {remedy + ', or ' if remedy else ''}{_USE_GGUF}")
-
-
-def parse_settings(shape: type[Settings], raw: dict[str, Any], source: Source, filename: str) -> Settings:
+def parse_settings(shape: type[Settings], raw: dict[str, Any], filename: str = CONFIG) -> Settings:
     """A null counts as absent, as it does to transformers."""
     try:
         return shape.model_validate({key: value for key, value in raw.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
-        raise source.broken(filename, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        raise BrokenFile(filename, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from rabbet._core.errors import ModelError
 from rabbet._models.files import CONFIG, first_line
-from rabbet._models.importer.source import Source, parse_settings
+from rabbet._models.importer.source import BrokenFile, Source, parse_settings, unsupported
 
 Floats = NDArray[np.float32]
 Layout = dict[str, tuple[str, tuple[int, ...]]]  # Each tensor's GGUF name and shape, by its name in transformers.
@@ -64,15 +64,15 @@ def index_tensors(source: Source) -> dict[str, StoredTensor]:
     return {name: tensor for shard in _shard_names(source) for name, tensor in _read_header(source, shard)}
 
 
-def take_tensors(layout: Layout, stored: dict[str, StoredTensor], source: Source) -> dict[str, StoredTensor]:
+def take_tensors(layout: Layout, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """The stored tensors in the layout's order, if they are just those that it names."""
     for name, (_, shape) in layout.items():
         if name not in stored:
-            raise source.broken("the weights", f"the tensor {name} is missing")
+            raise BrokenFile("the weights", f"the tensor {name} is missing")
         if (found := stored[name].shape) != shape:
-            raise source.broken("the weights", f"{name} has the shape {found}, but {CONFIG} implies {shape}")
+            raise BrokenFile("the weights", f"{name} has the shape {found}, but {CONFIG} implies {shape}")
     if unknown := stored.keys() - layout.keys():
-        raise source.unsupported(f"its architecture has no place for its tensor {min(unknown)}")
+        raise unsupported(f"its architecture has no place for its tensor {min(unknown)}")
     return {name: stored[name] for name in layout}
 
 
@@ -80,8 +80,8 @@ def _shard_names(source: Source) -> list[str]:
     if _SINGLE_FILE in source.filenames:
         return [_SINGLE_FILE]
     if _INDEX not in source.filenames:
-        raise source.unsupported(f"it has neither {_SINGLE_FILE} nor {_INDEX}")
-    return sorted(set(parse_settings(_Index, source.json(_INDEX), source, _INDEX).weight_map.values()))
+        raise unsupported(f"it has neither {_SINGLE_FILE} nor {_INDEX}")
+    return sorted(set(parse_settings(_Index, source.json(_INDEX), _INDEX).weight_map.values()))
 
 
 def _read_header(source: Source, shard: str) -> Iterator[tuple[str, StoredTensor]]:
@@ -91,12 +91,12 @@ def _read_header(source: Source, shard: str) -> Iterator[tuple[str, StoredTensor
         with safe_open(path, framework="numpy") as checked:
             names = checked.keys()
     except SafetensorError as error:
-        raise source.broken(shard, f"it is cut short or damaged ({first_line(error)})") from error
+        raise BrokenFile(shard, f"it is cut short or damaged ({first_line(error)})") from error
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data_start = file.tell()
     for name in names:
         fields = header[name]
         if fields["dtype"] not in _STORAGE:
-            raise source.unsupported(f"its tensor {name} is {fields['dtype']}, not {', '.join(_STORAGE)}")
+            raise unsupported(f"its tensor {name} is {fields['dtype']}, not {', '.join(_STORAGE)}")
         yield name, StoredTensor(path, data_start + fields["data_offsets"][0], fields["dtype"], tuple(fields["shape"]))

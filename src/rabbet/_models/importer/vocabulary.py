@@ -4,8 +4,9 @@ import json
 import random
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
@@ -13,7 +14,9 @@ from pydantic import BaseModel
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
 from rabbet._models.files import first_line
-from rabbet._models.importer.source import Source, parse_settings
+from rabbet._models.importer.source import BrokenFile, Source, parse_settings, unsupported
+from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer as LlamaTokenizer
+from rabbet._runtimes.llama_cpp.weights import Weights
 
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -27,8 +30,8 @@ class Scheme:
     model: str
     pre: str = "default"
     space_prefix: bool = False  # Before every run of text.
-    first_space_prefix: bool = False  # Before the first run alone.
-    doubles_space: bool = True  # Whether `space_prefix` holds for a run that begins with a space too.
+    # "first" puts one before the first run alone, and "always" leaves it out of a run that begins with a space.
+    prepend_scheme: str = ""
 
 
 # llama.cpp's pre-tokenizers, by whether a word in the vocabulary skips the merges. The common ones come first.
@@ -41,8 +44,8 @@ _SENTENCEPIECE = (
     Scheme("llama", space_prefix=True),
     Scheme("llama"),
     # llama.cpp's SentencePiece cannot prefix the first run alone, but this BPE over raw text can.
-    Scheme("gpt2", "domyn-small", first_space_prefix=True),
-    Scheme("llama", space_prefix=True, doubles_space=False),
+    Scheme("gpt2", "domyn-small", prepend_scheme="first"),
+    Scheme("llama", space_prefix=True, prepend_scheme="always"),
 )
 # Test texts. Each aims at a place where pre-tokenizers and normalisers differ.
 _TEXTS = (
@@ -99,20 +102,20 @@ class _AddedTokens(BaseModel):
 
 def read_vocabulary(source: Source, size: int) -> Vocabulary:
     if TOKENIZER not in source.filenames:
-        raise source.unsupported(f"it has no {TOKENIZER}", "save its AutoTokenizer there with save_pretrained()")
+        raise unsupported(f"it has no {TOKENIZER}", "save its AutoTokenizer there with save_pretrained()")
     raw = source.json(TOKENIZER)
     reference = _load_reference(raw, source)
     if raw["model"].get("type", "BPE") != "BPE":
-        raise source.unsupported(f"its tokenizer is {raw['model']['type']}, not BPE")
-    bpe = parse_settings(_Bpe, raw["model"], source, TOKENIZER)
+        raise unsupported(f"its tokenizer is {raw['model']['type']}, not BPE")
+    bpe = parse_settings(_Bpe, raw["model"], TOKENIZER)
     ids = reference.get_vocab()
     added = reference.added_tokens
     # Gemma 3 1B has no row for its image token, and many a fine-tune none for its padding. No text becomes those.
     if beyond := [token for token in ids.values() if token >= size and not (token in added and added[token].special)]:
-        raise source.unsupported(f"its tokenizer has ids up to {max(beyond)}, but its weights hold {size} tokens")
+        raise unsupported(f"its tokenizer has ids up to {max(beyond)}, but its weights hold {size} tokens")
     # llama.cpp aborts on a character that it can encode neither whole nor in bytes.
     if bpe.byte_fallback and not _BYTE_TOKENS.issubset(ids):
-        raise source.unsupported("its tokenizer falls back on bytes, but lacks a token for some")
+        raise unsupported("its tokenizer falls back on bytes, but lacks a token for some")
     texts = {token_id: text for text, token_id in ids.items()}
     tokens = [texts.get(token_id, f"<|rabbet_padding_{token_id}|>") for token_id in range(size)]
     types = [_token_type(texts.get(token_id), added.get(token_id), bpe) for token_id in range(size)]
@@ -121,23 +124,21 @@ def read_vocabulary(source: Source, size: int) -> Vocabulary:
     return Vocabulary(reference, tokens, types, [_pair(merge) for merge in bpe.merges], _schemes(bpe, nfc), nfc)
 
 
-def find_scheme(
-    source: Source,
-    vocabulary: Vocabulary,
-    open_scheme: Callable[[Scheme], AbstractContextManager[Callable[[str], list[int]]]],
-) -> Scheme:
+def find_scheme(vocabulary: Vocabulary, write_trial: Callable[[Scheme], Path]) -> Scheme:
+    """`write_trial` writes a GGUF that has the vocabulary under a scheme."""
     texts = [*_TEXTS, *_added_token_texts(vocabulary), *_random_texts(vocabulary)]
     expected = {text: vocabulary.reference.encode(text, add_special_tokens=False).ids for text in texts}
     failures = []
     for scheme in vocabulary.schemes:
-        with open_scheme(scheme) as tokenize:
-            wrong = [text for text, ids in expected.items() if tokenize(text) != ids]
+        with closing(LlamaTokenizer(Weights([write_trial(scheme)], vocabulary_only=True))) as tokenizer:
+            trial = replace(tokenizer.vocabulary(), adds_bos=False)
+            wrong = [text for text, ids in expected.items() if trial.tokenize(trial.parse(text)) != ids]
         if not wrong:
             return scheme
         failures.append(wrong)
     nearest = min(failures, key=len)
     example = min(nearest, key=len)
-    raise source.unsupported(f"no tokenizer in llama.cpp matches its {TOKENIZER} (the nearest differs on {example!r})")
+    raise unsupported(f"no tokenizer in llama.cpp matches its {TOKENIZER} (the nearest differs on {example!r})")
 
 
 def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, scheme: Scheme) -> None:
@@ -146,8 +147,8 @@ def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, scheme: Scheme) -
     writer.add_token_list(vocabulary.tokens)
     writer.add_token_types([int(kind) for kind in vocabulary.types])
     writer.add_add_space_prefix(scheme.space_prefix)
-    if scheme.first_space_prefix or not scheme.doubles_space:
-        writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "always" if scheme.space_prefix else "first")
+    if scheme.prepend_scheme:
+        writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", scheme.prepend_scheme)
     writer.add_bool("tokenizer.ggml.normalizer.nfc", vocabulary.nfc)
     # The rows that only round the embeddings up were never trained, and have no text.
     padding = [token for token, kind in enumerate(vocabulary.types) if kind == TokenType.UNUSED]
@@ -160,7 +161,7 @@ def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, scheme: Scheme) -
 
 def _load_reference(raw: dict[str, Any], source: Source) -> CompiledTokenizer:
     """The tokenizer as transformers builds it, with the tokens that only tokenizer_config.json adds."""
-    config = parse_settings(_AddedTokens, source.optional_json(TOKENIZER_CONFIG), source, TOKENIZER_CONFIG)
+    config = parse_settings(_AddedTokens, source.optional_json(TOKENIZER_CONFIG), TOKENIZER_CONFIG)
     try:
         tokenizer = Tokenizer.from_str(json.dumps(raw | {"padding": None, "truncation": None}))
         known = tokenizer.compile().added_tokens
@@ -168,10 +169,10 @@ def _load_reference(raw: dict[str, Any], source: Source) -> CompiledTokenizer:
         tokenizer.add_tokens([AddedToken(**token.model_dump()) for token in extra.values()])
         reference = tokenizer.compile()
     except Exception as error:  # The library has no error type of its own.
-        raise source.broken(TOKENIZER, first_line(error)) from error
+        raise BrokenFile(TOKENIZER, first_line(error)) from error
     for token_id, token in config.added_tokens_decoder.items():
         if reference.token_to_id(token.content) != token_id:
-            raise source.unsupported(f"{TOKENIZER_CONFIG} and {TOKENIZER} disagree on the id of {token.content!r}")
+            raise unsupported(f"{TOKENIZER_CONFIG} and {TOKENIZER} disagree on the id of {token.content!r}")
     return reference
 
 

@@ -11,8 +11,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from rich.console import Console
 from rich.progress import Progress
 
-from rabbet._core.errors import ModelError
-from rabbet._models.importer.source import Source
+from rabbet._models.importer.source import CannotImport
 from rabbet._models.importer.tensors import Tensor
 
 _FLOAT16_MAX, _FLOAT32_MAX = 65504.0, float(np.finfo(np.float32).max)
@@ -25,18 +24,10 @@ _LIMITS = {
 }
 
 
-def write_header(
-    path: Path,
-    architecture: str,
-    describe: Callable[[GGUFWriter], None],
-    tensors: Sequence[tuple[Tensor, GGMLQuantizationType]] = (),
-) -> None:
+def write_header(path: Path, writer: GGUFWriter) -> None:
     """Without tensors this is a whole GGUF, from which llama.cpp can load a vocabulary."""
-    with closing(GGUFWriter(path, architecture)) as writer:
-        describe(writer)
-        for tensor, kind in tensors:
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), _size(tensor, kind), kind)
-        writer.write_header_to_file()
+    with closing(writer):
+        writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     with path.open("ab") as file:
@@ -45,20 +36,20 @@ def write_header(
 
 def write_gguf(
     path: Path,
-    architecture: str,
-    describe: Callable[[GGUFWriter], None],
+    writer: GGUFWriter,
     tensors: Sequence[Tensor],
-    source: Source,
     matrices: GGMLQuantizationType = GGMLQuantizationType.Q8_0,
 ) -> None:
     """GGUFWriter wants each tensor whole in memory, so the data bypasses it."""
     typed = [(tensor, _type(tensor, matrices)) for tensor in tensors]
-    write_header(path, architecture, describe, typed)
+    for tensor, kind in typed:
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), _size(tensor, kind), kind)
+    write_header(path, writer)
     with path.open("ab") as file, progress("Importing", sum(_size(*each) for each in typed)) as advance:
         for tensor, kind in typed:
             for block in tensor.blocks:
                 if not np.abs(block).max() <= _LIMITS[kind]:
-                    raise ModelError(f"cannot import {source.name}: {tensor.name} holds NaN or huge values")
+                    raise CannotImport(f"{tensor.name} holds NaN or huge values")
                 advance(file.write(quantize(block, kind).tobytes()))
             file.write(_padding(file.tell()))
 

@@ -16,12 +16,12 @@ from rabbet._runtimes.llama_cpp.errors import load_error
 from rabbet._runtimes.llama_cpp.library import capture_log, create, ggml, llama, logged_bytes, take_errors
 from rabbet._runtimes.llama_cpp.plan import EXPERTS, Placement
 
-_SAMPLING_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
 }
 _BUFFER = re.compile(r"load_tensors: +(\S+) model buffer size = +([\d.,]+) MiB")
 _ON_THE_CPU = Placement()
@@ -89,9 +89,9 @@ class Weights:
     def sampling(self) -> dict[str, float]:
         """The publisher's settings, by option. One out of range, like the top-k of -1 that means none, is left out."""
         settings = {}
-        for option, key in _SAMPLING_KEYS.items():
+        for option, key in SAMPLING_KEYS.items():
             with suppress(ValueError, InvalidRequest):
-                value: Any = (int if option == "top_k" else float)(self.metadata(f"general.sampling.{key}") or "")
+                value: Any = (int if option == "top_k" else float)(self.metadata(key) or "")
                 Options.of({option: value})
                 settings[option] = value
         return settings

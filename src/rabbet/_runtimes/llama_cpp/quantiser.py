@@ -1,31 +1,19 @@
-"""What the importer needs of llama.cpp: its tokenizer and its quantiser."""
+"""llama.cpp's quantiser, for the importer."""
 
 import ctypes
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 
 from rabbet._core.errors import ModelError
 from rabbet._runtimes.llama_cpp.library import llama, log_callback, take_errors
 from rabbet._runtimes.llama_cpp.machine import usable_cores
-from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
-from rabbet._runtimes.llama_cpp.weights import Weights
 
 _BUFFER_BYTES = 64 << 20
 _TENSOR_BEGUN = re.compile(rb"\[ *\d+/ *\d+\] ")  # in llama.cpp's log
-
-
-@contextmanager
-def open_tokenizer(path: Path) -> Iterator[Callable[[str], list[int]]]:
-    """A GGUF's tokenisation as a prompt gets it, special tokens included and no BOS added."""
-    with closing(Tokenizer(Weights([path], vocabulary_only=True))) as tokenizer:
-        vocabulary = replace(tokenizer.vocabulary(), adds_bos=False)
-        yield lambda text: vocabulary.tokenize(vocabulary.parse(text))
 
 
 def quantise(source: Path, target: Path, file_type: int, on_tensor: Callable[[], object]) -> None:
