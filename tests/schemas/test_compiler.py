@@ -126,7 +126,7 @@ def test_conditions_that_would_multiply_are_left_to_guards():
 
 def test_a_node_s_own_constraints_and_the_ways_to_fail_them():
     node = normalise({"type": "array", "minItems": 2, "contains": TEXT})
-    case = constraints_of(node, ordered=True)
+    case = constraints_of(node)
     assert (case.kinds, case.limits, case.loose) == ({"array"}, {"minItems": 2}, ((node, "contains"),))
     other_kind, too_short, lacking = failures(node)
     assert "array" not in other_kind.kinds and too_short.limits == {"maxItems": 1} and lacking.loose

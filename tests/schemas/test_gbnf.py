@@ -73,7 +73,7 @@ class Own:
 
 def grammar_of(schema):
     root = normalise(schema)
-    return export(root, compiler.compile(root))
+    return export(compiler.compile(root))
 
 
 def named(grammar):
@@ -348,7 +348,7 @@ def test_random_schemas_allow_what_is_valid_and_name_what_they_let_through():
 def test_real_schemas_load_and_name_what_they_let_through():
     for row in map(json.loads, gzip.decompress(MASKBENCH.read_bytes()).splitlines()[::60]):
         root = normalise(row["schema"])
-        grammar = export(root, compiler.compile(root))
+        grammar = export(compiler.compile(root))
         for matcher in (Native(grammar), Own(grammar)):
             for test in row["tests"]:
                 accepted = matcher.accepts(spelled(in_order(test["data"], [root])))

@@ -110,3 +110,10 @@ def test_what_is_malformed_is_refused_with_its_path(schema, cause, path):
 def test_a_chain_within_the_limit_is_followed():
     schema = rabbet.Schema(chain(MAX_CHAIN - 2))
     assert schema.accepts('"a"') and not schema.accepts("1")
+
+
+def test_an_error_about_size_escapes_the_names_in_its_path():
+    definitions = {f"\x1b{n}": {"$ref": f"#/$defs/\x1b{n + 1}"} for n in range(100)} | {"\x1b100": {}}
+    with pytest.raises(rabbet.SchemaError, match="form a chain") as caught:
+        rabbet.Schema({"$ref": "#/$defs/\x1b0", "$defs": definitions})
+    assert str(caught.value).isprintable()

@@ -49,7 +49,7 @@ class Shape:
 
     def __init__(self, roots: list[Node], document: Any) -> None:
         self.roots, self._document = roots, document
-        self._nodes = [node for root in roots for node in reachable(root, _branches)]
+        self._nodes = [node for root in roots for node in reachable([root], _branches)]
         self._children: dict[Step, Shape] = {}
 
     @classmethod

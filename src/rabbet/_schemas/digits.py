@@ -3,7 +3,7 @@
 import json
 import secrets
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -15,7 +15,7 @@ from rabbet._schemas.graph.node import Node, in_place, reachable
 from rabbet._schemas.python_types.checks import checked_kind
 from rabbet._schemas.validator import graph_validator
 
-_Applied = dict[Node, bool]  # the nodes of a value, and whether each holds whichever branches of unions are meant
+_Applied = list[tuple[Node, bool]]  # a value's nodes, and whether each holds whichever branches of unions are meant
 _TYPES = {dict: {"object"}, list: {"array"}, Decimal: {"number", "integer"}}
 
 
@@ -77,7 +77,7 @@ class Numbers:
 
     def _read(self, text: str, *, quoting: bool) -> Any:
         whole = [json.loads(text)]
-        waiting: list[tuple[Any, Any, Any, _Applied]] = [(whole, 0, exact_value(text), {self._root: True})]
+        waiting: list[tuple[Any, Any, Any, _Applied]] = [(whole, 0, exact_value(text), [(self._root, True)])]
         while waiting:
             container, place, exact, nodes = waiting.pop()
             if isinstance(exact, Decimal):
@@ -87,7 +87,7 @@ class Numbers:
                 unsettled = [(step, member) for step, member in members if type(member) in _TYPES]
                 applied = self._applied(nodes, exact) if unsettled else {}
                 for step, member in unsettled:
-                    if inner := _joined((part, sure) for node, sure in applied.items() for part in _below(node, step)):
+                    if inner := [(part, sure) for node, sure in applied.items() for part in _below(node, step)]:
                         waiting.append((container[place], step, member, inner))
         return whole[0]
 
@@ -98,7 +98,7 @@ class Numbers:
             if any(integral) or (integral and not any("number" in node.keywords.get("type", ()) for node in applied)):
                 return int(number)
         if quoting:
-            near = [node for start in nodes for node in reachable(start, in_place)]
+            near = reachable(dict(nodes), in_place)
             takers = [node for node in near if {"number", "string"}.intersection(node.keywords.get("type", ()))]
             wanted = [checked_kind(node.keywords.get("format", "")) in ("decimal", "fraction") for node in takers]
             # In a union with `str` or `float`, quotes could change the branch: worth it only to save the value.
@@ -106,9 +106,9 @@ class Numbers:
                 return str(number)
         return float(number)
 
-    def _applied(self, nodes: _Applied, value: Any) -> _Applied:
-        applied: _Applied = {}
-        waiting = list(nodes.items())
+    def _applied(self, nodes: _Applied, value: Any) -> dict[Node, bool]:
+        applied: dict[Node, bool] = {}
+        waiting = list(nodes)
         while waiting:
             node, sure = waiting.pop()
             if node not in applied or sure > applied[node]:
@@ -148,10 +148,6 @@ def _below(node: Node, step: str | int) -> list[Node]:
         found += [words["properties"][step]] if step in words.get("properties", ()) else []
         rest = "additionalProperties"
     return found or ([words[rest]] if rest in words else [])
-
-
-def _joined(pairs: Iterable[tuple[Node, bool]]) -> _Applied:
-    return dict(sorted(pairs, key=lambda pair: pair[1]))
 
 
 def _wants_integer(node: Node, number: Decimal) -> bool:

@@ -31,10 +31,17 @@ def display_path(path: str) -> str:
     return (path or "/") if path.isprintable() else json.dumps(path)
 
 
+def error_at(path: str, cause: str) -> SchemaError:
+    return SchemaError(f"{cause} at {display_path(path)}", path)
+
+
+def invalid(how: str, path: str, cause: str) -> InvalidSchema:
+    return InvalidSchema(f"the schema is {how} at {display_path(path)}: {cause}", path)
+
+
 def misspelt(path: str, key: str, value: Any, meant: str) -> InvalidSchema:
-    path += step(key)
     what = f"{brief(value)} is no format" if key == "format" else f"{brief(key)} is no keyword"
-    return InvalidSchema(f"the schema is misspelt at {display_path(path)}: {what}; write {brief(meant)}", path)
+    return invalid("misspelt", path + step(key), f"{what}; write {brief(meant)}")
 
 
 def malformed(path: str, value: Any, keyword: str | None = None) -> InvalidSchema:
@@ -47,9 +54,7 @@ def malformed(path: str, value: Any, keyword: str | None = None) -> InvalidSchem
     elif keyword is None and steps_of(path)[-2:-1] == ["properties"] and steps_of(path)[-1] in CONSTRAINTS:
         remedy = '; if it is meant as a keyword, move it out of "properties"'
     expected = FORMS[keyword][0] if keyword else "a schema"
-    return InvalidSchema(
-        f"the schema is malformed at {display_path(path)}: {brief(value)} is not {expected}{remedy}", path
-    )
+    return invalid("malformed", path, f"{brief(value)} is not {expected}{remedy}")
 
 
 def unreadable_pattern(path: str, pattern: str) -> SchemaError:

@@ -13,7 +13,7 @@ from pydantic.alias_generators import to_snake
 
 from rabbet._core.misspellings import nearest
 from rabbet._core.salt import salted_cache
-from rabbet._schemas.errors import InvalidSchema, brief, display_path
+from rabbet._schemas.errors import brief, invalid
 from rabbet._schemas.formats import FORMATS, is_known
 from rabbet._schemas.graph.node import (
     ANNOTATIONS,
@@ -188,9 +188,8 @@ def check_names(objects: Iterable[Node], listed: set[str]) -> None:
             if name in listed or (compared := compared + len(optional)) > _MAX_COMPARED:
                 continue
             if (meant := nearest(name, optional)) and _DISTINCTIVE.findall(name) == _DISTINCTIVE.findall(meant):
-                path = f"{node.path}/required"
                 cause = f"{brief(name)} is required, but is none of the properties; did you mean {brief(meant)}?"
-                raise InvalidSchema(f"the schema is misspelt at {display_path(path)}: {cause}", path)
+                raise invalid("misspelt", f"{node.path}/required", cause)
 
 
 def _may_name_property(key: str) -> bool:

@@ -7,9 +7,9 @@ compiled to rules (`compiler`). The grammars (`llguidance`, `gbnf`) print the ru
 import json
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, Generic, overload
 
 import jsonschema_rs
@@ -20,28 +20,27 @@ from rabbet._constraints.guard import Violation
 from rabbet._constraints.matcher import BYTES
 from rabbet._core.errors import InvalidOutput, SchemaError
 from rabbet._core.salt import salted_cache
-from rabbet._json.pointers import pointer
+from rabbet._json.pointers import pointer, steps_of
 from rabbet._schemas import compiler, guards
 from rabbet._schemas.compiler import Compiled
 from rabbet._schemas.completion import Completers
 from rabbet._schemas.digits import Numbers, exact_value
-from rabbet._schemas.errors import InvalidSchema, display_path
+from rabbet._schemas.errors import display_path, invalid
 from rabbet._schemas.gbnf.grammar import export
 from rabbet._schemas.graph.documents import checked_schema, json_text, read_file, schema_in
-from rabbet._schemas.graph.node import QUOTE, JsonSchema, Node, descendants
+from rabbet._schemas.graph.node import QUOTE, JsonSchema, descendants
 from rabbet._schemas.graph.normalise import read
-from rabbet._schemas.graph.references import LATEST_URI, declares_draft
+from rabbet._schemas.graph.references import LATEST_URI, Document, declares_draft
 from rabbet._schemas.guards.tracker import Tracker
 from rabbet._schemas.lint import misplaced
 from rabbet._schemas.llguidance.grammar import answer_rule
 from rabbet._schemas.python_types.describe import describe_type
 from rabbet._schemas.quotes.keyword import has_quotes
 from rabbet._schemas.shapes import Shape
-from rabbet._schemas.validator import cause_of, graph_validator, render, validate
+from rabbet._schemas.validator import cause_of, render, validate
 
 T = TypeVar("T", default=Any)
 
-_DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _ON_QUOTES = f'Copy each "{QUOTE}" string word for word from the text.\n'
 # Without this, a model invents items for a list that has a default. Stronger words make it skip real ones.
 _ON_LISTS = "Use [] for a list if the text has no items for it. Never make up items, unless you are asked to.\n"
@@ -79,7 +78,7 @@ class Schema(Generic[T]):
 
     def gbnf(self) -> str:
         """A grammar for llama.cpp. Comments at its top name the keywords that it does not enforce."""
-        return export(self.compiled.root, self.compiled.rules)
+        return export(self.compiled.rules)
 
     @cached_property
     def standardized(self) -> "Schema[Any]":
@@ -108,31 +107,22 @@ def compile_schema(source: object) -> Schema[Any] | None:
     if source is None:
         return None
     schema = source if isinstance(source, Schema) else Schema(source)
-    compiler.check_record(schema.compiled.root, schema.compiled.rules)
+    compiler.check_record(schema.compiled.rules)
     if not (schema.adapter or declares_draft(schema.compiled.json)):
         for path, cause in schema.compiled.misplaced.items():
-            raise InvalidSchema(f"the schema is mistaken at {display_path(path)}: {cause}", path)
+            raise invalid("mistaken", path, cause)
     return schema
 
 
 def _invalid_output(path: str, cause: str, text: str) -> InvalidOutput:
     brief = cause if len(cause) <= 300 else f"{cause[:150]}…{cause[-150:]}"  # the reason follows the value
-    return InvalidOutput(f"the reply does not fit the schema at {path or '/'}: {brief}", text)
+    return InvalidOutput(f"the reply does not fit the schema at {display_path(path)}: {brief}", text)
 
 
 class Decoder:
     """The grammar, guards and completers that constrain one reply. `Shape` says what the flags mean."""
 
-    def __init__(
-        self,
-        root: Node,
-        compiled: Compiled,
-        validator: Callable[[], jsonschema_rs.Validator],
-        *,
-        lenient: bool = True,
-        generating: bool = True,
-    ) -> None:
-        self._root, self._validator = root, validator
+    def __init__(self, compiled: Compiled, *, lenient: bool = True, generating: bool = True) -> None:
         self.compiled = compiled
         self.shape = Shape((compiled.rule,), lenient=lenient, generating=generating)
 
@@ -142,16 +132,16 @@ class Decoder:
 
     @cached_property
     def guard(self) -> Tracker:
-        return guards.start(self._root, self.compiled.guarded, self.shape)
+        return guards.start(self.compiled.root, self.compiled.guarded, self.shape)
 
     @cached_property
     def tagged_guard(self) -> Tracker:
         """For arguments that stand between tags, where the grammar cannot count a string's length."""
-        return guards.start(self._root, self.compiled.guarded | self.compiled.counted, self.shape)
+        return guards.start(self.compiled.root, self.compiled.guarded | self.compiled.counted, self.shape)
 
     @cached_property
     def completers(self) -> Completers:
-        return Completers(self._root, self.rule, self.shape, self.guard, self._validator())
+        return Completers(self.compiled.root, self.rule, self.shape, self.guard, self.compiled.validator())
 
     def accepts(self, text: bytes) -> bool:
         matcher = BYTES.start(f"start: {self.rule}")
@@ -170,23 +160,21 @@ class CompiledSchema:
         self.root, self.deviations = read(self._enforced)
         self.numbers = Numbers(self.root)
         self.rules = compiler.compile(self.root)
-        decoder = partial(Decoder, self.root, self.rules, lambda: self.validator)
-        self.lenient, self.exact = decoder(), decoder(lenient=False)
+        self.lenient, self.exact = Decoder(self.rules), Decoder(self.rules, lenient=False)
         BYTES.start(f"start: {self.lenient.rule}")
 
-    @cached_property
+    @property
     def validator(self) -> jsonschema_rs.Validator:
-        return graph_validator(self.root)
+        return self.rules.validator()
 
     @cached_property
     def standard(self) -> Decoder:
         """For the schema read strictly by its draft, or as it was meant if that reading is an error."""
-        root, compiled = self.root, self.rules
+        rules = self.rules
         if self.deviations:
             with suppress(SchemaError):
-                literal = read(self._enforced, literal=True).root
-                root, compiled = literal, compiler.compile(literal)
-        return Decoder(root, compiled, partial(graph_validator, root), lenient=False, generating=False)
+                rules = compiler.compile(read(self._enforced, literal=True).root)
+        return Decoder(rules, lenient=False, generating=False)
 
     @cached_property
     def misplaced(self) -> dict[str, str]:
@@ -194,7 +182,9 @@ class CompiledSchema:
 
     @cached_property
     def instruction(self) -> str:
-        return _instruction(self.json)
+        shown = json.dumps(_without_default_titles(self.json), ensure_ascii=False)
+        notes = _ON_QUOTES * has_quotes(self.json) + _ON_LISTS * ('"default": []' in shown)
+        return f"Answer with JSON that follows this schema:\n{shown}\n{notes}\n"
 
     @property
     def guarded(self) -> tuple[str, ...]:
@@ -210,21 +200,10 @@ _compile = salted_cache(64)(CompiledSchema)
 _described_class = lru_cache(maxsize=64)(describe_type)  # only classes: unions in another order compare equal
 
 
-def _instruction(schema: JsonSchema) -> str:
-    shown = json.dumps(_without_default_titles(schema), ensure_ascii=False)
-    notes = _ON_QUOTES * has_quotes(schema) + _ON_LISTS * ('"default": []' in shown)
-    return f"Answer with JSON that follows this schema:\n{shown}\n{notes}\n"
-
-
-def _without_default_titles(part: Any, key: str = "") -> Any:
+def _without_default_titles(schema: JsonSchema) -> JsonSchema:
     """Pydantic titles the property `full_name` "Full Name", and small models take that for its value."""
-    if isinstance(part, list):
-        return [_without_default_titles(item) for item in part]
-    if not isinstance(part, dict):
-        return part
-    echo = ("title", key.title().replace("_", " ")) if key else None
-    return {
-        name: value if name in _DATA_KEYWORDS and key != "properties" else _without_default_titles(value, name)
-        for name, value in part.items()
-        if (name, value) != echo
-    }
+    copy: JsonSchema = json.loads(json.dumps(schema))
+    for path, place in Document(copy).places.items():
+        if path and place.schema.get("title") == steps_of(path)[-1].title().replace("_", " "):
+            del place.schema["title"]
+    return copy

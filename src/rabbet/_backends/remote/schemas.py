@@ -45,7 +45,7 @@ def _of_type(adapter: pydantic.TypeAdapter[Any], generator: type[Enforced | Sent
 
 def _closed(schema: Schema) -> object:
     """Objects that list their properties get no others, wherever saying so cannot rule out a key that is named."""
-    alone = reachable(schema.compiled.root, _parts_alone)
+    alone = reachable([schema.compiled.root], _parts_alone)
     combined = [part for node in alone for part in {part for _, part in subschemas(node)} - {*_parts_alone(node)}]
     shared = descendants(Node("", {"allOf": combined}))[1:]
     copy = json.loads(json.dumps(schema.compiled.json))

@@ -6,14 +6,18 @@ schema that no value fits.
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from rabbet._core.errors import SchemaError
+import jsonschema_rs
+
 from rabbet._schemas.compiler.cases import NEGATION, Terms, all_sites, conjoin
 from rabbet._schemas.compiler.lowering import Lowering
 from rabbet._schemas.compiler.rules import Array, Object, Option, Rule
 from rabbet._schemas.compiler.unsatisfiable import explain_unsatisfiable
+from rabbet._schemas.errors import error_at
 from rabbet._schemas.graph.node import Node, Site, descendants, reachable, subschemas
+from rabbet._schemas.validator import graph_validator
 
 MAX_COMBINED = 5000  # rules for values that several subschemas apply to, which could multiply without end
 MAX_NESTING = 500  # llguidance recurses along rules, and overflows the stack on a long chain of them
@@ -25,12 +29,14 @@ _GOVERNED_BY = {"then": "if", "else": "if", "minContains": "contains", "maxConta
 
 
 class Compiled(NamedTuple):
+    root: Node
     rule: Rule
     loose: frozenset[Site]  # keywords that even `Rule.exact` allows more than
     inexact: frozenset[Site]  # keywords that guards enforce, since `Rule.options` allow more
     guarded: frozenset[Site]  # those, and the keywords about numbers and quotes
     counted: frozenset[Site]  # what guards enforce too where strings stand between tags
     fits: Callable[[Any, Terms], bool]  # whether a value is valid by a rule's terms
+    validator: Callable[[], jsonschema_rs.Validator]  # built on first use
 
 
 def compile(root: Node) -> Compiled:
@@ -43,7 +49,8 @@ def compile(root: Node) -> Compiled:
         if len(terms) > 1 and (combined := combined + 1) > MAX_COMBINED:
             lowering.loose.update(all_sites(terms))
             terms = ()
-        rule.options, rule.exact = lowering.lower(terms)
+        lowered = lowering.lower(terms)
+        rule.options, rule.exact = lowered.options, lowered.exact
     possible = _satisfiable(lowering.rules)
     if start not in possible:
         raise explain_unsatisfiable(root, lowering, possible)
@@ -53,12 +60,14 @@ def compile(root: Node) -> Compiled:
         _check_nesting(start)
     inexact = lowering.loose | lowering.relaxed
     return Compiled(
+        root,
         start,
         loose=frozenset(lowering.loose),
         inexact=sites_to_guard(root, inexact),
         guarded=sites_to_guard(root, inexact | lowering.guarded),
         counted=sites_to_guard(root, lowering.counted),
         fits=lowering.evaluator.fits,
+        validator=cache(partial(graph_validator, root)),
     )
 
 
@@ -93,7 +102,7 @@ def _check_nesting(root: Rule) -> None:
             stack.pop()
             continue
         if len(stack) >= MAX_NESTING:
-            raise SchemaError(f"references nest the schema deeper than {MAX_NESTING} values at {rule.path}", rule.path)
+            raise error_at(rule.path, f"references nest the schema deeper than {MAX_NESTING} values")
         seen.add(rule)
         stack.append(rule.parts())
 
@@ -109,7 +118,7 @@ def sites_to_guard(root: Node, loose: set[Site]) -> frozenset[Site]:
     def binding(node: Node) -> Iterator[Node]:
         return (part for word, part in subschemas(node) if word in _UNCONDITIONAL and (node, word) not in sites)
 
-    bound = set(reachable(root, binding))
+    bound = set(reachable([root], binding))
     return frozenset((node, keyword) for node, keyword in sites if node in bound and keyword in node.keywords)
 
 
@@ -125,18 +134,13 @@ def _sites_above(root: Node, nodes: set[Node]) -> set[Site]:
     for node in descendants(root):
         for keyword, part in subschemas(node):
             parents.setdefault(part, []).append((node, keyword))
-    sites: set[Site] = set()
-    pending = list(nodes)
-    while pending:
-        for site in parents.get(pending.pop(), ()):
-            if site not in sites:
-                sites.add(site)
-                pending.append(site[0])
-    return sites
+    above = reachable(nodes, lambda node: (parent for parent, _ in parents.get(node, ())))
+    return {site for node in above for site in parents.get(node, ())}
 
 
-def check_record(root: Node, compiled: Compiled) -> None:
+def check_record(compiled: Compiled) -> None:
     """Raises SchemaError if a schema with properties and no `type` fits no object, since no other value was meant."""
+    root = compiled.root
     is_record = {"properties"} <= root.keywords.keys() <= {"properties", "required", "additionalProperties"}
     if is_record and not any(isinstance(option, Object) for option in compiled.rule.options):
         compile(Node(root.path, root.keywords | {"type": ["object"]}, root.source))

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import product
+from math import inf
+from operator import add
 from typing import Any, NamedTuple
 
 from rabbet._schemas.formats import matches
-from rabbet._schemas.graph.node import QUOTE, Node, Site, in_place, reachable
+from rabbet._schemas.graph.node import QUOTE, Node, Site, conjuncts, in_place, reachable
 
 Term = tuple[Node, bool]
 """A node, and whether it must hold or must fail."""
@@ -19,25 +21,19 @@ CHOICES = frozenset({"allOf", "anyOf", "oneOf", "not", "if", "dependentRequired"
 NUMBERS = frozenset({"integer", "fraction"})
 KINDS = NUMBERS | {"null", "boolean", "string", "array", "object"}
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
-LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
-UPPER = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_LOWER = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _KIND_OF_TYPE = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
-_LIMITS = frozenset(LOWER + UPPER)
 _OPPOSITE_BOUND = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
 _OPPOSITE_BOUND |= {opposite: bound for bound, opposite in _OPPOSITE_BOUND.items()}
 _COUNTED = {"Length": "string", "Items": "array", "Properties": "object"}
+_OPPOSITE_COUNT = {one + what: other + what for what in _COUNTED for one, other in (("min", "max"), ("max", "min"))}
+_LIMITS = {*BOUNDS, *_OPPOSITE_COUNT}
 _NOT_NEGATED = {
     "multipleOf": "number",
     **dict.fromkeys(("pattern", "format", QUOTE), "string"),
     **dict.fromkeys(("items", "contains", "uniqueItems", "unevaluatedItems"), "array"),
     **dict.fromkeys(("patternProperties", "additionalProperties", "propertyNames", "unevaluatedProperties"), "object"),
 }
-_COUNTS = (
-    ("string", "minLength", "maxLength"),
-    ("array", "minItems", "maxItems"),
-    ("object", "minProperties", "maxProperties"),
-)
-_OPPOSITE_COUNT = {one: other for _, low, high in _COUNTS for one, other in ((low, high), (high, low))}
 
 
 class Members(NamedTuple):
@@ -54,13 +50,14 @@ class Items(NamedTuple):
 class Case(NamedTuple):
     kinds: frozenset[str] = KINDS
     values: tuple[Any, ...] | None = None  # candidates, which are yet to be validated against the terms
-    excluded: tuple[Any, ...] = ()
     limits: Mapping[str, Any] = {}  # by keyword
+    unique: bool = False
+    # The rest are tuples, which `intersect` joins.
+    excluded: tuple[Any, ...] = ()
     factors: tuple[float, ...] = ()
     patterns: tuple[str, ...] = ()
     formats: tuple[str, ...] = ()
     items: tuple[Items, ...] = ()
-    unique: bool = False
     members: tuple[Members, ...] = ()
     required: tuple[str, ...] = ()
     order: tuple[str, ...] = ()  # the keys that have a place in the schema's order
@@ -90,8 +87,8 @@ class Case(NamedTuple):
         """Without those whose lower limit lies above their upper one."""
         if not (limits := self.limits):
             return self.kinds
-        crossed = {kind for kind, low, high in _COUNTS if high in limits and limits.get(low, 0) > limits[high]}
-        if len(set(self.required)) > limits.get("maxProperties", len(self.required)):
+        crossed = {kind for of, kind in _COUNTED.items() if limits.get(f"min{of}", 0) > limits.get(f"max{of}", inf)}
+        if len(set(self.required)) > limits.get("maxProperties", inf):
             crossed.add("object")
         for low, high in product(limits.keys() & BOUNDS[:2], limits.keys() & BOUNDS[2:]):
             if limits[low] > limits[high] or (limits[low] == limits[high] and (low, high) != ("minimum", "maximum")):
@@ -148,25 +145,10 @@ def intersect(one: Case, other: Case) -> Case:
         return other
     limits = dict(one.limits)
     for keyword, limit in other.limits.items():
-        limits[keyword] = (max if keyword in LOWER else min)(limit, limits.get(keyword, limit))
+        limits[keyword] = (max if keyword in _LOWER else min)(limit, limits.get(keyword, limit))
     shorter = other.values is not None and (one.values is None or len(other.values) < len(one.values))
-    return Case(
-        one.kinds & other.kinds,
-        other.values if shorter else one.values,
-        one.excluded + other.excluded,
-        limits,
-        one.factors + other.factors,
-        one.patterns + other.patterns,
-        one.formats + other.formats,
-        one.items + other.items,
-        one.unique or other.unique,
-        one.members + other.members,
-        one.required + other.required,
-        one.order + other.order,
-        one.names + other.names,
-        one.applied + other.applied,
-        one.loose + other.loose,
-    )
+    values = other.values if shorter else one.values
+    return Case(one.kinds & other.kinds, values, limits, one.unique or other.unique, *map(add, one[4:], other[4:]))
 
 
 def kinds_named(types: list[str]) -> frozenset[str]:
@@ -185,8 +167,8 @@ def without_key(key: str) -> Case:
     return Case(members=(Members({key: NEVER}),))
 
 
-def constraints_of(node: Node, *, ordered: bool) -> Case:
-    """What the node asks of a value, leaving its choices aside. If `ordered`, its keys join the schema's order."""
+def constraints_of(node: Node) -> Case:
+    """What the node asks of a value, leaving its choices aside."""
     given = node.keywords
     found: dict[str, Any] = {"applied": ((node, True),)}
     if "type" in given:
@@ -207,11 +189,13 @@ def constraints_of(node: Node, *, ordered: bool) -> Case:
     if "propertyNames" in given:
         found["names"] = (_term(node, "propertyNames"),)
     required = tuple(given.get("required", ()))
-    order = (*given.get("properties", ()), *required) if ordered else ()
+    order = (*given.get("properties", ()), *required)
     case = Case(**found, required=required, order=order, unique=given.get("uniqueItems", False))
-    for keyword, add in _INDIRECT.items():
-        if keyword in given:
-            case = add(case, node)
+    if "contains" in given:
+        case = _add_contains(case, node)
+    for keyword in ("unevaluatedProperties", "unevaluatedItems"):
+        if keyword in given and given[keyword].keywords:
+            case = _add_unevaluated(case, node, keyword)
     return case
 
 
@@ -225,8 +209,8 @@ def failures(node: Node) -> Iterator[Case]:
         elif keyword in _OPPOSITE_BOUND:
             yield only("number", limits={_OPPOSITE_BOUND[keyword]: value})
         elif keyword in _LIMITS:
-            opposite, limit = ("max", value - 1) if keyword in LOWER else ("min", value + 1)
-            yield only(_COUNTED[keyword[3:]], limits={opposite + keyword[3:]: limit})
+            limit = value - 1 if keyword in _LOWER else value + 1
+            yield only(_COUNTED[keyword[3:]], limits={_OPPOSITE_COUNT[keyword]: limit})
         elif keyword == "required":
             yield from (only("object", members=(Members({key: NEVER}),)) for key in value)
         elif keyword == "properties":
@@ -263,51 +247,26 @@ def _add_contains(case: Case, node: Node) -> Case:
     return case._replace(limits=limits).loosened((node, "contains"))
 
 
-def _add_unevaluated_properties(case: Case, node: Node) -> Case:
-    def evaluated(parts: list[Node]) -> Members | None:
-        if any("additionalProperties" in part.keywords for part in parts) or _nests(node, parts, "Properties"):
-            return None
-        named, patterned = (
-            {name: ALWAYS for part in parts for name in part.keywords.get(keyword, ())}
-            for keyword in ("properties", "patternProperties")
-        )
-        return Members(named, patterned, _term(node, "unevaluatedProperties"))
-
-    if not node.keywords["unevaluatedProperties"].keywords:
-        return case
-    surely, perhaps = map(evaluated, _evaluators(node))
-    case = case._replace(members=(*case.members, perhaps)) if perhaps else case
-    return case if surely == perhaps else case.loosened((node, "unevaluatedProperties"))
+def _add_unevaluated(case: Case, node: Node, keyword: str) -> Case:
+    """Exact if the nodes that always apply to the value evaluate all that those that ever apply do."""
+    ever = reachable([node], in_place)
+    surely, perhaps = (_unevaluated(node, keyword, parts) for parts in (conjuncts([node]), ever))
+    if keyword == "unevaluatedItems" and any("contains" in part.keywords for part in ever):
+        perhaps = ANY
+    case = intersect(case, perhaps)
+    return case if surely == perhaps else case.loosened((node, keyword))
 
 
-def _add_unevaluated_items(case: Case, node: Node) -> Case:
-    def evaluated(parts: list[Node]) -> Items | None:
-        if any("items" in part.keywords for part in parts) or _nests(node, parts, "Items"):
-            return None
+def _unevaluated(node: Node, keyword: str, parts: list[Node]) -> Case:
+    """What the keyword asks if these are the nodes that apply."""
+    catch_all = "items" if keyword == "unevaluatedItems" else "additionalProperties"
+    if any(catch_all in part.keywords or (keyword in part.keywords and part is not node) for part in parts):
+        return ANY
+    if keyword == "unevaluatedItems":
         count = max(len(part.keywords.get("prefixItems", ())) for part in parts)
-        return Items((ALWAYS,) * count, _term(node, "unevaluatedItems"))
-
-    if not node.keywords["unevaluatedItems"].keywords:
-        return case
-    always, sometimes = _evaluators(node)
-    surely, perhaps = evaluated(always), evaluated(sometimes)
-    if any("contains" in part.keywords for part in sometimes):
-        perhaps = None
-    case = case._replace(items=(*case.items, perhaps)) if perhaps else case
-    return case if surely == perhaps else case.loosened((node, "unevaluatedItems"))
-
-
-def _nests(node: Node, parts: list[Node], what: str) -> bool:
-    return any(f"unevaluated{what}" in part.keywords for part in parts if part is not node)
-
-
-def _evaluators(node: Node) -> tuple[list[Node], list[Node]]:
-    """The nodes that always evaluate the node's value, and those that ever do."""
-    return reachable(node, lambda part: part.keywords.get("allOf", ())), reachable(node, in_place)
-
-
-_INDIRECT = {
-    "contains": _add_contains,
-    "unevaluatedProperties": _add_unevaluated_properties,
-    "unevaluatedItems": _add_unevaluated_items,
-}
+        return Case(items=(Items((ALWAYS,) * count, _term(node, keyword)),))
+    named, patterned = (
+        {name: ALWAYS for part in parts for name in part.keywords.get(word, ())}
+        for word in ("properties", "patternProperties")
+    )
+    return Case(members=(Members(named, patterned, _term(node, keyword)),))

@@ -1,11 +1,9 @@
 """Expands a schema's choices into a list of cases. Where there would be too many, a keyword is left loose."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
-
-import jsonschema_rs
 
 from rabbet._schemas.compiler.cases import (
     ANY,
@@ -43,7 +41,7 @@ class Evaluator:
     """Validates known values against terms, and finds the cases that plainly no value fits."""
 
     def __init__(self) -> None:
-        self._validators: dict[tuple[Node, bool], jsonschema_rs.Validator] = {}
+        self._validator = cache(graph_validator)
         self._listed: dict[Node, set[tuple[str, Any]]] = {}
         self._empty: dict[tuple[Terms, int], bool] = {}
 
@@ -91,9 +89,7 @@ class Evaluator:
     def _holds(self, node: Node, value: Any) -> bool:
         keywords, container = node.keywords, isinstance(value, dict | list)
         if container or not keywords.keys() <= _PLAIN:
-            if (node, container) not in self._validators:
-                self._validators[node, container] = graph_validator(node, () if container else _ABOUT_CONTAINERS)
-            return self._validators[node, container].is_valid(value)
+            return self._validator(node, () if container else _ABOUT_CONTAINERS).is_valid(value)
         kind = kind_of(value)
         if "enum" in keywords and node not in self._listed:
             self._listed[node] = {
@@ -107,7 +103,7 @@ def _merged(terms: Terms) -> Case:
     """What the terms that must hold ask, leaving choices aside."""
     case, nodes = ANY, [node for node, holds in terms if holds]
     for node in islice(nodes, _MAX_MERGED):
-        case = intersect(case, constraints_of(node, ordered=False))
+        case = intersect(case, constraints_of(node))
         nodes += node.keywords.get("allOf", ())
     return case
 
@@ -125,21 +121,21 @@ class Expander:
 
     def cases(self, terms: Terms) -> list[Case]:
         """Together they allow at least every value that fits all the terms."""
-        return self._all(ANY, terms, ordered=True)
+        return self._all(ANY, terms)
 
-    def _all(self, case: Case, terms: Iterable[Term], *, ordered: bool = False) -> list[Case]:
+    def _all(self, case: Case, terms: Iterable[Term]) -> list[Case]:
         cases = [case]
         for term in terms:
             grown: list[Case] = []
             for each in cases:
-                grown += self._apply(each, term, ordered=ordered)
+                grown += self._apply(each, term)
                 if len(cases) > 1 and len(grown) > max(len(cases), MAX_CASES):
-                    grown = [_without_choices(each, term, ordered=ordered) for each in cases]
+                    grown = [_without_choices(each, term) for each in cases]
                     break
             cases = grown
         return cases
 
-    def _apply(self, case: Case, term: Term, *, ordered: bool) -> list[Case]:
+    def _apply(self, case: Case, term: Term) -> list[Case]:
         node, holds = term
         if len(case.applied) > MAX_APPLIED:
             return [case.loosened(*all_sites((term,)))]
@@ -147,19 +143,19 @@ class Expander:
             return [case]
         if (node, not holds) in case.applied:
             return []
-        return self._hold(case, node, ordered=ordered) if holds else self._fail(case, node)
+        return self._hold(case, node) if holds else self._fail(case, node)
 
-    def _hold(self, case: Case, node: Node, *, ordered: bool) -> list[Case]:
-        case, keywords = intersect(case, constraints_of(node, ordered=ordered)), node.keywords
+    def _hold(self, case: Case, node: Node) -> list[Case]:
+        case, keywords = intersect(case, constraints_of(node)), node.keywords
         if not case.kinds:
             return []
         if case.values is not None or CHOICES.isdisjoint(keywords):
             return [case]  # known values are validated one by one, which is exact
-        cases = self._all(case, [(part, True) for part in keywords.get("allOf", ())], ordered=ordered)
+        cases = self._all(case, [(part, True) for part in keywords.get("allOf", ())])
         for keyword, split in (("anyOf", self._any_of), ("oneOf", self._one_of)):
             if keyword in keywords:
                 limit = MAX_BRANCHES + len(keywords[keyword])
-                cases = self._split(cases, (node, keyword), partial(split, node, ordered), limit)
+                cases = self._split(cases, (node, keyword), partial(split, node), limit)
         if "not" in keywords:
             cases = self._split(cases, (node, "not"), lambda each: self._all(each, [(keywords["not"], False)]))
         if "if" in keywords and ("then" in keywords or "else" in keywords):
@@ -174,7 +170,9 @@ class Expander:
         for case in cases:
             affordable = self._steps <= MAX_STEPS
             if affordable:
-                parts += [case] if case.values is not None else self._possible(split(case))
+                found = [case] if case.values is not None else self._possible(split(case))
+                # Keys that only a condition or a negation names get no place in the schema's order.
+                parts += found if site[1] in ("anyOf", "oneOf") else [each._replace(order=case.order) for each in found]
             if not affordable or len(parts) > max(len(cases), limit if len(cases) == 1 else MAX_CASES):
                 return [each.loosened(site) for each in cases]
         return parts
@@ -187,14 +185,12 @@ class Expander:
                 possible.append(narrow)
         return possible
 
-    def _any_of(self, node: Node, ordered: bool, case: Case) -> list[Case]:
-        return [
-            each for branch in node.keywords["anyOf"] for each in self._all(case, [(branch, True)], ordered=ordered)
-        ]
+    def _any_of(self, node: Node, case: Case) -> list[Case]:
+        return [each for branch in node.keywords["anyOf"] for each in self._all(case, [(branch, True)])]
 
-    def _one_of(self, node: Node, ordered: bool, case: Case) -> list[Case]:
+    def _one_of(self, node: Node, case: Case) -> list[Case]:
         branches = node.keywords["oneOf"]
-        options = [self._possible(self._all(case, [(branch, True)], ordered=ordered)) for branch in branches]
+        options = [self._possible(self._all(case, [(branch, True)])) for branch in branches]
         plain = [each for option in options for each in option]
         if all(each.values is not None for each in plain) or self._evaluator.is_tagged_union(options):
             return plain
@@ -281,13 +277,11 @@ class Expander:
             yield case.loosened((node, NEGATION))
 
 
-def _without_choices(case: Case, term: Term, *, ordered: bool) -> Case:
+def _without_choices(case: Case, term: Term) -> Case:
     node, holds = term
     if not holds:
         return case.loosened((node, NEGATION))
-    return intersect(case, constraints_of(node, ordered=ordered)).loosened(
-        *(site for site in all_sites((term,)) if site[1] in CHOICES)
-    )
+    return intersect(case, constraints_of(node)).loosened(*((node, word) for word in node.keywords if word in CHOICES))
 
 
 def _is_small(node: Node) -> bool:

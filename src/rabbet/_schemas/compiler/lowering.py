@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import cache
 from itertools import combinations, permutations
-from typing import Any, NamedTuple
+from typing import Any
 
 from rabbet._schemas import regex
 from rabbet._schemas.compiler.cases import ANY, BOUNDS, NEVER, NUMBERS, Case, Terms, all_sites, conjoin, kind_of
@@ -27,13 +28,6 @@ _ABOUT_OTHER_KEYS = ("patternProperties", "additionalProperties", "unevaluatedPr
 _NOTHING: Terms = (NEVER,)
 
 
-class Lowered(NamedTuple):
-    """The fields of a `Rule`."""
-
-    options: list[Option]
-    exact: list[tuple[Option, Case]]
-
-
 class Lowering:
     def __init__(self) -> None:
         self.evaluator = Evaluator()
@@ -42,9 +36,8 @@ class Lowering:
         self.relaxed: set[Site] = set()  # those that are beyond llguidance's limits
         self.guarded: set[Site] = set()  # those about numbers and quotes, which its grammar does not try to enforce
         self.counted: set[Site] = set()  # those that it enforces only for strings in quotes
-        self._expander = Expander(self.evaluator)
+        self.cases = cache(Expander(self.evaluator).cases)
         self._by_terms: dict[Terms, Rule] = {}
-        self._cases: dict[Terms, list[Case]] = {}
         self._constants: dict[str, Node] = {}
 
     def rule(self, terms: Terms) -> Rule:
@@ -55,12 +48,8 @@ class Lowering:
             self.rules.append(rule)
         return rule
 
-    def cases(self, terms: Terms) -> list[Case]:
-        if terms not in self._cases:
-            self._cases[terms] = self._expander.cases(terms)
-        return self._cases[terms]
-
-    def lower(self, terms: Terms) -> Lowered:
+    def lower(self, terms: Terms) -> Rule:
+        """A rule with its options, apart from those in `rules`."""
         options: list[Option] = []
         exact: list[tuple[Option, Case]] = []
         values = []
@@ -75,10 +64,12 @@ class Lowering:
                     exact.append((option, case))
         listed = self._values(values, terms)
         exact += [(option, Case(order=tuple(option.named)) if isinstance(option, Object) else ANY) for option in listed]
-        return Lowered(list(dict.fromkeys(options + listed)), exact)
+        return Rule(terms, list(dict.fromkeys(options + listed)), exact)
 
     def _options(self, case: Case) -> Iterator[Option]:
         kinds = case.possible_kinds()
+        if kinds.intersection(map(kind_of, case.excluded)) - {"string", "boolean", "null"}:
+            self.loose.update(case.sites("enum"))  # no grammar rules out one number, array or object
         if "object" in kinds:
             yield from self._object(case)
         if "array" in kinds:
@@ -92,8 +83,6 @@ class Lowering:
                 yield Constant(value)
 
     def _object(self, case: Case) -> list[Option]:
-        if any(isinstance(value, dict) for value in case.excluded):
-            self.loose.update(case.sites("enum"))
         listed = listed_keys(case)
         keys = [*case.order, *(key for part in case.members for key in part.named), *case.required, *listed]
         patterned, others = self._patterned(case), conjoin([part.others for part in case.members])
@@ -136,8 +125,6 @@ class Lowering:
         return [value for case in cases for value in case.values or () if self.evaluator.fits(value, terms)]
 
     def _array(self, case: Case) -> list[Option]:
-        if any(isinstance(value, list) for value in case.excluded):
-            self.loose.update(case.sites("enum"))
         least, most = case.counts("Items", MAX_COUNT, self.loose)
         leading = max((len(part.leading) for part in case.items), default=0)
         if case.unique and (most is None or most > 1):
@@ -181,8 +168,6 @@ class Lowering:
         whole = "fraction" not in case.kinds
         if "integer" not in case.kinds:
             self.loose.update(case.sites("type"))
-        if any(kind_of(value) in NUMBERS for value in case.excluded):
-            self.loose.update(case.sites("enum"))
         factor = None
         if ratios := [Fraction(repr(factor)) for factor in case.factors] + [Fraction(1)] * whole:
             factor = Fraction(math.lcm(*(r.numerator for r in ratios)), math.gcd(*(r.denominator for r in ratios)))
@@ -270,7 +255,7 @@ def listed_keys(case: Case) -> list[str]:
         apart = {part for word in unions if (node, word) not in case.loose for part in node.keywords.get(word, ())}
         return (part for part in in_place(node) if part not in apart)
 
-    nodes = [node.keywords for node in reachable(Node("", {"allOf": holding}), below)]
+    nodes = [node.keywords for node in reachable(holding, below)]
     if any(word in words for words in nodes for word in (*_ABOUT_OTHER_KEYS, "propertyNames")):
         return []
     naming = ("properties", "required", "dependentRequired", "dependentSchemas")

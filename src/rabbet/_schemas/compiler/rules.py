@@ -71,6 +71,12 @@ class Array:
     least: int = 0
     most: int | None = None
 
+    @property
+    def longest(self) -> int | None:
+        """`most`, or less if some item has no valid value."""
+        limits = [index for index, rule in enumerate(self.parts()) if not rule.options]
+        return min(limits if self.most is None else [*limits, self.most], default=None)
+
     def item(self, index: int) -> Rule:
         return self.leading[index] if index < len(self.leading) else self.others
 

@@ -6,9 +6,9 @@ from rabbet._json.pointers import step
 from rabbet._schemas.compiler.cases import NEVER, Case, Term, conjoin
 from rabbet._schemas.compiler.lowering import Lowering
 from rabbet._schemas.compiler.rules import Array, Object, Rule
-from rabbet._schemas.errors import InvalidSchema, brief, display_path, suggestion
+from rabbet._schemas.errors import InvalidSchema, brief, display_path, invalid, suggestion
 from rabbet._schemas.formats import matches
-from rabbet._schemas.graph.node import Node, Site, reachable
+from rabbet._schemas.graph.node import Node, Site, conjuncts
 
 _MAX_TRIED = 32  # keywords, each of which is left out in turn
 _MAX_LEVELS = 64
@@ -21,7 +21,7 @@ _Cause = tuple[str, str]  # a path, and what is wrong there
 
 def explain_unsatisfiable(root: Node, lowering: Lowering, possible: set[Rule]) -> InvalidSchema:
     path, cause = _Search(lowering, possible).cause([(root, True)])
-    return InvalidSchema(f"the schema is unsatisfiable: no value fits at {display_path(path)}: {cause}", path)
+    return invalid("unsatisfiable: no value fits", path, cause)
 
 
 class _Search:
@@ -34,7 +34,7 @@ class _Search:
         self._trials = Lowering()
 
     def cause(self, terms: list[Term]) -> _Cause:
-        nodes = _applied(terms)
+        nodes = _holding(terms)
         if empty := next((node for node in nodes if node.keywords.get("enum") == []), None):
             return empty.path, _emptiness(empty.source)
         rule = self._lowering.rule(conjoin(terms))
@@ -107,13 +107,12 @@ class _Search:
         return bool(self._trials.lower(conjoin(_without(terms, dropped))).options)
 
 
-def _applied(terms: list[Term]) -> list[Node]:
-    holding = Node("", {"allOf": [node for node, holds in terms if holds]})
-    return reachable(holding, lambda node: node.keywords.get("allOf", ()))[1:]
+def _holding(terms: list[Term]) -> list[Node]:
+    return conjuncts(node for node, holds in terms if holds)
 
 
 def _without(terms: list[Term], dropped: set[Site]) -> list[Term]:
-    copies = {node: Node(node.path, source=node.source) for node in _applied(terms)}
+    copies = {node: Node(node.path, source=node.source) for node in _holding(terms)}
     for node, copy in copies.items():
         copy.keywords = {keyword: value for keyword, value in node.keywords.items() if (node, keyword) not in dropped}
         if "allOf" in copy.keywords:

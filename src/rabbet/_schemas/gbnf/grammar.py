@@ -26,10 +26,10 @@ _PREFACE = "# JSON that fits a schema, with its keys in the schema's order.\n"
 _NOT_ALL = "# Not enforced, or only in part. Validate the result:\n"
 
 
-def export(root: Node, compiled: compiler.Compiled) -> str:
+def export(compiled: compiler.Compiled) -> str:
     printer = _Printer()
     rules = printer.text(compiled.rule)
-    sites = compiler.without_negations(root, printer.loose | compiled.loose)
+    sites = compiler.without_negations(compiled.root, printer.loose | compiled.loose)
     names = sorted({f"#   {keyword} at {display_path(node.path)}\n" for node, keyword in sites})
     return "".join([_PREFACE, _NOT_ALL if names else "", *names, "\n", rules])
 

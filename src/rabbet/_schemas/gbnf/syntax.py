@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from rabbet._schemas.graph.node import reachable
 from rabbet._schemas.regex import LAST, Ranges, invert
 
 _STRIDE = 1000  # llama.cpp refuses a least count over 2000, and silently drops such a greatest count
@@ -111,11 +112,7 @@ class Grammar:
     def text(self, root: Expression) -> str:
         """The rules that `root` leads to, in the order in which they are met."""
         self.define(Expression("root"), root)
-        order, met = ["root"], {"root"}
-        for name in order:
-            fresh = [n for n in dict.fromkeys(_REFERENCE.findall(self._bodies[name])) if n and n not in met]
-            met.update(fresh)
-            order += fresh
+        order = reachable(["root"], lambda name: filter(None, _REFERENCE.findall(self._bodies[name])))
         return "".join(f"{name} ::= {self._bodies[name]}\n" for name in order)
 
     def _shallow(self, item: Expression) -> Expression:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 JsonSchema = dict[str, Any] | bool
 
 QUOTE = "x-quote"  # rabbet's own: a string must be a passage of the user's text
@@ -103,13 +104,20 @@ def subschemas(node: Node) -> Iterator[tuple[str, Node]]:
 
 def descendants(root: Node) -> list[Node]:
     """The node and every subschema below it."""
-    return reachable(root, lambda node: (part for _, part in subschemas(node)))
+    return reachable([root], lambda node: (part for _, part in subschemas(node)))
 
 
-def reachable(start: Node, below: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    nodes, seen = [start], {start}
-    for node in nodes:
-        fresh = [part for part in dict.fromkeys(below(node)) if part not in seen]
+def conjuncts(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes, and those that hold with them through `allOf`."""
+    return reachable(nodes, lambda node: node.keywords.get("allOf", ()))
+
+
+def reachable(starts: Iterable[T], below: Callable[[T], Iterable[T]]) -> list[T]:
+    """Each once, breadth first."""
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for each in found:
+        fresh = [part for part in dict.fromkeys(below(each)) if part not in seen]
         seen.update(fresh)
-        nodes += fresh
-    return nodes
+        found += fresh
+    return found

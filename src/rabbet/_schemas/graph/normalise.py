@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from rabbet._schemas.graph.node import (
     LISTED,
     NAMED,
     ONE,
-    QUOTE,
     REFERENCES,
     TYPES,
     Node,
@@ -49,8 +48,6 @@ _SINCE = {
     "prefixItems": 2020,
 }
 _ABOUT_ALL_TYPES = {"enum", "allOf", "anyOf", "oneOf", "not", "if"}
-_RESPELLED = {"const", "format", "type", "items", "additionalItems", "dependencies", "required", QUOTE, *LISTED}
-_RESPELLED |= {*BOUNDS, *BOUNDS.values()}
 
 _Scope = tuple[tuple[str, str], ...]  # the path that each dynamic anchor's name is bound to
 
@@ -88,13 +85,12 @@ class _Normaliser:
         root = self._node(self._document.root, ())
         while self._unread:
             self._fill(*self._unread.pop())
-        lengths: dict[Node, int] = {}
+        sizes: dict[Node, tuple[int, int]] = {}
         for node in self._nodes.values():
-            _chain_length(node, (), lengths)
-        _check_fan_out(lengths)
+            _check_size(node, (), sizes)
         if self._refuses_typos:
             listed = {name for node in self._nodes.values() for name in node.keywords.get("properties", ())}
-            check_names(reachable(root, _outside_choices), listed)
+            check_names(reachable([root], _outside_choices), listed)
         return Normalised(root, self._deviations)
 
     def _node(self, place: Place, scope: _Scope) -> Node:
@@ -116,7 +112,7 @@ class _Normaliser:
             raise errors.malformed(place.path, place.schema)
         meant, keys = self._meant(place)
         keywords, targets = node.keywords, []
-        for keyword, older, value in _modern(meant):
+        for older, keyword, value in ((key, *each) for key in meant for each in _modern(key, meant)):
             at = step(keys.get(older, older))
             if keyword in FORMS and not FORMS[keyword][1](value):
                 raise errors.malformed(place.path + at, value, keyword)
@@ -233,25 +229,14 @@ def _allow_null(node: Node) -> None:
         node.keywords["type"].append("null")
 
 
-def _modern(schema: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
-    """Each keyword that asserts something: 2020-12's name, the name given, and the value.
-
-    An old spelling can only mean one thing, so it is understood whichever draft is declared.
-    """
-    for keyword, value in schema.items():
-        if keyword in _RESPELLED:
-            yield from ((name, keyword, new) for name, new in _respelled(keyword, value, schema))
-        elif keyword in FORMS:
-            yield keyword, keyword, value
-
-
-def _respelled(keyword: str, value: Any, schema: dict[str, Any]) -> list[tuple[str, Any]]:
-    match keyword, value:
+def _modern(keyword: str, schema: dict[str, Any]) -> list[tuple[str, Any]]:
+    """What the keyword asserts, in 2020-12's words. An old spelling has one meaning, whichever draft is declared."""
+    match keyword, (value := schema[keyword]):
         case "const", _:
             return [("enum", [value])]
         case "format", _:
             return [(keyword, value)] if is_known(value) else []
-        case ("items" | "prefixItems" | "allOf", []) | ("x-quote", False):
+        case ("items" | "prefixItems" | "allOf", []) | ("x-quote", False) | ("nullable", _):
             return []
         case "anyOf" | "oneOf" | "type", []:
             return [("enum", [])]
@@ -280,23 +265,20 @@ def _check_pattern(pattern: str, path: str) -> None:
         raise errors.unreadable_pattern(path, pattern) from error
 
 
-def _chain_length(node: Node, above: tuple[Node, ...], lengths: dict[Node, int]) -> int:
+def _check_size(node: Node, above: tuple[Node, ...], sizes: dict[Node, tuple[int, int]]) -> tuple[int, int]:
+    """The longest chain of subschemas that apply to the node's value, and how many apply in all.
+
+    The validator follows a reference each time that it is met, and nothing interrupts it.
+    """
     if node in above:
         cause = f"from {display_path(above[-1].path)}, and for the same value: refer to it under properties or items"
         raise InvalidSchema(f"the schema at {display_path(node.path)} refers to itself without end, {cause}", node.path)
-    if node not in lengths and len(above) < MAX_CHAIN:
-        below = [_chain_length(part, (*above, node), lengths) for part in in_place(node)]
-        lengths[node] = 1 + max(below) if below else 1
-    if len(above) + lengths.get(node, 1) > MAX_CHAIN:
-        raise SchemaError(f"more than {MAX_CHAIN} references and subschemas form a chain at {node.path}", node.path)
-    return lengths[node]
-
-
-def _check_fan_out(nodes: Iterable[Node]) -> None:
-    """The validator follows a reference each time that it is met, and nothing interrupts it. Parts come first."""
-    applied: dict[Node, int] = {}
-    for node in nodes:
-        applied[node] = 1 + sum(applied[part] for part in in_place(node))
-        if applied[node] > MAX_NODES:
-            cause = f"references apply more than {MAX_NODES:,} subschemas to one value"
-            raise SchemaError(f"{cause} at {node.path or '/'}", node.path)
+    if node not in sizes and len(above) < MAX_CHAIN:
+        below = [_check_size(part, (*above, node), sizes) for part in in_place(node)]
+        sizes[node] = 1 + max((chain for chain, _ in below), default=0), 1 + sum(count for _, count in below)
+    chain, count = sizes.get(node, (1, 1))
+    if len(above) + chain > MAX_CHAIN:
+        raise errors.error_at(node.path, f"more than {MAX_CHAIN} references and subschemas form a chain")
+    if count > MAX_NODES:
+        raise errors.error_at(node.path, f"references apply more than {MAX_NODES:,} subschemas to one value")
+    return chain, count

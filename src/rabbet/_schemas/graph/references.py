@@ -1,5 +1,6 @@
 """The one resolver of `$ref`, within one document. Nothing is ever fetched."""
 
+import json
 import re
 from collections.abc import Container, Iterator
 from functools import cached_property
@@ -114,18 +115,12 @@ def bundled(document: Any, path: str) -> Any:
     names: dict[str, str] = {}  # by the target's path
     taken, needed = set(own), list[Place]()
 
-    def copy(place: Place, by_name: bool = False) -> Any:
-        if isinstance(place.schema, list):
-            return [copy(place.child(each, step(index))) for index, each in enumerate(place.schema)]
-        if not isinstance(place.schema, dict):
-            return place.schema
-        part = dict(place.schema)
-        for key, value in part.items():
-            if key == "$ref" and isinstance(value, str):
-                part[key] = redirect(value, place.resource)
-            elif by_name or key not in _DATA:
-                part[key] = copy(place.child(value, step(key)), key in _BY_NAME and not by_name)
-        return part
+    def copy(place: Place) -> Any:
+        twin = place._replace(schema=json.loads(json.dumps(place.schema)))
+        for part in _subschemas(twin):
+            if isinstance(reference := part.schema.get("$ref"), str):
+                part.schema["$ref"] = redirect(reference, part.resource)
+        return twin.schema
 
     def redirect(reference: str, origin: Resource) -> str:
         target = whole.resolve(reference, origin)

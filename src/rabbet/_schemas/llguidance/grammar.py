@@ -144,12 +144,11 @@ class JsonGrammar:
 
     def _array(self, option: Array, shape: Shape) -> list[str]:
         opener, comma, closer = map(self._mark, "[,]")
-        count = next((index for index, rule in enumerate(option.leading) if not rule.options), len(option.leading))
-        most = option.most if count == len(option.leading) and option.others.options else _least(count, option.most)
+        most = option.longest
         ways = [] if option.least else [f'{opener} "]"']
         if most == 0:
             return ways
-        count = max(1, _least(count, most))
+        count = max(1, len(option.leading[:most]))
         items = [self.value(option.item(index), shape.item(index)) for index in range(count + (most != count))]
         more = f"{{{max(0, option.least - count)},{'' if most is None else most - count}}}"
         rest = f"({comma} {items[count]}){more}" if most != count else ""
@@ -207,7 +206,3 @@ def _only_if(*conditions: str) -> str:
 
 def _both(conditions: Sequence[str]) -> str:
     return conditions[0] if len(conditions) == 1 else f"and({conditions[0]}, {_both(conditions[1:])})"
-
-
-def _least(count: int, limit: int | None) -> int:
-    return count if limit is None else min(count, limit)
