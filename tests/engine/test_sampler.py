@@ -51,10 +51,14 @@ def test_tokens_come_as_often_as_the_options_say(options, weights):
     ],
 )
 def test_penalties(options, prompt, output, expected):
-    sampler = Sampler(Sampling(temperature=0, **options), prompt)
-    for token in output:
-        sampler.note(token)
-    assert sampler.pick(LOGITS) == expected
+    assert Sampler(Sampling(temperature=0, **options), prompt).pick(LOGITS, output=output) == expected
+
+
+def test_a_token_counts_once_towards_the_penalties_and_not_at_all_once_it_is_rolled_back():
+    sampler = Sampler(Sampling(temperature=0, frequency_penalty=0.4), [])
+    assert [sampler.pick(LOGITS, output=output) for output in ([0], [0], [0, 0])] == [0, 0, 1]
+    sampler.reset()
+    assert sampler.pick(LOGITS, output=[0, 4]) == 0
 
 
 def plain_chances(logits, allowed, options):

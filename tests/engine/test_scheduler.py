@@ -146,7 +146,7 @@ def test_a_failure_reaches_the_caller_and_the_next_request_works():
 def test_a_fault_in_one_reply_s_draft_spares_the_others():
     class Faulty(Proposer):
         def propose(self, sequence, lookahead):
-            return 1 / 0 if len(sequence.output) == 4 else []
+            return 1 / 0 if len(sequence.appended) == 4 else []
 
     engine = engine_on(runtime=GatedRuntime, proposers=[Faulty()])
     broken, sound = start(engine, b"p", max_tokens=9), start(engine, b"q" * 20, max_tokens=4)

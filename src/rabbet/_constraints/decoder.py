@@ -8,7 +8,7 @@ search at that position becomes exhaustive: it starts again and bans only last c
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rabbet._constraints.guard import Completer, Restriction, Violation
@@ -52,7 +52,7 @@ class ConstrainedDecoder:
     def __init__(
         self, vocabulary: Vocabulary, matcher: Matcher | None = None, guard_plan: GuardPlan | None = None
     ) -> None:
-        self.tokens: list[int] = []
+        self.tokens: list[int] = []  # the reply; nothing else changes it
         self.settled = 0  # how many tokens will never be rolled back
         self.lowest = 0  # the fewest tokens that there have been since the caller last set this
         self.closed: tuple[str, ...] | None = None  # the paths that `complete` has cut short or filled in
@@ -102,12 +102,26 @@ class ConstrainedDecoder:
 
     def add(self, token: int, *, chosen: bool, wanted: int | None = None) -> bool:
         """False if it was rolled back, or if forced tokens must not follow it. `wanted` is a token that was masked."""
-        with self.stopwatch if self.matcher else nullcontext():
-            return self._add(token, chosen=chosen, wanted=wanted)
+        piece, ends = self._vocabulary.pieces[token], token in self._vocabulary.ends
+        if not (matcher := self.matcher):
+            self.tokens.append(token)
+            self.settled += 1
+            return True
+        with self.stopwatch:
+            free = chosen and not (self._plan and isinstance(piece, bytes) and matcher.forced_text().startswith(piece))
+            if not (ends or matcher.consume([token])):
+                raise self._dead_end(matcher.error)
+            banned = wanted in self._bans.get(len(self.tokens), ())
+            self.tokens.append(token)
+            if violation := self._runner.advance(free=free, wanted=wanted, banned=banned, last=ends or self.finished):
+                self._recover(violation)
+                return False
+            self._settle()
+            return not self._steps[-1].translated
 
     def forced(self) -> list[int]:
         step = self._steps[-1]
-        with self.stopwatch if self.matcher else nullcontext():
+        with self.stopwatch:
             in_string = step.guard and step.guard.in_string
             return [] if in_string else Lookahead(self.matcher, step.verbatim, translated=step.translated).forced()
 
@@ -123,7 +137,7 @@ class ConstrainedDecoder:
     def lookahead(self) -> Iterator[Lookahead]:
         """The matcher is rolled back when the block ends."""
         yield (lookahead := self._lookahead())
-        if lookahead.advanced:
+        if lookahead.taken:
             self._rollback_matcher(lookahead.taken)
 
     def backtrack(self) -> None:
@@ -176,28 +190,12 @@ class ConstrainedDecoder:
         allowed = restriction.mask(self._plan.matchers, guard, first=first, verbatim=opening.verbatim)
         return mask if allowed is None else mask & allowed
 
-    def _add(self, token: int, *, chosen: bool, wanted: int | None) -> bool:
-        piece, matcher, ends = self._vocabulary.pieces[token], self.matcher, token in self._vocabulary.ends
-        free = chosen and not (
-            self._plan and matcher and isinstance(piece, bytes) and matcher.forced_text().startswith(piece)
-        )
-        if matcher and not ends and not matcher.consume([token]):
-            raise self._dead_end(matcher.error)
-        banned = wanted in self._bans.get(len(self.tokens), ())
-        self.tokens.append(token)
-        if violation := self._runner.advance(free=free, wanted=wanted, banned=banned, last=ends or self.finished):
-            self._cause = violation.message
-            self._recover(violation)
-            return False
+    def _settle(self) -> None:
+        """After a valid token: adds to the rollback budget, and advances `settled` as far as no rollback can reach."""
         # The budget is fixed during a search, or a string whose end is always refused would grow for ever.
         searching = any(position >= self.settled for position in self._exhaustive)
         self._budget += _BUDGET_PER_TOKEN * (len(self.tokens) > self._longest and not searching)
         self._longest = max(self._longest, len(self.tokens))
-        self._settle()
-        return not self._steps[-1].translated
-
-    def _settle(self) -> None:
-        """Advances `settled` as far as no rollback can reach."""
         value, guard = self._steps[-1][:2]
         if not (value and guard):
             self.settled, self._restriction = len(self.tokens), None
@@ -229,6 +227,7 @@ class ConstrainedDecoder:
 
     def _recover(self, violation: Violation) -> None:
         """Rolls back, and restricts or bans so that the violation is not repeated."""
+        self._cause = violation.message
         last, value = len(self.tokens) - 1, self._steps[-1].value
         assert value
         # Skip an opening quote: it does not choose one string over another.
@@ -261,9 +260,9 @@ class ConstrainedDecoder:
 
     def _retry(self, index: int | None) -> None:
         """Rolls back to just before a token, and bans it there."""
-        # Banning the token that has just been picked is free: it costs no pass.
-        self._budget -= 0 if index is None or index >= self.lowest else len(self.tokens) - index
-        if index is None or self._budget < 0 or not (self.matcher and self._plan):
+        if index is not None and index < self.lowest:  # a token that has just been picked has cost no pass
+            self._budget -= len(self.tokens) - index
+        if index is None or self._budget < 0:
             if self.complete(self._cause):
                 return
             raise self._dead_end(self._cause)

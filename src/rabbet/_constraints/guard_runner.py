@@ -29,8 +29,7 @@ class ValueFinder(Protocol):
     def read(self, piece: Piece) -> list[ValueStart | bytes]:
         """The values that begin in the piece, and the JSON that it adds."""
 
-    def guess(self) -> list[int]:
-        """Markup that is likely to come next."""
+    def likely_markup(self) -> list[int]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,14 +105,14 @@ class GuardRunner:
         else:
             refused = self._read_token(before.refused or None, banned=False)
         value, result, guard = self._value, self._result, before.verbatim
-        if last and result and not isinstance(result, Violation):
-            result = result.end() or result
-        if guard and not isinstance(result, Violation):
-            free = free and bool((result and result.content > guard.content) or last)
+        if last and self._guard:
+            result = self._guard.end() or result
         expected = bool(guard and piece and guard.likely.startswith(piece))
         if isinstance(result, Violation):
             self.steps.append(Step(value, None, len(self.text), free, expected))
             return result
+        if guard and not (last or (result and result.content > guard.content)):
+            free = False
         self.steps.append(Step(value, result, len(self.text), free, expected, refused))
         self.report(len(self._tokens))
         if value and result and result.complete and value.opening.call != ANSWER:
@@ -141,7 +140,9 @@ class GuardRunner:
         return index
 
     def likely_markup(self) -> list[int]:
-        return [] if not self._plan or self.steps[-1].verbatim else self._finder_after(len(self._tokens)).guess()
+        if not self._plan or self.steps[-1].verbatim:
+            return []
+        return self._finder_after(len(self._tokens)).likely_markup()
 
     def _is_dropped_whitespace(self, index: int) -> bool:
         before, after = self.steps[index : index + 2]

@@ -27,8 +27,7 @@ class Lookahead:
     ) -> None:
         self._fence = fence
         self._translated = translated
-        self.taken = 0
-        self.advanced = False  # whether the matcher needs a rollback, which it also does if it has failed
+        self.taken = 0  # tokens given to the matcher, which has to be rolled back even if they made it fail
         self._matcher = matcher
         self._guard = guard
 
@@ -72,5 +71,5 @@ class Lookahead:
             if isinstance(after, Violation):
                 return False
             self._guard = None if after.complete else after
-        self.advanced, self.taken = True, self.taken + len(tokens)
+        self.taken += len(tokens)
         return self._matcher.consume(tokens)

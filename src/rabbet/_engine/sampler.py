@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rabbet._constraints.matcher import Mask
 from rabbet._core.errors import BackendError
 from rabbet._core.options import Sampling
 from rabbet._engine.runtime import Logits
-
-Mask = NDArray[np.bool_]
 
 REPETITION_WINDOW = 64  # tokens, the prompt's included, as in llama.cpp
 _LOWEST_LOGPROB = -9999.0  # stands for an impossible token, since JSON has no infinity
@@ -42,27 +41,21 @@ class Sampler:
         self._random = np.random.default_rng(None if options.seed is None else options.seed % (1 << 64))
         bias = {**options.logit_bias, **dict.fromkeys(suppressed, -math.inf)}
         self._biased, self._bias = np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
-        self._recent = [token for token in prompt[-REPETITION_WINDOW:] if token >= 0]
-        self._counts: Counter[int] = Counter()
+        self._prompt_end = [token for token in prompt[-REPETITION_WINDOW:] if token >= 0]
+        self.reset()
 
-    def note(self, token: int) -> None:
-        """Counts a token of the reply towards the penalties."""
-        self._recent.append(token)
-        self._counts[token] += 1
+    def reset(self) -> None:
+        """The output was rolled back, so its tokens have to be counted again."""
+        self._counts, self._num_counted = Counter[int](), 0
 
-    def forget(self, tokens: Sequence[int]) -> None:
-        """Undoes `note` for the last tokens."""
-        self._counts -= Counter(tokens)
-        del self._recent[-len(tokens) :]
-
-    def pick(self, logits: Logits, allowed: Mask | None = None) -> int | None:
-        """`None` if no token is possible.
+    def pick(self, logits: Logits, allowed: Mask | None = None, output: Sequence[int] = ()) -> int | None:
+        """The token to follow `output`. `None` if no token is possible.
 
         A mask allows few tokens, which are then taken out, or nearly all, and then only the candidates are held to it.
         """
         if self._next_options:
             self._options = self._next_options()
-        scores = self._adjusted(logits)
+        scores = self._adjusted(logits, output)
         if allowed is None:
             return self._choose(scores, int(scores.argmax()))
         if np.count_nonzero(allowed) > len(allowed) // 2 and allowed[best := int(scores.argmax())]:
@@ -71,16 +64,19 @@ class Sampler:
             return None
         return None if (index := self._choose(scores, int(scores.argmax()))) is None else int(tokens[index])
 
-    def _adjusted(self, logits: Logits) -> Logits:
+    def _adjusted(self, logits: Logits, output: Sequence[int]) -> Logits:
         options = self._options
         repeats, counts = options.repetition_penalty != 1, options.presence_penalty or options.frequency_penalty
         if not (repeats or counts or len(self._biased)):
             return logits
         scores = logits.copy()
         if repeats:
-            recent = np.array(list(set(self._recent[-REPETITION_WINDOW:])), np.intp)
+            window = [*self._prompt_end, *output[-REPETITION_WINDOW:]][-REPETITION_WINDOW:]
+            recent = np.array(list(set(window)), np.intp)
             scores[recent] *= np.where(scores[recent] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
         if counts:
+            self._counts.update(output[self._num_counted :])
+            self._num_counted = len(output)
             times = np.fromiter(self._counts.values(), np.float32)
             scores[np.fromiter(self._counts, np.intp)] -= options.presence_penalty + options.frequency_penalty * times
         scores[self._biased] += self._bias

@@ -136,7 +136,7 @@ class Scheduler:
         self._runtime = runtime
         self._cache = cache
         self._proposers = [] if runtime.capacity.recurrent else proposers  # such state cannot roll a draft back
-        self._generator = TokenGenerator(runtime, self._proposers)
+        self._generator = TokenGenerator(runtime.capacity.costs, self._proposers)
         self._image_queue: list[Sequence] = []  # the running ones, in the order in which their images are prefilled
 
     @property

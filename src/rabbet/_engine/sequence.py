@@ -1,4 +1,4 @@
-"""One request's state in the engine. It owns the reply's tokens: nothing else appends to them or cuts them."""
+"""One request's state in the engine. Its decoder owns the reply's tokens, which are appended to the model's input."""
 
 import threading
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from rabbet._engine.images import ImageChunk
 from rabbet._engine.kv.cache import CacheEntry
 from rabbet._engine.kv.sliding_window import slide
 from rabbet._engine.request import Request
-from rabbet._engine.runtime import Runtime
-from rabbet._engine.sampler import Sampler, Scores
+from rabbet._engine.runtime import Logits, Runtime
+from rabbet._engine.sampler import Sampler, Scores, score
 from rabbet._engine.token_buffer import TokenBuffer
 
 
@@ -25,8 +25,7 @@ class Status(Enum):
 
 
 @dataclass(slots=True)
-class OutputToken:
-    id: int
+class TokenInfo:
     scores: Scores | None
     forced: bool  # by the grammar or the output processor, and not sampled
     drafted: bool = False  # a draft had it right, which saved a pass
@@ -38,10 +37,10 @@ class Sequence:
         self.owner = request.owner
         self.status = Status.WAITING
         self.tokens = prompt  # what the model sees: the prompt and then the reply, less what a sliding window drops
-        self.output: list[OutputToken] = []  # the whole reply
         self.entry = CacheEntry(prompt)  # the KV state of `tokens`; it has no slot unless the sequence is running
         self.sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed, request.next_sampling)
         self.decoder = ConstrainedDecoder(runtime.vocabulary, request.matcher, request.guard_plan)
+        self.appended: list[TokenInfo] = []  # for each of the decoder's tokens that has been appended to `tokens`
         # A sliding window never fills up, so something else has to end a reply that goes on and on.
         self.max_tokens = request.max_tokens or runtime.capacity.context
         self.cancelled = threading.Event()
@@ -49,7 +48,7 @@ class Sequence:
         self.dead_end: DeadEnd | None = None  # set if the constraints left no way to go on
         self.num_drafted = 0  # tokens in its latest draft
         self.checkpoints_due: list[int] = []  # lengths of `tokens`
-        self.rollback_limit = 0  # output before this has left the sliding window
+        self._rollback_limit = 0  # the reply before this has left the sliding window
         self._runtime = runtime
         self._num_cached = self._num_emitted = self._num_dropped = 0
         self._started_at: float | None = None
@@ -97,32 +96,41 @@ class Sequence:
     @property
     def room(self) -> int:
         """How many more tokens the reply may have."""
-        return min(self._runtime.capacity.context - len(self.tokens.ids), self.max_tokens - len(self.output))
+        return min(self._runtime.capacity.context - len(self.tokens.ids), self.max_tokens - len(self.appended))
 
-    def append(self, token: OutputToken) -> None:
-        self.output.append(token)
-        self.tokens.append(token.id)
-        self.sampler.note(token.id)
+    @property
+    def backlog(self) -> list[int]:
+        """The decoder's tokens that are not appended yet."""
+        return self.decoder.tokens[len(self.appended) :]
+
+    def append(self, logits: Logits | None, *, forced: bool) -> None:
+        """Appends the first token of the backlog. The logits give its logprob."""
+        token, ends, scores = self.decoder.tokens[len(self.appended)], self._runtime.vocabulary.ends, None
+        if logits is not None and self.request.logprobs is not None:
+            scores = score(logits, ends if token in ends else {token}, self.request.logprobs)
+        self.appended.append(TokenInfo(scores, forced))
+        self.tokens.append(token)
+        if token in ends:
+            self.finish_reason = "stop"
 
     def emit(self, length: int) -> None:
-        """Passes the output up to `length` to the output processor, which may end the reply, as at a stop string."""
-        while self._num_emitted < length:
-            token = self.output[self._num_emitted]
+        """Passes the reply up to `length` to the output processor, which may end it, as at a stop string."""
+        for index in range(self._num_emitted, min(length, len(self.appended))):
             self._num_emitted += 1
-            if not self.request.output_processor.process_token(token.id, token.scores):
+            if not self.request.output_processor.process_token(self.decoder.tokens[index], self.appended[index].scores):
                 self.finish_reason = "stop"
-                del self.output[self._num_emitted :]
+                del self.appended[self._num_emitted :]
                 return
 
     def finish(self) -> None:
         """Tells the output processor how the reply ended."""
-        self.emit(0 if self.dead_end else len(self.output))
+        self.emit(0 if self.dead_end else len(self.appended))
         usage = Usage(
             prompt_tokens=len(self.request.prompt),
             cached_tokens=self._num_cached,
-            completion_tokens=len(self.output),
-            forced_tokens=sum(token.forced for token in self.output),
-            drafted_tokens=sum(token.drafted for token in self.output),
+            completion_tokens=len(self.appended),
+            forced_tokens=sum(token.forced for token in self.appended),
+            drafted_tokens=sum(token.drafted for token in self.appended),
         )
         if self.dead_end:
             self.dead_end.usage = usage
@@ -141,13 +149,20 @@ class Sequence:
 
     # Rarer cases: rollback, preemption, images and checkpoints
 
-    def roll_back(self, length: int) -> None:
-        """Cuts the output to `length` tokens."""
-        removed = [token.id for token in self.output[length:]]
-        del self.output[length:]
-        self.sampler.forget(removed)
-        self.tokens.truncate(len(self.tokens) - len(removed))
+    def roll_back(self) -> bool:
+        """Removes the tokens that the decoder has rejected since the last call. False if there are none."""
+        length, self.decoder.lowest = self.decoder.lowest, len(self.decoder.tokens)
+        if length >= len(self.appended):
+            return False
+        if length < self._rollback_limit:
+            self.dead_end = DeadEnd("the reply would have to go back further than its window")
+            self.finish_reason = "stop"
+            return True
+        self.tokens.truncate(len(self.tokens) - len(self.appended) + length)
+        del self.appended[length:]
         self.entry.num_computed = min(self.entry.num_computed, len(self.tokens))
+        self.sampler.reset()
+        return True
 
     @property
     def fills_context(self) -> bool:
@@ -158,7 +173,7 @@ class Sequence:
         ids, head, context = self.tokens.ids, self.request.window_head, self._runtime.capacity.context
         if self.fills_context and head is not None:
             ids = slide(ids, head, context - 1, context)
-            self.rollback_limit = max(0, len(self.output) - (len(ids) - head) + 1)
+            self._rollback_limit = max(0, len(self.appended) - (len(ids) - head) + 1)
             self._num_dropped += len(self.tokens) - len(ids)
             self.checkpoints_due = []
         self.tokens = self.tokens.with_ids(ids)

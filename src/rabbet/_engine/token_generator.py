@@ -1,22 +1,16 @@
-"""Grows a sequence: builds its part of a pass, then samples from the logits and verifies what was drafted.
-
-Each token is added to the sequence's constrained decoder first, and then appended to the sequence. The decoder may be
-ahead, with forced tokens that are not appended yet, or behind, after it has rejected some. Here they are kept in step.
-"""
+"""Grows a sequence: builds its part of a pass, then samples from the logits and verifies what was drafted."""
 
 from itertools import accumulate, chain
 
 from rabbet._constraints.decoder import DeadEnd
-from rabbet._engine.runtime import Feed, Logits, Runtime
-from rabbet._engine.sampler import Scores, score
-from rabbet._engine.sequence import OutputToken, Sequence
+from rabbet._engine.runtime import Costs, Feed, Logits
+from rabbet._engine.sequence import Sequence
 from rabbet._engine.speculative.proposer import Budget, Proposer, draft
 
 
 class TokenGenerator:
-    def __init__(self, runtime: Runtime, proposers: list[Proposer]) -> None:
-        self._ends = runtime.vocabulary.ends
-        self._costs = runtime.capacity.costs
+    def __init__(self, costs: Costs, proposers: list[Proposer]) -> None:
+        self._costs = costs
         self._proposers = proposers
 
     def start(self, sequence: Sequence) -> None:
@@ -44,7 +38,7 @@ class TokenGenerator:
         if rows and not sequence.is_decoding:
             sequence.end_prefill()
         for index, logits in zip(feed.outputs, rows, strict=True):
-            length, first = start + index + 1, len(sequence.output)
+            length, first = start + index + 1, len(sequence.appended)
             if sequence.finish_reason or length > entry.num_computed:
                 break
             if length < len(ids):  # the token after this row was forced
@@ -56,8 +50,8 @@ class TokenGenerator:
                 if ids[at] != feed.tokens[at - start]:
                     break
                 entry.num_computed += 1
-            if entry.num_computed > length and first < len(sequence.output):
-                sequence.output[first].drafted = not sequence.output[first].forced
+            if entry.num_computed > length and first < len(sequence.appended):
+                sequence.appended[first].drafted = not sequence.appended[first].forced
 
     def _extend(self, sequence: Sequence, logits: Logits | None) -> None:
         """Appends the token that follows from the logits, and all that are then forced."""
@@ -70,50 +64,42 @@ class TokenGenerator:
             self._roll_back(sequence)
 
     def _append_next(self, sequence: Sequence, logits: Logits) -> None:
-        decoder, index = sequence.decoder, len(sequence.output)
-        forced = len(decoder.tokens) > index  # and it has waited for its logprob
+        forced = bool(sequence.backlog)  # and it has waited for its logprob
         expected = b"" if forced else self._sample(sequence, logits)
-        if self._roll_back(sequence) or len(decoder.tokens) <= index:
-            return
-        token, alternatives = decoder.tokens[index], sequence.request.logprobs
-        alike = self._ends if token in self._ends else {token}
-        scores = None if alternatives is None else score(logits, alike, alternatives)
-        self._append(sequence, scores, forced=forced, expected=expected)
+        if not self._roll_back(sequence) and sequence.backlog:
+            self._append(sequence, logits, forced=forced, expected=expected)
 
     def _sample(self, sequence: Sequence, logits: Logits) -> bytes:
         """Samples under the mask until the decoder takes a token or goes back. Returns the text that it expected."""
-        decoder, index, expected = sequence.decoder, len(sequence.output), b""
+        decoder, index, expected = sequence.decoder, len(sequence.appended), b""
         best = int(logits.argmax()) if sequence.request.guard_plan else None
         while len(decoder.tokens) == index and not decoder.finished and decoder.lowest >= index:
             expected, mask = decoder.likely_text(), decoder.mask(best)
-            if (token := sequence.sampler.pick(logits, mask)) is None:
+            if (token := sequence.sampler.pick(logits, mask, decoder.tokens)) is None:
                 decoder.backtrack()
             else:
                 decoder.add(token, chosen=True, wanted=None if mask is None or best is None or mask[best] else best)
         return expected
 
-    def _append(self, sequence: Sequence, scores: Scores | None, *, forced: bool, expected: bytes = b"") -> None:
+    def _append(self, sequence: Sequence, logits: Logits | None, *, forced: bool, expected: bytes = b"") -> None:
         """Appends the decoder's next token, and emits what can no longer be rolled back."""
-        token = OutputToken(sequence.decoder.tokens[len(sequence.output)], scores, forced)
-        sequence.append(token)
+        sequence.append(logits, forced=forced)
         for proposer in self._proposers:
             proposer.observe(sequence, expected)
-        sequence.emit(min(sequence.decoder.settled, len(sequence.output)))
-        if token.id in self._ends:
-            sequence.finish_reason = "stop"
+        sequence.emit(sequence.decoder.settled)
 
     def _append_forced(self, sequence: Sequence) -> None:
         """Jump-forward decoding: forced tokens go into the next pass together. Also sees whether the reply is over."""
         decoder, request = sequence.decoder, sequence.request
         while not sequence.finish_reason:
-            if len(decoder.tokens) > len(sequence.output):
+            if sequence.backlog:
                 if request.logprobs is not None:  # then even a forced token needs its logits
                     return
                 self._append(sequence, None, forced=True)
             elif decoder.finished:
                 sequence.finish_reason = "stop" if decoder.closed is None else "length"
             elif not sequence.room:
-                if request.window_head is not None and len(sequence.output) < sequence.max_tokens:
+                if request.window_head is not None and len(sequence.appended) < sequence.max_tokens:
                     return  # the scheduler slides the window
                 sequence.finish_reason = None if decoder.complete() else "length"
             elif forced := self._forced_tokens(sequence):
@@ -135,22 +121,13 @@ class TokenGenerator:
 
     def _draft(self, sequence: Sequence, budget: Budget) -> list[list[int]]:
         """Runs of tokens to verify. With logprobs every token needs its logits, and so is a run of its own."""
-        if forced := sequence.decoder.tokens[len(sequence.output) :]:
+        if forced := sequence.backlog:
             return [[token] for token in forced[: min(budget.tokens, budget.rows)]]
         runs = draft(self._proposers, sequence, budget, self._costs)
         return runs if sequence.request.logprobs is None else [[token] for run in runs for token in run][: budget.rows]
 
     def _roll_back(self, sequence: Sequence) -> bool:
-        """Removes the tokens that the decoder has rejected since the last call. False if there are none."""
-        decoder = sequence.decoder
-        length, decoder.lowest = decoder.lowest, len(decoder.tokens)
-        if length < sequence.rollback_limit:
-            sequence.dead_end = DeadEnd("the reply would have to go back further than its window")
-            sequence.finish_reason = "stop"
-            return True
-        if length >= len(sequence.output):
-            return False
-        sequence.roll_back(length)
-        for proposer in self._proposers:
-            proposer.reset(sequence)
-        return True
+        if rolled_back := sequence.roll_back():
+            for proposer in self._proposers:
+                proposer.reset(sequence)
+        return rolled_back

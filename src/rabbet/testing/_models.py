@@ -53,7 +53,7 @@ class FakeEngine(Engine):
 
     def run(self, batch: Batch) -> list[list[Logits]]:
         for sequence, feed in batch.items():
-            reply_start = max(0, sequence.tokens.position(len(sequence.tokens)) - len(sequence.output))
+            reply_start = max(0, sequence.tokens.position(len(sequence.tokens)) - len(sequence.appended))
             self._fake.replies[feed.slot] = self._functions[_asker(sequence.request.output_processor)], reply_start
         return super().run(batch)
 

@@ -129,7 +129,7 @@ class ProseFinder:
         self._guard = None if isinstance(after, Violation) or after.complete else after
         return [] if found and not (self._guard or isinstance(after, Violation)) else [*found, text]
 
-    def guess(self) -> list[int]:
+    def likely_markup(self) -> list[int]:
         return self._vocabulary.encode_pieces(self._parser.propose())
 
     def _bytes_of(self, piece: Piece) -> bytes:

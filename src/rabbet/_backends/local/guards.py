@@ -131,5 +131,5 @@ class _JsonFinder:
                 found.append(event.text.encode())
         return found
 
-    def guess(self) -> list[int]:
+    def likely_markup(self) -> list[int]:
         return self._vocabulary.encode_pieces(self._parser.propose())

@@ -4,7 +4,7 @@ A running sequence has a slot in the runtime, and one cell for each token. Seque
 cells. When a sequence finishes, its entry turns idle and is offloaded, until it is reused or evicted.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from time import monotonic
@@ -76,13 +76,10 @@ class KVCache:
     def __init__(self, runtime: Runtime) -> None:
         self.running: list[CacheEntry] = []
         self.idle: list[CacheEntry] = []  # the least recently used first
+        self.new_buffer = TokenBuffer(token_bytes(runtime.vocabulary), ()).with_ids
         self._runtime = runtime
         self._capacity = runtime.capacity
-        self._pieces = token_bytes(runtime.vocabulary)
         self._latest: object = None  # the key of the entry that last started or ended, which may exceed the budget
-
-    def new_buffer(self, ids: Iterable[int]) -> TokenBuffer:
-        return TokenBuffer(self._pieces, ids)
 
     # When a sequence is admitted
 

@@ -32,12 +32,11 @@ class NgramProposer(Proposer):
         return self._trackers[sequence].propose(lookahead, sequence.decoder.likely_markup())
 
     def observe(self, sequence: Sequence, expected: bytes) -> None:
-        token = sequence.output[-1]
-        self._trackers[sequence].observe(token.id, expected, sampled=not token.forced)
+        self._trackers[sequence].observe(sequence.tokens.ids[-1], expected, sampled=not sequence.appended[-1].forced)
 
     def reset(self, sequence: Sequence) -> None:
         tokens, request, encode = sequence.tokens, sequence.request, self._vocabulary.encode
-        search = TextSearch(tokens, encode, tokens.offsets[max(0, len(tokens) - len(sequence.output))])
+        search = TextSearch(tokens, encode, tokens.offsets[max(0, len(tokens) - len(sequence.appended))])
         if tracker := self._trackers.get(sequence):
             tracker.reset(search)
             return

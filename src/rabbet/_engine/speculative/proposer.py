@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from rabbet._constraints.lookahead import Lookahead
 from rabbet._engine.runtime import Costs
@@ -26,31 +26,27 @@ class Budget(NamedTuple):
     batch_sequences: int  # that share its cost
 
 
-class Proposer(Protocol):
+class Proposer:
     """Called on the engine's thread, and must not change a sequence. A subclass need only define `propose`."""
 
     def prepare(self, sequences: list[Sequence]) -> None:
         """Once a step, with every sequence of the coming pass. A draft model runs here, for all of them at once."""
-        return
 
     def propose(self, sequence: Sequence, lookahead: Lookahead) -> Iterable[Run]:
         """What may follow `sequence.tokens`, read only as far as there is room. `lookahead` tries it on the grammar."""
+        raise NotImplementedError
 
     def observe(self, sequence: Sequence, expected: bytes) -> None:
         """A token was appended. If it was sampled, `expected` is the text that the grammar made likely there."""
-        return
 
     def reset(self, sequence: Sequence) -> None:
         """The sequence starts, resumes or was rolled back, so its tokens may differ from those seen before."""
-        return
 
     def release(self, sequence: Sequence) -> None:
         """The sequence has finished, failed or been preempted, as its `status` tells. It may never have started."""
-        return
 
     def close(self) -> None:
         """The engine is closed."""
-        return
 
 
 def draft(proposers: list[Proposer], sequence: Sequence, budget: Budget, costs: Costs) -> list[list[int]]:
