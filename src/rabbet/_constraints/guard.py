@@ -13,8 +13,10 @@ class Restriction(Protocol):
         """`first` is true at the position that the decoder rolled back to. None once the key or value is over."""
 
 
-@dataclass(frozen=True)
-class Violation:
+@dataclass
+class Violation(Exception):
+    """A guard returns it, though it may raise it inside itself to stop a scan."""
+
     start: int  # of the key or value that is at fault, which is written again
     message: str
     # True if only the last byte is at fault, as a digit too many is. Another token is then picked in its place.

@@ -97,7 +97,6 @@ class GuardRunner:
     def advance(self, *, free: bool, wanted: int | None, banned: bool, last: bool) -> Violation | None:
         """Takes the newest token. `wanted` is the one that the model preferred, if that was not allowed."""
         if not self._plan:
-            self.steps.append(Step(free=free))
             return None
         before, piece = self.steps[-1], self._bytes_of(self._tokens[-1])
         if wanted is not None and (banned or not before.refused.strip()):

@@ -152,12 +152,12 @@ class Sequence:
     def roll_back(self) -> bool:
         """Removes the tokens that the decoder has rejected since the last call. False if there are none."""
         length, self.decoder.lowest = self.decoder.lowest, len(self.decoder.tokens)
-        if length >= len(self.appended):
-            return False
         if length < self._rollback_limit:
             self.dead_end = DeadEnd("the reply would have to go back further than its window")
             self.finish_reason = "stop"
             return True
+        if length >= len(self.appended):
+            return False
         self.tokens.truncate(len(self.tokens) - len(self.appended) + length)
         del self.appended[length:]
         self.entry.num_computed = min(self.entry.num_computed, len(self.tokens))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rabbet._core.events import ValueUpdate
 from rabbet._json.pointers import step
-from rabbet._json.scanner import Frame, Scanner
+from rabbet._json.scanner import Frame, Scanner, outward
 from rabbet._json.values import Kind
 
 MAX_DEPTH = 256  # Python's own parser recurses, so deeper values could not be built
@@ -58,10 +58,7 @@ class PartialParser(Scanner[str]):
 
     def _load(self, span: Span, start: int, frame: Frame[str] | None) -> Any:
         text = self._text[start : span.end] + (b"" if span.complete else b'"')
-        while frame:
-            text += b"}" if frame.keys else b"]"
-            frame = frame.parent
-        return json.loads(text.decode())
+        return json.loads(text.decode() + "".join("}" if each.keys else "]" for each in outward(frame)))
 
     def _on_open(self, kind: Kind) -> str:
         frame = self.frame

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, Literal, Self, TypeVar
 
@@ -69,6 +69,13 @@ class Frame(Generic[C]):
     def at(self, step: str | int, member: int | None, keys: PersistentList | None, lead: bytes | None) -> "Frame[C]":
         """Several times as fast as `dataclasses.replace`."""
         return Frame(self.parent, self.context, keys, self.start, self.depth, step, member, lead)
+
+
+def outward(frame: Frame[C] | None) -> Iterator[Frame[C]]:
+    """The frame and all those around it."""
+    while frame:
+        yield frame
+        frame = frame.parent
 
 
 class Scanner(Generic[C]):

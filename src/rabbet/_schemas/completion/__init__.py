@@ -7,7 +7,7 @@ import jsonschema_rs
 
 from rabbet._constraints.guard import Completer, Completion, Violation
 from rabbet._json.pointers import pointer
-from rabbet._json.scanner import Path
+from rabbet._json.scanner import Path, outward
 from rabbet._schemas.completion.candidates import Candidates, Cursor
 from rabbet._schemas.completion.hints import hints_by_path
 from rabbet._schemas.completion.probe import Probe
@@ -79,9 +79,7 @@ class _Completer:
 def _changed_paths(whole: State) -> list[Path]:
     """The paths of what was open, and of the outermost values that were filled in."""
     history = whole.history()
-    open_frames, frame = {}, history[0].cursor.frame
-    while frame:
-        open_frames[frame.start], frame = frame.context, frame.parent
+    open_frames = {frame.start: frame.context for frame in outward(history[0].cursor.frame)}
     values = [
         state.cursor.path
         for state, after in pairwise(history)

@@ -11,8 +11,8 @@ from typing import Any
 
 from rabbet._json.scanner import Path
 from rabbet._schemas.completion.samples import FORMATS, LONGEST, pattern_samples
-from rabbet._schemas.formats import matches
 from rabbet._schemas.graph.node import Node, descendants
+from rabbet._schemas.guards.rules import UNEVALUATED, for_member
 
 Weighted = tuple[tuple[Node, int], ...]
 """Subschemas that may apply, each with the size of the branches that lead to it: 0 if it applies for certain."""
@@ -121,11 +121,7 @@ class Hints:
         return Hints((*((node, 0) for node in self._all("propertyNames")), *patterns), self._size)
 
     def within(self, step: str | int) -> Weighted:
-        inner = [
-            (child, cost)
-            for node, cost in self.nodes
-            for child in (_items(node.keywords, step) if isinstance(step, int) else _members(node.keywords, step))
-        ]
+        inner = [(child, cost) for node, cost in self.nodes for child in _members(node.keywords, step)]
         for value in self._enumerated():
             members = dict(enumerate(value)) if isinstance(value, list) else value
             inner += [(Node("", {"enum": [members[step]]}), 0)] if step in members else []
@@ -173,16 +169,10 @@ def _parts(keywords: Mapping[str, Any], size: Callable[[Node], int]) -> Iterator
     yield from ((keywords[key], 2 * _CONDITIONAL) for key in ("if", "not") if key in keywords)
 
 
-def _items(keywords: Mapping[str, Any], index: int) -> list[Node]:
-    first = keywords.get("prefixItems", [])[index : index + 1]
-    others = ("contains",) if first else ("items", "contains", "unevaluatedItems")
-    return [*first, *(keywords[key] for key in others if key in keywords)]
-
-
-def _members(keywords: Mapping[str, Any], name: str) -> list[Node]:
-    found = [node for pattern, node in keywords.get("patternProperties", {}).items() if matches(pattern, name)]
-    found += [keywords["properties"][name]] if name in keywords.get("properties", ()) else []
-    return found or [keywords[key] for key in ("additionalProperties", "unevaluatedProperties") if key in keywords]
+def _members(keywords: Mapping[str, Any], step: str | int) -> list[Node]:
+    found, is_item = for_member(keywords, step), isinstance(step, int)
+    others = ["contains"] * is_item + [UNEVALUATED["array" if is_item else "object"]] * (not found)
+    return [*found, *(keywords[word] for word in others if word in keywords)]
 
 
 def _decimal(number: Fraction) -> list[bytes]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jsonschema_rs
 
 from rabbet._constraints.guard import Violation
-from rabbet._json.scanner import Path
+from rabbet._json.scanner import Path, outward
 from rabbet._schemas.completion.candidates import Candidates, Cursor
 from rabbet._schemas.completion.probe import Exhausted, Probe
 from rabbet._schemas.digits import exact_value
@@ -129,10 +129,8 @@ class Search:
 
     def _deviate(self, failure: _Failure) -> State | _Failure:
         """Takes the cheapest untried candidate that changes the invalid value, or else one around it."""
-        starts, frame = [failure.start], failure.state.cursor.frame
-        while frame:
-            starts += [frame.start] * (frame.start < failure.start)
-            frame = frame.parent
+        around = (frame.start for frame in outward(failure.state.cursor.frame))
+        starts = [failure.start, *(start for start in around if start < failure.start)]
         prefixes = [failure.state.text[: max(0, start - len(self._probe.base))] for start in starts]
         self._failures[prefixes[0]] += 1
         for before in [*prefixes[self._failures[prefixes[0]] // _MAX_FAILURES :], b""]:

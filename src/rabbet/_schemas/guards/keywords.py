@@ -3,10 +3,11 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from rabbet._constraints.guard import Violation
 from rabbet._json.scanner import Frame, PersistentList
 from rabbet._json.values import Kind
 from rabbet._schemas.guards.rules import Rule
-from rabbet._schemas.guards.tracker import Tracker, ViolationError
+from rabbet._schemas.guards.tracker import Tracker
 from rabbet._schemas.guards.validation import Evaluation, Failure
 from rabbet._schemas.shapes import Shape
 
@@ -116,7 +117,7 @@ class KeywordGuard(Tracker):
         if outer is None and isinstance(failure := evaluation.results.get(self._rule), Failure):
             if end >= 0 and (failure.cut_short == end or start < self.settled):
                 start, last_byte = end, True
-            raise ViolationError(start, f"a value does not fit {failure.rule.node.path}/{failure.keyword}", last_byte)
+            raise Violation(start, f"a value does not fit {failure.rule.node.path}/{failure.keyword}", last_byte)
         for container, updated in reversed(changed):
             outer = container._replace(parent=outer, evaluation=updated)
         return outer

@@ -2,20 +2,19 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
 from rabbet._json.values import comparable, kind_of
 from rabbet._schemas.formats import is_format, matches
-from rabbet._schemas.graph.node import QUOTE, Node, Site, descendants, subschemas
+from rabbet._schemas.graph.node import LISTED, NAMED, ONE, QUOTE, Node, Site, descendants, subschemas
 
 IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
 UNEVALUATED = {"object": "unevaluatedProperties", "array": "unevaluatedItems"}
 _MEMBERS = ("properties", "patternProperties", "additionalProperties")
 _ITEMS = ("prefixItems", "items")
 _CONTAINS = ("contains", "minContains", "maxContains")
-_APPLICATORS = {*IN_PLACE, *_MEMBERS, *_ITEMS, *UNEVALUATED.values(), "contains", "propertyNames"}
 # The subschemas of these apply whenever their parent does, so the grammar has enforced what it can of them.
 _UNCONDITIONAL = {"allOf", *_MEMBERS, *_ITEMS}
 # Keywords that only have a meaning together.
@@ -26,18 +25,13 @@ class NotAPassage(str):
     """A string that is no passage of the user's text."""
 
 
-def _bound(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
-    """A bound of 0.1 is that decimal exactly, and not the nearest float."""
-    return lambda number, bound: compare(number, comparable(bound))
-
-
-# For each keyword: the kind of value that it applies to, and its test of (value, argument).
+# For each keyword: the kind of value that it applies to, and its test of (value, argument), both `comparable`.
 SCALAR_TESTS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
-    "minimum": ("number", _bound(operator.ge)),
-    "maximum": ("number", _bound(operator.le)),
-    "exclusiveMinimum": ("number", _bound(operator.gt)),
-    "exclusiveMaximum": ("number", _bound(operator.lt)),
-    "multipleOf": ("number", _bound(lambda number, step: number % step == 0)),
+    "minimum": ("number", operator.ge),
+    "maximum": ("number", operator.le),
+    "exclusiveMinimum": ("number", operator.gt),
+    "exclusiveMaximum": ("number", operator.lt),
+    "multipleOf": ("number", lambda number, step: number % step == 0),
     "minLength": ("string", lambda text, least: len(text) >= least),
     "maxLength": ("string", lambda text, most: len(text) <= most),
     "pattern": ("string", lambda text, pattern: matches(pattern, text)),
@@ -76,31 +70,21 @@ class Rule:
     @cached_property
     def in_place(self) -> tuple["Rule", ...]:
         """This rule and all that apply to the same value, each after those that it depends on."""
-        ordered, seen, stack = [], {self}, [(self, _branches(self))]
-        while stack:
-            branch = next(stack[-1][1], None)
-            if branch is None:
-                ordered.append(stack.pop()[0])
-            elif branch not in seen:
-                seen.add(branch)
-                stack.append((branch, _branches(branch)))
-        return tuple(ordered)
-
-    def for_member(self, step: str | int) -> list["Rule"]:
-        """The rules for the value at a key or an index, apart from `contains` and the unevaluated."""
-        words = self.keywords
-        if isinstance(step, int):
-            prefix = words.get("prefixItems", ())
-            return [prefix[step]] if step < len(prefix) else [words["items"]] if "items" in words else []
-        found = [rule for pattern, rule in words.get("patternProperties", {}).items() if matches(pattern, step)]
-        if step in words.get("properties", ()):
-            found.append(words["properties"][step])
-        return found or ([words["additionalProperties"]] if "additionalProperties" in words else [])
+        branches: list[Rule] = []
+        for held in (self.keywords[word] for word in IN_PLACE if word in self.keywords):
+            branches += held.values() if isinstance(held, dict) else held if isinstance(held, list) else [held]
+        return (*dict.fromkeys(rule for branch in branches for rule in branch.in_place), self)
 
 
-def _branches(rule: Rule) -> Iterator[Rule]:
-    for held in (rule.keywords[word] for word in IN_PLACE if word in rule.keywords):
-        yield from held.values() if isinstance(held, dict) else held if isinstance(held, list) else [held]
+def for_member(keywords: Mapping[str, Any], step: str | int) -> list[Any]:
+    """A node's subschemas, or a rule's rules, for a key or an index: all but `contains` and the unevaluated."""
+    if isinstance(step, int):
+        found, rest = keywords.get("prefixItems", [])[step : step + 1], "items"
+    else:
+        found = [part for pattern, part in keywords.get("patternProperties", {}).items() if matches(pattern, step)]
+        found += [keywords["properties"][step]] if step in keywords.get("properties", ()) else []
+        rest = "additionalProperties"
+    return found or ([keywords[rest]] if rest in keywords else [])
 
 
 class RuleSelector:
@@ -129,10 +113,7 @@ class RuleSelector:
             needed = {word: need for word in chosen if (need := self._need(node, word)) is not None}
             # What is unevaluated depends on all of the rest.
             chosen = needed if needed.keys().isdisjoint(UNEVALUATED.values()) else chosen
-        return {
-            word: self._convert(node.keywords[word], deep) if word in _APPLICATORS else node.keywords[word]
-            for word, deep in chosen.items()
-        }
+        return {word: self._convert(word, node.keywords[word], deep) for word, deep in chosen.items()}
 
     def _need(self, node: Node, word: str) -> bool | None:
         """Whether a keyword's subschemas are evaluated whole. None if the keyword needs no guard."""
@@ -142,9 +123,9 @@ class RuleSelector:
         # The grammar does not say which branch it took, so a conditional one is validated whole.
         return word not in _UNCONDITIONAL if any((node, other) in self._above for other in group) else None
 
-    def _convert(self, argument: Any, whole: bool) -> Any:
-        if isinstance(argument, Node):
-            return self.rule(argument, whole)
-        if isinstance(argument, dict):
+    def _convert(self, word: str, argument: Any, whole: bool) -> Any:
+        if word in NAMED:
             return {name: self.rule(node, whole) for name, node in argument.items()}
-        return [self.rule(node, whole) for node in argument]
+        if word in LISTED:
+            return [self.rule(node, whole) for node in argument]
+        return self.rule(argument, whole) if word in ONE else argument

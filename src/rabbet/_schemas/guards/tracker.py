@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from rabbet._constraints.guard import Restriction, Violation
 from rabbet._json.pointers import pointer
-from rabbet._json.scanner import Frame, Scanner
+from rabbet._json.scanner import Frame, Scanner, outward
 from rabbet._json.values import Kind, comparable
 from rabbet._schemas.compiler.rules import MAX_TRACKED, Text
 from rabbet._schemas.formats import matches
@@ -33,11 +33,6 @@ class Edit(NamedTuple):
     start: int
     end: int
     text: bytes
-
-
-class ViolationError(Exception):
-    def __init__(self, start: int, message: str, last_byte: bool = False, retry: Restriction | None = None) -> None:
-        self.violation = Violation(start, message, last_byte, retry)
 
 
 class Tracker(Scanner[Shape]):
@@ -100,10 +95,10 @@ class Tracker(Scanner[Shape]):
         after.content += len(text) if self.lexeme and not (text.isspace() and self._at_comma) else 0
         try:
             after.scan(text)
-        except ViolationError as error:
-            # The comma was in the previous piece, so the last byte is not the one at fault.
-            late = self._at_comma and error.violation.start == self.offset - 1
-            return replace(error.violation, last_byte=False) if late else error.violation
+        except Violation as violation:
+            if self._at_comma and violation.start == self.offset - 1:  # that comma was in the previous piece
+                violation.last_byte = False
+            return violation
         after.settled = max(after.settled, after._unsettled_from())
         return after
 
@@ -160,7 +155,7 @@ class Tracker(Scanner[Shape]):
             self._edit(offset, offset + 1, b"")
         elif self.expects == "key":
             if mark.isdigit():
-                raise ViolationError(offset, "the number has ended", last_byte=True)
+                raise Violation(offset, "the number has ended", last_byte=True)
             if not self.has_member and (frame := self.frame) and frame.member is not None:
                 self._edit(frame.member, offset, b"")  # the comma after a first member that was left out
                 self.frame = replace(frame, member=offset)
@@ -168,7 +163,7 @@ class Tracker(Scanner[Shape]):
     def _on_open(self, kind: Kind) -> Shape:
         self._begin_value(kind)
         if self.frame and self.frame.depth >= MAX_NESTING:
-            raise ViolationError(self.start, f"the value is nested deeper than {MAX_NESTING} levels", last_byte=True)
+            raise Violation(self.start, f"the value is nested deeper than {MAX_NESTING} levels", last_byte=True)
         self._check_kind(kind)
         shape, self.has_member, self.lexemes = self.shape, False, self.lexemes + 1
         self.shape = shape.item(0) if kind == "array" else shape
@@ -181,11 +176,11 @@ class Tracker(Scanner[Shape]):
         if not frame.keys:
             self.shape = shape.item(int(frame.step))
         elif shape.closed and frame.keys.size == len(shape.keys):
-            raise ViolationError(offset, "no key is left", last_byte=True)
+            raise Violation(offset, "no key is left", last_byte=True)
 
     def _on_key(self, frame: Frame[Shape], key: str) -> None:
         if frame.keys and key in frame.keys:
-            raise ViolationError(self.start, f"the key {key!r:.80} is repeated")
+            raise Violation(self.start, f"the key {key!r:.80} is repeated")
         self.shape, self.lexemes = frame.context.member(key), self.lexemes + 1
 
     def _on_close(self, frame: Frame[Shape], offset: int) -> None:
@@ -214,26 +209,26 @@ class Tracker(Scanner[Shape]):
         if self.cursor:
             self.cursor = self.cursor.feed(data)
             if shape.only_quotes and not shape.words and not (self.cursor and self.cursor.feed(self.tail)):
-                raise ViolationError(offset, _NO_PASSAGE, last_byte=True, retry=self._quote_restriction())
+                raise Violation(offset, _NO_PASSAGE, last_byte=True, restriction=self._quote_restriction())
         elif self.lexeme == "key" and frame and len(frame.context.keys) > MAX_TRACKED and frame.context.closed:
             # The grammar cannot track so many keys, so a repeated one is refused here, as early as possible.
             begun = None if closes else self.begun()
             if begun is not None and next(prediction.unwritten_keys(frame, begun), None) is None:
-                raise ViolationError(self.offset - 1, "a key is repeated", last_byte=True)
+                raise Violation(self.offset - 1, "a key is repeated", last_byte=True)
 
     def _on_bad_escape(self, offset: int) -> None:
-        raise ViolationError(offset, "a string holds half of a surrogate pair", last_byte=True)
+        raise Violation(offset, "a string holds half of a surrogate pair", last_byte=True)
 
     def _on_digits(self, following: bytes) -> None:
         number = self.tail
         if (overflow := numbers.overflow_at(number)) is not None:
-            raise ViolationError(self.start + overflow, "a number is too long or too large", last_byte=True)
+            raise Violation(self.start + overflow, "a number is too long or too large", last_byte=True)
         if numbers.has_stray_comma(number, whole=bool(following)):
-            raise ViolationError(self.start, "a number's commas make no sense", retry=self._number_restriction())
+            raise Violation(self.start, "a number's commas make no sense", restriction=self._number_restriction())
         if not following and self.shape.generating and numbers.is_runaway(number, self.shape.numbers):
-            raise ViolationError(self.start, "a number is out of its bounds", retry=self._number_restriction())
+            raise Violation(self.start, "a number is out of its bounds", restriction=self._number_restriction())
         if following == b"," and not self.frame:
-            raise ViolationError(self.start + len(number), "a comma follows the answer", last_byte=True)
+            raise Violation(self.start + len(number), "a comma follows the answer", last_byte=True)
 
     def _on_scalar_end(self, end: int) -> None:
         if self.lexeme == "string":
@@ -262,12 +257,12 @@ class Tracker(Scanner[Shape]):
         shape, written = self.shape, self.string("replace")
         string, guessed = shape.completed(written) or (written, False)
         if shape.spells_number and not shape.fits_text(string):
-            raise ViolationError(self.start, "a number does not fit its pattern")
+            raise Violation(self.start, "a number does not fit its pattern")
         if self.passages and shape.quotes:
             string, self.cursor = _passage(string, shape, self.passages), None
         retry = self._quote_restriction if isinstance(string, NotAPassage) else None
         if retry and shape.only_quotes:
-            raise ViolationError(self.start, _NO_PASSAGE, retry=retry())
+            raise Violation(self.start, _NO_PASSAGE, restriction=retry())
         if string != written:
             self._edit(self.start, end, json.dumps(string, ensure_ascii=False).encode())
         if guessed:
@@ -287,10 +282,10 @@ class Tracker(Scanner[Shape]):
         """If the scalar itself is at fault, `retry` narrows the mask while it is written again."""
         try:
             self._check_scalar(value)
-        except ViolationError as error:
-            if error.violation.start != self.start or not retry:
-                raise
-            raise ViolationError(self.start, error.violation.message, retry=retry()) from None
+        except Violation as violation:
+            if retry and violation.start == self.start:
+                violation.last_byte, violation.restriction = False, retry()
+            raise
 
     def _number_restriction(self) -> Restriction:
         return numbers.NumberRestriction(tuple(self.shape.numbers), self.lexemes)
@@ -317,11 +312,7 @@ class Tracker(Scanner[Shape]):
 
 def _path(frame: Frame[Shape] | None) -> str:
     """The JSON Pointer of the frame's latest member."""
-    steps = []
-    while frame:
-        steps.append(frame.step)
-        frame = frame.parent
-    return pointer(reversed(steps))
+    return pointer(each.step for each in reversed([*outward(frame)]))
 
 
 def _passage(string: str, shape: Shape, passages: Passages) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from rabbet._json.scanner import PersistentList
-from rabbet._schemas.guards.rules import APPLIES_TO, SCALAR_TESTS, UNEVALUATED, Rule
+from rabbet._json.values import comparable
+from rabbet._schemas.guards.rules import APPLIES_TO, IN_PLACE, SCALAR_TESTS, UNEVALUATED, Rule, for_member
 
 # A rule with only these keywords is known to hold as soon as it does, so its closing bracket reveals nothing.
 _EARLY = {"type", "required", "minProperties", "minItems", "contains", "minContains", "allOf", "anyOf"}
@@ -91,10 +92,12 @@ class Evaluation:
         return after._decide()
 
     def finish(self, value: Hashable, end: int) -> "Evaluation":
-        if not self.undecided:
-            return self
         after: Evaluation = replace(self, complete=True, value=value, end=end)
         return after._decide()
+
+    def member_rules(self) -> list[Rule]:
+        """The rules to evaluate on the open member."""
+        return [dependency.rule for dependency in self.dependencies]
 
     def uses(self, word: str) -> bool:
         return any(rule.keywords.get(word) for rule in self.undecided)
@@ -117,7 +120,7 @@ class Evaluation:
         dependencies = []
         rest = UNEVALUATED[self.kind or ""]
         for owner in self.undecided:
-            rules = owner.for_member(step)
+            rules = for_member(owner.keywords, step)
             dependencies += [_Dependency(owner, "member", rule) for rule in rules if rule.keywords]
             if self.kind == "array" and "contains" in owner.keywords:
                 dependencies.append(_Dependency(owner, "contains", owner.keywords["contains"]))
@@ -126,10 +129,6 @@ class Evaluation:
         self.dependencies, self.step = tuple(dependencies), step
         # If no value can fit, the failure is reported at the key or the comma.
         return self._apply(Evaluation.begin(self.member_rules(), None).results) if dependencies else self._decide()
-
-    def member_rules(self) -> list[Rule]:
-        """The rules to evaluate on the open member."""
-        return [dependency.rule for dependency in self.dependencies]
 
     def _apply(self, found: dict[Rule, Result]) -> "Evaluation":
         self.results = self.results.copy()
@@ -154,10 +153,14 @@ class Evaluation:
         return self._decide()
 
     def _evaluators(self, owner: Rule, found: dict[Rule, Result]) -> frozenset[Rule]:
-        evaluators = {rule for rule in owner.in_place[:-1] if _evaluates(rule, self.step, found)}
-        if self.kind == "array" and "contains" in owner.keywords and found.get(owner.keywords["contains"]) is True:
-            evaluators.add(owner)
-        return frozenset(evaluators)
+        """The rules that, if they hold, have evaluated the open member. `found` are that member's results."""
+        return frozenset(
+            rule
+            for rule in owner.in_place
+            if for_member(words := rule.keywords, self.step)
+            or (rule is not owner and UNEVALUATED[self.kind or ""] in words)
+            or (self.kind == "array" and "contains" in words and found.get(words["contains"]) is True)
+        )
 
     def _decide(self) -> "Evaluation":
         self.results = results = self.results.copy()
@@ -175,12 +178,10 @@ def _validate(rule: Rule, state: Evaluation) -> Result:
     """The result of a rule's own keywords. Those of its members come from their own evaluations."""
     result: Result = True
     for word, argument in rule.keywords.items():
-        if word in ("then", "else"):  # `if` decides them
-            continue
         if state.kind and APPLIES_TO.get(word, state.kind) != state.kind:
             continue
-        if word in _COMBINATORS:
-            found = _COMBINATORS[word](rule, argument, state)
+        if word in IN_PLACE:
+            found = _combine(rule, word, argument, state)
         elif state.kind is None:
             found = Failure(rule, word) if word == "enum" and not argument else None
         else:
@@ -192,6 +193,33 @@ def _validate(rule: Rule, state: Evaluation) -> Result:
         elif found is None and result is True:
             result = None
     return result
+
+
+def _combine(rule: Rule, word: str, argument: Any, state: Evaluation) -> Result:
+    """The result of a keyword whose branches apply to the same value."""
+    result_of = state.results.get
+    match word:
+        case "allOf":
+            return _all(map(result_of, argument))
+        case "dependentSchemas":
+            return _all(result_of(argument[key]) if key in state.keys else state.complete or None for key in argument)
+        case "not":
+            return Failure(rule, word) if result_of(argument) is True else result_of(argument) and True
+        case "anyOf" | "oneOf":
+            found = list(map(result_of, argument))
+            if word == "oneOf" and found.count(True) > 1:
+                return Failure(rule, word)
+            if None in found:
+                return (word == "anyOf" and True in found) or None
+            return True in found or _all_failed(rule, word, found)
+        case "if":
+            then, otherwise = (result_of(rule.keywords[w]) if w in rule.keywords else True for w in ("then", "else"))
+            if condition := result_of(argument):
+                return then if condition is True else otherwise
+            if isinstance(then, Failure) and isinstance(otherwise, Failure):
+                return _all_failed(rule, word, [then, otherwise])
+            return (then is True and otherwise is True) or None
+    return True  # `if` decides `then` and `else`
 
 
 def _assert(rule: Rule, word: str, argument: Any, state: Evaluation) -> Result:
@@ -236,7 +264,7 @@ def _holds(rule: Rule, word: str, argument: Any, state: Evaluation) -> bool | No
         case "uniqueItems":
             return at_end if argument else True
         case _ if word in SCALAR_TESTS:
-            return at_end and SCALAR_TESTS[word][1](value, argument)
+            return at_end and SCALAR_TESTS[word][1](value, comparable(argument))
     return at_end
 
 
@@ -268,13 +296,6 @@ def _annotating(rule: Rule, state: Evaluation) -> list[Rule]:
     return branches
 
 
-def _evaluates(rule: Rule, step: str | int, found: dict[Rule, Result]) -> bool:
-    """Whether a rule that holds has evaluated a member, given that member's results."""
-    if rule.for_member(step) or UNEVALUATED["array" if isinstance(step, int) else "object"] in rule.keywords:
-        return True
-    return isinstance(step, int) and "contains" in rule.keywords and found.get(rule.keywords["contains"]) is True
-
-
 def _all(results: Iterable[Result]) -> Result:
     found = list(results)
     if failures := [result for result in found if isinstance(result, Failure)]:
@@ -285,49 +306,3 @@ def _all(results: Iterable[Result]) -> Result:
 def _all_failed(rule: Rule, word: str, failures: list[Any]) -> Failure:
     latest = max((failure.cut_short for failure in failures if failure.cut_short is not None), default=None)
     return Failure(rule, word, latest)
-
-
-def _all_of(rule: Rule, branches: list[Rule], state: Evaluation) -> Result:
-    return _all(map(state.results.get, branches))
-
-
-def _any_of(rule: Rule, branches: list[Rule], state: Evaluation) -> Result:
-    found = list(map(state.results.get, branches))
-    return True in found or (None if None in found else _all_failed(rule, "anyOf", found))
-
-
-def _one_of(rule: Rule, branches: list[Rule], state: Evaluation) -> Result:
-    found = list(map(state.results.get, branches))
-    if found.count(True) > 1:
-        return Failure(rule, "oneOf")
-    return None if None in found else True in found or _all_failed(rule, "oneOf", found)
-
-
-def _not(rule: Rule, branch: Rule, state: Evaluation) -> Result:
-    found = state.results.get(branch)
-    return Failure(rule, "not") if found is True else found and True
-
-
-def _if(rule: Rule, condition: Rule, state: Evaluation) -> Result:
-    then, otherwise = (state.results.get(rule.keywords[w]) if w in rule.keywords else True for w in ("then", "else"))
-    if (found := state.results.get(condition)) is not None:
-        return then if found is True else otherwise
-    if isinstance(then, Failure) and isinstance(otherwise, Failure):
-        return _all_failed(rule, "if", [then, otherwise])
-    return (then is True and otherwise is True) or None
-
-
-def _dependent(rule: Rule, branches: dict[str, Rule], state: Evaluation) -> Result:
-    return _all(
-        state.results.get(branch) if key in state.keys else state.complete or None for key, branch in branches.items()
-    )
-
-
-_COMBINATORS: dict[str, Any] = {
-    "allOf": _all_of,
-    "anyOf": _any_of,
-    "oneOf": _one_of,
-    "not": _not,
-    "if": _if,
-    "dependentSchemas": _dependent,
-}
