@@ -7,7 +7,9 @@ import jsonschema
 import pytest
 
 import rabbet
+from rabbet._core.messages import Tool
 from rabbet._core.misspellings import nearest
+from rabbet._schemas.arguments import arguments_of
 from rabbet.testing import scripted
 
 DRAFT_4, DRAFT_7 = "http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#"
@@ -194,6 +196,14 @@ def test_what_is_malformed_comes_with_its_remedy(schema, path, remedy):
 def test_a_mistake_in_a_tool_is_refused_though_it_is_not_strict(parameters, cause):
     with pytest.raises(rabbet.RabbetError, match=f"tool f.*{cause}"):
         scripted(["Hello."]).chat(tools=[tool(parameters)]).send("?")
+
+
+def test_a_strict_tool_is_refused_if_its_whole_schema_would_be_left_out():
+    links = {f"d{n}": field({"$ref": f"#/$defs/d{n + 1}"}) | {"required": ["a"]} for n in range(600)}
+    declared = tool({"type": "object", "$ref": "#/$defs/d0", "$defs": links | {"d600": TEXT}})
+    assert arguments_of(Tool("f", declared["function"]["parameters"])).relaxed == ("",)
+    with pytest.raises(rabbet.SchemaError, match="tool f is strict"):
+        scripted(["Hello."]).chat(tools=[declared | {"strict": True}]).send("?")
 
 
 def test_a_tool_keeps_formats_and_patterns_that_its_user_cannot_edit():

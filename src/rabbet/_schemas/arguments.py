@@ -24,11 +24,14 @@ class Arguments(NamedTuple):
 
 
 def arguments_of(tool: Tool) -> Arguments:
-    """Raises SchemaError if the parameters hold a mistake."""
+    """Raises SchemaError if the parameters hold a mistake, or if a strict tool's would be left out whole."""
     try:
-        return _compiled(json.dumps(tool.enforced))
+        arguments = _compiled(json.dumps(tool.enforced))
     except InvalidSchema as error:
         raise SchemaError(f"the tool {tool.name}: {error}", error.path) from error
+    if tool.strict and "" in arguments.relaxed:
+        raise SchemaError(f"the tool {tool.name} is strict, but no part of its schema can be enforced")
+    return arguments
 
 
 @salted_cache(1024)
