@@ -1,5 +1,9 @@
 """Values of options that stand for "none", and those that are refused."""
 
+import json
+from collections import UserDict
+from types import MappingProxyType
+
 import numpy as np
 import pytest
 
@@ -58,6 +62,7 @@ def test_each_option_is_described_and_says_what_it_takes(model):
         ("stop", ["x"] * 65, "a string of up to 1000 characters, or a list of up to 64 of them"),
         ("stop", {"x"}, "a string"),
         ("logit_bias", {"1": 1}, "a map from token ids to a number from -100 to 100"),
+        ("template_variables", {b"a": 1}, "a map from names to values"),
         ("cache_salt", "secret" * 200, "a string of 1 to 1024 characters$"),
     ],
 )
@@ -69,3 +74,8 @@ def test_no_value_is_coerced(name, value, expected):
 def test_numpys_numbers_are_numbers():
     options = Options.of({"seed": np.int64(3), "top_p": np.float32(0.5), "logit_bias": {np.int32(1): 2}})
     assert options.sampling == {"top_p": 0.5, "logit_bias": {1: 2}, "seed": 3}
+
+
+def test_any_mapping_will_do():
+    options = Options.of({"logit_bias": MappingProxyType({1: 2}), "template_variables": UserDict(a=1)})
+    assert options.logit_bias == {1: 2} and json.dumps(options.template_variables) == '{"a": 1}'

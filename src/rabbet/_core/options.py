@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cache
 from numbers import Integral, Real
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from rabbet._core.arguments import CacheType, Effort, Fallback
 from rabbet._core.errors import InvalidRequest
@@ -25,29 +26,29 @@ def _builtin_number(value: object) -> object:
 
 
 _NUMBER = BeforeValidator(_builtin_number)
-_Flag = Annotated[bool, Strict()]
-_Text = Annotated[str, Strict()]
-_Count = Annotated[int, Field(strict=True, ge=0), _NUMBER]
-_Positive = Annotated[int, Field(strict=True, ge=1), _NUMBER]
-_Share = Annotated[float, Field(strict=True, ge=0, le=1), _NUMBER]
-_Bias = Annotated[float, Field(strict=True, ge=-100, le=100), _NUMBER]
-_Alternatives = Annotated[int, Field(strict=True, ge=0, le=MAX_TOP_LOGPROBS), _NUMBER]
-_Stop = Annotated[str, Field(strict=True, max_length=MAX_STOP_LENGTH)]
+_Count = Annotated[int, Field(ge=0)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[tuple[_Stop, ...], Field(max_length=MAX_STOPS)]
 
 
+def _option(description: str, default: object = None, **bounds: Any) -> Any:
+    return Field(default, description=description, **bounds)
+
+
 class _Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         """`None` stands for an option's default. Raises `InvalidRequest` with what the option takes."""
         refuse_unknown(arguments, cls)
         try:
-            return cls(**{name: value for name, value in arguments.items() if value is not None})
+            return cls(**{name: _builtin_number(value) for name, value in arguments.items() if value is not None})
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
-            form = cls.model_json_schema()["properties"][name]
+            form = _json_schemas(cls)[name]
             given = "" if "minLength" in str(form) else f", not {arguments[name]!r:.40}"  # a salt may be a secret
             raise InvalidRequest(f"{name} must be {_describe(form)}{given}", name) from None
 
@@ -58,75 +59,49 @@ class _Options(BaseModel):
 class LoadOptions(_Options):
     """`None` leaves the choice to rabbet."""
 
-    context: Annotated[int, Field(strict=True, ge=2, le=1 << 24), _NUMBER] | None = Field(
-        default=None, description="The most tokens that a prompt and its reply can have together."
-    )
-    threads: Annotated[int, Field(strict=True, ge=1, le=512), _NUMBER] | None = Field(
-        default=None, description="CPU threads for the model."
-    )
-    gpu_layers: Annotated[int, Field(strict=True, ge=-1, le=1 << 16), _NUMBER] | None = Field(
-        default=None, description="Layers to put on the GPU; -1 for all."
-    )
-    cache_type: CacheType | None = Field(default=None, description="The number format of the KV cache.")
-    cache_memory: _Positive | None = Field(default=None, description="Bytes for the KV cache, idle chats included.")
+    context: int | None = _option("The most tokens that a prompt and its reply can have together.", ge=2, le=1 << 24)
+    threads: int | None = _option("CPU threads for the model.", ge=1, le=512)
+    gpu_layers: int | None = _option("Layers to put on the GPU; -1 for all.", ge=-1, le=1 << 16)
+    cache_type: CacheType | None = _option("The number format of the KV cache.")
+    cache_memory: int | None = _option("Bytes for the KV cache, idle chats included.", ge=1)
 
 
 class CompletionOptions(_Options):
     """The options of everything that generates. A sampling option that is `None` is left to the model."""
 
-    max_tokens: _Positive | None = Field(default=None, description="The most tokens that the reply can have.")
-    temperature: Annotated[float, Field(strict=True, ge=0, le=100), _NUMBER] | None = Field(
-        default=None, description="0 always takes the likeliest token."
+    max_tokens: int | None = _option("The most tokens that the reply can have.", ge=1)
+    temperature: float | None = _option("0 always takes the likeliest token.", ge=0, le=100)
+    top_k: _Count | None = _option("Keep this many tokens; 0 for all.")
+    top_p: float | None = _option("Keep the likeliest tokens that make up this share.", ge=0, le=1)
+    min_p: float | None = _option("Drop tokens below this share of the likeliest one's probability.", ge=0, le=1)
+    greedy_answer: bool | None = _option("Whether all but the reasoning takes the likeliest token.")
+    repetition_penalty: float | None = _option("Divides the logits of the last 64 tokens.", ge=0.01, le=100)
+    presence_penalty: _Bias | None = _option("Subtracted once for each token of this reply.")
+    frequency_penalty: _Bias | None = _option("Subtracted for each time that a token was written.")
+    logit_bias: Mapping[Annotated[_Count, _NUMBER], Annotated[_Bias, _NUMBER]] | None = _option(
+        "Added to the logits of these token ids."
     )
-    top_k: _Count | None = Field(default=None, description="Keep this many tokens; 0 for all.")
-    top_p: _Share | None = Field(default=None, description="Keep the likeliest tokens that make up this share.")
-    min_p: _Share | None = Field(
-        default=None, description="Drop tokens below this share of the likeliest one's probability."
+    seed: int | None = _option("Makes sampling repeatable; -1 for a random one.", ge=-(1 << 63), le=(1 << 64) - 1)
+    logprobs: _Alternatives | None = _option("Report log probabilities, with this many alternatives.")
+    stop: _Stops = _option("Strings that end the text.", default=())
+    grammar: str | None = _option("A GBNF grammar that the answer must match.")
+    regex: str | None = _option("A regular expression that the answer must match.")
+    use_grammar: bool = _option("False only asks for the schema, and checks the reply afterwards.", default=True)
+    close_on_length: bool = _option("Complete the value so that it is valid within max_tokens.", default=False)
+    max_retries: int = _option("Further attempts after an invalid answer.", default=3, ge=0, le=100)
+    fallback: Fallback = _option("What follows an invalid answer.", default="retry")
+    cache_prompt: bool = _option("Whether state from earlier requests may be reused.", default=True)
+    cache_salt: str | None = _option(
+        "Only requests with the same salt share anything that is cached.", min_length=1, max_length=MAX_SALT_LENGTH
     )
-    greedy_answer: _Flag | None = Field(
-        default=None, description="Whether all but the reasoning takes the likeliest token."
-    )
-    repetition_penalty: Annotated[float, Field(strict=True, ge=0.01, le=100), _NUMBER] | None = Field(
-        default=None, description="Divides the logits of the last 64 tokens."
-    )
-    presence_penalty: _Bias | None = Field(default=None, description="Subtracted once for each token of this reply.")
-    frequency_penalty: _Bias | None = Field(
-        default=None, description="Subtracted for each time that a token was written."
-    )
-    logit_bias: Mapping[_Count, _Bias] | None = Field(
-        default=None, description="Added to the logits of these token ids."
-    )
-    seed: Annotated[int, Field(strict=True, ge=-(1 << 63), le=(1 << 64) - 1), _NUMBER] | None = Field(
-        default=None, description="Makes sampling repeatable; -1 for a random one."
-    )
-    logprobs: _Alternatives | None = Field(
-        default=None, description="Report log probabilities, with this many alternatives."
-    )
-    stop: _Stops = Field(default=(), description="Strings that end the text.")
-    grammar: _Text | None = Field(default=None, description="A GBNF grammar that the answer must match.")
-    regex: _Text | None = Field(default=None, description="A regular expression that the answer must match.")
-    use_grammar: _Flag = Field(
-        default=True, description="False only asks for the schema, and checks the reply afterwards."
-    )
-    close_on_length: _Flag = Field(
-        default=False, description="Complete the value so that it is valid within max_tokens."
-    )
-    max_retries: Annotated[int, Field(strict=True, ge=0, le=100), _NUMBER] = Field(
-        default=3, description="Further attempts after an invalid answer."
-    )
-    fallback: Fallback = Field(default="retry", description="What follows an invalid answer.")
-    cache_prompt: _Flag = Field(default=True, description="Whether state from earlier requests may be reused.")
-    cache_salt: Annotated[str, Field(strict=True, min_length=1, max_length=MAX_SALT_LENGTH)] | None = Field(
-        default=None, description="Only requests with the same salt share anything that is cached."
-    )
-    prediction: _Text | None = Field(default=None, description="Text that much of the reply is expected to repeat.")
+    prediction: str | None = _option("Text that much of the reply is expected to repeat.")
 
     @field_validator("seed")
     @classmethod
     def _unless_random(cls, seed: int | None) -> int | None:
         return None if seed == RANDOM_SEED else seed
 
-    @field_validator("logprobs", mode="before", json_schema_input_type=_Flag | _Alternatives | None)
+    @field_validator("logprobs", mode="before", json_schema_input_type=bool | _Alternatives | None)
     @classmethod
     def _alternatives(cls, logprobs: object) -> object:
         return 0 if logprobs is True else None if logprobs is False else logprobs
@@ -136,7 +111,7 @@ class CompletionOptions(_Options):
     def _stop_strings(cls, stop: object) -> object:
         if not isinstance(stop, Sequence):
             raise ValueError
-        return [text for text in ([stop] if isinstance(stop, str) else stop) if text != ""]
+        return tuple(text for text in ([stop] if isinstance(stop, str) else stop) if text != "")
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -157,14 +132,14 @@ class CompletionOptions(_Options):
 class Options(CompletionOptions):
     """The options of a chat's turn."""
 
-    include_schema_in_prompt: _Flag = Field(default=True, description="Whether the model is shown the schema.")
-    thinking: _Flag | _Count | None = Field(default=None, description="Reasoning on or off, or its budget of tokens.")
-    reasoning_effort: Effort | None = Field(default=None, description="How much the model reasons.")
-    tool_choice: str = Field(default="auto", description="auto, none, required, or the tool to call.")
-    parallel_tool_calls: _Flag = Field(default=True, description="Whether a reply can hold several calls.")
-    max_tool_rounds: _Count = Field(default=8, description="How often functions are run before calls are handed back.")
-    template_variables: Mapping[str, Any] = Field(default={}, description="Further variables for a Jinja template.")
-    keep_partial: _Flag = Field(default=False, description="Keep a cancelled or failed reply in the history.")
+    include_schema_in_prompt: bool = _option("Whether the model is shown the schema.", default=True)
+    thinking: bool | _Count | None = _option("Reasoning on or off, or its budget of tokens.")
+    reasoning_effort: Effort | None = _option("How much the model reasons.")
+    tool_choice: str = _option("auto, none, required, or the tool to call.", default="auto")
+    parallel_tool_calls: bool = _option("Whether a reply can hold several calls.", default=True)
+    max_tool_rounds: _Count = _option("How often functions are run before calls are handed back.", default=8)
+    template_variables: Mapping[str, Any] = _option("Further variables for a Jinja template.", default={})
+    keep_partial: bool = _option("Keep a cancelled or failed reply in the history.", default=False)
 
     @field_validator("tool_choice", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
@@ -195,6 +170,11 @@ class Sampling:
 def refuse_unknown(arguments: Mapping[str, Any], known: type[BaseModel]) -> None:
     if unknown := arguments.keys() - known.model_fields.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+@cache
+def _json_schemas(options: type[BaseModel]) -> dict[str, Any]:
+    return dict(options.model_json_schema()["properties"])
 
 
 def _describe(form: Mapping[str, Any]) -> str:
