@@ -184,6 +184,40 @@ def test_what_would_fail_every_row_ends_the_job(system, options, error, size):
         next(rabbet.testing.noise(context=100).chat(system=system).map(map(str, range(size)), **options))
 
 
+@pytest.mark.parametrize(
+    ("settings", "options", "error"),
+    [
+        ({"system": "x" * (2 << 20)}, {}, rabbet.ContextOverflow),
+        ({"system": "x" * 900, "overflow": "drop_turns"}, {}, rabbet.ContextOverflow),
+        ({"system": "x" * 500, "overflow": "slide"}, {}, rabbet.InvalidRequest),
+        ({}, {"schema": SCHEMA, "close_on_length": True, "max_tokens": 2}, rabbet.InvalidRequest),
+        ({}, {"template_variables": {"messages": []}}, rabbet.InvalidRequest),
+    ],
+)
+def test_even_a_short_job_marks_no_row_for_a_fault_of_its_own(settings, options, error):
+    with pytest.raises(error):
+        next(rabbet.testing.noise(context=800).chat(**settings).map(["a", "b"], **options))
+
+
+def test_a_first_row_whose_own_system_message_cannot_slide_fails_alone():
+    chat = rabbet.testing.scripted(["ok"], context=200).chat(overflow="slide")
+    results = dict(chat.map([{"system": "x" * 120, "prompt": "a"}, "b"]))
+    assert results[0].field == "overflow" and results[1].text == "ok"
+
+
+def test_a_first_row_whose_prefill_rules_out_a_call_fails_alone():
+    refusal = rabbet.InvalidRequest("the last message begins an answer, so no call can follow", "tool_choice")
+    begun = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "begun"}]}
+    results = dict(echo_model(failing(refusal, unless=lambda text: text == "b")).chat().map([begun, "b"]))
+    assert results[0] is refusal and results[1].text == "b"
+
+
+def test_a_long_history_that_can_be_dropped_is_not_blamed_for_a_long_row():
+    history = [{"role": "user", "content": "x" * 300}, {"role": "assistant", "content": "y"}]
+    chat = rabbet.testing.scripted([], context=200).chat(messages=history, overflow="drop_turns")
+    assert [type(error) for _, error in chat.map(["a" * 300] * 130)] == [rabbet.ContextOverflow] * 130
+
+
 def test_a_backend_that_dies_ends_the_job_and_fails_no_row():
     started, outcomes = count(), []
     model = echo_model(failing(rabbet.BackendError("gone"), unless=lambda text: next(started) < 50), slots=1)

@@ -28,3 +28,17 @@ def test_a_plain_turn_enters_the_documented_files_in_their_order(smollm):
         sys.setprofile(None)
         threading.setprofile(None)
     assert entered == steps and len(steps) == 15
+
+
+def test_a_plain_turn_enters_no_file_that_is_for_schemas_or_tools():
+    files = set()
+    with rabbet.testing.scripted(["Hi.", "Red."]) as model:
+        (chat := model.chat()).send("Hello.")
+        sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+        try:
+            chat.send("Name a colour.")
+        finally:
+            sys.setprofile(None)
+    assert PACKAGE / "_chat/turn_loop.py" in files
+    assert not [file for file in files if file.is_relative_to(PACKAGE / "_schemas")]
+    assert files.isdisjoint(PACKAGE / name for name in ["_chat/validation.py", "_backends/local/guards.py"])

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any, BinaryIO, Protocol
 
 from rabbet._core.arguments import Overflow
+from rabbet._core.errors import Unsupported
 from rabbet._core.events import Event, Finish
 from rabbet._core.messages import Channel, Message, Tool
 from rabbet._core.options import Options
@@ -36,7 +37,7 @@ class Turn:
     channels: tuple[Channel, ...] = ()
     tools: tuple[Tool, ...] = ()
     overflow: Overflow = "error"
-    passages: Passages = field(default_factory=Passages, compare=False)  # the user's text, without what rabbet adds
+    passages: Passages = field(default=Passages(), compare=False)  # the user's text, for a schema or a tool to quote
     in_batch: bool = False  # one of many rows, where throughput matters and not how soon this one starts
     client: str = ""  # who asks, where several compete for the model
 
@@ -71,6 +72,16 @@ class Capabilities:
     def exact(self) -> bool:
         """Whether the grammars are rabbet's own, so that it is known what they let through."""
         return self.server in (None, "rabbet")
+
+    def check_support(self, turn: Turn) -> None:
+        options = turn.options
+        if options.logprobs is not None and not self.logprobs:
+            raise Unsupported("this backend gives no logprobs")
+        if not self.images and (places := [index for index, message in enumerate(turn.messages) if message.images]):
+            cause = "the model reads text only" + ("" if self.server else ": it has no projector")
+            raise Unsupported(f"messages[{places[0]}] holds an image, but {cause}")
+        if not self.grammar and (options.close_on_length or options.grammar is not None or options.regex is not None):
+            raise Unsupported("this backend takes no grammar, which regex, grammar and close_on_length need")
 
 
 class EventQueue:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from rabbet._backends.backend import Turn
 from rabbet._chat.reply import Accumulator
-from rabbet._chat.validation import Validation, validate
+from rabbet._chat.validation import NO_SCHEMA, Validation, validate
 from rabbet._core.errors import InvalidOutput
 from rabbet._core.events import Finish, OutputEvent, TextDelta, ToolCallEnd, ToolCallStart, Usage, ValueUpdate
 from rabbet._core.messages import Message, Source, ToolCall
@@ -28,23 +28,25 @@ class Attempt:
         self._turn = turn
         self._answer = answer
         self._prefill = turn.prefill.text if turn.prefill else ""
-        self._searches = bool(turn.schema) and not turn.options.use_grammar
+        self._extracts_json = bool(turn.schema) and not turn.options.use_grammar
         self._prose: list[TextDelta] = []
         self._parser: PartialParser | None = None
-        if turn.schema and not self._searches:
+        if turn.schema and not self._extracts_json:
             self._start_parser(self._prefill)
 
     @cached_property
     def validation(self) -> Validation:
-        """Until `end` sets it, that of a cancelled reply."""
-        return validate(self._turn, self.message, self.finish)
+        """Before `end`, that of a cancelled reply."""
+        if self._turn.is_structured or self.message.tool_calls or self.finish.faults:
+            return validate(self._turn, self.message, self.finish)
+        return NO_SCHEMA
 
     def take(self, event: OutputEvent) -> list[OutputEvent]:
         """The events that can be passed on."""
         if isinstance(event, ToolCallEnd):
             event = replace(event, call=self._with_sources(event.call))
         self._answer.add(event)
-        if self._searches and isinstance(event, TextDelta):
+        if self._extracts_json and isinstance(event, TextDelta):
             self._prose.append(event)
             return []
         return [*self._release(), event] if isinstance(event, ToolCallStart) else [event]
@@ -61,15 +63,13 @@ class Attempt:
         self.message = replace(written, content=self._prefill + written.text) if self._prefill else written
         if dead_end:
             self.validation = Validation(problem=str(dead_end), failed=True)
-        else:
-            self.validation = validate(self._turn, self.message, finish)
         if not self.validation.place:
             return self._release()
         (start, end), text = self.validation.place, self.message.text
         raw = finish.raw_answer or written.text
         self._find_confidence(raw, start, end + len(raw) - len(written.text))
         self.sources = self._turn.passages.locate(strings_of(text[start:end]))
-        if not self._searches:
+        if not self._extracts_json:
             return []
         self._start_parser(self._prefill[start:end])
         self._answer.replace_text(found := text[max(start, len(self._prefill)) : end])

@@ -4,14 +4,17 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO, Unpack, overload
 
 from rabbet._backends.backend import Backend, Turn
+from rabbet._backends.overflow import is_instruction
 from rabbet._chat.history import pending_calls, pending_results, user_message
 from rabbet._chat.map import Row, map_rows
 from rabbet._chat.reply import Reply, T
@@ -44,7 +47,7 @@ class Chat:
         self.settings = settings
         self._options = Options()  # the last turn's, which can shape the whole prompt
         self._loop: weakref.ref[TurnLoop] | None = None  # weak, so that a dropped stream frees the chat
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
 
     @property
     def messages(self) -> list[Message]:
@@ -91,7 +94,45 @@ class Chat:
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream:
         """Like `send`, but returns at once with a stream of the reply's events."""
         added, results = user_message(text, options.pop("images", None)), options.pop("tool_results", None)
-        return self._start(added, *self._check_arguments(schema, options), results=results)
+        compiled, checked = self._check_arguments(schema, options)
+        with self._while_idle():
+            return self._start(self._messages, results, added, compiled, checked)
+
+    def _check_arguments(self, schema: object, arguments: Mapping[str, Any]) -> tuple[Schema | None, Options]:
+        options = Options.of(arguments)
+        options = options.replace(cache_salt=options.cache_salt or self.settings.cache_salt)
+        with salted(options.cache_salt):
+            return None if schema is None else compile_schema(schema), options
+
+    def _start(
+        self, known: list[Message], results: object, added: list[Message], schema: Schema | None, options: Options
+    ) -> Stream:
+        """Answers the `known` history, then the `results` of its calls, then the `added` messages."""
+        if not known and not added:
+            raise InvalidRequest("there is no message to answer", "messages")
+        turn = self._turn(self._extended(known, results, added), schema, options)
+        loop = TurnLoop(self._backend, turn, self.settings.toolbox, len(known), self._commit)
+        # The salt stays, since later prompts hold this one's text.
+        self.settings = replace(self.settings, pinned_now=turn.now, cache_salt=options.cache_salt)
+        self._options, self._loop = options, weakref.ref(loop)
+        return Stream(loop)
+
+    def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
+        return [*known, *pending_results(known, results, self.settings.toolbox, moves_on=bool(added)), *added]
+
+    def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
+        if schema and (options.include_schema_in_prompt or not can_enforce(options, self._backend.capabilities)):
+            messages = with_schema_prompt(schema, messages)
+        settings = self.settings
+        return Turn(
+            messages=tuple(messages),
+            now=settings.now or settings.pinned_now or _this_hour(),
+            options=options,
+            schema=schema,
+            channels=settings.channels,
+            tools=settings.toolbox.tools,
+            overflow=settings.overflow,
+        )
 
     @overload
     def regenerate(self, *, schema: type[T] | Schema[T], **options: Unpack[AnswerArguments]) -> Reply[T]: ...
@@ -100,6 +141,13 @@ class Chat:
     def regenerate(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Reply:
         """Answers the last user message again, with these options. The old reply stays if the new one fails."""
         return self.stream_again(schema=schema, **options).reply
+
+    def stream_again(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Stream:
+        compiled, checked = self._check_arguments(schema, options)
+        with self._while_idle():
+            asked = _last_user(self._messages)
+            known = [] if asked is None else [*self._messages[:asked], replace(self._messages[asked], preamble="")]
+            return self._start(known, None, [], compiled, checked)
 
     @overload
     def map(
@@ -120,8 +168,7 @@ class Chat:
             raise InvalidRequest(f"rows must be a list or an iterator of rows, not {type(rows).__name__}", "rows")
         compiled, checked = self._check_arguments(schema, options)
         checked.check_constraint(has_schema=compiled is not None)
-        with self._changing:
-            self._check_idle()
+        with self._while_idle():
             settings = replace(self.settings, pinned_now=self.settings.pinned_now or _this_hour())
             shared = Chat(self._backend, known := self._messages, settings)
 
@@ -169,8 +216,7 @@ class Chat:
 
     def undo(self) -> list[Message]:
         """Removes the last user message and all that follows it, and returns them."""
-        with self._changing:
-            self._check_idle()
+        with self._while_idle():
             cut = _last_user(self._messages)
             removed = [] if cut is None else self._messages[cut:]
             self._messages = self._messages[:cut]
@@ -178,69 +224,14 @@ class Chat:
 
     def reset(self) -> None:
         """Removes all but the system messages that the chat began with."""
-        with self._changing:
-            self._check_idle()
-            roles = [message.role in ("system", "developer") for message in self._messages]
-            self._messages = self._messages[: [*roles, False].index(False)]
+        with self._while_idle():
+            self._messages = list(takewhile(is_instruction, self._messages))
             self.settings = replace(self.settings, pinned_now=None)
 
     def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
         """Writes the chat to a file, for `Model.load_chat`. With `cache`, loading it need not reread the prompt."""
         messages = self._messages
         write_chat(Path(path), messages, self.settings, partial(self._write_cache, messages if cache else []))
-
-    def stream_again(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Stream:
-        return self._start([], *self._check_arguments(schema, options), again=True)
-
-    def _check_arguments(self, schema: object, arguments: Mapping[str, Any]) -> tuple[Schema | None, Options]:
-        options = Options.of(arguments)
-        options = options.replace(cache_salt=options.cache_salt or self.settings.cache_salt)
-        with salted(options.cache_salt):
-            return compile_schema(schema), options
-
-    def _start(
-        self,
-        added: list[Message],
-        schema: Schema | None,
-        options: Options,
-        *,
-        results: object = None,
-        again: bool = False,
-    ) -> Stream:
-        with self._changing:
-            self._check_idle()
-            known = self._messages
-            if again:
-                asked = _last_user(known)
-                known = [] if asked is None else [*known[:asked], replace(known[asked], preamble="")]
-            if not known and not added:
-                raise InvalidRequest("there is no message to answer", "messages")
-            turn = self._turn(self._extended(known, results, added), schema, options)
-            loop = TurnLoop(self._backend, turn, self.settings.toolbox, len(known), self._commit)
-            # The salt stays, since later prompts hold this one's text.
-            self.settings, self._options = (
-                replace(self.settings, pinned_now=turn.now, cache_salt=options.cache_salt),
-                options,
-            )
-            self._loop = weakref.ref(loop)
-        return Stream(loop)
-
-    def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
-        return [*known, *pending_results(known, results, self.settings.toolbox, moves_on=bool(added)), *added]
-
-    def _turn(self, messages: list[Message], schema: Schema | None, options: Options) -> Turn:
-        if schema and (options.include_schema_in_prompt or not can_enforce(options, self._backend.capabilities)):
-            messages = with_schema_prompt(schema, messages)
-        settings = self.settings
-        return Turn(
-            messages=tuple(messages),
-            now=settings.now or settings.pinned_now or _this_hour(),
-            options=options,
-            schema=schema,
-            channels=settings.channels,
-            tools=settings.toolbox.tools,
-            overflow=settings.overflow,
-        )
 
     def _commit(self, messages: Sequence[Message]) -> None:
         self._messages = list(messages)
@@ -255,11 +246,14 @@ class Chat:
             except RabbetError:
                 return  # the messages are worth saving even if the model is closed, or could not answer them
 
-    def _check_idle(self) -> None:
-        if self._loop and (loop := self._loop()) and not loop.history.closed:
-            if loop.history.running:
-                raise InvalidRequest("a tool of this chat is still running: wait for its result")
-            raise InvalidRequest("this chat is still writing a reply: read its stream to the end, or cancel it")
+    @contextmanager
+    def _while_idle(self) -> Iterator[None]:
+        with self._lock:
+            if self._loop and (loop := self._loop()) and not loop.history.closed:
+                if loop.history.running:
+                    raise InvalidRequest("a tool of this chat is still running: wait for its result")
+                raise InvalidRequest("this chat is still writing a reply: read its stream to the end, or cancel it")
+            yield
 
 
 def _this_hour() -> datetime:

@@ -10,17 +10,19 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any
 
 from rabbet._backends.backend import Backend, Turn
-from rabbet._chat.drivers import Wait, wait_out
+from rabbet._backends.overflow import is_instruction
 from rabbet._chat.history import user_message
 from rabbet._chat.reply import Reply
+from rabbet._chat.stream import Stream
 from rabbet._chat.tools import Toolbox
 from rabbet._chat.turn_loop import TurnLoop
+from rabbet._chat.waits import Wait
 from rabbet._core.errors import (
     BackendError,
     ContextOverflow,
@@ -54,16 +56,20 @@ def map_rows(
     """`turn_of` puts a row's messages after the chat's own, of which there are `known`."""
     slots = backend.capabilities.slots
     window = 2 * slots  # every slot may fall free in one step, and must find a row waiting
-    triage = _Triage(partial(_shared_part_fails, backend, turn_of), slots)
+    triage = _Triage(backend, turn_of)
     with closing(_RowPool(window)) as pool:
         for position, row in enumerate(rows):
+            given = row.get("id") if isinstance(row, Mapping) else None
+            row_id = position if given is None else given
             try:
                 turn = turn_of(messages := messages_of(row))
             except InvalidRequest as error:
-                yield id_of(row, position), error
+                yield row_id, error
                 continue
-            triage.expect(position, id_of(row, position), messages)
-            pool.add(position, TurnLoop(backend, turn, toolbox, known), may_block=_may_block(turn, toolbox))
+            triage.last_started = position
+            pool.add(
+                _Run(position, row_id, messages, TurnLoop(backend, turn, toolbox, known), _may_block(turn, toolbox))
+            )
             while ended := pool.take(wait=len(pool) == window):
                 yield from triage.sort(*ended)
                 if len(pool) < slots:  # feeding the backend comes first
@@ -71,11 +77,6 @@ def map_rows(
         while ended := pool.take(wait=True):
             yield from triage.sort(*ended)
         yield from triage.finish()
-
-
-def id_of(row: object, position: int) -> Any:
-    given = row.get("id") if isinstance(row, Mapping) else None
-    return position if given is None else given
 
 
 def messages_of(row: object) -> list[Message]:
@@ -124,115 +125,51 @@ def _may_block(turn: Turn, toolbox: Toolbox) -> bool:
     return bool(toolbox.functions) or turn.overflow != "error" or any(message.images for message in turn.messages)
 
 
-def _shared_part_fails(backend: Backend, turn_of: Callable[[list[Message]], Turn]) -> bool | None:
-    """Whether the chat's own messages make no prompt, or fill the context. None if counting tokens cannot tell."""
-    turn, context = turn_of([Message("user", "?")]), backend.capabilities.context
-    try:
-        with salted(turn.options.cache_salt):
-            tokens = backend.count_tokens(turn)
-    except RabbetError as error:
-        return True if isinstance(error, TemplateError | InvalidRequest) and not backend.capabilities.server else None
-    if context and tokens < context:
-        return False
-    return True if context and turn.overflow == "error" else None
+class _Run:
+    """A row under way."""
 
+    def __init__(self, position: int, row_id: Any, messages: list[Message], loop: TurnLoop, may_block: bool) -> None:
+        self.position, self.row_id, self.messages = position, row_id, messages
+        self.loop = loop
+        self.may_block = may_block
+        self._stream: Stream = Stream(loop).reply_only()
+        self._step: Event | Wait | None = None
+        self._advancing = threading.Lock()  # the model may finish before the thread that started it has let go
 
-@dataclass(frozen=True)
-class _Undecided:
-    """A failure that may be no fault of its row's."""
-
-    row_id: Any
-    error: RabbetError
-    cleared_from: int  # an answer to the row at this position, or to a later one, shows that it was
-
-
-class _Triage:
-    """A refused option or a dead server fails every row alike, so it ends the job and marks none.
-
-    Most errors say whose they are. The others wait until another row's answer shows that the backend works.
-    """
-
-    def __init__(self, shared_part_fails: Callable[[], bool | None], slots: int) -> None:
-        self._shared_part_fails = cache(shared_part_fails)
-        self._slots = slots
-        self._rows: dict[int, tuple[Any, bool]] = {}  # under way, by position: the id, and whether it is plain text
-        self._undecided: list[_Undecided] = []
-        self._last_started = self._last_answered = -1
-
-    def expect(self, position: int, row_id: Any, messages: list[Message]) -> None:
-        is_plain = all(message.role in ("system", "user") and not message.images for message in messages)
-        self._rows[position], self._last_started = (row_id, is_plain and messages[-1].role == "user"), position
-
-    def sort(self, position: int, outcome: Outcome) -> Iterator[Result]:
-        """The results that this outcome settles."""
-        row_id, is_plain = self._rows.pop(position)
-        if isinstance(outcome, Reply | InvalidOutput):
-            self._last_answered = max(self._last_answered, position)
-            yield row_id, outcome
-        elif not isinstance(outcome, RabbetError):
-            raise outcome
-        elif isinstance(outcome, BackendError | ModelError):  # a backend can break at any time
-            self._undecided.append(_Undecided(row_id, outcome, self._last_started + 1))
-        elif self._last_answered >= 0 or (fails_all := self._fails_all(outcome, is_plain)) is False:
-            yield row_id, outcome
-        elif fails_all:
-            raise outcome
-        else:
-            self._undecided.append(_Undecided(row_id, outcome, 0))
-        undecided, answered = self._undecided, self._last_answered
-        self._undecided = [each for each in undecided if each.cleared_from > answered]
-        yield from ((each.row_id, each.error) for each in undecided if each.cleared_from <= answered)
-        if len(outages := self._outages()) > self._slots * 2:
-            raise outages[0]
-        if len(self._undecided) >= MAX_FAILURES_IN_A_ROW:
-            raise self._undecided[0].error
-
-    def finish(self) -> Iterator[Result]:
-        """No row is left that could clear the others."""
-        if outages := self._outages():
-            raise outages[0]
-        yield from ((each.row_id, each.error) for each in self._undecided)
-
-    def _fails_all(self, error: RabbetError, is_plain: bool) -> bool | None:
-        """Whether the fault is in what the rows share. None if the error does not tell."""
-        name = re.split(r"[.\[]", error.field or "")[0] if isinstance(error, InvalidRequest) else ""
-        if isinstance(error, ContextOverflow | TemplateError) or name == "messages":
-            return self._shared_part_fails()
-        if isinstance(error, SchemaError) or (isinstance(error, Unsupported) and is_plain):
-            return True
-        # The room that is left for `max_tokens` depends on the row.
-        return True if name in JOB_WIDE - {"max_tokens"} or name == "overflow" else None
-
-    def _outages(self) -> list[RabbetError]:
-        errors = (each.error for each in self._undecided if not isinstance(each.error, RequestFailed))
-        return [error for error in errors if isinstance(error, BackendError | ModelError)]
+    def advance(self, caught: type[BaseException]) -> Outcome | None:
+        """Goes on to the row's outcome, or else until a generation begins."""
+        with self._advancing:
+            begun = self.loop.generations
+            try:
+                while self.loop.generations == begun and (step := self._stream.step_after(self._step)):
+                    self._step = step
+            except caught as error:
+                return error
+            return self.loop.reply
 
 
 class _RowPool:
-    """Turn loops run on the caller's thread, but for those that may block for long, which share `size` others."""
+    """Rows run on the caller's thread, but for those that may block for long, which share `size` others."""
 
     def __init__(self, size: int) -> None:
-        self._runs: dict[int, _Run] = {}
+        self._runs: dict[int, _Run] = {}  # by position
         self._ready: SimpleQueue[tuple[int, Outcome | None]] = SimpleQueue()  # None: a generation has ended
         self._threads = ThreadPoolExecutor(size, "rabbet-row")
 
     def __len__(self) -> int:
         return len(self._runs)
 
-    def add(self, key: int, loop: TurnLoop, *, may_block: bool) -> None:
-        loop.reply_only, loop.on_generated = True, partial(self._ready.put, (key, None))
-        self._runs[key] = _Run(loop, may_block)
-        if (outcome := self._advance(key)) is not None:
-            self._ready.put((key, outcome))
+    def add(self, run: _Run) -> None:
+        run.loop.on_generated = partial(self._ready.put, (run.position, None))
+        self._runs[run.position] = run
+        self._report(run, self._advance(run))
 
-    def take(self, *, wait: bool) -> tuple[int, Outcome] | None:
+    def take(self, *, wait: bool) -> tuple[_Run, Outcome] | None:
         """Whichever ends next."""
         while self._runs and (wait or not self._ready.empty()):
-            key, outcome = self._ready.get()
-            if outcome is None and (outcome := self._advance(key)) is None:
-                continue
-            del self._runs[key]
-            return key, outcome
+            position, outcome = self._ready.get()
+            if outcome is not None or (outcome := self._advance(self._runs[position])) is not None:
+                return self._runs.pop(position), outcome
         return None
 
     def close(self) -> None:
@@ -241,39 +178,106 @@ class _RowPool:
             run.loop.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _advance(self, key: int) -> Outcome | None:
-        run = self._runs[key]
-        if run.may_block:
-            self._threads.submit(copy_context().run, self._advance_in_thread, key, run)
-            return None
-        try:
-            return run.advance()
-        except Exception as error:
-            return error
+    def _advance(self, run: _Run) -> Outcome | None:
+        if not run.may_block:
+            return run.advance(Exception)
+        # Even a tool's `sys.exit` is for the caller's thread to raise.
+        self._threads.submit(copy_context().run, lambda: self._report(run, run.advance(BaseException)))
+        return None
 
-    def _advance_in_thread(self, key: int, run: "_Run") -> None:
-        try:
-            outcome: Outcome | None = run.advance()
-        except BaseException as error:  # even a tool's `sys.exit` is for the caller's thread to raise
-            outcome = error
+    def _report(self, run: _Run, outcome: Outcome | None) -> None:
         if outcome is not None:
-            self._ready.put((key, outcome))
+            self._ready.put((run.position, outcome))
 
 
-class _Run:
-    def __init__(self, loop: TurnLoop, may_block: bool) -> None:
-        self.loop = loop
-        self.may_block = may_block
-        self._steps = loop.steps()
-        self._step: Event | Wait | None = None
-        self._advancing = threading.Lock()  # the model may finish before the thread that started it has let go
+@dataclass(frozen=True)
+class _Undecided:
+    """A failure that may be no fault of its row's."""
 
-    def advance(self) -> Reply | None:
-        """Goes on until there is a reply, or until a generation begins."""
-        with self._advancing:
-            steps, begun = self._steps, self.loop.generations
-            step = self._step or next(steps, None)
-            while step is not None and self.loop.generations == begun:
-                step = wait_out(steps, step) if isinstance(step, Wait) else next(steps, None)
-            self._step = step
-            return self.loop.reply
+    row_id: Any
+    error: RabbetError
+    cleared_from: int  # an answer to the row at this position, or to a later one, shows that the row is at fault
+
+
+class _Triage:
+    """A refused option or a dead server fails every row alike, so it ends the job and marks none.
+
+    Most errors say whose they are. The others wait until another row's answer shows that the backend works.
+    """
+
+    def __init__(self, backend: Backend, turn_of: Callable[[list[Message]], Turn]) -> None:
+        self.last_started = self._last_answered = -1  # positions
+        self._backend = backend
+        self._turn_of = turn_of
+        self._undecided: list[_Undecided] = []
+
+    def sort(self, run: _Run, outcome: Outcome) -> Iterator[Result]:
+        """The results that this outcome settles."""
+        if isinstance(outcome, Reply | InvalidOutput):
+            self._last_answered = answered = max(self._last_answered, run.position)
+            yield run.row_id, outcome
+            yield from ((each.row_id, each.error) for each in self._undecided if each.cleared_from <= answered)
+            self._undecided = [each for each in self._undecided if each.cleared_from > answered]
+        elif not isinstance(outcome, RabbetError):
+            raise outcome
+        elif isinstance(outcome, BackendError | ModelError):  # a backend can break at any time
+            self._undecided.append(_Undecided(run.row_id, outcome, self.last_started + 1))
+        elif self._last_answered >= 0 or (fails_all := self._fails_all(outcome, run)) is False:
+            yield run.row_id, outcome
+        elif fails_all:
+            raise outcome
+        else:
+            self._undecided.append(_Undecided(run.row_id, outcome, 0))
+        self._check_outages(2 * self._backend.capabilities.slots)
+        if len(self._undecided) >= MAX_FAILURES_IN_A_ROW:
+            raise self._undecided[0].error
+
+    def finish(self) -> Iterator[Result]:
+        """No row is left that could clear the others."""
+        self._check_outages(0)
+        yield from ((each.row_id, each.error) for each in self._undecided)
+
+    def _check_outages(self, allowed: int) -> None:
+        errors = (each.error for each in self._undecided if not isinstance(each.error, RequestFailed))
+        if len(outages := [error for error in errors if isinstance(error, BackendError | ModelError)]) > allowed:
+            raise outages[0]
+
+    def _fails_all(self, error: RabbetError, run: _Run) -> bool | None:
+        """Whether the fault is in what the rows share. None if the error does not tell."""
+        name = re.split(r"[.\[]", error.field or "")[0] if isinstance(error, InvalidRequest) else ""
+        if isinstance(error, ContextOverflow | TemplateError) or name == "messages":
+            return self._shared_part_fails
+        # An option that is refused is the job's fault, unless this row holds something that the refusal may be about.
+        own, turn = run.messages, run.loop.turn
+        if isinstance(error, Unsupported):
+            shared = own[-1].role == "user" and all(m.role in ("system", "user") and not m.images for m in own)
+        elif name == "tool_choice":
+            shared = not turn.prefill
+        elif name == "overflow":
+            shared = not any(map(is_instruction, own))
+        elif name == "max_tokens":
+            shared = 0 < (turn.options.max_tokens or 0) <= (self._room_after(turn) or 0)
+        else:
+            shared = isinstance(error, SchemaError) or name in JOB_WIDE or name == "variables"
+        return shared or None
+
+    @cached_property
+    def _shared_part_fails(self) -> bool | None:
+        """Whether the chat's own messages make no prompt, or fill the context. None if counting tokens cannot tell."""
+        turn = self._turn_of([Message("user", "?")])
+        room = self._room_after(turn)
+        if room == 0 and turn.overflow == "drop_turns":
+            *history, last = turn.messages
+            room = self._room_after(replace(turn, messages=(*filter(is_instruction, history), last)))
+        return None if room is None or (room == 0 and turn.overflow == "slide") else room <= 0
+
+    def _room_after(self, turn: Turn) -> int | None:
+        """The tokens that its prompt leaves free: -1 if it makes no prompt, and None if that is not known."""
+        capabilities = self._backend.capabilities
+        try:
+            with salted(turn.options.cache_salt):
+                return max(0, capabilities.context - self._backend.count_tokens(turn)) if capabilities.context else None
+        except ContextOverflow:
+            return 0
+        except RabbetError as error:
+            return -1 if isinstance(error, TemplateError | InvalidRequest) and not capabilities.server else None

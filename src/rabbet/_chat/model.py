@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any, BinaryIO, Self, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 from rabbet._backends.backend import Backend, RawText, Turn
 from rabbet._chat.chat import Chat
@@ -73,7 +73,7 @@ class Model:
             toolbox = Toolbox.of(tools, approve)
         settings = ChatSettings(
             channels=tuple(channels), toolbox=toolbox, overflow=overflow, now=now, cache_salt=cache_salt
-        )
+        ).checked()
         return Chat(self.backend, with_declared_order(history, toolbox.tools), settings)
 
     def load_chat(
@@ -85,17 +85,10 @@ class Model:
         cache_salt: str | None = None,
     ) -> Chat:
         """Opens what `Chat.save` wrote, with this model or any other. The file holds no tools: give them again."""
-
-        def read_cache(file: BinaryIO, saved_salt: str | None) -> None:
-            with salted(cache_salt or saved_salt):
-                self.backend.read_cache(file)
-
         with salted(cache_salt):
             toolbox = Toolbox.of(tools, approve)
-        messages, settings = read_chat(Path(path), read_cache)
-        return Chat(
-            self.backend, messages, replace(settings, toolbox=toolbox, cache_salt=cache_salt or settings.cache_salt)
-        )
+        messages, settings = read_chat(Path(path), self.backend, cache_salt)
+        return Chat(self.backend, messages, replace(settings, toolbox=toolbox))
 
     @overload
     def complete(self, text: str, *, schema: type[T] | Schema[T], **options: Unpack[CompleteArguments]) -> Reply[T]: ...

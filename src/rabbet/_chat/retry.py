@@ -6,7 +6,7 @@ from dataclasses import replace
 from rabbet._backends.backend import Capabilities, RawText, Turn
 from rabbet._chat.tools import result_of
 from rabbet._chat.validation import Validation
-from rabbet._core.errors import InvalidOutput, SchemaError, Unsupported
+from rabbet._core.errors import InvalidOutput
 from rabbet._core.events import Retry
 from rabbet._core.messages import Message
 from rabbet._core.options import Options
@@ -33,8 +33,9 @@ class RetryPolicy:
 
     def turn(self, messages: Sequence[Message], options: Options) -> Turn:
         """The next attempt at answering these messages."""
-        passages = Passages([self._turn.raw.text]) if self._turn.raw else Passages.of(messages)
-        turn, corrections = replace(self._turn, passages=passages), self._corrections
+        turn, corrections = self._turn, self._corrections
+        if turn.schema or turn.tools:
+            turn = replace(turn, passages=Passages([turn.raw.text]) if turn.raw else Passages.of(messages))
         if self._failures and (seed := options.seed) is not None:
             seed = (seed + self._failures * _SEED_STEP) % (1 << 64)
             options = options.replace(seed=seed)
@@ -48,18 +49,6 @@ class RetryPolicy:
         shown = with_schema_prompt(unenforced, messages) if unenforced else messages
         cut = len(shown) - (shown[-1].role == "assistant")  # an answer that the caller began is begun again
         return replace(turn, options=options, messages=(*shown[:cut], *corrections, *shown[cut:]))
-
-    def check_support(self) -> None:
-        turn, options, able = self._turn, self._turn.options, self._capabilities
-        if options.logprobs is not None and not able.logprobs:
-            raise Unsupported("this backend gives no logprobs")
-        if not able.images and (places := [index for index, message in enumerate(turn.messages) if message.images]):
-            cause = "the model reads text only" + ("" if able.server else ": it has no projector")
-            raise Unsupported(f"messages[{places[0]}] holds an image, but {cause}")
-        if not able.grammar and (options.close_on_length or options.grammar is not None or options.regex is not None):
-            raise Unsupported("this backend takes no grammar, which regex, grammar and close_on_length need")
-        if options.close_on_length and not self._constrained and not self._failures:
-            raise SchemaError("close_on_length needs a grammar, and this schema does not compile to one")
 
     def give_up_grammar(self) -> bool:
         """Whether a grammar that was refused may be the schema's, and the turn can do without it."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import get_args
+from typing import Self, get_args
 
 from rabbet._chat.tools import Toolbox
 from rabbet._core.arguments import Overflow, check_choice
@@ -20,7 +20,7 @@ class ChatSettings:
     pinned_now: datetime | None = None  # held from the first turn on, or the cached prompt would go stale at midnight
     cache_salt: str | None = None
 
-    def __post_init__(self) -> None:
+    def checked(self) -> Self:
         check_choice("overflow", self.overflow, get_args(Overflow))
         check_salt(self.cache_salt)
         if not isinstance(self.now, datetime | None):
@@ -29,3 +29,4 @@ class ChatSettings:
             raise InvalidRequest(f"channels must be a list of up to {MAX_CHANNELS} rabbet.Channel", "channels")
         if len({channel.opener for channel in self.channels}) < len(self.channels):
             raise InvalidRequest("two channels have the same opener", "channels")
+        return self

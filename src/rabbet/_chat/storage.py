@@ -13,9 +13,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from rabbet._backends.backend import Backend
 from rabbet._chat.settings import ChatSettings
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.messages import Channel, Message
+from rabbet._core.salt import salted
 from rabbet._openai.messages import from_openai, to_openai
 
 FORMAT = 1
@@ -52,11 +54,13 @@ def write_chat(
         raise InvalidRequest(f"cannot save the chat to {path}: {getattr(error, 'strerror', error)}", "path") from error
 
 
-def read_chat(path: Path, read_cache: Callable[[BinaryIO, str | None], None]) -> tuple[list[Message], ChatSettings]:
+def read_chat(path: Path, backend: Backend, salt: str | None) -> tuple[list[Message], ChatSettings]:
     try:
         with path.expanduser().open("rb") as file:
             messages, settings = _parse(file.readline(), path)
-            read_cache(file, settings.cache_salt)
+            settings = replace(settings, cache_salt=salt or settings.cache_salt)
+            with salted(settings.cache_salt):
+                backend.read_cache(file)
     except _PATH_ERRORS as error:
         raise InvalidRequest(f"cannot read the chat {path}: {getattr(error, 'strerror', error)}", "path") from error
     return messages, settings
@@ -113,4 +117,4 @@ def _from_record(record: Any) -> tuple[list[Message], ChatSettings]:
         overflow=record["overflow"],
         cache_salt=record.get("cache_salt"),
         pinned_now=record["now"] and datetime.fromisoformat(record["now"]),
-    )
+    ).checked()

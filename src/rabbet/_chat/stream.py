@@ -1,12 +1,14 @@
-"""`Stream`: steps a turn loop each time that the caller asks for an event."""
+"""`Stream`: runs a turn loop to its next event each time that the caller asks for one, and does its waiting."""
 
-from typing import Generic, Self
+from collections.abc import Callable
+from typing import Any, Generic, Self
 
-from rabbet._chat.drivers import anext_event, next_event
 from rabbet._chat.reply import Reply, T
 from rabbet._chat.turn_loop import TurnLoop
+from rabbet._chat.waits import Wait
 from rabbet._core.errors import BackendError
 from rabbet._core.events import Event
+from rabbet._core.salt import salted
 
 
 class Stream(Generic[T]):
@@ -17,36 +19,63 @@ class Stream(Generic[T]):
 
     def __init__(self, loop: TurnLoop) -> None:
         self.turn_loop = loop
-        self._steps = loop.steps()
+        self._steps = loop.run()
 
     @property
     def reply(self) -> Reply[T]:
         """The whole reply. Waits for the events that have not been read."""
-        for _ in self.reply_only():
+        self.turn_loop.reply_only = True
+        for _ in self:
             pass
         if self.turn_loop.reply is None:
             raise BackendError("the stream failed or was closed, so it has no reply")
         return self.turn_loop.reply
 
-    def cancel(self) -> None:
-        """Stops the work, from any thread, and leaves the chat as it was, but for the calls that have run."""
-        self.turn_loop.cancel()
-
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
-        if (event := next_event(self._steps)) is None:
+        step = self.step_after(None)
+        while isinstance(step, Wait):
+            step = self.step_after(step)
+        if step is None:
             raise StopIteration
-        return event
+        return step
+
+    def step_after(self, step: Event | Wait | None) -> Event | Wait | None:
+        """Resumes the loop; after a `Wait`, once that has its result. None at the loop's end."""
+        try:
+            result = step.blocking() if isinstance(step, Wait) else None
+        except BaseException as error:  # Ctrl-C too: the loop must get to clean up
+            return self._resume(self._steps.throw, error)
+        return self._resume(self._steps.send, result)
+
+    def _resume(self, how: Callable[[Any], Event | Wait], value: object) -> Event | Wait | None:
+        try:
+            with salted(self.turn_loop.turn.options.cache_salt):  # anew, since between steps the thread is the caller's
+                return how(value)
+        except StopIteration:
+            return None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        if (event := await anext_event(self._steps)) is None:
+        step = self.step_after(None)
+        while isinstance(step, Wait):
+            try:
+                result = await step.awaiting()
+            except BaseException as error:
+                step = self._resume(self._steps.throw, error)
+            else:
+                step = self._resume(self._steps.send, result)
+        if step is None:
             raise StopAsyncIteration
-        return event
+        return step
+
+    def cancel(self) -> None:
+        """Stops the work, from any thread, and leaves the chat as it was, but for the calls that have run."""
+        self.turn_loop.cancel()
 
     def __enter__(self) -> Self:
         return self

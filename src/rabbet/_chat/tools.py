@@ -9,8 +9,8 @@ from typing import Any
 
 import pydantic
 
-from rabbet._chat.drivers import Steps, called
 from rabbet._chat.functions import Function
+from rabbet._chat.waits import Steps, called
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.images import read_image
 from rabbet._core.messages import Image, Message, Part, Tool, ToolCall

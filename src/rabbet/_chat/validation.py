@@ -33,6 +33,9 @@ class Validation:
     refused_calls: Mapping[str, str] = field(default_factory=dict)  # the problem of each, by id
 
 
+NO_SCHEMA = Validation(problem="no schema was given, so the reply has no value")
+
+
 def validate(turn: Turn, answer: Message, finish: Finish) -> Validation:
     reason = finish.reason
     # Whole calls of a reply that was cut off wait in the history, so they are validated too.
@@ -40,7 +43,7 @@ def validate(turn: Turn, answer: Message, finish: Finish) -> Validation:
         refused = {call.id: faults[call.id] for call in answer.tool_calls if call.id in faults}
         return Validation(problem=next(iter(faults.values())), failed=True, refused_calls=refused)
     if not turn.is_structured:
-        return Validation(problem="no schema was given, so the reply has no value")
+        return NO_SCHEMA
     if finish.stopped_short:
         return Validation(problem=STOPPED_SHORT, failed=True)
     if reason in _UNFINISHED and not (reason == "length" and finish.closed):

@@ -167,9 +167,9 @@ class Finish:
     usage: Usage
     _: KW_ONLY
     dropped: Dropped = field(default_factory=Dropped)
-    closed: tuple[str, ...] = ()  # paths of the value that were cut short or filled in, to end it in time
-    overruled: tuple[str, ...] = ()  # paths of the value where the schema refused what the model wanted to write
-    relaxed: tuple[str, ...] = ()  # keywords of tools' schemas that were not enforced, each as "name: /path"
+    closed: tuple[str, ...] = ()
+    overruled: tuple[str, ...] = ()
+    relaxed: tuple[str, ...] = ()
     logprobs: tuple[Logprob, ...] = ()  # of the last tokens, where they gave no other event
     # Internal, from the backend to the turn loop and the server.
     timings: Timings = field(default_factory=Timings, repr=False, compare=False)

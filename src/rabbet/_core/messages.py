@@ -51,7 +51,7 @@ class Tool:
     name: str
     parameters: Mapping[str, Any]  # a JSON Schema of an object
     description: str = ""
-    strict: bool = False  # whether a schema that cannot be enforced whole is an error
+    strict: bool = False  # whether a schema that calls cannot be validated against is an error
     as_validated: Mapping[str, Any] | None = field(default=None, repr=False, kw_only=True)  # of a function's types
     as_sent: Mapping[str, Any] | None = field(default=None, repr=False, kw_only=True)  # of those, to a server
     grammars: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)  # Lark, by string argument

@@ -83,6 +83,9 @@ class Vocabulary:
         """Tokens for the middle of a reply, where nothing is put in front."""
         return [token for p in pieces for token in (self.encode(p) if isinstance(p, bytes) else [p.id])]
 
+    def encode_markup(self, markup: str) -> list[int]:
+        return self.encode_pieces(self.parse(markup))
+
     def decode(self, tokens: Iterable[int]) -> str:
         """For people to read. Images are left out."""
         pieces = (self.pieces[token] for token in tokens if token >= 0)

@@ -60,7 +60,7 @@ class FakeEngine(Engine):
 
 def _asker(output_processor: OutputProcessor) -> object:
     """The labels of one `score` are one request, and so share a scripted reply."""
-    return output_processor.totals if isinstance(output_processor, LabelProcessor) else output_processor
+    return output_processor.ends if isinstance(output_processor, LabelProcessor) else output_processor
 
 
 def fake_model(

@@ -64,8 +64,7 @@ class LocalBackend:
         self.close = weakref.finalize(self, engine.close)
 
     def start(self, turn: Turn, queue: EventQueue) -> None:
-        builder, planner = self._for(turn)
-        turn = with_effort(turn, builder.template)
+        turn, builder, planner = self._prepare(turn)
         prompt, options = builder.build(turn), turn.options
         plan = planner.plan(turn, prompt.tokens, _token_limit(prompt, builder.context))
         processor = ReplyProcessor(self._vocabulary, plan, prompt, queue, drops_space=self._opens_text(prompt.tokens))
@@ -88,22 +87,29 @@ class LocalBackend:
             background=turn.in_batch,
         )
         self._encode_images(prompt, queue)
-        queue.on_cancel(self._engine.submit(request))
+        cancel = self._engine.submit(request)
+        queue.on_cancel(cancel)
+
+    def _prepare(self, turn: Turn) -> tuple[Turn, PromptBuilder, OutputPlanner]:
+        """Chooses the template, and resolves `reasoning_effort` for it."""
+        self.capabilities.check_support(turn)
+        builder, planner = self._with_tools if turn.tools else self._plain
+        return with_effort(turn, builder.template), builder, planner
 
     def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
-        builder, planner = self._for(turn)
+        turn, builder, planner = self._prepare(turn)
         prompt = builder.build(turn)
         replies = planner.label_tokens(turn, prompt.tokens, labels, spaced=self._opens_text(prompt.tokens))
         self._encode_images(prompt, EventQueue())
         return label_logprobs(self._engine, prompt, replies, Owner(turn.client, turn.options.cache_salt))
 
     def count_tokens(self, turn: Turn) -> int:
-        builder, _ = self._for(turn)
-        return len(builder.tokenize(with_effort(turn, builder.template)).tokens)
+        turn, builder, _ = self._prepare(turn)
+        return len(builder.tokenize(turn).tokens)
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
-        builder, _ = self._for(turn)
-        prompt = builder.build(with_effort(turn, builder.template))
+        turn, builder, _ = self._prepare(turn)
+        prompt = builder.build(turn)
         if snapshot := self._engine.snapshot(prompt.tokens, turn.options.cache_salt):
             write_snapshot(file, snapshot, self._engine.runtime.fingerprint)
 
@@ -139,9 +145,6 @@ class LocalBackend:
             else f"unsupported: {verified.tool_error or 'none is described'}",
         }
         return Report(facts, asdict(dialect), builder.vocabulary.decode(builder.tokenize(turn).tokens))
-
-    def _for(self, turn: Turn) -> tuple[PromptBuilder, OutputPlanner]:
-        return self._with_tools if turn.tools else self._plain
 
     def _opens_text(self, prompt: list[int]) -> bool:
         """Whether SentencePiece would put a space first, as it does after a special token."""

@@ -5,6 +5,7 @@ markup waits. If it does, it is taken back, and the model goes on in words from 
 """
 
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Self
 
 from rabbet._constraints.guard import Guard, Restriction, Violation
@@ -149,29 +150,12 @@ class AnswerGuard:
     def settled(self) -> int:
         return min(self.schema.settled, self.prose.settled)
 
-    @property
-    def complete(self) -> bool:
-        return self.schema.complete
-
-    @property
-    def in_string(self) -> bool:
-        return self.schema.in_string
-
-    @property
-    def content(self) -> int:
-        return self.schema.content
-
-    @property
-    def likely(self) -> bytes:
-        return self.schema.likely
-
-    @property
-    def certain(self) -> bytes:
-        return self.schema.certain
-
-    @property
-    def overruled(self) -> tuple[str, ...]:
-        return self.schema.overruled
+    complete = property(attrgetter("schema.complete"))
+    in_string = property(attrgetter("schema.in_string"))
+    content = property(attrgetter("schema.content"))
+    likely = property(attrgetter("schema.likely"))
+    certain = property(attrgetter("schema.certain"))
+    overruled = property(attrgetter("schema.overruled"))
 
     def feed(self, text: bytes) -> "AnswerGuard | Violation":
         schema, prose = self.schema.feed(text), self.prose.feed(text)

@@ -72,7 +72,7 @@ def leave_room(
     """The layout without what leaves the shortest value no room, and the length by which sections must close."""
 
     def size(*markups: str) -> int:
-        return sum(len(vocabulary.encode_pieces(vocabulary.parse(markup))) for markup in markups)
+        return sum(len(vocabulary.encode_markup(markup)) for markup in markups)
 
     def typing(span: Channel | Span) -> int:
         """What an opener takes more, at worst, if its special tokens are typed."""

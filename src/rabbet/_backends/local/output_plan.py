@@ -17,6 +17,7 @@ from rabbet._constraints.lark import gbnf_rule, regex_rule
 from rabbet._constraints.matcher import Matcher, Matchers
 from rabbet._core.errors import InvalidRequest, RabbetError, Unsupported
 from rabbet._core.messages import Tool
+from rabbet._core.options import Options
 from rabbet._core.salt import salted_cache
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
 from rabbet._dialects.dialect import Dialect
@@ -79,7 +80,8 @@ class OutputPlanner:
         ):
             dialect = replace(dialect, reasoning=None)
         tools, choice = _chosen(turn.tools, options.tool_choice)
-        answer = _answer_rule(turn)
+        decoder = decoder_of(turn) if turn.schema else None
+        answer = decoder.rule if decoder else _pattern_rule(options)
         if prefill and start == "text":
             _check_prefill(prefill, Layout(dialect=dialect, tools=tools, choice=choice, answer=answer))
             if answer:  # nothing can come before an answer that has begun
@@ -93,12 +95,24 @@ class OutputPlanner:
             choice=choice,
             parallel=parallel,
             answer=answer,
-            answers_in_json=decoder_of(turn) is not None,
+            answers_in_json=decoder is not None,
         )
         # A model that is kept from its usual fence gives other answers.
         openers = [*(channel.opener for channel in channels), *(trigger.markup for trigger in layout.triggers)]
         clashes = any(opener.startswith("`") for opener in openers)
         return replace(layout, fenced=layout.answers_in_json and not prefill and not clashes)
+
+    def _dialect_for(self, turn: Turn) -> Dialect:
+        if turn.raw:
+            return Dialect()
+        if not turn.tools:
+            return self._dialect().dialect
+        if (verified := self.verified_dialect()).tool_error or not verified.dialect.calls:
+            cause = verified.tool_error or "the dialect describes none"
+            raise Unsupported(
+                f"tool calls cannot be read under this chat template: {cause}; give a dialect of your own"
+            )
+        return verified.dialect
 
     def _plan_parser(self, turn: Turn, layout: Layout) -> OutputPlan:
         stops = turn.options.stop + (() if turn.raw or layout.answer else self._stops)
@@ -146,32 +160,21 @@ class OutputPlanner:
         explanation = self._dialect().explanation
         return build_tool_prompt(turn.tools, turn.messages, calls[0], capabilities, explanation, self._vocabulary)
 
-    def _dialect_for(self, turn: Turn) -> Dialect:
-        if turn.raw:
-            return Dialect()
-        if not turn.tools:
-            return self._dialect().dialect
-        if (verified := self.verified_dialect()).tool_error or not verified.dialect.calls:
-            cause = verified.tool_error or "the dialect describes none"
-            raise Unsupported(
-                f"tool calls cannot be read under this chat template: {cause}; give a dialect of your own"
-            )
-        return verified.dialect
-
     def label_tokens(self, turn: Turn, prompt: list[int], labels: Sequence[str], *, spaced: bool) -> list[list[int]]:
         """Each as a whole reply, down to the token that ends it, so that `yes` gets no share of `yes, but`."""
         vocabulary, layout = self._vocabulary, self._layout(turn, prompt)
         dialect = layout.dialect
-        lead_in = self._encode(dialect.reasoning.closer) if dialect.reasoning and layout.start == "reasoning" else []
-        lead_in += self._encode(dialect.texts[0].opener) if dialect.texts and layout.start != "text" else []
+        lead_in = (
+            vocabulary.encode_markup(dialect.reasoning.closer)
+            if dialect.reasoning and layout.start == "reasoning"
+            else []
+        )
+        lead_in += vocabulary.encode_markup(dialect.texts[0].opener) if dialect.texts and layout.start != "text" else []
         lead = " " if spaced and not lead_in else dialect.lead if layout.start == "fresh" else ""
         closers = [*(text.closer for text in dialect.texts[:1]), *dialect.ends]
         marks = [piece.id for closer in closers for piece in vocabulary.parse(closer)[:1] if isinstance(piece, Special)]
         end = [*marks, min(vocabulary.ends)][0]
         return [[*lead_in, *vocabulary.encode((lead + label).encode(errors="replace")), end] for label in labels]
-
-    def _encode(self, markup: str) -> list[int]:
-        return self._vocabulary.encode_pieces(self._vocabulary.parse(markup))
 
     def _match_calls(self, layout: Layout, pieces: list[Piece]) -> Literal["complete", "partial", "invalid"]:
         only_calls = replace(layout, start="answer", channels=(), choice="required", answer="", answers_in_json=False)
@@ -194,13 +197,10 @@ class _Keyed:
         return cls(f"{replace(layout, tools=())}{tools}", layout)
 
 
-def _answer_rule(turn: Turn) -> str:
-    options = turn.options
+def _pattern_rule(options: Options) -> str:
     if options.regex is not None:
         return regex_rule(options.regex)
-    if options.grammar is not None:
-        return gbnf_rule(options.grammar)
-    return decoder.rule if (decoder := decoder_of(turn)) else ""
+    return "" if options.grammar is None else gbnf_rule(options.grammar)
 
 
 def _check_prefill(prefill: str, layout: Layout) -> None:

@@ -40,6 +40,7 @@ class ReplyProcessor:
         self._logprobs: list[Logprob] = []  # of tokens that have given no event yet
 
     def process_token(self, token: int, scores: Scores | None) -> bool:
+        """False ends the reply."""
         if token in self._vocabulary.ends:
             return False
         piece = self._vocabulary.pieces[token]
@@ -51,7 +52,8 @@ class ReplyProcessor:
             self._logprobs.append(replace(self._logprob(token, scores.logprob), top=top))
         self._tokens += 1
         self._reasoning_tokens += self._parser.in_reasoning
-        self._post(self._repair.of(self._parser.feed([piece])))
+        events = self._parser.feed([piece])
+        self._post(self._repair.of(events))
         return not self._parser.stopped
 
     def forced_tokens(self) -> list[int]:
@@ -63,7 +65,7 @@ class ReplyProcessor:
         )
         if not parser.closer or max(over, late) < 0:
             return []
-        closing = self._vocabulary.encode_pieces(self._vocabulary.parse(parser.closer))
+        closing = self._vocabulary.encode_markup(parser.closer)
         # A closer that the model has begun by itself, or half a character, gets a few tokens to end.
         waits = parser.holding and over < len(parser.closer) + 3 and late < len(closing) + 3
         return [] if waits else closing
@@ -81,7 +83,7 @@ class ReplyProcessor:
             timings=replace(finish.timings, compiling=self._plan.compile_seconds),
             stopped_short=parser.stopped_short,
             dropped=replace(self._dropped, tokens=self._dropped.tokens + finish.dropped.tokens),
-            raw_answer=repair.written,
+            raw_answer="".join(repair.written),
             overruled=tuple(dict.fromkeys(guard_plan.overruled.get(ANSWER, ()))) if guard_plan else (),
             relaxed=self._plan.relaxed,
         )
@@ -103,7 +105,7 @@ class ReplyProcessor:
 
 
 class _NearMissRepair:
-    """Puts the near misses of a JSON answer and of calls right, such as `"36"` for 36, as their events go by."""
+    """Puts the near misses of a JSON answer and of calls right, such as `"36"` for 36. Other events pass through."""
 
     def __init__(self, plan: OutputPlan, turn: Turn) -> None:
         self._answer = plan.repairer
@@ -112,17 +114,12 @@ class _NearMissRepair:
         self._overruled = plan.guard_plan.overruled if plan.guard_plan else {}  # by call, kept up to date
         self._call: Repairer | None = None
         self._arguments: list[str] = []
-        self._written: list[str] = []
-
-    @property
-    def written(self) -> str:
-        """The answer as the model wrote it."""
-        return "".join(self._written)
+        self.written: list[str] = []  # the answer as the model wrote it
 
     def of(self, events: Iterable[OutputEvent]) -> Iterator[OutputEvent]:
         for event in events:
             if isinstance(event, TextDelta) and self._answer:
-                self._written.append(event.text)
+                self.written.append(event.text)
                 yield from _text(self._answer.feed(event.text))
             elif isinstance(event, ToolCallDelta) and self._call:
                 yield from self._delta(event.index, self._call.feed(event.text))

@@ -7,7 +7,7 @@ from itertools import accumulate, takewhile
 
 from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Turn
 from rabbet._backends.overflow import cut_turns, is_instruction, prompt_limit
-from rabbet._core.errors import ContextOverflow, InvalidRequest, TemplateError, Unsupported
+from rabbet._core.errors import ContextOverflow, InvalidRequest, TemplateError
 from rabbet._core.events import Dropped
 from rabbet._core.messages import Image, Message
 from rabbet._core.salt import current_salt
@@ -55,35 +55,27 @@ class PromptBuilder:
 
     def build(self, turn: Turn) -> TokenizedPrompt:
         """The prompt, after the turn's overflow policy."""
-        if turn.overflow == "drop_turns":
-            return self._drop_turns(turn, prompt_limit(self.context), step=self.context // 4)
-        return self._slide(turn) if turn.overflow == "slide" else self.tokenize(turn)
+        if turn.overflow == "error":
+            return self.tokenize(turn)
+        if turn.overflow == "slide":
+            return self._slide(turn)
+        return self._drop_turns(turn, prompt_limit(self.context), step=self.context // 4)
 
     def tokenize(self, turn: Turn) -> TokenizedPrompt:
         """The whole prompt. One that is far too long is refused before it takes time or memory."""
         if (size := _characters(turn)) > self._max_characters:
             raise ContextOverflow(size // CHARACTERS_PER_TOKEN, self.context, estimated=True)
-        images = [image for message in turn.messages for image in message.images]
-        sizes = (cells for index, message in enumerate(turn.messages) for cells in self._cells_in(index, message))
-        for count, cells in enumerate(accumulate(sizes), 1):
-            if cells > 2 * self.context:  # before all their pixels are held at once
-                raise ContextOverflow(cells * len(images) // count, self.context, estimated=True)
+        if any(message.images for message in turn.messages):
+            self._check_images(turn.messages)
         chunks: dict[int, ImageChunk] = {}
-        return TokenizedPrompt(
-            self.vocabulary.tokenize(self._render(turn), partial(self._image_tokens, chunks)), chunks, turn=turn
-        )
+        tokens = self.vocabulary.tokenize(self._render(turn), partial(self._image_tokens, chunks))
+        return TokenizedPrompt(tokens, chunks, turn=turn)
 
     def _render(self, turn: Turn) -> Prompt:
         if raw := turn.raw:
             return self.vocabulary.parse(raw.text) if raw.parse_special else (raw.text.encode(errors="replace"),)
         if not self.template:
             raise TemplateError("the model has no chat template: give one with --chat-template or chat_template=")
-        if not self.tokenize_image and (
-            places := [index for index, message in enumerate(turn.messages) if message.images]
-        ):
-            raise Unsupported(
-                f"messages[{places[0]}] holds an image, but the model reads text only: it has no projector"
-            )
         conversation = Conversation(
             messages=_shown_messages(turn),
             now=turn.now,
@@ -140,6 +132,14 @@ class PromptBuilder:
         columns = zip(prompt.tokens, *(self.tokenize(probe).tokens for probe in probes), strict=False)
         return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
+    def _check_images(self, messages: Sequence[Message]) -> None:
+        """Refuses far too many, before all their pixels are held at once."""
+        sizes = (cells for index, message in enumerate(messages) for cells in self._cells_in(index, message))
+        for count, cells in enumerate(accumulate(sizes), 1):
+            if cells > 2 * self.context:
+                total = sum(len(message.images) for message in messages)
+                raise ContextOverflow(cells * total // count, self.context, estimated=True)
+
     def _cells_in(self, index: int, message: Message) -> Iterator[int]:
         """Of each image. This is the first look at its pixels, which may be damaged."""
         for place, part in enumerate(message.parts):
@@ -154,7 +154,7 @@ class PromptBuilder:
         if (cells := self._cells.get(key := (current_salt(), image.digest))) is None:
             if len(self._cells) > _COUNTED_IMAGES:
                 self._cells.clear()
-            cells = self._cells[key] = len(self._image_tokens({}, image)) if self.tokenize_image else 0
+            cells = self._cells[key] = len(self._image_tokens({}, image))
         return cells
 
     def _image_tokens(self, chunks: dict[int, ImageChunk], image: Image) -> list[int]:
@@ -170,7 +170,7 @@ class PromptBuilder:
 
 
 def _shown_messages(turn: Turn) -> tuple[Message, ...]:
-    """A model that is kept from calling, and not told so, writes scraps of a call. Told last, it keeps its cache."""
+    """A model that may not call is told so, or it writes scraps of a call. At the end, so that the cache is kept."""
     messages = [message.with_preamble() for message in turn.messages]
     asking = [index for index, message in enumerate(messages) if message.role in ("user", "tool")]
     if turn.tools and turn.options.tool_choice == "none" and asking:

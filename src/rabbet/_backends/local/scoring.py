@@ -11,29 +11,26 @@ from rabbet._engine.request import Owner, Request
 from rabbet._engine.sampler import Scores
 from rabbet._engine.scheduler import Engine
 
-Totals = SimpleQueue[tuple[int, float] | Exception]
-
 
 class LabelProcessor:
-    def __init__(self, index: int, tokens: list[int], totals: Totals) -> None:
-        self.totals = totals
-        self._index = index
+    def __init__(self, tokens: list[int], ends: SimpleQueue[Finish | Exception]) -> None:
+        self.logprobs: list[float] = []
+        self.ends = ends
         self._tokens = tokens
-        self._logprobs: list[float] = []
 
     def process_token(self, token: int, scores: Scores | None) -> bool:
         assert scores
-        self._logprobs.append(scores.logprob)
-        return len(self._logprobs) < len(self._tokens)
+        self.logprobs.append(scores.logprob)
+        return len(self.logprobs) < len(self._tokens)
 
     def forced_tokens(self) -> list[int]:
-        return self._tokens[len(self._logprobs) :]
+        return self._tokens[len(self.logprobs) :]
 
     def finish(self, finish: Finish) -> None:
-        self.totals.put((self._index, sum(self._logprobs)))
+        self.ends.put(finish)
 
     def fail(self, error: Exception) -> None:
-        self.totals.put(error)
+        self.ends.put(error)
 
 
 def label_logprobs(engine: Engine, prompt: TokenizedPrompt, replies: Sequence[list[int]], owner: Owner) -> list[float]:
@@ -41,16 +38,15 @@ def label_logprobs(engine: Engine, prompt: TokenizedPrompt, replies: Sequence[li
     context, longest = engine.runtime.capacity.context, len(prompt.tokens) + max(map(len, replies))
     if longest > context:
         raise ContextOverflow(longest, context)
-    totals, logprobs = Totals(), [0.0] * len(replies)
+    ends = SimpleQueue[Finish | Exception]()
+    labels = [LabelProcessor(tokens, ends) for tokens in replies]
     with ExitStack() as running:
-        for index, tokens in enumerate(replies):
-            output_processor = LabelProcessor(index, tokens, totals)
+        for label in labels:
             request = Request(
-                prompt=prompt.tokens, images=prompt.images, output_processor=output_processor, logprobs=0, owner=owner
+                prompt=prompt.tokens, images=prompt.images, output_processor=label, logprobs=0, owner=owner
             )
             running.callback(engine.submit(request))
-        for _ in replies:
-            if isinstance(result := totals.get(), Exception):
-                raise result
-            logprobs[result[0]] = result[1]
-    return logprobs
+        for _ in labels:
+            if isinstance(end := ends.get(), Exception):
+                raise end
+    return [sum(label.logprobs) for label in labels]
