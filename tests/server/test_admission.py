@@ -212,9 +212,9 @@ def test_clients_that_never_let_up_end_with_equal_shares_of_a_bounded_queue():
                     while True:
                         quota.take(client, 1)
                         held.append(client)
-            assert quota.total == len(held) <= 48
+            assert quota.held.total() == len(held) <= 48
         assert min(quota.held[client] for client in clients) == 24 // len(clients)
-        assert quota.total <= 26
+        assert quota.held.total() <= 26
 
 
 @contextmanager

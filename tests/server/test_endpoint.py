@@ -38,12 +38,9 @@ class Words(Encoder):
     def fail(self, error):
         return []
 
-    def name_field(self, error):
-        return error
-
 
 def test_another_api_needs_only_routes_an_encoder_and_a_shape_for_errors(monkeypatch):
-    api = Api([Route("POST /ask", Words, dict, dict, "Asks")], lambda error, status: {"oops": status}, dict)
+    api = Api([Route("POST", "/ask", Words, dict, dict, "Asks")], lambda error, status: {"oops": status}, dict)
     monkeypatch.setattr(app, "APIS", [*app.APIS, lambda _: api])
     client = client_of(scripted(repeat("Rising")))
     assert client.post("/ask", json={"ask": "Tide?"}).json() == {"words": "Rising"}

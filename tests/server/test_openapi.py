@@ -81,6 +81,11 @@ def test_it_has_every_route_and_every_reference_resolves(client, document):
     assert all(map(jsonschema_rs.meta.is_valid, document["components"]["schemas"].values()))
 
 
+def test_nested_shapes_keep_their_names(document):
+    """Generated clients name their classes after them."""
+    assert {"InputMessage", "Channel", "ResponseFormat", "TextOptions"} <= document["components"]["schemas"].keys()
+
+
 def test_an_option_is_described_as_the_library_declares_it(document):
     declared = Options.model_json_schema()["properties"]
     fields = document["components"]["schemas"]["ChatRequest"]["properties"]

@@ -36,7 +36,7 @@ class AccessControl:
         headers, answer = Headers(scope=scope), self._app
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         allowed = origin if origin is not None and self._admits_origin(origin.lower(), host) else None
-        if not self._admits_host(host):
+        if (self._settings.loopback or self._hosts) and not self._knows(host):
             message = "this server does not answer to that Host: start it with --allow-host NAME"
             answer = self._refuse(scope, HttpError(403, message, "host_not_allowed"))
         elif origin is not None and allowed is None:
@@ -47,9 +47,6 @@ class AccessControl:
         elif not self._admits_key(scope):
             answer = self._refuse(scope, _unauthorized("authorization" in headers))
         await answer(scope, receive, _with_cors(allowed, send))
-
-    def _admits_host(self, host: str) -> bool:
-        return not (self._settings.loopback or self._hosts) or self._knows(host)
 
     def _admits_origin(self, origin: str, host: str) -> bool:
         if ANY in self._origins or origin in self._origins:

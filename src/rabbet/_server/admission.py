@@ -55,25 +55,18 @@ class Quota:
     """
 
     def __init__(self, limit: int, when_full: str) -> None:
-        self.total = 0
         self.held: Counter[str] = Counter()  # by client
         self._limit = limit
         self._message = f"{when_full}: try again shortly"
 
     def take(self, client: str, amount: int) -> None:
         share = self._limit / (len(self.held) + (client not in self.held))
-        if self.total + amount > self._limit * (2 if self.held[client] < share else 1):
+        if self.held.total() + amount > self._limit * (2 if self.held[client] < share else 1):
             raise HttpError(429, self._message, "queue_full", headers={"Retry-After": "1"})
-        self._add(client, amount)
+        self.held += Counter({client: amount})
 
     def release(self, client: str, amount: int) -> None:
-        self._add(client, -amount)
-
-    def _add(self, client: str, amount: int) -> None:
-        self.total += amount
-        self.held[client] += amount
-        if not self.held[client]:
-            del self.held[client]
+        self.held -= Counter({client: amount})  # which forgets a client that holds nothing
 
 
 class RequestExecutor(ThreadPoolExecutor):
@@ -91,21 +84,19 @@ class _Worker:
     def __init__(self, permits: threading.Semaphore) -> None:
         self._permits = permits
         self._pool = ThreadPoolExecutor(1, "rabbet-request")
-        self._futures: list[Future[Any]] = []
+        self._futures: set[Future[Any]] = set()  # those that are not done
         self._closed = False
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        future = self._pool.submit(self._run, work)
-        self._futures = [each for each in self._futures if not each.done()] + [future]
+        self._futures.add(future := self._pool.submit(self._run, work))
+        future.add_done_callback(self._futures.discard)
         return future
 
     async def close(self) -> None:
         """Waits for work that has begun, which cannot be stopped."""
         self._closed = True
         self._pool.shutdown(wait=False, cancel_futures=True)
-        running, self._futures = [future for future in self._futures if not future.done()], []
-        if running:
-            await asyncio.gather(*map(asyncio.wrap_future, running), return_exceptions=True)
+        await asyncio.gather(*map(asyncio.wrap_future, self._futures.copy()), return_exceptions=True)
 
     def _run(self, work: Callable[[], T]) -> T:
         with self._permits:

@@ -35,7 +35,8 @@ class Api:
 class Route:
     """`handle` runs on a worker thread. It takes the body of a POST, and otherwise the parameters in the URL."""
 
-    name: str  # the method and the path, as in "GET /v1/models"
+    method: str
+    path: str
     handle: Callable[["Context", Json], "Json | Encoder"]
     request: type | None  # from here to `event`, for /openapi.json
     response: type
@@ -43,14 +44,6 @@ class Route:
     event: object = None  # the shape of a server-sent event's data
     looks_up: bool = False  # whether it takes an id, and so may answer 404
     queued: bool = True  # otherwise it is answered at once on the event loop, even if the queue is full
-
-    @property
-    def method(self) -> str:
-        return self.name.split()[0]
-
-    @property
-    def path(self) -> str:
-        return self.name.split()[1]
 
 
 @dataclass(frozen=True)
@@ -74,6 +67,7 @@ class Encoder(ABC):
     streams: Sequence[Stream]  # one for each choice, not yet started
     streamed: bool
     choices = 1  # how many streams in a row answer one prompt
+    name_field: Callable[[RabbetError], RabbetError] | None = None  # puts a stream's error in the request's terms
 
     @abstractmethod
     def whole(self, events: Sequence[Sequence[Event]]) -> Json:
@@ -92,10 +86,6 @@ class Encoder(ABC):
     @abstractmethod
     def fail(self, error: RabbetError) -> Iterable[str]:
         """In place of `end`, also when the client has hung up."""
-
-    @abstractmethod
-    def name_field(self, error: RabbetError) -> RabbetError:
-        """An error that a stream raised, with the name that its field has in this request."""
 
     @property
     def replies(self) -> list[Reply]:

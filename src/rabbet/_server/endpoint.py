@@ -87,7 +87,7 @@ class Endpoint:
             _logger.exception("a request failed")
         drop_tracebacks(raised)
         if sender.streaming:
-            await sender.fail(error)
+            await sender.write(sender.streaming.fail(error), last=True)
         elif status_of(error) != HUNG_UP:
             await sender.send_response(self.api.error_response(error))
         return status_of(error)

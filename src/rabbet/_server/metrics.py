@@ -65,7 +65,7 @@ class Monitor:
     """Each tenant has metrics of its own: the totals would tell it how long another's prompt is."""
 
     def __init__(self, requests: Quota) -> None:
-        self.totals = Metrics(lambda: requests.total)
+        self.totals = Metrics(requests.held.total)
         self._requests = requests
         self._tenants = {"": self.totals}
 

@@ -3,8 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import aclosing
+from collections.abc import Callable, Iterable
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
@@ -14,7 +13,6 @@ from rabbet._core.errors import RabbetError
 from rabbet._core.events import Event, Finish, Retry
 from rabbet._server.api import Encoder, Json, json_response
 
-_KEEP_ALIVE = ": keep-alive\n\n"
 # Proxies would otherwise buffer a stream before they pass it on.
 _HEADERS = StreamingResponse(
     (), headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}, media_type="text/event-stream"
@@ -33,18 +31,27 @@ class Sender:
         self._last_sent = time.monotonic()
 
     async def send_replies(self, encoder: Encoder) -> None:
+        queue, unfinished = _Queue(), len(encoder.streams)
         kept: list[list[Event]] = [[] for _ in encoder.streams]
-        async with aclosing(self._events(encoder)) as events:
-            async for indexed in events:
-                match indexed:
-                    case index, Retry():
-                        kept[index].clear()
-                    case index, event if not encoder.streamed:
-                        kept[index].append(event)
-                    case _:
-                        await self._send_event(encoder, indexed)
+        streams = [stream.append_only() if encoder.streamed else stream.reply_only() for stream in encoder.streams]
+        readers = [asyncio.create_task(_read(stream, index, queue)) for index, stream in enumerate(streams)]
+        try:
+            while unfinished:
+                index, event = await self._next_event(queue, encoder)
+                unfinished -= isinstance(event, Finish)
+                if isinstance(event, Retry):
+                    kept[index].clear()
+                elif encoder.streamed:
+                    await self._begin(encoder)
+                    await self.write(encoder.encode(index, event))
+                else:
+                    kept[index].append(event)
+        finally:
+            for reader, stream in zip(readers, streams, strict=True):
+                stream.cancel()
+                reader.cancel()
         if encoder.streamed:
-            await self._write(encoder.end(), last=True)
+            await self.write(encoder.end(), last=True)
         else:
             await self.send_json(lambda: encoder.whole(kept))
 
@@ -58,44 +65,30 @@ class Sender:
         await self._send({"type": "http.response.body", "body": response.body, "more_body": True})
         await self._send({"type": "http.response.body"})
 
-    async def fail(self, error: RabbetError) -> None:
-        assert self.streaming
-        await self._write(self.streaming.fail(error), last=True)
+    async def _next_event(self, queue: _Queue, encoder: Encoder) -> tuple[int, Event]:
+        while True:
+            due = self._last_sent + self._keep_alive - time.monotonic()
+            try:
+                async with asyncio.timeout(due if encoder.streamed else None):
+                    item = await queue.get()
+            except TimeoutError:
+                await self._begin(encoder)
+                await self.write([": keep-alive\n\n"])
+                continue
+            if isinstance(item, Exception):
+                raise encoder.name_field(item) if encoder.name_field and isinstance(item, RabbetError) else item
+            return item
 
-    async def _events(self, encoder: Encoder) -> AsyncGenerator[tuple[int, Event] | None]:
-        """The streams' events as they come, and None whenever a keep-alive is due."""
-        queue, unfinished = _Queue(), len(encoder.streams)
-        streams = [stream.append_only() if encoder.streamed else stream.reply_only() for stream in encoder.streams]
-        readers = [asyncio.create_task(_read(stream, index, queue)) for index, stream in enumerate(streams)]
-        try:
-            while unfinished:
-                due = self._last_sent + self._keep_alive - time.monotonic()
-                try:
-                    async with asyncio.timeout(due if encoder.streamed else None):
-                        indexed = await queue.get()
-                except TimeoutError:
-                    yield None
-                    continue
-                if isinstance(indexed, Exception):
-                    raise encoder.name_field(indexed) if isinstance(indexed, RabbetError) else indexed
-                unfinished -= isinstance(indexed[1], Finish)
-                yield indexed
-        finally:
-            for reader, stream in zip(readers, streams, strict=True):
-                stream.cancel()
-                reader.cancel()
-
-    async def _send_event(self, encoder: Encoder, indexed: tuple[int, Event] | None) -> None:
+    async def _begin(self, encoder: Encoder) -> None:
         if not self.streaming:
             await self._start(200, _HEADERS)
             self.streaming = encoder
-            await self._write(encoder.start())
-        await self._write(encoder.encode(*indexed) if indexed else [_KEEP_ALIVE])
+            await self.write(encoder.start())
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": status, "headers": headers[:]})
 
-    async def _write(self, frames: Iterable[str], *, last: bool = False) -> None:
+    async def write(self, frames: Iterable[str], *, last: bool = False) -> None:
         body = "".join(frames).encode()
         if last:
             self.streaming = None

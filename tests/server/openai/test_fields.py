@@ -60,6 +60,7 @@ def chatty():
         ({"structured_outputs": {"grammar": 'root ::= "owl"'}}, "owl"),
         ({"ebnf": 'root ::= "owl"'}, "owl"),
         ({"json_schema": json.dumps(SEVEN)}, "7"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": SEVEN, "strict": "true"}}}, "7"),
         ({"format": SEVEN, "response_format": AS_FORMAT}, "7"),
         ({"n_predict": 4, "max_tokens": 4}, "Well"),
         ({"max_completion_tokens": 4}, "Well"),

@@ -6,7 +6,7 @@ import os
 import re
 import socket
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import httpx2
@@ -21,9 +21,9 @@ _ROUTE = re.compile(r"/(chat/completions|completions|models)$")
 @dataclass(frozen=True)
 class Address:
     url: str  # of the API's root, fit to be shown
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
-    secrets: tuple[str, ...] = field(default=(), repr=False)
-    proxy: httpx2.URL | None = field(default=None, repr=False)
+    headers: dict[str, str] = field(repr=False)
+    secrets: tuple[str, ...] = field(repr=False)
+    proxy: httpx2.URL | None = field(repr=False)
 
     def quote(self, text: str) -> str:
         """What a server or the HTTP library said, as one short line. Servers repeat the keys that they refuse."""
@@ -33,15 +33,6 @@ class Address:
 
 
 def read_address(text: str, api_key: object) -> Address:
-    address = _direct(text, api_key)
-    if not (named := _proxy_for(httpx2.URL(address.url))):
-        return address
-    if (proxy := _parsed(named)) is None or proxy.scheme not in ("http", "https", "socks5", "socks5h"):
-        raise InvalidRequest("the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY must be like http://host:3128")
-    return replace(address, proxy=proxy)
-
-
-def _direct(text: str, api_key: object) -> Address:
     url = _parsed(text)
     if url is None or not url.host or "@" in url.path or not 0 < (url.port or 80) < 1 << 16:
         raise InvalidRequest("a server's URL must be like http://host:8000/v1, with any password percent-encoded")
@@ -49,13 +40,16 @@ def _direct(text: str, api_key: object) -> Address:
         raise InvalidRequest("a server's URL takes no ? or # part")
     path = _ROUTE.sub("", url.raw_path.decode().rstrip("/?") or "/v1")
     shown = f"{url.scheme}://{url.netloc.decode()}{path}"
+    proxy = _proxy_for(url)
     if url.userinfo:
         if api_key is not None:
             raise InvalidRequest("give either a user and password in the URL, or an API key", "api_key")
         token = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-        return Address(shown, {"Authorization": f"Basic {token}"}, (token, url.password or url.username or token))
+        return Address(
+            shown, {"Authorization": f"Basic {token}"}, (token, url.password or url.username or token), proxy
+        )
     key = _key(api_key)
-    return Address(shown, {"Authorization": f"Bearer {key}"}, (key,)) if key else Address(shown)
+    return Address(shown, {"Authorization": f"Bearer {key}"} if key else {}, (key,) if key else (), proxy)
 
 
 def _parsed(text: str) -> httpx2.URL | None:
@@ -74,7 +68,7 @@ def _key(given: object) -> str:
     return key
 
 
-def _proxy_for(url: httpx2.URL) -> str | None:
+def _proxy_for(url: httpx2.URL) -> httpx2.URL | None:
     """Never one for this machine: a proxy would take the address for its own, and would see the prompts."""
     proxies, host = getproxies_environment(), url.host.rstrip(".")
     if _is_local(host) or proxy_bypass_environment(url.netloc.decode(), proxies):
@@ -82,8 +76,12 @@ def _proxy_for(url: httpx2.URL) -> str | None:
     exempt = [entry.strip() for entry in proxies.get("no", "").split(",")]
     if any(entry == "*" or _holds(entry, host) for entry in exempt):
         return None
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
+    if not (named := proxies.get(url.scheme) or proxies.get("all")):
+        return None
+    proxy = _parsed(named if "://" in named else f"http://{named}")
+    if proxy is None or proxy.scheme not in ("http", "https", "socks5", "socks5h"):
+        raise InvalidRequest("the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY must be like http://host:3128")
+    return proxy
 
 
 def _is_local(host: str) -> bool:

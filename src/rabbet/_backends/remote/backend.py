@@ -2,29 +2,27 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableSet, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from rabbet._backends.backend import EventQueue, Report, Turn
 from rabbet._backends.overflow import drop_turns
 from rabbet._backends.remote import ollama
 from rabbet._backends.remote.address import Address
 from rabbet._backends.remote.backoff import Backoff
-from rabbet._backends.remote.connection import Connection, encoded
+from rabbet._backends.remote.connection import Connection
 from rabbet._backends.remote.discovery import discover
 from rabbet._backends.remote.errors import ServerError
-from rabbet._backends.remote.event_loop import CLOSED, LoopThread, Work, canceller
+from rabbet._backends.remote.event_loop import CLOSED, LoopThread
 from rabbet._backends.remote.request import Request
 from rabbet._backends.remote.response import ResponseReader, Stopped
 from rabbet._backends.remote.tokens import count_tokens, label_logprobs
 from rabbet._core.errors import BackendError, ModelError, RabbetError, SchemaError
 from rabbet._core.events import Dropped, Finish, Usage
-
-T = TypeVar("T")
 
 _CANCELLED = Finish("cancelled", Usage())
 
@@ -32,11 +30,11 @@ _CANCELLED = Finish("cancelled", Usage())
 class RemoteBackend:
     def __init__(self, address: Address, name: str | None, timeout: float, overrides: Mapping[str, Any]) -> None:
         self._connection = connection = Connection(address, timeout)
-        self._loop = LoopThread(connection.close)
+        self._loop = LoopThread(connection)
         # The thread must also end when a model is merely dropped, so nothing that runs on it refers to this object.
         self.close = weakref.finalize(self, self._loop.close)
         try:
-            self._server = self._wait(partial(discover, connection, name, overrides))
+            self._server = self._loop.wait(partial(discover, connection, name, overrides))
         except BaseException as error:
             self.close()
             if isinstance(error, RabbetError):
@@ -57,24 +55,20 @@ class RemoteBackend:
             queue.put(_CANCELLED)
             return
         request = Request(turn, self._server).for_reply()
-        schema = turn.schema.compiled if turn.schema and request.has_schema else None
         # A refusal may be the tools' fault. A salt shares nothing, not even the time that it saves.
         refused = weakref.WeakSet() if turn.tools or turn.options.cache_salt else self._refused[request.route]
-        if schema in refused and not turn.options.close_on_length:
+        if request.schema in refused and not turn.options.close_on_length:
             raise SchemaError("the server has refused this schema")
-        on_refusal = partial(refused.add, schema)
         new_reader = partial(ResponseReader, turn, self._server, queue, dropped)
-        work = partial(_generate, self._connection, request, new_reader, on_refusal)
-        future = self._loop.submit(partial(_translated, work, self._connection.address))
+        future = self._loop.submit(partial(_generate, self._connection, request, new_reader, refused), queue)
         future.add_done_callback(partial(_conclude, queue, self._loop))
-        queue.on_cancel(canceller(future))
 
     def score(self, turn: Turn, labels: Sequence[str]) -> list[float]:
         turn, _ = self._fit(turn, EventQueue())
-        return self._wait(partial(label_logprobs, self._connection, self._server, turn, labels))
+        return self._loop.wait(partial(label_logprobs, self._connection, self._server, turn, labels))
 
     def count_tokens(self, turn: Turn, queue: EventQueue | None = None) -> int:
-        return self._wait(partial(count_tokens, self._connection, self._server, turn), queue)
+        return self._loop.wait(partial(count_tokens, self._connection, self._server, turn), queue)
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
         """The cache is the server's."""
@@ -98,22 +92,6 @@ class RemoteBackend:
             raise self._server.refusal('overflow="drop_turns", since the size of its context is unknown')
         return drop_turns(turn, context, partial(self.count_tokens, queue=queue))
 
-    def _wait(self, work: Work[T], queue: EventQueue | None = None) -> T:
-        return self._loop.wait(partial(_translated, work, self._connection.address), queue)
-
-
-async def _translated(work: Work[T], address: Address) -> T:
-    """The error is raised anew, so that it holds no link to one that may quote the key."""
-    try:
-        return await work()
-    except ServerError as error:
-        failure = error.translate(address)
-    except RabbetError as error:
-        failure, error.__context__ = error, None
-    except (LookupError, TypeError, ValueError):
-        failure = BackendError(f"{address.url} gave an answer of an unexpected shape")
-    raise failure
-
 
 def _conclude(queue: EventQueue, loop: LoopThread, future: Future[Finish]) -> None:
     try:
@@ -125,7 +103,7 @@ def _conclude(queue: EventQueue, loop: LoopThread, future: Future[Finish]) -> No
 
 
 async def _generate(
-    connection: Connection, request: Request, new_reader: Callable[[], ResponseReader], on_refusal: Callable[[], None]
+    connection: Connection, request: Request, new_reader: Callable[[], ResponseReader], refused: MutableSet[object]
 ) -> Finish:
     """Retries until a reply begins. After that a failure is final, since its events cannot be taken back."""
     backoff, address = Backoff(connection.timeout), connection.address
@@ -143,27 +121,24 @@ async def _generate(
                 continue
             if request.blames_schema(error):
                 if error.names_schema:
-                    on_refusal()
+                    refused.add(request.schema)
                 raise SchemaError(f"{address.url} refuses the schema: {address.quote(error.message)}") from None
             if not await backoff.wait(error):
                 raise
 
 
 async def _read(connection: Connection, request: Request, reader: ResponseReader) -> Finish:
-    route, body = (
-        (ollama.ROUTE, ollama.native_request(request.body)) if request.is_ollama else (request.route, request.body)
-    )
+    route, body = request.route, request.body
+    if request.is_ollama:
+        route, body = ollama.ROUTE, ollama.native_request(body)
     try:
         with suppress(Stopped):
-            await connection.stream(route, encoded(body), reader.take)
-    except (ServerError, BackendError):
+            await connection.stream(route, body, reader.take)
+    except BackendError:
         if reader.ending is None:  # or else only the count of tokens is lost
             raise
     finish = reader.finish()
-    if (
-        reader.may_truncate
-        and "messages" in body
-        and await ollama.was_truncated(connection, route, body, finish.usage.prompt_tokens)
-    ):
-        raise await ollama.estimated_overflow(connection, body, finish.usage.prompt_tokens)
+    counted = finish.usage.prompt_tokens
+    if reader.may_truncate and "messages" in body and await ollama.was_truncated(connection, route, body, counted):
+        raise await ollama.estimated_overflow(connection, body, counted)
     return finish

@@ -1,8 +1,8 @@
 """Assembles the tool calls of a stream, and finds those that are malformed or may not be made."""
 
 import json
-import secrets
 from dataclasses import dataclass, field
+from secrets import token_hex
 from typing import cast
 
 from rabbet._backends.backend import Turn
@@ -79,8 +79,7 @@ class Calls:
         return [event for pending in self._calls for event in self._end(pending, whole=whole)]
 
     def _begin(self, sent_id: str | None) -> _PartialCall:
-        usable = isinstance(sent_id, str) and sent_id not in self._taken_ids
-        call_id = sent_id if sent_id and usable else f"call_{secrets.token_hex(8)}"
+        call_id = sent_id if isinstance(sent_id, str) and sent_id not in self._taken_ids else f"call_{token_hex(8)}"
         self._taken_ids.add(call_id)
         self._calls.append(pending := _PartialCall(len(self._calls), sent_id, call_id))
         return pending

@@ -51,11 +51,11 @@ class Connection:
                     raise
 
     async def ask_once(self, route: str, body: Json | None = None) -> Json:
-        async with self._response(route, None if body is None else encoded(body)) as response:
+        async with self._response(route, body) as response:
             return self._object(await _whole(response))
 
-    async def stream(self, route: str, content: bytes, take: Callable[[Json], None]) -> None:
-        async with self._response(route, content) as response:
+    async def stream(self, route: str, body: Json, take: Callable[[Json], None]) -> None:
+        async with self._response(route, body) as response:
             kind = response.headers.get("Content-Type", "").lower()
             if "ndjson" in kind:
                 async for line in _lines(response):
@@ -73,9 +73,10 @@ class Connection:
                             take(self._object(event.data))
 
     @asynccontextmanager
-    async def _response(self, route: str, content: bytes | None) -> AsyncIterator[httpx2.Response]:
+    async def _response(self, route: str, body: Json | None) -> AsyncIterator[httpx2.Response]:
         """The library's errors are not chained to ours, since they can quote what the server sent."""
         url = urljoin(f"{self.address.url}/", route)
+        content = None if body is None else _encoded(body)
         try:
             async with self._http.stream("GET" if content is None else "POST", url, content=content) as response:
                 if not response.is_success:
@@ -99,7 +100,7 @@ class Connection:
         return payload
 
 
-def encoded(body: Json) -> bytes:
+def _encoded(body: Json) -> bytes:
     try:
         return json.dumps(body, ensure_ascii=False, allow_nan=False, default=_plain).encode(errors="replace")
     except (TypeError, ValueError, RecursionError) as error:

@@ -99,7 +99,7 @@ async def _properties(connection: Connection, model: str) -> Json:
     """llama-server tells more than its list of models does, where a proxy lets that through."""
     try:
         answer = await connection.ask(f"../props?{urlencode({'model': model})}")
-    except (ServerError, BackendError) as error:
+    except BackendError as error:
         if isinstance(error, ServerError) and error.details.get("type") == "authentication_error":
             raise  # it lists its models to anyone, so a wrong key first shows here
         return {}

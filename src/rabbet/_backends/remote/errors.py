@@ -23,7 +23,7 @@ _ABOUT_SCHEMA = re.compile(r"schema|grammar|response_format|structured.output|gu
 
 
 @dataclass(eq=False, repr=False)
-class ServerError(Exception):
+class ServerError(BackendError):
     """Its message may repeat the key, so it never leaves this package: `translate` gives what may."""
 
     status: int

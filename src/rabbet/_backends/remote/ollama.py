@@ -33,7 +33,7 @@ _MERGED = 0.1  # the share of pieces that some tokenizer may join to a neighbour
 
 async def version(connection: Connection) -> tuple[int, ...] | None:
     """None if its own API does not answer."""
-    with suppress(ServerError, BackendError):
+    with suppress(BackendError):
         answer = await connection.ask_once("../api/version")
         if found := re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(answer.get("version"))):
             return tuple(map(int, found.groups()))
@@ -46,7 +46,7 @@ async def can_refuse(connection: Connection, version: tuple[int, ...] | None) ->
         return False
     try:
         await connection.ask_once(ROUTE)
-    except (ServerError, BackendError) as error:
+    except BackendError as error:
         return isinstance(error, ServerError) and error.status == HTTPStatus.METHOD_NOT_ALLOWED
     return False
 
@@ -94,7 +94,7 @@ async def estimated_overflow(connection: Connection, body: Json, kept: int = 0) 
     """The context is the one that the model was loaded with, or if that is not told, the tokens that were `kept`."""
     tokens = len(json.dumps([body["messages"], body.get("tools")], ensure_ascii=False)) // CHARACTERS_PER_TOKEN
     context = kept or tokens
-    with suppress(ServerError, BackendError, LookupError, TypeError, ValueError):
+    with suppress(BackendError, LookupError, TypeError, ValueError):
         loaded = (await connection.ask_once("../api/ps"))["models"]
         context = int({each["name"]: each for each in loaded}[body["model"]]["context_length"])
     return ContextOverflow(max(tokens, context), context, estimated=True)
@@ -127,7 +127,7 @@ async def was_truncated(connection: Connection, route: str, body: Json, counted:
         return False
     probe = body | {"messages": messages, "stream": False, "max_tokens": 1}
     probe.pop("stream_options", None)
-    with suppress(ServerError, BackendError):
+    with suppress(BackendError):
         usage = read_usage(await connection.ask(route, probe))
         return usage is not None and usage.prompt_tokens == counted
     return False

@@ -13,7 +13,7 @@ from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, RA
 from rabbet._backends.remote.schemas import response_schema
 from rabbet._constraints.lark import gbnf_rule, regex_rule
 from rabbet._core.errors import InvalidRequest, SchemaError, Unsupported
-from rabbet._core.messages import Channel, Message, Tool, ToolCall
+from rabbet._core.messages import REASONING, Channel, Message, Tool, ToolCall
 from rabbet._openai.errors import INVALID_SCHEMA
 from rabbet._openai.messages import to_openai
 from rabbet._openai.values import Json
@@ -31,6 +31,7 @@ class Request:
         self._turn = turn if server.has_efforts else with_effort(turn, None)
         self._server, self._profile = server, server.profile
         self.is_ollama = server.profile is OLLAMA
+        self.schema: object = None  # the compiled one, if it is sent
         self._optional: set[str] = set()  # fields without which the caller still gets what was asked for
         if turn.raw:
             self._add_text(turn.raw)
@@ -59,13 +60,9 @@ class Request:
             self._require("cache_prompt", secrets.token_hex(16) if salted else False)
         return self
 
-    @property
-    def has_schema(self) -> bool:
-        return "response_format" in self.body or "json_schema" in self.body
-
     def blames_schema(self, error: ServerError) -> bool:
         """Servers word that in too many ways to know. If the cause lies elsewhere, the next request will show it."""
-        if not self.has_schema or error.overflow:
+        if self.schema is None or error.overflow:
             return False
         if self._profile is RABBET:
             return error.details.get("code") == INVALID_SCHEMA
@@ -111,7 +108,7 @@ class Request:
 
     def _add_messages(self) -> None:
         turn, profile = self._turn, self._profile
-        self.body["messages"] = _write_messages(turn, profile)
+        self.body["messages"] = [_write_message(message, turn.channels, profile) for message in turn.messages]
         if is_prefill(turn.messages):
             if profile.continuation is None:
                 raise self._server.refusal("a last message of the assistant's, to be continued")
@@ -250,6 +247,7 @@ class Request:
                 self._require(name, source.removeprefix("\ufeff") if name == "grammar" else source)
         if turn.schema and options.use_grammar:
             self._add_schema(response_schema(turn.schema, self._profile))
+            self.schema = turn.schema.compiled
 
     def _add_schema(self, schema: object) -> None:
         raw, profile = self._turn.raw, self._profile
@@ -269,31 +267,18 @@ class Request:
         return "an answer that has begun" if self._turn.prefill and self._turn.prefill.text else ""
 
 
-def _write_messages(turn: Turn, profile: Profile) -> list[Json]:
-    messages = [_with_shown_calls(message.with_preamble()) for message in turn.messages]
-    if "channels" in profile.fields:
-        return [to_openai(message) for message in messages]
-    return [_write_message(_with_channels(message, turn.channels), profile) for message in messages]
-
-
-def _with_shown_calls(message: Message) -> Message:
-    """Servers refuse a history whose arguments do not parse."""
+def _write_message(message: Message, channels: tuple[Channel, ...], profile: Profile) -> Json:
+    # Servers refuse a history whose arguments do not parse.
     calls = (ToolCall(call.id, call.name, call.shown_arguments) for call in message.tool_calls)
-    return replace(message, tool_calls=tuple(calls))
-
-
-def _with_channels(message: Message, channels: tuple[Channel, ...]) -> Message:
-    """Those that later prompts show go back into the text."""
+    message = replace(message.with_preamble(), tool_calls=tuple(calls))
+    if "channels" in profile.fields:
+        return to_openai(message)
+    # The channels that later prompts show go back into the text.
     shown = [channel for channel in channels if channel.in_prompt and message.channels.get(channel.name)]
     preamble = "".join(channel.opener + message.channels[channel.name] + channel.closer for channel in shown)
-    rest = {name: text for name, text in message.channels.items() if all(name != channel.name for channel in shown)}
-    return replace(message, preamble=preamble, channels=rest).with_preamble() if shown else message
-
-
-def _write_message(message: Message, profile: Profile) -> Json:
-    written = to_openai(replace(message, channels={}))
+    written = to_openai(replace(message, preamble=preamble, channels={}).with_preamble())
     if message.role == "developer":  # few templates know the role
         written["role"] = "system"
-    if message.reasoning and profile.reasoning_key:
+    if message.reasoning and profile.reasoning_key and all(channel.name != REASONING for channel in shown):
         written[profile.reasoning_key] = message.reasoning
     return written

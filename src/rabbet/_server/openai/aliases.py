@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from rabbet._core.misspellings import misplaced, refuse_misspellings
 from rabbet._openai.values import Json, invalid
@@ -13,19 +13,16 @@ _Reader = Callable[[Any, str], tuple[str, object] | None]  # a value and its pat
 _ANY_OBJECT = {"type": "object"}
 
 
-class Alias(NamedTuple):
-    path: str  # as the client wrote it
-    field: str
-    value: object
-
-
-def aliases_in(body: Json, own: frozenset[str] = frozenset()) -> Iterator[Alias]:
-    """A field that is the route's `own` is no alias there."""
+def aliases_in(body: Json, own: frozenset[str]) -> Iterator[tuple[str, str, object]]:
+    """Each one's path, with the field and the value that it stands for. A route's `own` field is no alias."""
     for name, value in body.items():
-        if name not in own and name in NAMES:
-            for path, given in _members(name, value):
-                if given is not None and given != "" and (found := _READERS[path](given, path)):
-                    yield Alias(path, *found)
+        if name in own or name not in NAMES:
+            continue
+        for path, given in _members(name, value):
+            if given not in (None, ""):
+                meaning = _MEANINGS[path]
+                if found := (meaning, given) if isinstance(meaning, str) else meaning(given, path):
+                    yield path, *found
 
 
 def read_schema(value: object, path: str) -> object:
@@ -45,8 +42,8 @@ def literal(text: str) -> str:
 
 
 def _members(name: str, value: object) -> list[tuple[str, object]]:
-    keys = [path.partition(".")[2] for path in _READERS if path.startswith(f"{name}.")]
-    if name in _READERS and not (keys and isinstance(value, dict)):
+    keys = [path.partition(".")[2] for path in _MEANINGS if path.startswith(f"{name}.")]
+    if name in _MEANINGS and not (keys and isinstance(value, dict)):
         return [(name, value)]
     if not isinstance(value, dict):
         raise invalid(name, "must be an object")
@@ -55,10 +52,6 @@ def _members(name: str, value: object) -> list[tuple[str, object]]:
         for key in (key for key in value if key not in keys and value[key]):
             raise misplaced(f"{name}.{key}", f"{name}.json, .regex, .choice or .grammar")
     return [(f"{name}.{key}", value[key]) for key in keys if key in value]
-
-
-def _same(field: str) -> _Reader:
-    return lambda value, _: (field, value)
 
 
 def _schema(value: object, path: str) -> tuple[str, object]:
@@ -91,24 +84,24 @@ def each(names: str, value: T) -> dict[str, T]:
     return dict.fromkeys(names.split(), value)
 
 
-_READERS: dict[str, _Reader] = {
+_MEANINGS: dict[str, str | _Reader] = {
     **each("guided_json structured_outputs.json", _schema),
-    **each("guided_regex structured_outputs.regex regex_pattern", _same("regex")),
+    **each("guided_regex structured_outputs.regex regex_pattern", "regex"),
     **each("guided_choice structured_outputs.choice", _choice),
-    **each("guided_grammar structured_outputs.grammar ebnf grammar_string", _same("grammar")),
+    **each("guided_grammar structured_outputs.grammar ebnf grammar_string", "grammar"),
     "structured_outputs.json_object": lambda value, path: _schema(_ANY_OBJECT, path) if value else None,
     "structured_outputs.disable_fallback": lambda *_: None,  # it is about vLLM's choice of a grammar library
     "format": _format,
-    **each("n_predict num_predict max_new_tokens max_output_tokens", _same("max_tokens")),
-    **each("repeat_penalty rep_pen", _same("repetition_penalty")),
-    "chat_template_args": _same("chat_template_kwargs"),
-    "n_cmpl": _same("n"),
-    "random_seed": _same("seed"),
-    "stop_sequences": _same("stop"),
+    **each("n_predict num_predict max_new_tokens max_output_tokens", "max_tokens"),
+    **each("repeat_penalty rep_pen", "repetition_penalty"),
+    "chat_template_args": "chat_template_kwargs",
+    "n_cmpl": "n",
+    "random_seed": "seed",
+    "stop_sequences": "stop",
     **each("think thinking thinking.type reasoning reasoning.enabled", _thinking),
-    **each("thinking_budget thinking_budget_tokens thinking_token_budget", _same("reasoning_budget_tokens")),
-    **each("reasoning_budget thinking.budget_tokens reasoning.max_tokens", _same("reasoning_budget_tokens")),
-    "reasoning.effort": _same("reasoning_effort"),
+    **each("thinking_budget thinking_budget_tokens thinking_token_budget", "reasoning_budget_tokens"),
+    **each("reasoning_budget thinking.budget_tokens reasoning.max_tokens", "reasoning_budget_tokens"),
+    "reasoning.effort": "reasoning_effort",
     "reasoning.exclude": lambda value, _: ("include_reasoning", not value),
 }
-NAMES = frozenset(path.partition(".")[0] for path in _READERS)
+NAMES = frozenset(path.partition(".")[0] for path in _MEANINGS)

@@ -12,28 +12,23 @@ from rabbet._openai.values import Json, invalid, without_empty
 from rabbet._server.api import Context, Encoder
 from rabbet._server.openai.choices import ChoicesEncoder
 from rabbet._server.openai.extras import call_extras
-from rabbet._server.openai.fields import reading, refuse_unless
-from rabbet._server.openai.options import choice_options, open_chat, response_schema, turn_options, verbosity_text
-from rabbet._server.openai.protocol import ChatRequest
+from rabbet._server.openai.options import choice_options, open_chat, response_schema, turn_options
 
 
 def create(context: Context, body: Json) -> Encoder:
-    with reading(body, ChatRequest, "messages") as body:
-        chat, options = _prepare(context.model, body)
-        streams = [chat.fork().stream(**choice) for choice in choice_options(body, options)]
+    chat, options = _prepare(context.model, body)
+    streams = [chat.fork().stream(**choice) for choice in choice_options(body, options)]
     added = len(chat.messages) - len(body["messages"])  # for the verbosity
-    positions = {index + added: index for index in range(len(body["messages"]))}
-    return _ChatEncoder(streams, body, context.model_name, positions)
+    return _ChatEncoder(streams, body, context.model_name, range(-added, len(body["messages"])))
 
 
 def count_tokens(context: Context, body: Json) -> Json:
-    with reading(body, ChatRequest, "messages") as body:
-        chat, options = _prepare(context.model, body)
-        return {"object": "response.input_tokens", "input_tokens": int(chat.count_tokens(**options))}
+    chat, options = _prepare(context.model, body)
+    return {"object": "response.input_tokens", "input_tokens": chat.count_tokens(**options)}
 
 
 def _prepare(model: Model, body: Json) -> tuple[Chat, Json]:
-    options, tools = turn_options(body), body.get("tools")
+    options, tools = turn_options(body), body.get("tools", [])
     if body.get("logprobs"):
         options["logprobs"] = body.get("top_logprobs", 0)
     elif body.get("top_logprobs"):
@@ -41,21 +36,17 @@ def _prepare(model: Model, body: Json) -> tuple[Chat, Json]:
     match options.get("tool_choice"):
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
             tools, options["tool_choice"] = _allowed_tools(tools, allowed), mode
-    chat = open_chat(model, body, body["messages"], tools, verbosity_text(body.get("verbosity"), "verbosity"))
-    _check_framing(body, continues=any(message.role == "assistant" for message in chat.messages[-1:]))
-    return chat, {**options, "schema": response_schema(body)}
-
-
-def _check_framing(body: Json, *, continues: bool) -> None:
-    """Other servers are told these. Here they follow from the messages."""
+    chat = open_chat(model, body, body["messages"], tools, body.get("verbosity", ""))
+    # Other servers are told these. Here they follow from the messages.
+    continues = any(message.role == "assistant" for message in chat.messages[-1:])
     for name, fact in (("continue_final_message", continues), ("add_generation_prompt", not continues)):
         if bool(body.get(name, fact)) != fact:
             raise invalid(name, "cannot be honoured: a last message is continued if it is the assistant's")
-    refuse_unless(body, "add_special_tokens", False)
+    return chat, {**options, "schema": response_schema(body)}
 
 
-def _allowed_tools(tools: object, allowed: list[object]) -> list[object]:
-    declared = {_name_of(tool): tool for tool in tools} if isinstance(tools, list) else {}
+def _allowed_tools(tools: list[object], allowed: list[object]) -> list[object]:
+    declared = {_name_of(tool): tool for tool in tools}
     if not all(name and name in declared for name in map(_name_of, allowed)):
         raise invalid("tool_choice", "allows a tool that is not among the tools")
     return [declared[name] for name in dict.fromkeys(map(_name_of, allowed))]
@@ -69,7 +60,6 @@ def _name_of(tool: object) -> str | None:
 
 
 class _ChatEncoder(ChoicesEncoder):
-    prompt_field = "messages"
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -9,26 +9,22 @@ from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
 from rabbet._core.errors import RabbetError
 from rabbet._core.events import Event, Finish
-from rabbet._core.misspellings import refuse_misspellings
 from rabbet._openai.chunks import write_extra_usage, write_usage
 from rabbet._openai.errors import write_error
 from rabbet._openai.values import Json
 from rabbet._server.api import Encoder, status_of
 from rabbet._server.openai.extras import Positions, reply_extras
-from rabbet._server.openai.fields import name_field
 from rabbet._server.sse import frame
 
 
 class ChoicesEncoder(Encoder):
     """A subclass writes the choices, less their index and finish reason."""
 
-    prompt_field: str
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, streams: Sequence[Stream], body: Json, model_name: str, positions: Positions) -> None:
-        refuse_misspellings(body.get("stream_options", {}), ["include_usage"], "stream_options")
         self.streams, self.streamed, self.choices = streams, body.get("stream", False), body.get("n", 1)
         self.body, self.positions = body, positions
         self._heading = {
@@ -75,9 +71,6 @@ class ChoicesEncoder(Encoder):
     def fail(self, error: RabbetError) -> Iterator[str]:
         # opencode reads the code only beside that type.
         yield frame({"type": "error", **write_error(error, status_of(error))})
-
-    def name_field(self, error: RabbetError) -> RabbetError:
-        return name_field(error, self.body, self.prompt_field)
 
     def _chunk(self, choices: list[Json], **more: Json) -> str:
         return frame({**self._heading, "choices": choices, **more})

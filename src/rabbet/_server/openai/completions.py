@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
@@ -12,9 +11,7 @@ from rabbet._openai.values import Json, invalid
 from rabbet._server.api import Context, Encoder
 from rabbet._server.body import check_limit
 from rabbet._server.openai.choices import ChoicesEncoder
-from rabbet._server.openai.fields import reading, refuse_unless
 from rabbet._server.openai.options import choice_options, completion_options, response_schema
-from rabbet._server.openai.protocol import CompletionRequest
 from rabbet._server.settings import MAX_CHOICES
 
 _MAX_PROMPT_CHOICES = 4 * MAX_CHOICES  # clients send prompts in batches of 20
@@ -22,16 +19,18 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's, for free text
 
 
 def create(context: Context, body: Json) -> Encoder:
-    with reading(body, CompletionRequest, "prompt") as body:
-        choices, prompts = choice_options(body, _options(body)), _prompts(body["prompt"])
-        check_limit("prompt", len(prompts) * len(choices), _MAX_PROMPT_CHOICES, "choices in all")
-        streams = [context.model.stream_completion(prompt, **choice) for prompt in prompts for choice in choices]
+    choices = choice_options(body, _options(body))
+    prompts = body["prompt"] if isinstance(body["prompt"], list) else [body["prompt"]]
+    if not prompts or not all(isinstance(each, str) for each in prompts):
+        raise invalid("prompt", "must be a string or a list of strings")
+    check_limit("prompt", len(prompts) * len(choices), _MAX_PROMPT_CHOICES, "choices in all")
+    streams = [context.model.stream_completion(prompt, **choice) for prompt in prompts for choice in choices]
     return _TextEncoder(streams, body, context.model_name, [prompt for prompt in prompts for _ in choices])
 
 
 def _options(body: Json) -> Json:
-    refuse_unless(body, "add_special_tokens", True)
-    refuse_unless(body, "best_of", 1, body.get("n", 1))
+    if body.get("best_of", 1) not in (1, body.get("n", 1)):
+        raise invalid("best_of", "is not supported")
     if (logprobs := body.get("logprobs", False)) is not False and body.get("echo"):
         raise invalid("echo", "cannot be used with logprobs: the prompt's tokens have none")
     schema, options = response_schema(body), completion_options(body)
@@ -41,20 +40,12 @@ def _options(body: Json) -> Json:
     return options | {"schema": schema, "logprobs": logprobs, "parse_special": body.get("parse_special", True)}
 
 
-def _prompts(prompt: object) -> list[str]:
-    prompts: list[Any] = prompt if isinstance(prompt, list) else [prompt]
-    if not prompts or not all(isinstance(each, str) for each in prompts):
-        raise invalid("prompt", "must be a string or a list of strings")
-    return prompts
-
-
 class _TextEncoder(ChoicesEncoder):
-    prompt_field = "prompt"
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, streams: Sequence[Stream], body: Json, model_name: str, prompts: Sequence[str]) -> None:
-        super().__init__(streams, body, model_name, {})
+        super().__init__(streams, body, model_name, [0])
         self._prompts = prompts  # by choice
         self._written: Counter[int] = Counter()  # characters, by choice
 

@@ -1,12 +1,13 @@
 """rabbet's own fields in a response, for what OpenAI's shapes have no place for. Empty ones are left out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
 from rabbet._chat.reply import Reply
 from rabbet._core.messages import Source, ToolCall
 from rabbet._openai.values import Json, without_empty
 
-Positions = Mapping[int, int]  # for each of the chat's messages, its index in the request; empty if they are the same
+Positions = Sequence[int]  # for each of the chat's messages, its index in the request
 
 
 def reply_extras(reply: Reply, positions: Positions) -> Json:
@@ -27,7 +28,4 @@ def call_extras(call: ToolCall, positions: Positions) -> Json:
 
 
 def _sources(sources: Mapping[str, Source], positions: Positions) -> Json:
-    return {
-        path: {"message": positions[each.message] if positions else each.message, "start": each.start, "end": each.end}
-        for path, each in sources.items()
-    }
+    return {path: asdict(each) | {"message": positions[each.message]} for path, each in sources.items()}

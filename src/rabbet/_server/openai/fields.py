@@ -3,57 +3,60 @@
 The tables follow the requests of OpenAI, llama-server, vLLM, SGLang and Ollama.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from typing_extensions import is_typeddict
 
 from rabbet._core.errors import BackendError, InvalidOutput, InvalidRequest, RabbetError, SchemaError
-from rabbet._core.misspellings import closest, misplaced
+from rabbet._core.misspellings import closest, misplaced, refuse_misspellings
 from rabbet._openai.values import Json, invalid
-from rabbet._server.body import check_limit
-from rabbet._server.openai import aliases
+from rabbet._server.api import Context, Encoder, Route
+from rabbet._server.body import check_limit, without_nulls
+from rabbet._server.openai import aliases, protocol
 from rabbet._server.openai.aliases import each
-from rabbet._server.openai.protocol import SHARED_OPTIONS
 
 _adapter = cache(TypeAdapter[Any])
 _MAX_FIELDS = 512
-_OTHER_NAMES = {"max_output_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}  # OpenAI's, for options
+_PROMPT_FIELDS: dict[type, str] = {
+    protocol.ChatRequest: "messages",
+    protocol.CompletionRequest: "prompt",
+    protocol.ResponseRequest: "input",
+}
 _TYPES = {  # by Pydantic's error, in JSON's words
     "bool_type": "true or false", "int_type": "a whole number", "string_type": "a string", "list_type": "a list",
-    "dict_type": "an object",
+    "dict_type": "an object", "int_parsing": "a whole number",
 }  # fmt: skip
-_OFF: Sequence[object] = (0, "", [], {})  # 0 is false too
-
-
+_OFF_IF_EMPTY = """
+    channels chat_template_kwargs enable_thinking include_schema_in_prompt tools
+    messages prompt input instructions system images text schema template_variables
+    response_format json_schema max_completion_tokens logprobs top_logprobs echo suffix parse_special
+    previous_response_id conversation background context_management max_tool_calls
+    functions chat_template template raw documents input_ids prompt_embeds lora lora_path
+    continue_final_message truncate truncate_prompt_tokens mm_processor_kwargs media_io_kwargs
+    mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a samplers
+    use_beam_search bad_words banned_strings allowed_token_ids no_repeat_ngram_size
+    logits_processors custom_logit_processor custom_params vllm_xargs watermark watermarking
+    ignore_eos min_tokens stop_token_ids stop_regex repetition_detection n_indent
+    include_stop_str_in_output no_stop_trim reasoning_budget_message
+    structural_tag guided_whitespace_pattern grammar_lazy grammar_triggers
+    n_probs post_sampling_probs logprob_token_ids return_tokens return_token_ids
+    return_tokens_as_token_ids return_hidden_states return_prompt_text response_fields
+"""
 # Refused where they are not the route's own, but for the values that ask for nothing.
 _NEUTRAL: dict[str, Sequence[object]] = {
-    **each("channels chat_template_kwargs enable_thinking include_schema_in_prompt tools", _OFF),
-    **each("messages prompt input instructions system images text schema template_variables", _OFF),
-    **each("response_format json_schema max_completion_tokens logprobs top_logprobs echo suffix parse_special", _OFF),
-    **each("previous_response_id conversation background context_management max_tool_calls", _OFF),
-    **each("audio moderation web_search_options", ()),
-    **each("functions chat_template template raw documents input_ids prompt_embeds lora lora_path", _OFF),
-    **each("continue_final_message truncate truncate_prompt_tokens mm_processor_kwargs media_io_kwargs", _OFF),
-    **each("mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a samplers", _OFF),
-    **each("use_beam_search bad_words banned_strings allowed_token_ids no_repeat_ngram_size", _OFF),
-    **each("logits_processors custom_logit_processor custom_params vllm_xargs watermark watermarking", _OFF),
-    **each("ignore_eos min_tokens stop_token_ids stop_regex repetition_detection n_indent", _OFF),
-    **each("include_stop_str_in_output no_stop_trim reasoning_budget_message", _OFF),
-    **each("structural_tag guided_whitespace_pattern grammar_lazy grammar_triggers", _OFF),
-    **each("n_probs post_sampling_probs logprob_token_ids return_tokens return_token_ids", _OFF),
-    **each("return_tokens_as_token_ids return_hidden_states return_prompt_text response_fields", _OFF),
+    **each(_OFF_IF_EMPTY, (0, "", [], {})),  # 0 is false too
+    **each("audio moderation web_search_options add_special_tokens prompt_logprobs", ()),
     **each("top_n_sigma adaptive_target t_max_predict_ms", (0, -1)),
     **each("n best_of typical_p typ_p tfs tfs_z", (1,)),
     **each("add_generation_prompt skip_special_tokens include_reasoning separate_reasoning", (True,)),
     **each("function_call tool_choice", ("auto", "none")),
-    "add_special_tokens": (),
     "modalities": ([], ["text"]),
     "overflow": ("error",),
     "parallel_tool_calls": (True, False),
-    "prompt_logprobs": (),
     "reasoning_budget_tokens": (-1,),
     "reasoning_effort": ("none",),
     "reasoning_format": ("auto", "deepseek"),
@@ -78,32 +81,36 @@ _WRAPPERS = ("extra_body", "options", "parameters", "sampling_params", "generati
 _HARMLESS = ("model", "models", "speed", "prompt_id", "return_token_offsets")  # others' fields that ask for nothing
 
 
-@contextmanager
-def reading(body: Json, shape: type, prompt_field: str) -> Iterator[Json]:
-    """Gives the body, checked against its route's `shape`. Errors raised within name the request's own fields."""
-    body = _resolve_aliases(body, SHARED_OPTIONS.union(shape.__annotations__))
+def checked(route: Route) -> Route:
+    """One that takes a prompt gets a body that fits its shape, and its errors name the request's own fields."""
+    if (shape := route.request) not in _PROMPT_FIELDS:
+        return route
+    taken = protocol.SHARED_OPTIONS.union(shape.__annotations__)
+
+    def handle(context: Context, body: Json) -> Json | Encoder:
+        body, paths = _resolve_aliases(body, taken)
+        name_field = partial(_name_field, body, paths, _PROMPT_FIELDS[shape])
+        try:
+            result = route.handle(context, validated(body, shape))
+        except RabbetError as error:
+            raise name_field(error) from None
+        if isinstance(result, Encoder):
+            result.name_field = name_field
+        return result
+
+    return replace(route, handle=handle)
+
+
+def validated(value: object, shape: type, where: str = "", *, strict: bool = True) -> Any:
     try:
-        _validate(body, shape)
-        yield body
-    except RabbetError as error:
-        raise name_field(error, body, prompt_field) from None
-
-
-def name_field(error: RabbetError, body: Json, prompt_field: str) -> RabbetError:
-    """The library has other names for some fields, and knows none for an error in a prompt or a grammar."""
-    field = getattr(error, "field", None)
-    if not field and isinstance(error, SchemaError):
-        otherwise = "text.format.schema" if prompt_field == "input" else "response_format"
-        field = next((name for name in ("grammar", "regex", "tools", "json_schema") if body.get(name)), otherwise)
-    if not field:
-        return error if isinstance(error, BackendError | InvalidOutput) else with_field(error, prompt_field)
-    names = {"variables": "chat_template_kwargs", "tool_results": prompt_field, "messages": prompt_field}
-    with suppress(InvalidRequest):  # a route may have a field of its own under an alias's name
-        names |= {alias.field: alias.path for alias in aliases.aliases_in(body)}
-    names |= {option: name for name, option in _OTHER_NAMES.items() if name in body}
-    if field in names and type(error) is InvalidRequest and str(error).startswith(f"{field} "):
-        return invalid(names[field], str(error).removeprefix(f"{field} "))
-    return with_field(error, names.get(field, field))
+        return _adapter(shape).validate_python(_tidied(value, shape, where), strict=strict, extra="allow")
+    except ValidationError as error:
+        first = error.errors()[0]
+        expected = _TYPES.get(first["type"]) or first["msg"].removeprefix("Input should be ")
+        path = ".".join(map(str, (where, *first["loc"]))).lstrip(".")
+        if first["type"] == "missing":
+            raise InvalidRequest(f"{path} is required", where or path) from None
+        raise invalid(path, f"must be {expected}, not {first['input']!r:.40}") from None
 
 
 def with_field(error: RabbetError, field: str) -> RabbetError:
@@ -112,36 +119,47 @@ def with_field(error: RabbetError, field: str) -> RabbetError:
     return error
 
 
-def refuse_unless(body: Json, name: str, *neutral: object) -> None:
-    """For a known field that nothing here can honour, with the values that ask for nothing."""
-    if name in body and body[name] not in neutral:
-        raise invalid(name, "is not supported")
+def _name_field(body: Json, paths: dict[str, str], prompt_field: str, error: RabbetError) -> RabbetError:
+    """The library has other names for some fields, and knows none for an error in a prompt or a grammar."""
+    field = getattr(error, "field", None)
+    if not field and isinstance(error, SchemaError):
+        otherwise = "text.format.schema" if prompt_field == "input" else "response_format"
+        field = next((name for name in ("grammar", "regex", "tools", "json_schema") if body.get(name)), otherwise)
+    if not field:
+        return error if isinstance(error, BackendError | InvalidOutput) else with_field(error, prompt_field)
+    names = {"variables": "chat_template_kwargs", "tool_results": prompt_field, "messages": prompt_field, **paths}
+    if limit := next((name for name in ("max_completion_tokens", "max_output_tokens") if name in body), None):
+        names["max_tokens"] = limit
+    if field in names and type(error) is InvalidRequest and str(error).startswith(f"{field} "):
+        return invalid(names[field], str(error).removeprefix(f"{field} "))
+    return with_field(error, names.get(field, field))
 
 
-def _validate(body: Json, shape: type) -> None:
-    try:
-        _adapter(shape).validate_python(body, strict=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-        expected = _TYPES.get(first["type"]) or first["msg"].removeprefix("Input should be ")
-        cause = "is required" if first["type"] == "missing" else f"must be {expected}, not {first['input']!r:.40}"
-        raise invalid(".".join(map(str, first["loc"])), cause) from None
+def _tidied(value: object, shape: Any, where: str) -> object:
+    """Drops the nulls of the objects that a shape checks, and refuses their misspelt keys."""
+    if not (is_typeddict(shape) and isinstance(value, dict)):
+        return value
+    shapes = shape.__annotations__
+    if where:  # the body's own keys have been checked against other servers' too
+        refuse_misspellings(value, shapes, where)
+    members = without_nulls(value).items()
+    return {name: _tidied(member, shapes.get(name), f"{where}.{name}".lstrip(".")) for name, member in members}
 
 
-def _resolve_aliases(body: Json, taken: frozenset[str]) -> Json:
-    """The body, with rabbet's field beside each alias. `taken` is what the route reads."""
+def _resolve_aliases(body: Json, taken: frozenset[str]) -> tuple[Json, dict[str, str]]:
+    """The body with rabbet's field beside each alias, and the aliases' paths. `taken` is what the route reads."""
     check_limit("the body", len(body), _MAX_FIELDS, "fields")
     for name in body:
         if name not in taken and name not in aliases.NAMES and not _repeats(body, name, taken):
             _check(name, name, body[name], taken)
-    read, sources = dict(body), dict[str, str]()
+    read, paths = dict(body), dict[str, str]()
     for path, field, value in aliases.aliases_in(body, taken):
         if field not in taken:
             _check(path, field, value, taken)
         elif read.setdefault(field, value) != value:
-            raise InvalidRequest(f"{path} and {sources.get(field, field)} ask for different things: give one", path)
-        sources[field] = path
-    return read
+            raise InvalidRequest(f"{path} and {paths.get(field, field)} ask for different things: give one", path)
+        paths[field] = path
+    return read, paths
 
 
 def _repeats(body: Json, name: str, taken: frozenset[str]) -> bool:

@@ -6,30 +6,28 @@ from typing import Any
 
 from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
-from rabbet._core.arguments import check_choice, check_flag
+from rabbet._core.arguments import check_flag
 from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.messages import MAX_CHANNELS, Channel, Message
-from rabbet._core.misspellings import misplaced, refuse_misspellings
+from rabbet._core.misspellings import misplaced
 from rabbet._core.options import Options
 from rabbet._openai.messages import from_openai
-from rabbet._openai.values import Json, invalid, optional
+from rabbet._openai.values import Json, invalid
 from rabbet._schemas.schema import Schema
 from rabbet._server.body import check_limit, without_nulls
+from rabbet._server.openai import protocol
 from rabbet._server.openai.aliases import read_schema
-from rabbet._server.openai.fields import with_field
-from rabbet._server.openai.protocol import SENTINELS, SHARED_OPTIONS
+from rabbet._server.openai.fields import validated, with_field
+from rabbet._server.openai.protocol import SENTINELS, SHARED_OPTIONS, TURN_OPTIONS
 from rabbet._server.settings import MAX_IMAGES, MAX_MESSAGES
 
-_TURN_OPTIONS = ("include_schema_in_prompt", "tool_choice", "parallel_tool_calls", "reasoning_effort")
 _SEED_STEP = 0xD1B54A32D192ED03  # so that a second choice is not the first one of the next seed
 _BANNED = -100
-_VERBOSITY = {
+_VERBOSITY = {  # for the system message: open models have no setting for it, but they follow words
     "low": "Keep your answers brief: give what was asked for, with no preamble or elaboration.",
-    "medium": "",
     "high": "Give thorough answers, with details and explanations.",
 }
 _WITH_SCHEMA = '{"type": "json_schema", "json_schema": {"schema": ...}}'
-_FORMAT_KEYS = ("type", "json_schema", "schema", "name", "description", "strict")
 _SCHEMA_KEYS = ("json_schema", "schema", "value", "properties", "required")
 
 
@@ -56,7 +54,7 @@ def turn_options(body: Json) -> Json:
     if in_template not in (None, enabled):
         raise InvalidRequest("chat_template_kwargs.enable_thinking says the opposite", "enable_thinking")
     thinking = enabled if enabled is False or budget == -1 else budget
-    named = {name: body[name] for name in _TURN_OPTIONS if name in body}
+    named = {name: body[name] for name in TURN_OPTIONS if name in body}
     return {**completion_options(body), **named, "thinking": thinking, "template_variables": variables}
 
 
@@ -68,31 +66,19 @@ def choice_options(body: Json, options: Json) -> list[Json]:
     return [{**choice, "seed": (seed + index * _SEED_STEP) % (1 << 64)} for index, choice in enumerate(choices)]
 
 
-def verbosity_text(verbosity: object, field: str) -> str:
-    """For the system message: open models have no setting for it, but they follow words."""
-    check_choice(field, verbosity, (None, *_VERBOSITY))
-    return _VERBOSITY.get(str(verbosity), "")
-
-
-def schema_of(form: object, field: str) -> Schema | None:
+def schema_of(form: Json, field: str) -> Schema | None:
     """Reads `response_format`, or the Responses API's flat form of it. No string reaches the library as a file name."""
-    if isinstance(form, dict):
-        refuse_misspellings(form := without_nulls(form), _FORMAT_KEYS, field)
-        if isinstance(inner := form.get("json_schema"), dict):
-            refuse_misspellings(inner, _FORMAT_KEYS, f"{field}.json_schema")
     match form:
-        case None | {} if not form:
-            return None
-        case {"type": "text", **rest}:
-            _refuse_schema_in(rest, field, field)
+        case _ if not form or form.get("type") == "text":
+            _refuse_schema_in(form, field, field)
             return None
         case {"type": "json_schema", "json_schema": {"schema": dict() | bool() as source, **rest}, **outer}:
             _refuse_schema_in(rest, f"{field}.json_schema", field)
             _refuse_schema_in({key: value for key, value in outer.items() if value != source}, field, field)
-            return _compiled(source, field, rest.get("description"))
+            return _compiled(source, field, rest)
         case {"type": "json_schema" | "json_object", "schema": dict() | bool() as source, **rest}:
             _refuse_schema_in(rest, field, field)
-            return _compiled(source, field, rest.get("description"))
+            return _compiled(source, field, rest)
         case {"type": "json_object", **rest} if "schema" not in rest:
             _refuse_schema_in(rest, field, field)
             return Schema({"type": "object"})
@@ -100,23 +86,22 @@ def schema_of(form: object, field: str) -> Schema | None:
 
 
 def response_schema(body: Json) -> Schema | None:
-    formatted = schema_of(body.get("response_format"), "response_format")
+    formatted = schema_of(body.get("response_format", {}), "response_format")
     if "json_schema" not in body:
         return formatted
-    schema = _compiled(read_schema(body["json_schema"], "json_schema"), "json_schema")
+    schema = _compiled(read_schema(body["json_schema"], "json_schema"), "json_schema", {})
     if formatted and formatted.compiled.json not in (schema.compiled.json, {"type": "object"}):
         raise InvalidRequest("response_format has another schema: give one of them", "json_schema")
     return schema
 
 
-def open_chat(model: Model, body: Json, messages: object, tools: Any, instruction: str = "") -> Chat:
-    """`messages` and `tools` are in the shapes of chat completions. An `instruction` joins the system message."""
-    if not isinstance(messages, list):
-        raise invalid("messages", "must be a list")
+def open_chat(model: Model, body: Json, messages: list[Any], tools: Any, verbosity: str) -> Chat:
+    """`messages` and `tools` are in the shapes of chat completions."""
     check_limit("messages", len(messages), MAX_MESSAGES, "messages")
     check_limit("messages", sum(map(_count_images, messages)), MAX_IMAGES, "images")
-    channels = _channels(body.get("channels", []))
-    history = _instructed(from_openai(messages), instruction)
+    check_limit("channels", len(body.get("channels", ())), MAX_CHANNELS, "channels")
+    channels = [_channel(validated(each, protocol.Channel, "channels")) for each in body.get("channels", ())]
+    history = _instructed(from_openai(messages), _VERBOSITY.get(verbosity, ""))
     try:
         return model.chat(messages=history, tools=tools, channels=channels, overflow=body.get("overflow", "error"))
     except SchemaError as error:
@@ -156,9 +141,9 @@ def _biases(given: object) -> dict[object, object]:
     return {int(token): _BANNED if bias is False else bias for token, bias in pairs}
 
 
-def _compiled(source: object, field: str, description: object = None) -> Schema:
+def _compiled(source: object, field: str, form: Mapping[Any, object]) -> Schema:
     """A format's description is meant for the model, which is shown the schema."""
-    if not isinstance(description, str | None):
+    if not isinstance(description := form.get("description"), str | None):
         raise InvalidRequest(f"the description in {field} must be a string", field)
     try:
         return Schema({"description": description} | source if description and isinstance(source, dict) else source)
@@ -171,14 +156,5 @@ def _count_images(message: object) -> int:
     return sum(isinstance(part, dict) and "image_url" in part for part in parts) if isinstance(parts, list) else 0
 
 
-def _channels(described: object) -> list[Channel]:
-    if not isinstance(described, list) or not all(isinstance(each, dict) for each in described):
-        raise invalid("channels", "must be a list of objects, each with a name, opener and closer")
-    check_limit("channels", len(described), MAX_CHANNELS, "channels")
-    return [_channel(without_nulls(each)) for each in described]
-
-
 def _channel(fields: Json) -> Channel:
-    refuse_misspellings(fields, ("name", "opener", "closer", "in_prompt"), "channels")
-    in_prompt = optional(fields, "in_prompt", bool, "channels")
-    return Channel(fields.get("name", ""), fields.get("opener", ""), fields.get("closer", ""), in_prompt=in_prompt)
+    return Channel(fields["name"], fields["opener"], fields["closer"], in_prompt=fields.get("in_prompt", False))

@@ -6,7 +6,7 @@ checks its options, and their schemas here are taken from it. What is `Nested` i
 
 from typing import Annotated, Any, Literal, NotRequired, Required, TypeVar
 
-from pydantic import ConfigDict, Field, SkipValidation, with_config
+from pydantic import ConfigDict, Field, WrapValidator, with_config
 from typing_extensions import TypedDict  # Pydantic needs this one on Python 3.11
 
 from rabbet._core.arguments import Effort, Overflow
@@ -17,9 +17,10 @@ from rabbet._openai.values import Json
 from rabbet._server.settings import MAX_CHOICES
 
 T = TypeVar("T")
-Nested = Annotated[T, SkipValidation]
+Nested = Annotated[T, WrapValidator(lambda value, _: value)]  # SkipValidation would cost a shape its name
 Option = Any  # the library's option of the same name
-Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+FormatType = Literal["text", "json_object", "json_schema"]
+Verbosity = Literal["low", "medium", "high"]
 
 SHARED_OPTIONS = frozenset(CompletionOptions.model_fields) - {"logprobs"}  # which each route has in its own form
 # How the clients of llama-server and Ollama ask for an option's default, and what that stands for.
@@ -91,14 +92,14 @@ class Tool(_Input):
 
 
 class NamedSchema(_Input, total=False):
-    name: str
-    description: str
-    schema: Json | bool
-    strict: bool
+    name: Nested[str]
+    description: Nested[str]
+    schema: Nested[Json | bool]
+    strict: Nested[bool]  # some clients send "true"
 
 
 class ResponseFormat(NamedSchema, total=False):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Nested[FormatType]
     json_schema: NamedSchema
 
 
@@ -109,8 +110,8 @@ class Channel(_Input):
     in_prompt: NotRequired[bool]
 
 
-class StreamOptions(TypedDict, total=False):
-    include_usage: bool | None
+class StreamOptions(_Input, total=False):
+    include_usage: bool
 
 
 @with_config(ConfigDict(json_schema_extra=_add_options))
@@ -124,7 +125,7 @@ class _Generation(TypedDict, total=False):
 class _Choices(_Generation, total=False):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)]
     max_completion_tokens: Nested[int]
-    response_format: Nested[ResponseFormat]
+    response_format: ResponseFormat
     stream_options: StreamOptions
 
 
@@ -133,23 +134,26 @@ class _Turn(_Generation, total=False):
     parallel_tool_calls: Option
     reasoning_effort: Option
     tool_choice: Option
-    channels: Nested[list[Channel]]
+    channels: list[Nested[Channel]]
     chat_template_kwargs: Json
     enable_thinking: bool
     overflow: Nested[Overflow]
     reasoning_budget_tokens: Annotated[int, Field(ge=-1, description="-1 for no limit.")]
-    top_logprobs: Alternatives
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+TURN_OPTIONS = [name for name, shape in _Turn.__annotations__.items() if shape is Option]
 
 
 class ChatRequest(_Choices, _Turn, total=False):
-    messages: Required[Nested[list[InputMessage]]]
-    tools: Nested[list[Tool]]
+    messages: Required[list[Nested[InputMessage]]]
+    tools: list[Nested[Tool]]
     logprobs: bool
     include_reasoning: bool
-    verbosity: Nested[Literal["low", "medium", "high"]]
+    verbosity: Verbosity
     add_generation_prompt: Nested[bool]
     continue_final_message: Nested[bool]
-    add_special_tokens: Nested[Literal[False]]
+    add_special_tokens: Literal[False]
 
 
 class CompletionRequest(_Choices, total=False):
@@ -158,19 +162,27 @@ class CompletionRequest(_Choices, total=False):
     echo: bool
     parse_special: bool
     best_of: Annotated[Nested[int], Field(description="Only 1, or the same as `n`.")]
-    add_special_tokens: Nested[Literal[True]]
+    add_special_tokens: Literal[True]
+
+
+class TextFormat(_Input, total=False):
+    type: FormatType
+    name: str
+    description: str
+    schema: Nested[Json]
+    strict: bool
 
 
 class TextOptions(_Input, total=False):
-    format: ResponseFormat
-    verbosity: Literal["low", "medium", "high"]
+    format: TextFormat
+    verbosity: Verbosity
 
 
 class ResponseRequest(_Turn, total=False):
     input: Nested[str | list[Json]]
     instructions: str
     tools: Nested[list[Json]]
-    text: Nested[TextOptions]
+    text: TextOptions
     max_output_tokens: Nested[int]
     previous_response_id: str
     store: bool

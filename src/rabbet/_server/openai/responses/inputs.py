@@ -1,9 +1,10 @@
-"""A request's `instructions` and input items, as messages and tools."""
+"""A request's input: `Conversation` joins its items to the stored ones, and `History` reads them as messages."""
 
 import base64
+import json
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, groupby
+from itertools import chain, dropwhile, groupby
 from typing import Any
 
 from rabbet._chat.history import pending_calls
@@ -11,31 +12,72 @@ from rabbet._core.arguments import check_choice
 from rabbet._core.messages import REASONING, Image, Message, Part, ToolCall
 from rabbet._openai.messages import content_of, read_call, read_image_url
 from rabbet._openai.values import Json, invalid, objects, optional, required
-from rabbet._server.body import check_limit
+from rabbet._server.api import HttpError
+from rabbet._server.body import check_limit, check_size
+from rabbet._server.openai.responses.store import Encoded, Store, Transcript
 from rabbet._server.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Tools
 from rabbet._server.settings import MAX_MESSAGES
 
-Item = tuple[Json, str]  # with its path in the request
+Entry = tuple[Json, str]  # an item, with its path in the request
 _REASONING_MARK = "rabbet:"
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
+_PREVIOUS = "previous_response_id"
+_WHY = "It was not stored, or has been deleted, or was lost to newer responses or a restart."
 
 
-def items_of(body: Json) -> list[Item]:
-    if isinstance(given := body.get("input", []), str):
-        return [({"role": "user", "content": given}, "input")]
-    if not isinstance(given, list):
-        raise invalid("input", "must be a string or a list of items")
-    check_limit("input", len(given), MAX_MESSAGES, "items")
-    return list(objects(body, "input"))
+class Conversation:
+    """Holds all that it needs, so the responses that it came from may be evicted while the model writes."""
+
+    def __init__(self, store: Store, body: Json, client: str) -> None:
+        self._store, self._client = store, client
+        self.stores = body.get("store", True) and store.limit > 0
+        previous = self._previous(body.get(_PREVIOUS, ""))
+        earlier = [item for _, item in (*previous.inputs, *previous.outputs)]
+        if not isinstance(text := body.get("input", []), str | list):
+            raise invalid("input", "must be a string or a list of items")
+        count = len(earlier) + (1 if isinstance(text, str) else len(text))
+        check_limit("input", count, MAX_MESSAGES, "items with those before it")
+        sent = [({"role": "user", "content": text}, "input")] if isinstance(text, str) else [*objects(body, "input")]
+        given = [(self._encoded(item, where), where) for item, where in sent]
+        if earlier or any(kind_of(item) == "item_reference" for item, _ in sent):
+            check_size([item.data for item in earlier] + [item.data for item, _ in given], "the conversation")
+        entries = [(item, f"{_PREVIOUS}[{index}]") for index, item in enumerate(earlier)]
+        # Vercel's AI SDK sends a response's calls and text again, even when it names that response.
+        answered = {each for _, item in previous.outputs for each in _ids_of(item)}
+        entries += dropwhile(lambda entry: bool(answered and answered & _ids_of(entry[0])), given)
+        self._encoded_items = [item for item, _ in entries]
+        self.items: list[Entry] = [(json.loads(item.data), where) for item, where in entries]
+
+    def keep(self, response: Json) -> Json:
+        """Gives the response, with `store` telling whether it was kept."""
+        if self.stores:
+            outputs = [self._store.encode(item, item["id"]) for item in _as_input(response)]
+            self.stores = self._store.add(response, self._encoded_items, outputs, self._client)
+        return response | {"store": self.stores}
+
+    def _previous(self, response_id: str) -> Transcript:
+        if not response_id:
+            return Transcript([], [])
+        if not (transcript := self._store.transcript(response_id)):
+            message = f"Previous response with id '{response_id:.80}' not found. {_WHY}"
+            raise HttpError(400, message, code="previous_response_not_found", field=_PREVIOUS)
+        return transcript
+
+    def _encoded(self, item: Json, where: str) -> Encoded:
+        if kind_of(item) != "item_reference":
+            return self._store.encode(item)
+        if not (found := self._store.item(item_id := required(item, "id", str, where))):
+            raise HttpError(404, f"Item with id '{item_id:.80}' not found. {_WHY}", field="input")
+        return found
 
 
 class History:
-    def __init__(self, body: Json, items: list[Item], *, max_images: int) -> None:
+    def __init__(self, body: Json, items: list[Entry], *, max_images: int) -> None:
         """With `max_images` 0, the model reads text only."""
         self.messages = [Message("system", body["instructions"])] if body.get("instructions") else []
         self.skipped: list[str] = []
-        self.positions: dict[int, int] = {}  # among the items, of each message that is not the assistant's
+        self.positions = [-1] * len(self.messages)  # of each message's first item
         self.tools = Tools(
             chain(objects(body, "tools"), _tools_in(items, "additional_tools")), _tools_in(items, "tool_search_output")
         )
@@ -45,17 +87,15 @@ class History:
         self._answered = {required(item, "call_id", str, where) for item, where in kept if kind_of(item) in _OUTPUTS}
         positions = {where: index for index, (_, where) in enumerate(items)}
         for by_assistant, group in groupby(kept, lambda entry: _is_from_assistant(entry[0])):
-            if by_assistant:
-                self.messages += self._turn(list(group))
-                continue
-            for item, where in group:
-                self.positions[len(self.messages)] = positions[where]
-                self.messages.append(self._message(item, where))
+            entries = list(group)
+            messages = self._turn(entries) if by_assistant else [self._message(*entry) for entry in entries]
+            self.messages += messages
+            self.positions += [positions[where] for _, where in entries[: len(messages)]]
         # The chat itself answers a malformed call, with an error.
         if waiting := [call for call in pending_calls(self.messages) if call.complete]:
             raise invalid(self._call_paths[waiting[0].id], "is a call, and no output with its call_id follows")
 
-    def _turn(self, items: list[Item]) -> list[Message]:
+    def _turn(self, items: list[Entry]) -> list[Message]:
         """One message for all the items of a turn, which is how the model wrote them and the cache holds them."""
         texts: list[str] = []
         calls: list[ToolCall] = []
@@ -156,7 +196,25 @@ def kind_of(item: Json) -> object:
     return item.get("type") or ("item_reference" if "id" in item and "role" not in item else "message")
 
 
-def _tools_in(items: list[Item], kind: str) -> Iterator[Item]:
+def _ids_of(encoded: Encoded) -> set[str]:
+    """The ids by which an item of the model's is known again. A call's output has the call's id too."""
+    item = json.loads(encoded.data)
+    ids = [item.get("id"), item.get("call_id") if str(item.get("type")).endswith("_call") else None]
+    return {each for each in ids if isinstance(each, str)}
+
+
+def _as_input(response: Json) -> list[Json]:
+    """The output as a client would send it back: without logprobs, and with the channels in a message."""
+    items = [dict(item) for item in response["output"]]
+    messages = [item for item in items if item["type"] == "message"]
+    for message in messages:
+        message["content"] = [part | {"logprobs": []} for part in message["content"]]
+    if messages and "channels" in response:
+        messages[0]["channels"] = response["channels"]
+    return items
+
+
+def _tools_in(items: list[Entry], kind: str) -> Iterator[Entry]:
     return (tool for item, where in items if kind_of(item) == kind for tool in objects(item, "tools", where))
 
 

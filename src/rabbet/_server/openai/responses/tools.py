@@ -9,8 +9,9 @@ from rabbet._chat.tools import MAX_TOOLS
 from rabbet._core.arguments import check_choice
 from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.messages import Tool
-from rabbet._openai.tools import checked_name, read_declaration, read_function
+from rabbet._openai.tools import checked_name, read_function
 from rabbet._openai.values import Json, invalid, objects, optional, required
+from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.python_types.patterns import Outline
 from rabbet._server.openai.responses.lark import lark_pattern, regex_grammar
 
@@ -22,23 +23,16 @@ _OWN_KINDS = ("function", "custom")
 _MAX_JOINED = 120  # leaves a number room within the limit on names
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Callee:
     """A tool under the client's own name for it."""
 
     name: str
     namespace: str
     kind: Literal["function", "custom", "tool_search"]
-    description: str
-    parameters: Json
-    strict: bool = False
-    deferred: bool = False  # whether it waits for a search to find it
-    pattern: Outline | None = None  # of a custom tool's text, where it has a grammar that can be enforced
-    grammar: str = ""  # a custom tool's, in Lark
-
-    @property
-    def label(self) -> str:
-        return f"{self.namespace}.{self.name}" if self.namespace else self.name or _SEARCH_NAME
+    tool: Tool  # named as in errors, with its namespace
+    deferred: bool  # whether it waits for a search to find it
+    unenforced: bool = False  # whether it has a grammar that can only be shown
 
 
 class Tools:
@@ -88,17 +82,16 @@ class Tools:
         """A namespace is described once, ahead of its first tool."""
         overviews, functions = dict(self._overviews), []
         for alias, callee in self.offered.items():
-            description = _paragraphs(overviews.pop(callee.namespace, ""), callee.description)
-            function = {"name": alias, "description": description, "parameters": callee.parameters}
-            tool = read_declaration({"function": function | {"strict": callee.strict}}, "tools")
-            functions.append(_constrained(tool, callee.grammar, callee.pattern) if callee.pattern else tool)
+            description = _paragraphs(overviews.pop(callee.namespace, ""), callee.tool.description)
+            functions.append(replace(callee.tool, name=alias, description=description))
+            arguments_of(functions[-1])  # refuses a mistake now
         return functions
 
     def relaxed(self, reported: Iterable[str]) -> list[str]:
         """What the library reports, in the client's names, and the grammars that were only shown."""
         paths = [(self.offered[alias], path) for alias, _, path in (entry.partition(": ") for entry in reported)]
-        paths += [(callee, "") for callee in self.offered.values() if callee.grammar and not callee.pattern]
-        named = (f"{tool.label}: {'/format' if tool.kind == 'custom' else path}" for tool, path in paths)
+        paths += [(callee, "") for callee in self.offered.values() if callee.unenforced]
+        named = (f"{callee.tool.name}: {'/format' if callee.kind == 'custom' else path}" for callee, path in paths)
         return list(dict.fromkeys(named))
 
     def _defer(self, but: str = "") -> None:
@@ -124,7 +117,7 @@ class Tools:
         if served := kind in _OWN_KINDS or searches:
             callee = _callee(declaration, where, namespace)
             if (key := (namespace, callee.name)) in self._callees and not found:  # searches may find a tool again
-                raise InvalidRequest(f"two tools are named {callee.label}", f"{where}.name")
+                raise InvalidRequest(f"two tools are named {callee.tool.name}", f"{where}.name")
             self._callees[key] = replace(callee, deferred=False) if found else callee
         else:
             self.skipped.append(f"{where}: {kind:.80}")
@@ -147,7 +140,7 @@ class Tools:
         name, namespace = required(entry, "name", str, where), optional(entry, "namespace", str, where)
         if alias := self._aliases.get((namespace, name)):
             return alias
-        found = [alias for alias, tool in self.offered.items() if not namespace and name in (tool.name, tool.label)]
+        found = [alias for alias, each in self.offered.items() if not namespace and name in (each.name, each.tool.name)]
         if len(found) != 1:
             cause = "several namespaces have such a tool: add namespace" if found else "there is no such tool"
             raise invalid(f"{where}.name", f"is {name!r:.140}, but {cause}")
@@ -157,37 +150,39 @@ class Tools:
 def _callee(declaration: Json, where: str, namespace: str) -> Callee:
     kind = declaration["type"]
     name = "" if kind == "tool_search" else checked_name(declaration.get("name"), f"{where}.name")
-    callee = Callee(
-        name=name,
-        namespace=namespace,
-        kind=kind,
-        description=optional(declaration, "description", str, where),
-        parameters={},
-        deferred=optional(declaration, "defer_loading", bool, where),
-    )
+    label = f"{namespace}.{name}" if namespace else name or _SEARCH_NAME
+    deferred = optional(declaration, "defer_loading", bool, where)
     if kind == "custom":
-        return _custom(callee, optional(declaration, "format", dict, where), f"{where}.format")
+        tool, unenforced = _custom(declaration, where, label)
+        return Callee(name, namespace, kind, tool, deferred, unenforced)
     try:
-        function = read_function(declaration, where, callee.label)
+        return Callee(name, namespace, kind, read_function(declaration, where, label), deferred)
     except SchemaError as error:
         if not declaration.get("strict"):
             raise
         raise invalid(f"{where}.parameters", f"is refused: {error}") from error
-    return replace(callee, parameters=dict(function.parameters), strict=function.strict)
 
 
-def _custom(callee: Callee, form: Json, where: str) -> Callee:
-    check_choice(f"{where}.type", kind := form.get("type", "text"), ("text", "grammar"))
+def _custom(declaration: Json, where: str, name: str) -> tuple[Tool, bool]:
+    """Also gives `Callee.unenforced`."""
     hint = f"The tool's whole text goes in the argument {CUSTOM_ARGUMENT}."
-    if kind == "grammar":
-        check_choice(f"{where}.syntax", syntax := form.get("syntax"), ("lark", "regex"))
-        definition = required(form, "definition", str, where)
-        hint += f" It must match this {'regex' if syntax == 'regex' else 'Lark grammar'}:\n{definition}"
-        pattern = lark_pattern(grammar := definition if syntax == "lark" else regex_grammar(definition))
-        if syntax == "regex" and not pattern:  # it is not Rust's, so it is enforced or refused as a schema's is
-            pattern = Outline(f"^(?:{definition.removeprefix('^')})$", exact=True)
-        callee = replace(callee, grammar=grammar, pattern=pattern)
-    return replace(callee, description=_paragraphs(callee.description, hint), parameters=_one_string({}))
+    description = _paragraphs(optional(declaration, "description", str, where), hint)
+    form, where = optional(declaration, "format", dict, where), f"{where}.format"
+    check_choice(f"{where}.type", kind := form.get("type", "text"), ("text", "grammar"))
+    if kind == "text":
+        return Tool(name, _one_string({}), description), False
+    check_choice(f"{where}.syntax", syntax := form.get("syntax"), ("lark", "regex"))
+    definition = required(form, "definition", str, where)
+    description += f" It must match this {'regex' if syntax == 'regex' else 'Lark grammar'}:\n{definition}"
+    outline = lark_pattern(grammar := definition if syntax == "lark" else regex_grammar(definition))
+    if syntax == "regex" and not outline:  # it is not Rust's, so it is enforced or refused as a schema's is
+        outline = Outline(f"^(?:{definition.removeprefix('^')})$", exact=True)
+    tool = Tool(name, _one_string({}), description)
+    if not outline:
+        return tool, bool(grammar)
+    # The pattern steers the text. If it allows more than the grammar, each call is also checked, and retried.
+    grammars = {} if outline.exact else {CUSTOM_ARGUMENT: grammar}
+    return replace(tool, as_validated=_one_string({"pattern": outline.pattern}), grammars=grammars), False
 
 
 def _one_string(keywords: Json) -> Json:
@@ -197,12 +192,6 @@ def _one_string(keywords: Json) -> Json:
         "required": [CUSTOM_ARGUMENT],
         "additionalProperties": False,
     }
-
-
-def _constrained(tool: Tool, grammar: str, outline: Outline) -> Tool:
-    """The pattern steers the text. If it allows more than the grammar, each call is also checked, and retried."""
-    grammars = {} if outline.exact else {CUSTOM_ARGUMENT: grammar}
-    return replace(tool, as_validated=_one_string({"pattern": outline.pattern}), grammars=grammars)
 
 
 def _aliases(keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], str]:
