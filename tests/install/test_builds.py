@@ -86,7 +86,8 @@ def test_gpus_are_asked_of_their_drivers(tmp_path, monkeypatch, flags, found):
     for constant, name in (("_CUDA", "libcuda.so.1"), ("_VULKAN", "libvulkan.so.1")):
         (tmp_path / name).write_bytes(library(*flags))
         monkeypatch.setattr(machine, constant, str(tmp_path / name))
-    assert machine._find_gpus() == (found, (VulkanGpu("RX 7600", False), VulkanGpu("Iris Xe", True)))
+    here = machine.detect_machine()
+    assert (here.cuda, here.vulkan) == (found, (VulkanGpu("RX 7600", False), VulkanGpu("Iris Xe", True)))
 
 
 def test_a_mac_is_asked_for_its_features(monkeypatch):

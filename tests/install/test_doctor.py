@@ -30,8 +30,7 @@ def home(tmp_path, monkeypatch):
 
 
 def findings(check, *arguments):
-    check(*arguments, found := checks.Report())
-    return found.findings
+    return list(check(*arguments, {}))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ from gguf import GGUFReader, GGUFWriter
 from support import checkpoints
 from support.models import files_in, open_llama, resolve_error, weights
 
-from rabbet._models.importer.tensors import StoredTensor, Tensor
-from rabbet._models.importer.writer import write_gguf
+from rabbet._models.importer.tensors import StoredTensor, Tensor, write_gguf
 
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"

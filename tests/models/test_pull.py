@@ -15,7 +15,7 @@ from support.models import files_in, resolve_error, weights
 
 from rabbet._cli import models as commands
 from rabbet._core.errors import ModelError
-from rabbet._models.importer.writer import write_header
+from rabbet._models.importer.tensors import write_header
 from rabbet._models.resolve import remove, stored_sizes
 
 PARTS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
@@ -108,7 +108,7 @@ def test_a_failed_download_keeps_the_finished_parts(hub):
     assert hub.downloads == PARTS
 
 
-@pytest.mark.parametrize("step", ["huggingface_hub.file_download.http_get", "rabbet._models.importer.writer.quantize"])
+@pytest.mark.parametrize("step", ["huggingface_hub.file_download.http_get", "rabbet._models.importer.tensors.quantize"])
 def test_a_full_disk_is_named_and_freed(home, monkeypatch, step):
     def fail(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -12,9 +12,8 @@ from support.tiny_models import write_model
 import rabbet
 from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
-from rabbet._runtimes.llama_cpp.budget import PROCESS_BUDGET, MemoryBudget
 from rabbet._runtimes.llama_cpp.plan import HOST
-from rabbet._runtimes.llama_cpp.planner import plan_model
+from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, plan_model
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -35,7 +34,7 @@ def test_a_second_model_does_not_count_the_first_one_s_mapped_weights_as_free(sm
     alone = plan_model([smollm], LoadOptions(**options), budget=budget)
     with load(smollm, budget, **options) as first:
         beside = plan_model([smollm], LoadOptions(**options), budget=budget)
-        mapped = first.reservation.mapped_weights
+        mapped = first.weights.mapped_bytes
     if not mapped > 100 * MIB:
         pytest.skip("this CPU repacks Q8_0 weights, so the system counts them")
     assert alone.fits and not beside.fits and alone.spare - beside.spare >= mapped
@@ -46,9 +45,9 @@ def test_only_weights_that_are_used_in_place_are_reserved(path, install):
     install(FakeGpu("GPU0", 2 * GIB))
     with load(path, MemoryBudget(), gpu_layers=0) as on_cpu, load(path, MemoryBudget(), gpu_layers=-1) as on_gpu:
         footprint = on_cpu.plan.footprint
-        assert on_cpu.reservation.mapped_weights == pytest.approx(sum(footprint.weights) + footprint.embeddings, 0.01)
-        assert on_gpu.reservation.mapped_weights <= footprint.embeddings + MIB / 100  # as the log rounds
-        assert on_gpu.reservation.total["GPU0"] > sum(footprint.weights)
+        assert on_cpu.weights.mapped_bytes == pytest.approx(sum(footprint.weights) + footprint.embeddings, 0.01)
+        assert on_gpu.weights.mapped_bytes <= footprint.embeddings + MIB / 100  # as the log rounds
+        assert on_gpu.plan.total["GPU0"] > sum(footprint.weights)
 
 
 def test_a_default_context_is_shorter_beside_another_model(path, install, tmp_path):
@@ -62,8 +61,8 @@ def test_what_a_model_would_need_is_what_it_then_holds(path, install):
     budget = MemoryBudget(lambda: GIB)
     planned = plan_model([path], LoadOptions(context=512), budget=budget)
     assert planned.fits and planned.total[HOST] > path.stat().st_size and not budget.reservations
-    with load(path, budget):
-        assert [each.total for each in budget.reservations] == [planned.total]
+    with load(path, budget) as runtime:
+        assert runtime.plan.total == planned.total and budget.reservations == [runtime.reservation]
     assert not budget.reservations and budget.available().reserved == 0
 
 

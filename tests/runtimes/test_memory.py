@@ -23,11 +23,10 @@ from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._runtimes.llama_cpp import devices, library, planner
 from rabbet._runtimes.llama_cpp import probe as probes
-from rabbet._runtimes.llama_cpp.budget import MemoryBudget
-from rabbet._runtimes.llama_cpp.errors import AllocationError
-from rabbet._runtimes.llama_cpp.library import ggml, llama
-from rabbet._runtimes.llama_cpp.parameters import Kernel, capacity_of, context_parameters, new_context
+from rabbet._runtimes.llama_cpp.context import Kernel, capacity_of, new_context
+from rabbet._runtimes.llama_cpp.library import AllocationError, ggml, llama
 from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, FreeMemory, Placement, plan_memory
+from rabbet._runtimes.llama_cpp.planner import MemoryBudget
 from rabbet._runtimes.llama_cpp.probe import Probe
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 from rabbet._runtimes.llama_cpp.weights import Weights
@@ -100,7 +99,7 @@ def test_models_of_real_sizes_fit_each_device(name, free, cards, summary, instal
         plan = plan_memory(partial(probe.footprint, FLASH, 0), machine, LoadOptions())
     with closing(Weights([path], plan.placement, allocate=False)) as weights:
         capacity = capacity_of(weights, context=plan.context, cells=plan.cells)
-        sizes = allocated(context := new_context(weights, context_parameters(capacity, FLASH, 1)))
+        sizes = allocated(context := new_context(weights, capacity, FLASH, 1))
         llama.llama_free(context)
     assert plan.summary() == summary
     assert plan.taken == pytest.approx(sizes, rel=0.05)

@@ -14,7 +14,7 @@ import rabbet
 from rabbet._engine.runtime import Capacity, Costs
 from rabbet._runtimes.llama_cpp import planner, probe, tuning
 from rabbet._runtimes.llama_cpp import runtime as llama
-from rabbet._runtimes.llama_cpp.parameters import Kernel
+from rabbet._runtimes.llama_cpp.context import Kernel
 from rabbet._runtimes.llama_cpp.weights import Weights
 
 
@@ -116,7 +116,7 @@ def test_a_refused_kernel_leaves_the_others_to_be_measured(tmp_path):
 
 def test_a_second_load_asks_llama_cpp_nothing_about_memory(offered, monkeypatch, tmp_path):
     first = settings(path := write_model("hybrid", tmp_path), context=None)
-    monkeypatch.delattr(probe.Probe, "_measure")
+    monkeypatch.setattr(probe.Probe, "_measure", lambda *_: pytest.fail("measured again"))
     assert settings(path, context=None) == first
 
 

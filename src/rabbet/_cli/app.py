@@ -6,7 +6,7 @@ import typer
 
 from rabbet._cli import batch, bench, inspect, models, run, schema, serve, terminal
 from rabbet._cli.chat import chat
-from rabbet._cli.doctor.command import doctor, install
+from rabbet._cli.doctor import doctor, install
 from rabbet._cli.eval import evaluate
 from rabbet._core.errors import RabbetError
 

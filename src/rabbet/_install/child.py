@@ -1,6 +1,6 @@
 """Calls a function in another process, since a driver or a foreign build can crash or hang the one that loads it."""
 
-import json
+import pickle
 import signal
 import subprocess
 import sys
@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 _PROGRAM = """
-import importlib, json, os, sys
+import importlib, os, pickle, sys
 root, module, name, *arguments = sys.argv[1:]
 sys.path.insert(0, root)
 result = getattr(importlib.import_module(module), name)(*arguments)
-print("\\nresult:" + json.dumps(result), flush=True)
+print("\\nresult:" + pickle.dumps(result).hex(), flush=True)
 os._exit(0)
 """
 _ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
@@ -33,7 +33,7 @@ def call(function: Callable[..., object], *arguments: str, seconds: float) -> An
     except subprocess.TimeoutExpired:
         raise Failed(f"does not answer within {seconds:g} seconds") from None
     if done.returncode == 0 and "\nresult:" in done.stdout:
-        return json.loads(done.stdout.rpartition("\nresult:")[2].splitlines()[0])
+        return pickle.loads(bytes.fromhex(done.stdout.rpartition("\nresult:")[2].split()[0]))
     lines = done.stderr.strip().splitlines() or ["no message"]
     if done.returncode in _ILLEGAL_INSTRUCTION or "0xc000001d" in lines[-1]:  # ctypes catches it on Windows
         raise Failed("dies of an illegal instruction: it was built for another CPU")

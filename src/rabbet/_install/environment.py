@@ -84,17 +84,14 @@ def backup() -> Iterator[Callable[[], None]]:
         yield restore
 
 
-def _uses_uv() -> bool:
-    """If uv made the environment, or there is no pip."""
-    settings = Path(sys.prefix, "pyvenv.cfg")
-    made_by_uv = settings.is_file() and b"\nuv =" in settings.read_bytes()
-    return bool(_uv()) and (made_by_uv or not importlib.util.find_spec("pip"))
-
-
 def install_command(*arguments: str) -> list[str]:
-    if _uses_uv():  # without the index that pyproject.toml names for uv's own commands
-        return [str(_uv()), "pip", "install", "--no-sources", "--python", sys.executable, *arguments]
-    if not importlib.util.find_spec("pip"):
+    """uv's if uv made the environment, or there is no pip."""
+    settings, has_pip = Path(sys.prefix, "pyvenv.cfg"), importlib.util.find_spec("pip")
+    made_by_uv = settings.is_file() and b"\nuv =" in settings.read_bytes()
+    if (made_by_uv or not has_pip) and (uv := shutil.which("uv")):
+        # Without the index that pyproject.toml names for uv's own commands.
+        return [uv, "pip", "install", "--no-sources", "--python", sys.executable, *arguments]
+    if not has_pip:
         raise InstallError(f"there is neither pip nor uv: run {shlex.join([sys.executable, '-m', 'ensurepip'])}")
     return [sys.executable, "-m", "pip", "install", *arguments]
 
@@ -112,7 +109,7 @@ def install(title: str, *arguments: str, variables: dict[str, str] | None = None
             text=True,
             errors="replace",
         ) as process,
-        Progress(title) as progress,
+        progress(title) as show,
     ):
         for line in process.stdout or ():
             lines.append(line.rstrip()[:300])
@@ -123,14 +120,10 @@ def install(title: str, *arguments: str, variables: dict[str, str] | None = None
                 state = f"package {done}"
             elif line.startswith("Installing collected "):
                 state = "unpacking"
-            progress.show(state)
+            show(state)
     if process.returncode:
         log("\n".join(lines[-30:]))
         raise InstallError(f"{title.lower()} failed: the installer's last words are above")
-
-
-def _uv() -> str | None:
-    return shutil.which("uv")
 
 
 def _package() -> importlib.metadata.Distribution | None:
@@ -162,31 +155,27 @@ def log(text: str) -> None:
     print("".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text), file=sys.stderr)
 
 
-class Progress:
-    """One line that a terminal redraws, and that a log gets now and then."""
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[str], None]]:
+    """Gives a function that shows a state: on one line that a terminal redraws, and that a log gets now and then."""
+    on_terminal, width = sys.stderr.isatty(), 0
+    began = shown = time.monotonic()
 
-    def __init__(self, title: str) -> None:
-        self._title = title
-        self._on_terminal = sys.stderr.isatty()
-        self._began = self._shown = time.monotonic()
-        self._width = 0
-
-    def __enter__(self) -> "Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._width:
-            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
-
-    def show(self, state: str) -> None:
-        now = time.monotonic()
-        if now - self._shown < (_TERMINAL_SECONDS if self._on_terminal else _LOG_SECONDS):
+    def show(state: str) -> None:
+        nonlocal shown, width
+        if (now := time.monotonic()) - shown < (_TERMINAL_SECONDS if on_terminal else _LOG_SECONDS):
             return
-        self._shown = now
-        minutes, seconds = divmod(int(now - self._began), 60)
-        line = f"  {self._title}: {state} ({minutes}:{seconds:02})"
-        if self._on_terminal:
-            self._width = max(self._width, len(line))
-            print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
+        shown = now
+        minutes, seconds = divmod(int(now - began), 60)
+        line = f"  {title}: {state} ({minutes}:{seconds:02})"
+        if on_terminal:
+            width = max(width, len(line))
+            print(f"\r{line:{width}}", end="", file=sys.stderr, flush=True)
         else:
             log(line)
+
+    try:
+        yield show
+    finally:
+        if width:
+            print(f"\r{'':{width}}\r", end="", file=sys.stderr, flush=True)

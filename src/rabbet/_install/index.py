@@ -7,6 +7,7 @@ import os
 import re
 import ssl
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from http.client import HTTPException
@@ -18,7 +19,7 @@ from urllib.request import Request, urlopen
 
 from rabbet._core.errors import InvalidRequest
 from rabbet._install.builds import PACKAGE, Build, wheel_fits
-from rabbet._install.environment import Progress
+from rabbet._install.environment import progress
 from rabbet._install.machine import Machine
 
 DEFAULT = "https://abetlen.github.io/llama-cpp-python/whl"
@@ -71,10 +72,10 @@ def filename(url: str) -> str:
 
 def download(url: str, folder: Path) -> Path:
     path = folder / filename(url)
-    with path.open("w+b") as file, Progress("Downloading") as progress:
+    with path.open("w+b") as file, progress("Downloading") as show:
         for tries_left in reversed(range(_TRIES)):
             try:
-                _fetch_rest(url, file, progress)
+                _fetch_rest(url, file, show)
                 break
             except _NETWORK_ERRORS as error:
                 if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
@@ -88,7 +89,7 @@ def download(url: str, folder: Path) -> Path:
     return path
 
 
-def _fetch_rest(url: str, file: BinaryIO, progress: Progress) -> None:
+def _fetch_rest(url: str, file: BinaryIO, show: Callable[[str], None]) -> None:
     headers = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
     with _open(Request(url, headers=headers), _STALL_SECONDS) as response:
         if response.status != 206:
@@ -97,7 +98,7 @@ def _fetch_rest(url: str, file: BinaryIO, progress: Progress) -> None:
         total = file.tell() + (response.length or 0)
         while block := response.read1(1 << 20):
             file.write(block)
-            progress.show(f"{file.tell() / 1e6:.0f}{f' of {total / 1e6:.0f}' if total else ''} MB")
+            show(f"{file.tell() / 1e6:.0f}{f' of {total / 1e6:.0f}' if total else ''} MB")
         if file.tell() < total:
             raise ConnectionError("the connection broke")
 

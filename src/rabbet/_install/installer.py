@@ -16,7 +16,6 @@ from rabbet._install.probe import check_build
 
 def ensure(choice: str | None = None) -> None:
     """Leaves a build that is there, unless another is asked for, or it is rabbet's own and of another version."""
-    _check(choice or AUTO)
     present = environment.installed()
     if present and present.version == VERSION:
         if choice is None:
@@ -35,7 +34,8 @@ def ensure(choice: str | None = None) -> None:
 
 def install(choice: str, cmake_args: str = "") -> None:
     """A wheel takes the place of the present build only once it has been seen to work."""
-    _check(choice)
+    if choice not in CHOICES:
+        raise InvalidRequest(f"there is no build {choice!r}: choose from {', '.join(CHOICES)}")
     machine = detect_machine()
     log(f"This machine: {machine.platform_text}; {machine.gpu_text}.")
     cmake_args = _cmake_args() or cmake_args
@@ -54,11 +54,6 @@ def install(choice: str, cmake_args: str = "") -> None:
         raise InstallError(
             f"no {choice} build was installed: `auto` takes the best that works, and `native` compiles one"
         )
-
-
-def _check(choice: str) -> None:
-    if choice not in CHOICES:
-        raise InvalidRequest(f"there is no build {choice!r}: choose from {', '.join(CHOICES)}")
 
 
 def _cmake_args() -> str:

@@ -97,7 +97,7 @@ class Machine:
 def detect_machine() -> Machine:
     system, name = platform.system(), platform.machine().lower()
     architecture = _ARCHITECTURES.get(name, name) if sys.maxsize > 2**32 else f"{name} with a 32-bit Python"
-    cuda, vulkan = ((), ()) if system == "Darwin" else _find_gpus()
+    cuda, vulkan = ((), ()) if system == "Darwin" else (_gpus(_query_cuda, _CUDA), _gpus(_query_vulkan, _VULKAN))
     return Machine(system, architecture, *_runtime(system), _features(system, architecture), cuda, vulkan)
 
 
@@ -149,23 +149,15 @@ def _dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def _find_gpus() -> tuple[tuple[CudaGpu, ...], tuple[VulkanGpu, ...]]:
-    cuda, vulkan = _in_subprocess(_query_cuda, _CUDA), _in_subprocess(_query_vulkan, _VULKAN)
-    return (
-        tuple(CudaGpu(name, tuple(driver), tuple(capability)) for name, driver, capability in cuda),
-        tuple(VulkanGpu(*gpu) for gpu in vulkan),
-    )
-
-
-def _in_subprocess(query: Callable[[str], object], library: str) -> Any:
+def _gpus(query: Callable[[str], object], library: str) -> Any:
     try:
         ctypes.CDLL(library)  # which starts no driver yet
-        return child.call(query, library, seconds=_DRIVER_SECONDS)
+        return tuple(child.call(query, library, seconds=_DRIVER_SECONDS))
     except (OSError, child.Failed):
-        return []
+        return ()
 
 
-def _query_cuda(library: str) -> list[tuple[str, Version, Version]]:
+def _query_cuda(library: str) -> list[CudaGpu]:
     cuda = ctypes.CDLL(library)
 
     def number(function: Any, *arguments: int) -> int:
@@ -173,20 +165,20 @@ def _query_cuda(library: str) -> list[tuple[str, Version, Version]]:
         function(ctypes.byref(value), *arguments)
         return value.value
 
-    def describe(device: int) -> tuple[str, Version, Version]:
+    def describe(device: int) -> CudaGpu:
         name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
         driver = number(cuda.cuDriverGetVersion)
         major, minor = (
             number(cuda.cuDeviceGetAttribute, key, device) for key in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
-        return name.value.decode(errors="replace"), (driver // 1000, driver % 1000 // 10), (major, minor)
+        return CudaGpu(name.value.decode(errors="replace"), (driver // 1000, driver % 1000 // 10), (major, minor))
 
     count = 0 if cuda.cuInit(0) else number(cuda.cuDeviceGetCount)
     return [describe(number(cuda.cuDeviceGet, index)) for index in range(count)]
 
 
-def _query_vulkan(library: str) -> list[tuple[str, bool]]:
+def _query_vulkan(library: str) -> list[VulkanGpu]:
     vulkan = ctypes.CDLL(library)
     instance, count, devices = ctypes.c_void_p(), ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
     create_info = (ctypes.c_uint64 * 8)(1)  # VkInstanceCreateInfo: its type, and no layers or extensions
@@ -200,5 +192,5 @@ def _query_vulkan(library: str) -> list[tuple[str, bool]]:
         vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(device), properties)
         version, _, _, _, kind, name = struct.unpack_from("5I256s", properties)
         if version >= _VULKAN_1_2 and kind in (_INTEGRATED, _DISCRETE):  # and not one that the CPU emulates
-            found.append((name.partition(b"\0")[0].decode(errors="replace"), kind == _INTEGRATED))
+            found.append(VulkanGpu(name.partition(b"\0")[0].decode(errors="replace"), kind == _INTEGRATED))
     return found

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -21,15 +20,32 @@ _COMPANIONS = {"clip": "a projector", **dict.fromkeys(("dflash", "eagle3", "gemm
 _LISTING_TIMEOUT_SECONDS = 30
 
 
-@dataclass(frozen=True)
 class Repository:
-    name: str  # As the hub writes it.
-    revision: str
-    filenames: tuple[str, ...]
+    def __init__(self, repo: str) -> None:
+        # `models/llama` could as well be a mistyped path, so a failure here mentions both.
+        with _reporting_hub_errors(repo, f"there is no file or folder {repo}, and "):
+            info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
+        self.name = info.id  # As the hub writes it.
+        self.revision = info.sha or "main"
+        self.filenames = tuple(file.rfilename for file in info.siblings or ())
+
+    def fetch(self, scratch: Path, filename: str) -> Path:
+        """Downloads a file unless `scratch` has it. Not to the hub's shared cache, so rabbet owns what it deletes."""
+        if filename not in self.filenames:
+            raise ModelError(f"{self.name} lacks the file {filename}")
+        for leftover in scratch.rglob("*.incomplete"):
+            leftover.unlink()
+        # The library draws its bar on a terminal only, and a log should not fall silent for minutes either.
+        if filename.lower().endswith((".gguf", ".safetensors")):
+            print(f"Downloading {filename} from {self.name}", file=sys.stderr)
+        folder = scratch / self.revision
+        with _reporting_hub_errors(self.name, f"cannot download {filename}: "):
+            hf_hub_download(self.name, filename, revision=self.revision, local_dir=folder)
+        return folder / filename
 
 
 def pull(name: HubName) -> store.Entry:
-    repository = _look_up(name.repo)
+    repository = Repository(name.repo)
     if variants := find_variants(repository.filenames):
         return _pull_gguf(name, repository, variants)
     refuse_adapter(name.repo, repository.filenames)
@@ -47,7 +63,7 @@ def _pull_gguf(name: HubName, repository: Repository, variants: Sequence[Variant
     def build(target: Path, scratch: Path) -> str | None:
         _link_undamaged(entry, target)
         wanted = {file: target / PurePosixPath(file).name for file in (*variant.files, projector) if file}
-        fetched = {file: _fetch(repository, scratch, file) for file, path in wanted.items() if not path.exists()}
+        fetched = {file: repository.fetch(scratch, file) for file, path in wanted.items() if not path.exists()}
         for file, path in fetched.items():
             require_whole(path)
             if file != projector:
@@ -89,7 +105,7 @@ def _pull_safetensors(name: HubName, repository: Repository) -> store.Entry:
     entry = _entry(name, repository, [quant], (filename,), is_default=quant == DEFAULT_QUANT)
 
     def build(target: Path, scratch: Path) -> str | None:
-        fetch = partial(_fetch, repository, scratch)
+        fetch = partial(repository.fetch, scratch)
         return import_model(repository.name, repository.filenames, fetch, target / filename, quant)
 
     return store.add(entry, build)
@@ -103,28 +119,6 @@ def _entry(
     all_tags = [*tags, None] if is_default else list(tags)
     aliases = {str(HubName(repo, tag)).casefold() for repo in repos for tag in all_tags}
     return store.Entry(f"{repository.name}:{tags[0]}", tuple(sorted(aliases)), repository.revision, weights)
-
-
-def _look_up(repo: str) -> Repository:
-    # `models/llama` could as well be a mistyped path, so a failure here mentions both.
-    with _reporting_hub_errors(repo, f"there is no file or folder {repo}, and "):
-        info = HfApi().model_info(repo, timeout=_LISTING_TIMEOUT_SECONDS)
-    return Repository(info.id, info.sha or "main", tuple(file.rfilename for file in info.siblings or ()))
-
-
-def _fetch(repository: Repository, scratch: Path, filename: str) -> Path:
-    """Downloads a file unless `scratch` has it. It bypasses the hub's shared cache, so rabbet owns what it deletes."""
-    if filename not in repository.filenames:
-        raise ModelError(f"{repository.name} lacks the file {filename}")
-    for leftover in scratch.rglob("*.incomplete"):
-        leftover.unlink()
-    # The library draws its bar on a terminal only, and a log should not fall silent for minutes either.
-    if filename.lower().endswith((".gguf", ".safetensors")):
-        print(f"Downloading {filename} from {repository.name}", file=sys.stderr)
-    folder = scratch / repository.revision
-    with _reporting_hub_errors(repository.name, f"cannot download {filename}: "):
-        hf_hub_download(repository.name, filename, revision=repository.revision, local_dir=folder)
-    return folder / filename
 
 
 @contextmanager

@@ -8,7 +8,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -39,64 +40,47 @@ class Finding:
     is_problem: bool = True  # or only a way to do better
 
 
-@dataclass
-class Report:
-    facts: dict[str, str] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        width = max(map(len, self.facts)) + 2
-        facts = "\n".join(f"{name:{width}}{fact}" for name, fact in self.facts.items())
-        found = [
-            f"{'Problem' if finding.is_problem else 'Tip'}: {finding.text}\n    {finding.command}"
-            for finding in sorted(self.findings, key=lambda finding: not finding.is_problem)
-        ]
-        return "\n\n".join([facts, *(found or ["No problems found."])]) + "\n"
-
-
-def check_all(machine: Machine) -> Report:
+def check_all(machine: Machine) -> tuple[str, bool]:
+    """The report, and whether it holds a problem."""
     features = " ".join(name for name, is_there in machine.features.items() if is_there)
-    report = Report(
-        {
-            "rabbet": f"{version('rabbet')}, with Python {platform.python_version()} in {sys.prefix}",
-            "System": machine.platform_text,
-            "CPU": f"{usable_cores()} usable cores; {features or 'no known vector instructions'}",
-            "GPU": machine.gpu_text,
-            "Memory": f"{_size(free_memory())} of {_size(psutil.virtual_memory().total)} free",
-        }
-    )
-    check_llama_cpp(machine, report)
-    check_store(report)
-    return report
+    facts = {
+        "rabbet": f"{version('rabbet')}, with Python {platform.python_version()} in {sys.prefix}",
+        "System": machine.platform_text,
+        "CPU": f"{usable_cores()} usable cores; {features or 'no known vector instructions'}",
+        "GPU": machine.gpu_text,
+        "Memory": f"{_size(free_memory())} of {_size(psutil.virtual_memory().total)} free",
+    }
+    findings = sorted([*check_llama_cpp(machine, facts), *check_store(facts)], key=lambda found: not found.is_problem)
+    width = max(map(len, facts)) + 2
+    table = "\n".join(f"{name:{width}}{fact}" for name, fact in facts.items())
+    texts = [f"{'Problem' if found.is_problem else 'Tip'}: {found.text}\n    {found.command}" for found in findings]
+    return "\n\n".join([table, *(texts or ["No problems found."])]) + "\n", any(found.is_problem for found in findings)
 
 
-def check_llama_cpp(machine: Machine, report: Report) -> None:
+def check_llama_cpp(machine: Machine, facts: dict[str, str]) -> list[Finding]:
+    """Like `check_store`, it adds what it learns to `facts`."""
     present = environment.installed()
     if present is None:
-        report.facts["llama.cpp"] = "none"
-        report.findings.append(Finding(f"{PACKAGE} is not installed.", _rabbet_command("install")))
-        return
+        facts["llama.cpp"] = "none"
+        return [Finding(f"{PACKAGE} is not installed.", _rabbet_command("install"))]
     override = os.environ.get(_OVERRIDE)
-    report.facts["llama.cpp"] = f"{PACKAGE} {present.version}, {f'with {override}' if override else _kind(present)}"
+    facts["llama.cpp"] = f"{PACKAGE} {present.version}, {f'with {override}' if override else _kind(present)}"
     if present.version != VERSION:
-        report.findings.append(Finding(f"rabbet needs {PACKAGE} {VERSION}.", _rabbet_command("install")))
-        return
+        return [Finding(f"rabbet needs {PACKAGE} {VERSION}.", _rabbet_command("install"))]
     found = check_build(Path(override) if override else present.libraries, machine)
     if found.features:
-        report.facts["Built for"] = " ".join(found.features)
+        facts["Built for"] = " ".join(found.features)
     if found.fault:
         command = f"unset {_OVERRIDE}" if override else _fix_command(found.fault, present, machine)
-        report.findings.append(Finding(f"llama.cpp {found.fault}.", command))
-        return
+        return [Finding(f"llama.cpp {found.fault}.", command)]
     try:
-        report.facts["Devices"] = ", ".join(_devices())
+        facts["Devices"] = ", ".join(_devices())
     except Exception as error:  # the library works, so this is its Python binding
         cause = error.__cause__ or error
         lacks = isinstance(cause, ModuleNotFoundError) and not str(cause.name).startswith("llama_cpp")
         command = _command_line(*environment.install_command(PACKAGE)) if lacks else _rabbet_command("install")
-        report.findings.append(Finding(f"{PACKAGE} cannot be used: {cause}.", command))
-        return
-    report.findings += filter(None, (_unused_gpu(found, present, machine), _unused_features(found, present, machine)))
+        return [Finding(f"{PACKAGE} cannot be used: {cause}.", command)]
+    return list(filter(None, [_unused_gpu(found, present, machine), _unused_features(found, present, machine)]))
 
 
 def _kind(present: Installed) -> str:
@@ -158,32 +142,26 @@ def _compile_command(machine: Machine) -> str:
     return f"{f'{first} && ' if first else ''}{_rabbet_command('install', NATIVE)}"
 
 
-def check_store(report: Report) -> None:
-    report.facts["Store"] = str(home())
+def check_store(facts: dict[str, str]) -> Iterator[Finding]:
+    facts["Store"] = str(home())
     try:
         nearest = next(path for path in (store.root(), home(), *home().parents) if path.exists())
         if not nearest.is_dir():
             raise ModelError(f"{nearest} is not a folder")
         entries, free = store.entries(), shutil.disk_usage(nearest).free
         total = sum(entry.size for entry in entries)
-        report.facts["Store"] += (
-            f": {len(entries)} model{'s' * (len(entries) != 1)} in {_size(total)}, {_size(free)} free"
-        )
-        report.findings += filter(None, map(_damaged_model, entries))
-        if not os.access(nearest, os.W_OK):
-            report.findings.append(Finding(f"{nearest} cannot be written, so no model can be stored.", _ELSEWHERE))
-            return
-        report.findings += filter(None, [_leftovers(), _full_disk(entries, free)])
+        facts["Store"] += f": {len(entries)} model{'s' * (len(entries) != 1)} in {_size(total)}, {_size(free)} free"
+        for entry in entries:
+            if damage := find_damage(*entry.files.paths):
+                source_is_gone = Path(entry.name).is_absolute() and not split_tag(Path(entry.name))[0].is_dir()
+                command = _rabbet_command("rm" if source_is_gone else "pull", entry.name)
+                yield Finding(f"{entry.name} is damaged: {damage}.", command)
+        if os.access(nearest, os.W_OK):
+            yield from filter(None, [_leftovers(), _full_disk(entries, free)])
+        else:
+            yield Finding(f"{nearest} cannot be written, so no model can be stored.", _ELSEWHERE)
     except (ModelError, OSError) as error:
-        report.findings.append(Finding(f"The store cannot be read: {error}.", _ELSEWHERE))
-
-
-def _damaged_model(entry: store.Entry) -> Finding | None:
-    if not (damage := find_damage(*entry.files.paths)):
-        return None
-    source_is_gone = Path(entry.name).is_absolute() and not split_tag(Path(entry.name))[0].is_dir()
-    command = _rabbet_command("rm" if source_is_gone else "pull", entry.name)
-    return Finding(f"{entry.name} is damaged: {damage}.", command)
+        yield Finding(f"The store cannot be read: {error}.", _ELSEWHERE)
 
 
 def _leftovers() -> Finding | None:

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 from gguf import GGUFWriter
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from rabbet._models.files import NAMED_TEMPLATES
 from rabbet._models.importer.source import BrokenFile, Source, parse_settings, unsupported
@@ -20,6 +20,8 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 _KNOWN_ENDS = frozenset(
     ("</s>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<eos>")
 )
+# A token is its text, or an object that holds that.
+_Token = Annotated[str, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)]
 _Number = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 
 
@@ -40,18 +42,14 @@ class Conversation:
     sampling: _Sampling
 
 
-class _Token(BaseModel):
-    content: str
-
-
 class _NamedTemplate(BaseModel):
     name: str
     template: str
 
 
 class _TokenizerConfig(BaseModel):
-    bos_token: str | _Token | None = None
-    eos_token: str | _Token | None = None
+    bos_token: _Token = ""
+    eos_token: _Token = ""
     add_bos_token: bool = False
     chat_template: str | list[_NamedTemplate] = []
 
@@ -69,8 +67,7 @@ def read_conversation(source: Source, model_config: dict[str, Any], vocabulary: 
     raw = source.optional_json(_SPECIAL_TOKENS_MAP) | source.optional_json(TOKENIZER_CONFIG)
     config = parse_settings(_TokenizerConfig, raw, TOKENIZER_CONFIG)
     model = parse_settings(_TokenIds, model_config)
-    generation_config = source.optional_json(_GENERATION_CONFIG)
-    generation = parse_settings(_TokenIds, generation_config, _GENERATION_CONFIG)
+    generation = source.settings(_TokenIds, _GENERATION_CONFIG)
 
     def valid(ids: list[int | None]) -> list[int]:
         return [token for token in dict.fromkeys(ids) if token is not None and 0 <= token < len(vocabulary.tokens)]
@@ -80,13 +77,13 @@ def read_conversation(source: Source, model_config: dict[str, Any], vocabulary: 
     # transformers stops at the ids of config.json only where generation_config.json gives none.
     ends = valid([_token_id(config.eos_token, vocabulary), *(generation.ends or model.ends)])
     templates = _read_templates(source, config)
-    _require_rows(vocabulary, [*templates.values(), _text(config.bos_token), _text(config.eos_token)])
+    _require_rows(vocabulary, [*templates.values(), config.bos_token, config.eos_token])
     return Conversation(
         templates=templates,
         bos=starts[0] if starts else None,
         add_bos=bool(starts) and (prefix is not None or config.add_bos_token),
         ends=_ends_to_record(ends, vocabulary),
-        sampling=parse_settings(_Sampling, generation_config, _GENERATION_CONFIG),
+        sampling=source.settings(_Sampling, _GENERATION_CONFIG),
     )
 
 
@@ -111,12 +108,8 @@ def _require_rows(vocabulary: Vocabulary, markup: list[str]) -> None:
             )
 
 
-def _text(token: str | _Token | None) -> str:
-    return token.content if isinstance(token, _Token) else token or ""
-
-
-def _token_id(token: str | _Token | None, vocabulary: Vocabulary) -> int | None:
-    if not (text := _text(token)):
+def _token_id(text: str, vocabulary: Vocabulary) -> int | None:
+    if not text:
         return None
     token_id = vocabulary.reference.token_to_id(text)
     if token_id is None:
@@ -152,7 +145,7 @@ def _read_templates(source: Source, config: _TokenizerConfig) -> dict[str, str]:
     if files:
         return {name: _read_text(source, filename) for name, filename in files.items()}
     if _PROCESSOR_TEMPLATE in source.filenames:
-        config = parse_settings(_TokenizerConfig, source.json(_PROCESSOR_TEMPLATE), _PROCESSOR_TEMPLATE)
+        config = source.settings(_TokenizerConfig, _PROCESSOR_TEMPLATE)
     if isinstance(config.chat_template, str):
         return {"default": config.chat_template}
     return {item.name: item.template for item in config.chat_template}

@@ -11,14 +11,13 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFile
 
 from rabbet._core.errors import ModelError
 from rabbet._models.files import CONFIG
-from rabbet._models.importer import gemma3, idefics, llama, mistral, qwen, smollm3
+from rabbet._models.importer import gemma3, idefics, llama
 from rabbet._models.importer.conversation import Conversation, add_conversation, read_conversation
 from rabbet._models.importer.decoder import Decoder, add_hyperparameters, plan_tensors
 from rabbet._models.importer.multimodal import Composite, split_tensors
 from rabbet._models.importer.source import BrokenFile, CannotImport, Source, unsupported
-from rabbet._models.importer.tensors import StoredTensor, index_tensors
+from rabbet._models.importer.tensors import StoredTensor, index_tensors, progress, write_gguf, write_header
 from rabbet._models.importer.vocabulary import Scheme, add_vocabulary, find_scheme, read_vocabulary
-from rabbet._models.importer.writer import progress, write_gguf, write_header
 from rabbet._models.names import DEFAULT_QUANT
 from rabbet._runtimes.llama_cpp.quantiser import quantise
 
@@ -26,17 +25,17 @@ from rabbet._runtimes.llama_cpp.quantiser import quantise
 _DECODERS: dict[str, Callable[[dict[str, Any]], Decoder]] = {
     "gemma3_text": gemma3.read_gemma3_text,
     "llama": llama.read_llama,
-    "ministral": mistral.read_mistral,
-    "ministral3": mistral.read_ministral3,
-    "mistral": mistral.read_mistral,
-    "qwen2": qwen.read_qwen2,
-    "qwen3": qwen.read_qwen3,
-    "smollm3": smollm3.read_smollm3,
+    "ministral": llama.read_mistral,
+    "ministral3": llama.read_ministral3,
+    "mistral": llama.read_mistral,
+    "qwen2": llama.read_qwen2,
+    "qwen3": llama.read_qwen3,
+    "smollm3": llama.read_smollm3,
 }
 _COMPOSITES: dict[str, Callable[[dict[str, Any], Source], Composite]] = {
     "gemma3": gemma3.read_gemma3,
     "idefics3": idefics.read_idefics,
-    "mistral3": mistral.read_mistral3,
+    "mistral3": llama.read_mistral3,
 }
 
 

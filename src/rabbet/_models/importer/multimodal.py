@@ -94,8 +94,8 @@ def read_encoder(raw: dict[str, Any]) -> Encoder:
 
 def read_preprocessor(source: Source) -> Preprocessor:
     """transformers 5 saves it inside the processor's file, and a trainer that was given a tokenizer saves neither."""
-    nested = parse_settings(_Processor, source.optional_json(_PROCESSOR), _PROCESSOR).image_processor
-    return nested or parse_settings(Preprocessor, source.optional_json(PREPROCESSOR), PREPROCESSOR)
+    nested = source.settings(_Processor, _PROCESSOR).image_processor
+    return nested or source.settings(Preprocessor, PREPROCESSOR)
 
 
 def plan_tensors(encoder: Encoder, pooling: int, connector: Layout, stored: dict[str, StoredTensor]) -> list[Tensor]:

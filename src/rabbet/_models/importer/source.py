@@ -51,6 +51,9 @@ class Source:
             raise BrokenFile(filename, "it is not a JSON object")
         return value
 
+    def settings(self, shape: type[Settings], filename: str) -> Settings:
+        return parse_settings(shape, self.optional_json(filename), filename)
+
     def optional_json(self, filename: str) -> dict[str, Any]:
         return self.json(filename) if filename in self.filenames else {}
 

@@ -161,7 +161,7 @@ def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, scheme: Scheme) -
 
 def _load_reference(raw: dict[str, Any], source: Source) -> CompiledTokenizer:
     """The tokenizer as transformers builds it, with the tokens that only tokenizer_config.json adds."""
-    config = parse_settings(_AddedTokens, source.optional_json(TOKENIZER_CONFIG), TOKENIZER_CONFIG)
+    config = source.settings(_AddedTokens, TOKENIZER_CONFIG)
     try:
         tokenizer = Tokenizer.from_str(json.dumps(raw | {"padding": None, "truncation": None}))
         known = tokenizer.compile().added_tokens

@@ -6,10 +6,10 @@ import os
 import platform
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
+from pydantic import TypeAdapter
 
 from rabbet._core.home import home
 from rabbet._runtimes.llama_cpp.library import llama
@@ -23,24 +23,23 @@ def enabled() -> bool:
     return os.environ.get("RABBET_TUNE") != "0"
 
 
-def read(kind: str, key: str, make: Callable[..., T]) -> T | None:
-    """None if there is no value, or a damaged one."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if enabled() and _digest((stored := json.loads(_path(kind, key).read_bytes()))["answer"]) == stored["digest"]:
-            return make(**stored["answer"])
-    return None
-
-
-def write(kind: str, key: str, value: dict[str, Any]) -> None:
-    with suppress(OSError):  # a home that cannot be written costs only time
-        if enabled():
-            (path := _path(kind, key)).parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"answer": value, "digest": _digest(value)}))
-
-
-def _path(kind: str, key: str) -> Path:
+def cached(kind: str, key: str, shape: Any, measure: Callable[[], T]) -> T:
+    """Calls `measure` unless an undamaged value of the type `shape` is stored. None is not stored."""
+    if not enabled():
+        return measure()
     machine = platform.machine(), platform.processor(), psutil.cpu_count(), repr(llama.llama_print_system_info())
-    return home() / "tuning" / kind / f"{_digest((_FORMAT, machine, key))}.json"
+    path = home() / "tuning" / kind / f"{_digest((_FORMAT, machine, key))}.json"
+    adapter: TypeAdapter[T] = TypeAdapter(shape)
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if _digest(stored["answer"]) == stored["digest"]:
+            return adapter.validate_python(stored["answer"])
+    if (value := measure()) is not None:
+        answer = adapter.dump_python(value)
+        with suppress(OSError):  # a home that cannot be written costs only time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps({"answer": answer, "digest": _digest(answer)}))
+    return value
 
 
 def _digest(value: object) -> str:

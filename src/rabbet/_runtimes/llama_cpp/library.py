@@ -1,7 +1,8 @@
-"""The llama.cpp library itself: loading it, calling it safely, and reading its log."""
+"""The llama.cpp library itself: loading it, calling it safely, and reading its log and its errors."""
 
 import ctypes
 import logging
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,6 +28,9 @@ T = TypeVar("T")
 
 _LOG_ERROR = 4
 _SOFT_PAUSE = 1
+_NO_MEMORY = re.compile(
+    r"(failed|unable) to allocate|bad.alloc|out ?of ?\w*memory|(insufficient|allocate) memory", re.I
+)
 _logger = logging.getLogger("rabbet.llama")
 _errors: ContextVar[deque[str]] = ContextVar("errors")  # by thread, or one load would give another's reason
 _captured: ContextVar[list[str] | None] = ContextVar("captured", default=None)
@@ -64,6 +68,7 @@ def create(
     abort: Callable[[], None] = lambda: None,
 ) -> T:
     """The same for a call that allocates. After Ctrl-C it must end before the caller frees what it is using."""
+    take_errors()  # so that the next are this call's
     call = _on_thread(function, *arguments)
     try:
         return call.result()
@@ -116,6 +121,14 @@ def take_errors() -> str:
     causes = [line.split(": ", 1)[-1] for line in list(_recent_errors())]
     _errors.set(deque(maxlen=16))
     return " ".join(causes[0].split()) if causes else "llama.cpp gave no reason"
+
+
+class AllocationError(ModelError):
+    """A smaller plan may work."""
+
+
+def setup_error(problem: str, cause: str) -> ModelError:
+    return (AllocationError if _NO_MEMORY.search(cause) else ModelError)(f"{problem}: {cause}")
 
 
 @cache

@@ -1,7 +1,8 @@
-"""Plans a model's memory before it is loaded: gives `plan_memory` the probe's sizes and what the budget has free."""
+"""Plans a model's memory before it is loaded, from the probe's sizes and a budget that models share."""
 
+import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -10,10 +11,10 @@ from pathlib import Path
 
 from rabbet._core.errors import InvalidRequest, ModelError, Unsupported
 from rabbet._core.options import LoadOptions
-from rabbet._runtimes.llama_cpp.budget import PROCESS_BUDGET, MemoryBudget
+from rabbet._runtimes.llama_cpp.context import Kernel
 from rabbet._runtimes.llama_cpp.devices import gpus
-from rabbet._runtimes.llama_cpp.errors import AllocationError
-from rabbet._runtimes.llama_cpp.parameters import Kernel
+from rabbet._runtimes.llama_cpp.library import AllocationError
+from rabbet._runtimes.llama_cpp.machine import Gpu, free_memory
 from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, FreeMemory, Plan, plan_memory
 from rabbet._runtimes.llama_cpp.probe import Probe, projector_size
 from rabbet._runtimes.llama_cpp.vision import read_tiling
@@ -22,6 +23,26 @@ from rabbet._runtimes.llama_cpp.weights import sample_digest
 _FALLBACKS = (0.8, 0.7, 0.5, 0)  # each a share of the plan that failed
 _IMAGE_BATCH = 1024  # which some projectors need, as is known only once they are loaded
 _EXTRA_SHARE, _EXTRA_BYTES = 0.15, 64 << 20  # what a faster kernel may add to a plan's memory
+
+
+class MemoryBudget:
+    """What the system reports as free, less what loaded models have reserved of that.
+
+    Nothing is reserved on a GPU, whose driver counts all that a model takes there.
+    """
+
+    def __init__(self, free: Callable[[], int] = free_memory) -> None:
+        self.loading = threading.Lock()  # held from plan to reservation, or two loads would plan for the same memory
+        # Each gives the bytes that a model holds now. No lock guards the list, as a model may close during a load.
+        self.reservations: list[Callable[[], int]] = []
+        self._free = free
+
+    def available(self, gpus: tuple[Gpu, ...] = ()) -> FreeMemory:
+        """What to plan the next model for."""
+        return FreeMemory(self._free(), gpus, reserved=sum(each() for each in self.reservations.copy()))
+
+
+PROCESS_BUDGET = MemoryBudget()  # shared by all models that are loaded without one
 
 
 def plan_model(

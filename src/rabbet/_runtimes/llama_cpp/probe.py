@@ -6,18 +6,17 @@ Its function for that returns a C++ map, so the sizes are read from its log, who
 import re
 from collections.abc import Sequence
 from ctypes import c_char_p, c_void_p
-from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 
 from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import Header, read_header
 from rabbet._runtimes.llama_cpp import disk_cache
+from rabbet._runtimes.llama_cpp.context import Kernel, capacity_of, new_context
 from rabbet._runtimes.llama_cpp.library import capture_log, ggml, llama, logged_bytes
 from rabbet._runtimes.llama_cpp.machine import Gpu
-from rabbet._runtimes.llama_cpp.mtmd import encoding_log
-from rabbet._runtimes.llama_cpp.parameters import Kernel, capacity_of, context_parameters, new_context
+from rabbet._runtimes.llama_cpp.mtmd import Encoder
 from rabbet._runtimes.llama_cpp.plan import EXPERTS, HOST, Footprint, Placement
 from rabbet._runtimes.llama_cpp.vision import read_tiling
 from rabbet._runtimes.llama_cpp.weights import Weights, sample_digest
@@ -40,11 +39,10 @@ class Probe:
 
     def footprint(self, kernel: Kernel, min_batch: int, placement: Placement, cells: int) -> Footprint:
         key = repr((self._identity, kernel, min_batch, placement, cells))
-        if not (result := self._footprints.get(key) or disk_cache.read("footprints", key, Footprint)):
-            result = self._measure(kernel, min_batch, placement, cells)
-            disk_cache.write("footprints", key, asdict(result))
-        self._footprints[key] = result
-        return result
+        if key not in self._footprints:
+            measure = partial(self._measure, kernel, min_batch, placement, cells)
+            self._footprints[key] = disk_cache.cached("footprints", key, Footprint, measure)
+        return self._footprints[key]
 
     def close(self) -> None:
         if self._weights:
@@ -55,7 +53,7 @@ class Probe:
         weights = self._load(placement)
         capacity = capacity_of(weights, context=cells, cells=cells)
         with capture_log() as log:
-            llama.llama_free(new_context(weights, context_parameters(capacity, kernel, 1, min_batch)))
+            llama.llama_free(new_context(weights, capacity, kernel, 1, min_batch))
         layers = sum(1 for line in weights.log if _LAYER.match(line))
         if not (layers and all(any(map(line.match, log)) for line in (_CACHE_LAYER, _CACHE_SIZE, _COMPUTE))):
             raise ModelError("this build of llama.cpp does not say what memory it needs; `rabbet install` replaces it")
@@ -114,14 +112,14 @@ class Probe:
 
 def projector_size(path: Path, gpu: Gpu | None) -> int:
     """With its compute buffer, for an image of the size that mtmd reserves for."""
-    max_tokens = read_tiling(path).max_tokens
+
+    def measure() -> int:
+        with capture_log() as log:
+            Encoder(path, None, threads=1, on_gpu=gpu is not None, max_tokens=read_tiling(path).max_tokens).close()
+        return sum(logged_bytes(found[2]) for found in map(_COMPUTE.match, log) if found)
+
     key = repr((version("llama-cpp-python"), sample_digest([path]), gpu))
-    result: dict[str, int] | None = disk_cache.read("projectors", key, dict)
-    if not result:
-        log = encoding_log(path, on_gpu=gpu is not None, max_tokens=max_tokens)
-        result = {"compute": sum(logged_bytes(found[2]) for found in map(_COMPUTE.match, log) if found)}
-        disk_cache.write("projectors", key, result)
-    return path.stat().st_size + result["compute"]
+    return path.stat().st_size + disk_cache.cached("projectors", key, int, measure)
 
 
 def _cache_by_layer(log: list[str], layers: int) -> list[int]:

@@ -1,7 +1,7 @@
 """Loads a model: its weights, vocabulary and projector, and a context that suits the machine."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +11,11 @@ from rabbet._engine.images import ImageChunk
 from rabbet._engine.kv.offload import BLOCK
 from rabbet._engine.runtime import Capacity
 from rabbet._runtimes.llama_cpp import disk_cache
-from rabbet._runtimes.llama_cpp.budget import PROCESS_BUDGET, MemoryBudget, Reservation
-from rabbet._runtimes.llama_cpp.context import Context
-from rabbet._runtimes.llama_cpp.errors import AllocationError
+from rabbet._runtimes.llama_cpp.context import Context, capacity_of
+from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import usable_cores
-from rabbet._runtimes.llama_cpp.parameters import capacity_of
 from rabbet._runtimes.llama_cpp.plan import HOST, Plan
-from rabbet._runtimes.llama_cpp.planner import Planner
+from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, Planner
 from rabbet._runtimes.llama_cpp.tuning import Tuning, tune
 from rabbet._runtimes.llama_cpp.vision import Projector
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
@@ -62,33 +60,34 @@ class LlamaRuntime(Context):
         with ExitStack() as resources:
             # Mapped weights that do not fit are paged. For a repacked copy of them the process would be killed.
             self.weights = resources.enter_context(closing(Weights(self._paths, plan.placement, repack=plan.left >= 0)))
-            self.vocabulary = resources.enter_context(closing(Tokenizer(self.weights))).vocabulary()
+            tokenizer = resources.enter_context(closing(Tokenizer(self.weights)))
+            self.vocabulary = tokenizer.vocabulary()
             self.projector: Projector | None = None
             if path := self._projector_path:
-                self.projector = Projector(path, self.weights, threads=self.threads, on_gpu=HOST not in plan.projector)
+                self.projector = Projector(path, tokenizer, threads=self.threads, on_gpu=HOST not in plan.projector)
                 resources.callback(self.projector.close)
             min_batch = self.projector.min_batch if self.projector else 0
 
-            capacity = self._capacity(plan)
+            capacity = capacity_of(self.weights, context=plan.context, cells=plan.cells)
             tuning = self._tune(plan, planner, capacity, min_batch) or Tuning(planner.default_kernel, capacity.costs)
-            self.kernel, self.plan = tuning.kernel, planner.with_kernel(plan, tuning.kernel, min_batch)
+            self.kernel = tuning.kernel
+            self.plan = plan = planner.with_kernel(plan, self.kernel, min_batch)
             self.fingerprint = f"{planner.identity} {self.kernel}"
             planner.close()  # to free the probe's memory before the cache is allocated
 
-            capacity = replace(self._capacity(self.plan), costs=tuning.costs)
+            capacity = replace(
+                capacity,
+                costs=tuning.costs,
+                offload_budget=plan.offload(self._options.cache_memory),
+                offload_limit=plan.offload_limit(self._options.cache_memory),
+                one_shot_budget=_ONE_SHOT_TOKENS * plan.cache // (plan.cells + BLOCK),
+            )
             super().__init__(self.weights, capacity, self.kernel, self.threads, min_batch)
             resources.callback(super().close)
             self.reservation = self._reservation()
-            resources.enter_context(budget.reserve(self.reservation))
+            budget.reservations.append(self.reservation)
+            resources.callback(budget.reservations.remove, self.reservation)
             self._resources = resources.pop_all()
-
-    def _capacity(self, plan: Plan) -> Capacity:
-        return replace(
-            capacity_of(self.weights, context=plan.context, cells=plan.cells),
-            offload_budget=plan.offload(self._options.cache_memory),
-            offload_limit=plan.offload_limit(self._options.cache_memory),
-            one_shot_budget=_ONE_SHOT_TOKENS * plan.cache // (plan.cells + BLOCK),
-        )
 
     def _tune(self, plan: Plan, planner: Planner, capacity: Capacity, min_batch: int) -> Tuning | None:
         if not disk_cache.enabled():
@@ -98,13 +97,10 @@ class LlamaRuntime(Context):
             kernels += planner.other_kernels(plan, min_batch)
         return tune(planner.identity, self.weights, capacity, kernels, self.threads)
 
-    def _reservation(self) -> Reservation:
+    def _reservation(self) -> Callable[[], int]:
+        """The system reports as free mapped weights, untouched compute buffers and unfilled room for offloading."""
         plan, path = self.plan, self._projector_path
         projector_compute = max(0, plan.projector[HOST] - path.stat().st_size) if path else 0
-        return Reservation(
-            total=plan.total,
-            mapped_weights=self.weights.mapped_bytes,
-            compute=plan.footprint.compute_on(HOST) + projector_compute,
-            offload=min(plan.offload(self._options.cache_memory), max(0, plan.left)),
-            offloaded=self.saved_bytes,
-        )
+        fixed = self.weights.mapped_bytes + plan.footprint.compute_on(HOST) + projector_compute
+        offload = min(self.capacity.offload_budget, max(0, plan.left))
+        return lambda: fixed + max(0, offload - self.saved_bytes())

@@ -4,9 +4,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 from rich.console import Console
@@ -14,9 +14,8 @@ from rich.console import Console
 from rabbet._core.errors import BackendError, ModelError
 from rabbet._engine.runtime import TILE, Capacity, Costs, Feed
 from rabbet._runtimes.llama_cpp import disk_cache
-from rabbet._runtimes.llama_cpp.context import Context
+from rabbet._runtimes.llama_cpp.context import Context, Kernel
 from rabbet._runtimes.llama_cpp.library import create
-from rabbet._runtimes.llama_cpp.parameters import Kernel
 from rabbet._runtimes.llama_cpp.weights import Weights
 
 K = TypeVar("K")
@@ -40,15 +39,8 @@ class Tuning:
 def tune(identity: str, weights: Weights, capacity: Capacity, kernels: Sequence[Kernel], threads: int) -> Tuning | None:
     """From the disk cache if this setup has been timed before. None if the machine is too busy for timing."""
     key = repr((identity, weights.placement, weights.repacked, kernels, threads))
-    if tuning := disk_cache.read("speeds", key, _from_json):
-        return tuning
-    if tuning := _if_undisturbed(partial(measure, weights, capacity, kernels, threads), threads):
-        disk_cache.write("speeds", key, asdict(tuning))
-    return tuning
-
-
-def _from_json(kernel: dict[str, Any], costs: dict[str, Any]) -> Tuning:
-    return Tuning(Kernel(**kernel), Costs(tuple(costs.pop("passes")), **costs))
+    run = partial(measure, weights, capacity, kernels, threads)
+    return disk_cache.cached("speeds", key, Tuning, lambda: _if_undisturbed(run, threads))
 
 
 def _if_undisturbed(run: Callable[[threading.Event], Tuning], threads: int) -> Tuning | None:

@@ -17,9 +17,8 @@ from rabbet._core.messages import Detail, Image
 from rabbet._core.salt import current_salt
 from rabbet._engine.images import ImageChunk
 from rabbet._runtimes.llama_cpp.library import interruptibly
-from rabbet._runtimes.llama_cpp.mtmd import Chunk, Embeddings, Encoder
+from rabbet._runtimes.llama_cpp.mtmd import Chunk, Encoder
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
-from rabbet._runtimes.llama_cpp.weights import Weights
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Pixels
@@ -38,11 +37,11 @@ _BATCH_STEP, _LARGEST_BATCH = 256, 2048
 class Projector:
     """Close it before its weights, whose vocabulary it uses."""
 
-    def __init__(self, path: Path, weights: Weights, *, threads: int, on_gpu: bool) -> None:
-        self._tiling = read_tiling(path)
-        self._encoder = Encoder(path, weights, threads=threads, on_gpu=on_gpu, max_tokens=self._tiling.max_tokens)
-        self._tokenizer = Tokenizer(weights)
-        self._cache: OrderedDict[tuple[str | None, bytes], list[int | _ImageChunk]] = OrderedDict()
+    def __init__(self, path: Path, tokenizer: Tokenizer, *, threads: int, on_gpu: bool) -> None:
+        self._tokenizer = tokenizer
+        self._tiling = tiling = read_tiling(path)
+        self._encoder = Encoder(path, tokenizer.weights, threads=threads, on_gpu=on_gpu, max_tokens=tiling.max_tokens)
+        self._cache: OrderedDict[tuple[str | None, bytes], list[int | Chunk]] = OrderedDict()
         self._lock = threading.Lock()
         self.min_batch = 0 if self._encoder.causal else self._batch_for_whole_chunks()
 
@@ -61,17 +60,15 @@ class Projector:
         return list(items)
 
     def prefill(self, context: Any, slot: int, position: int, chunk: ImageChunk, batch: int) -> None:
-        assert isinstance(chunk, _ImageChunk)
-        chunk.encode()
-        assert chunk.embeddings is not None
-        self._encoder.decode(context, slot, position, chunk.mtmd_chunk, chunk.embeddings, max(batch, self.min_batch))
+        assert isinstance(chunk, Chunk)
+        self._encoder.decode(context, slot, position, chunk, max(batch, self.min_batch))
 
     def close(self) -> None:
         self._encoder.close()
         with self._lock:
             self._cache.clear()
 
-    def _prepare(self, image: Image) -> "list[int | _ImageChunk]":
+    def _prepare(self, image: Image) -> list[int | Chunk]:
         pixels = upright_pixels(image, self._tiling.edges[image.detail])
         items = list(self._split(pixels))
         cells = [item.cells for item in items if isinstance(item, Chunk)]
@@ -82,12 +79,10 @@ class Projector:
                 "images",
             )
         size = _BYTES_PER_PIXEL * max(pixels.width * pixels.height // len(cells), self._tiling.tile**2)
-        return [
-            _ImageChunk(self._encoder, item, hashlib.sha256(image.digest + index.to_bytes(4)).digest(), size)
-            if isinstance(item, Chunk)
-            else item
-            for index, item in enumerate(items)
-        ]
+        for index, item in enumerate(items):
+            if isinstance(item, Chunk):
+                item.digest, item.size = hashlib.sha256(image.digest + index.to_bytes(4)).digest(), size
+        return items
 
     def _split(self, pixels: "Pixels") -> Iterator[int | Chunk]:
         if not isinstance(self._tiling, _IdeficsTiling):
@@ -96,14 +91,12 @@ class Projector:
             return
         for part in self._tiling.layout(pixels):
             if isinstance(part, str):
-                with self._encoder.handle.in_use():  # Or the weights might be closed meanwhile.
-                    tokens = self._tokenizer.tokenize(part.encode(), parse_special=True)
-                yield from tokens
+                yield from self._tokenizer.tokenize(part.encode(), parse_special=True)
             else:
                 yield next(item for item in self._encoder.split(part.size, part.tobytes()) if isinstance(item, Chunk))
 
     def _trim(self) -> None:
-        sizes = [sum(item.size for item in items if isinstance(item, _ImageChunk)) for items in self._cache.values()]
+        sizes = [sum(item.size for item in items if isinstance(item, Chunk)) for items in self._cache.values()]
         excess = sum(sizes) - CACHE_BYTES
         for size in sizes[:-1]:
             if excess <= 0:
@@ -117,29 +110,6 @@ class Projector:
         cells = max(item.cells for item in self._encoder.split((edge, edge), None) if isinstance(item, Chunk))
         # Rounded up, since other shapes than a square take a few more tokens.
         return min(math.ceil(cells / _BATCH_STEP) * _BATCH_STEP, _LARGEST_BATCH)
-
-
-class _ImageChunk:
-    """Holds pixels until it is encoded, and embeddings from then on."""
-
-    def __init__(self, encoder: Encoder, chunk: Chunk, digest: bytes, size: int) -> None:
-        self.digest, self.cells, self.positions = digest, chunk.cells, chunk.positions
-        self.mtmd_chunk = chunk
-        self.embeddings: Embeddings | None = None
-        self.size = size
-        self._encoder = encoder
-        self._encoding = threading.Lock()
-
-    def encode(self) -> None:
-        if self.embeddings is None:
-            interruptibly(self._encode)
-
-    def _encode(self) -> None:
-        with self._encoding:
-            if self.embeddings is None:
-                embeddings = self._encoder.encode(self.mtmd_chunk)
-                self.mtmd_chunk, self.size = self.mtmd_chunk.without_pixels(), embeddings.nbytes
-                self.embeddings = embeddings
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ class Tokenizer:
     """Any thread may use it. Closing it frees the weights."""
 
     def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+        self.weights = weights
         self._pointer = llama.llama_model_get_vocab(weights.pointer)
         self._handle = Handle(self._pointer)
         if llama.llama_vocab_type(self._pointer) == llama.LLAMA_VOCAB_TYPE_NONE:
@@ -62,20 +62,20 @@ class Tokenizer:
             opens_with_space=spaced and not adds_space,
             suppressed=tuple(suppressed[: count.value]) if count.value else (),
             # llama.cpp knows these keys, but applies neither to BPE or SentencePiece.
-            doubles_space=self._weights.metadata("tokenizer.ggml.metaspace.prepend_scheme") != "always",
+            doubles_space=self.weights.metadata("tokenizer.ggml.metaspace.prepend_scheme") != "always",
             nfc=self._uses_nfc(),
         )
 
     def close(self) -> None:
         self._handle.close()
-        self._weights.close()
+        self.weights.close()
 
     def _uses_nfc(self) -> bool:
         """Qwen's tokenizers all do, and older GGUFs of them do not say so."""
-        if stated := self._weights.metadata("tokenizer.ggml.normalizer.nfc"):
+        if stated := self.weights.metadata("tokenizer.ggml.normalizer.nfc"):
             return stated == "true"
-        is_qwen = (self._weights.metadata("general.architecture") or "").startswith("qwen")
-        return is_qwen and self._weights.metadata("tokenizer.ggml.pre") in ("qwen2", "qwen35", "deepseek-r1-qwen")
+        is_qwen = (self.weights.metadata("general.architecture") or "").startswith("qwen")
+        return is_qwen and self.weights.metadata("tokenizer.ggml.pre") in ("qwen2", "qwen35", "deepseek-r1-qwen")
 
     def _gets_space(self, pieces: list[Piece], text: bytes) -> bool:
         decoded = [pieces[token] for token in self.tokenize(text, parse_special=True)]

@@ -12,8 +12,16 @@ from typing import Any
 
 from rabbet._core.errors import InvalidRequest, ModelError
 from rabbet._core.options import Options
-from rabbet._runtimes.llama_cpp.errors import load_error
-from rabbet._runtimes.llama_cpp.library import capture_log, create, ggml, llama, logged_bytes, take_errors
+from rabbet._runtimes.llama_cpp.library import (
+    AllocationError,
+    capture_log,
+    create,
+    ggml,
+    llama,
+    logged_bytes,
+    setup_error,
+    take_errors,
+)
 from rabbet._runtimes.llama_cpp.plan import EXPERTS, Placement
 
 SAMPLING_KEYS = {
@@ -24,6 +32,9 @@ SAMPLING_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
 _BUFFER = re.compile(r"load_tensors: +(\S+) model buffer size = +([\d.,]+) MiB")
+# How llama.cpp words the ways in which a file can end early.
+_CUT = re.compile("file bounds|failed to read|unexpectedly reached|exceeds remaining|end of file")
+_PULL = "`rabbet pull OWNER/REPOSITORY`"
 _ON_THE_CPU = Placement()
 
 
@@ -52,7 +63,6 @@ class Weights:
         aborted = threading.Event()
         params.progress_callback = llama.llama_progress_callback(lambda *_: not aborted.is_set())
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
-        take_errors()
         with capture_log() as self.log:
             self.pointer: Any = create(
                 llama.llama_model_load_from_splits,
@@ -63,7 +73,7 @@ class Weights:
                 abort=aborted.set,
             )
         if not self.pointer:
-            raise load_error(paths[0], take_errors())
+            raise _load_error(paths[0], take_errors())
 
     @property
     def mapped_bytes(self) -> int:
@@ -125,6 +135,40 @@ def _metadata_overrides(values: Mapping[str, str | int]) -> Any:
         else:
             override.tag, override.value.val_i64 = llama.LLAMA_KV_OVERRIDE_TYPE_INT, value
     return overrides
+
+
+def _load_error(path: Path, cause: str) -> ModelError:
+    """Turns llama.cpp's reason into an error that says what to do."""
+    cause = "".join(filter(str.isprintable, re.sub(r"^(error loading model[\w ]*: )+", "", cause)))
+    if isinstance(error := setup_error(f"{path} does not fit in memory", cause), AllocationError):
+        return error
+    if _CUT.search(cause):
+        return ModelError(f"{path} is cut short or damaged: {cause}; `rabbet pull` mends a stored model")
+    return ModelError(f"{path} does not load: {cause}; {_advice(path, cause)}")
+
+
+def _advice(path: Path, cause: str) -> str:
+    if "CLIP cannot be used as main model" in cause:
+        return "it is a projector: load the model that it belongs to, and give this file as `projector`"
+    if re.fullmatch("sha256-[0-9a-f]{64}", (blob := path.resolve()).name):
+        model = _ollama_name(blob) or "the model"
+        return (
+            f"Ollama stores some models in a form of its own, so get a GGUF of {model} from Hugging Face with {_PULL}"
+        )
+    if "unknown model architecture" in cause or "unknown pre-tokenizer" in cause:
+        return (
+            "this version of llama.cpp does not know that family, so upgrade rabbet or pull a model of another family"
+        )
+    return f"get a GGUF of it that a recent llama.cpp made, such as ggml-org's or the publisher's, with {_PULL}"
+
+
+def _ollama_name(blob: Path) -> str | None:
+    """From the manifest that lists it, which lies at manifests/HOST/OWNER/MODEL/TAG."""
+    for manifest in sorted(blob.parent.parent.glob("manifests/*/*/*/*")):
+        with suppress(OSError):
+            if blob.name.replace("-", ":").encode() in manifest.read_bytes():
+                return f"{manifest.parent.name}:{manifest.name}"
+    return None
 
 
 def sample_digest(paths: Sequence[Path]) -> str:
