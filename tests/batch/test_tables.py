@@ -130,10 +130,18 @@ def test_no_row_is_lost_between_a_stray_pair_of_marks(tmp_path):
             assert "--no-quoted" in str(error)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("word", ["ü", "€", "5 €", "Müller", "„Spaß“", "café"])
-def test_a_short_file_in_each_form_of_unicode(job, encoding, word):
+def test_a_short_file_in_the_encodings_of_excel(job, encoding, word):
     assert job.given("in.csv", f"id;prompt\r\na;{word}\r\n".encode(encoding)).run() == [("a", word)]
+    assert any("Windows-1252" in note for note in job.reporter.notes) == (encoding == "cp1252")
+
+
+def test_short_western_texts_are_not_taken_for_another_code_page(job):
+    words = ["£5", "año", "½", "äöüß ÄÖÜ", "åæø", "éàèù", "€€€€", "Émile à Noël", "«\xa0café\xa0»", "Það þýðir", "ação"]
+    words.append("Það þýðir " * 20 + "áéýú")
+    for word in words:
+        assert job.given("in.csv", f"id;prompt\r\na;{word}\r\n".encode("cp1252")).run() == [("a", word)]
 
 
 @pytest.mark.parametrize("plain", [1, 200])
@@ -147,8 +155,6 @@ def test_a_stray_byte_in_utf_8_spoils_only_its_row(job, word, plain):
 @pytest.mark.parametrize(
     ("encoding", "text", "plain"),
     [
-        ("cp1252", "Müller", 200),
-        ("cp1252", "5 €", 0),
         ("cp1251", "Москва", 200),
         ("shift_jis", "東京", 200),
         ("cp1251", "Да, он не я", 0),
@@ -159,22 +165,32 @@ def test_a_stray_byte_in_utf_8_spoils_only_its_row(job, word, plain):
         ("mac-roman", "Les données ont été créées à côté du répertoire", 0),
     ],
 )
-def test_text_in_a_code_page_fails_and_is_never_sent_garbled(job, encoding, text, plain):
+def test_text_in_another_code_page_fails_and_is_never_sent_garbled(job, encoding, text, plain):
     content = "id;prompt\n" + "".join(f"{n};The battery is fine\n" for n in range(plain)) + f"a;Fine\nb;{text}\n"
     *_, good, bad = job.given("in.csv", content.encode(encoding)).run()
     assert good == ("a", "Fine") and "save it as UTF-8" in bad[1] and all(map(str.isascii, job.asked))
 
 
-def test_a_table_in_windows_1252_goes_on_once_it_is_saved_as_utf_8(job):
-    content = "id;prompt\r\na;Fine\r\nb;Müller\r\n"
-    job.given("in.csv", content.encode("cp1252")).run()
-    assert job.given("in.csv", content).run() == [("a", "Fine"), ("b", "Müller")] and job.asked == ["Müller"]
+def test_the_one_letter_of_windows_1252_may_come_late(job):
+    content = "id,prompt,note\na,x," + "word " * 100_000 + "\nb,Müller,\n"
+    assert job.given("in.csv", content.encode("cp1252")).run() == [("a", "x"), ("b", "Müller")]
 
 
-@pytest.mark.parametrize("prompt", ["{prompt}", "{Größe}"])
-def test_a_header_in_a_code_page_is_refused(job, prompt):
+def test_a_table_in_another_code_page_goes_on_once_it_is_saved_as_utf_8(job):
+    content = "id;prompt\r\na;Fine\r\nb;Москва\r\n"
+    job.given("in.csv", content.encode("cp1251")).run()
+    assert job.given("in.csv", content).run() == [("a", "Fine"), ("b", "Москва")] and job.asked == ["Москва"]
+
+
+@pytest.mark.parametrize("prompt", ["{prompt}", "{Город}"])
+def test_a_header_in_another_code_page_is_refused(job, prompt):
     with pytest.raises(InvalidRequest, match="save it as CSV UTF-8"):
-        job.given("in.csv", "prompt;Größe\r\na;b\r\n".encode("cp1252")).run(prompt=prompt)
+        job.given("in.csv", "prompt;Город\r\na;b\r\n".encode("cp1251")).run(prompt=prompt)
+
+
+def test_a_folders_file_may_be_windows_1252(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Müller paid 5 €".encode("cp1252"))
+    assert [record.fields["text"] for record in Source(tmp_path).records()] == ["Müller paid 5 €"]
 
 
 def test_json_lines_are_unicode_and_a_bad_line_spoils_no_other(job):

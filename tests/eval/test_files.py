@@ -26,7 +26,7 @@ def read(path):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("in.csv", "sep=;\r\nPrices\r\nID;System;Prompt;Price\r\na;Hi;5 €;5,5\r\nb;;Müller;NaN\r\n".encode()),
+        ("in.csv", "sep=;\r\nPrices\r\nID;System;Prompt;Price\r\na;Hi;5 €;5,5\r\nb;;Müller;NaN\r\n".encode("cp1252")),
         ("in.tsv", "id\tsystem\tprompt\tprice\na\tHi\t5 €\t5.5\nb\t\tMüller\t\n".encode("utf-16")),
         (
             "in.jsonl",

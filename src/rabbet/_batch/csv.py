@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 from rabbet._batch.records import Reader, ReadOptions, Record, matching_names, unique_names
-from rabbet._batch.text import MAX_ROW, read_lines, text_problem
+from rabbet._batch.text import MAX_ROW, WINDOWS, detect_encoding, read_lines, text_problem
 from rabbet._core.errors import InvalidRequest
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[\s,;|]*', re.IGNORECASE)  # Excel's
@@ -80,8 +80,9 @@ class CsvReader(Reader):
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         super().__init__(path, options)
-        self.notes = []
-        top = list(islice(read_lines(path), _TOP))
+        self._encoding = detect_encoding(path)
+        self.notes = [f"{path} is read as Windows-1252, since it is not UTF-8"] if self._encoding == WINDOWS else []
+        top = list(islice(read_lines(path, self._encoding), _TOP))
         separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"  # the first wins a tie
         if declared := _SEPARATOR_LINE.fullmatch("".join(top[:1])):
             separators, top[0] = declared[1], "\n"
@@ -105,7 +106,7 @@ class CsvReader(Reader):
 
     def _spans(self, *, quoted: bool, keep_endings: bool = False) -> Iterator[_Span]:
         header = self._header
-        body = islice(read_lines(self.path, keep_endings=keep_endings), header.end, None)
+        body = islice(read_lines(self.path, self._encoding, keep_endings=keep_endings), header.end, None)
         return (_quoted_spans if quoted else _plain_spans)(body, header.end + 1, header.layout)
 
     def _record(self, span: _Span, keys: list[str], cells: list[str]) -> Record:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rabbet._batch.fields import fold_name
-from rabbet._batch.text import MAX_ROW, NOT_UTF8, open_text, read_lines, text_problem
+from rabbet._batch.text import MAX_ROW, NOT_UTF8, detect_encoding, read_lines, text_problem
 from rabbet._core.arguments import nests_deeper
 from rabbet._core.errors import InvalidRequest
 from rabbet._schemas.digits import Written, dumps
@@ -67,7 +67,7 @@ class Reader(ABC):
 
 class JsonLinesReader(Reader):
     def records(self) -> Iterator[Record]:
-        numbered = enumerate(read_lines(self.path), 1)
+        numbered = enumerate(read_lines(self.path, detect_encoding(self.path, unicode_only=True)), 1)  # as JSON is
         stripped = ((number, line.removeprefix("\ufeff")) for number, line in numbered)  # joined files have several
         for position, (number, line) in enumerate(each for each in stripped if each[1].strip()):
             record = _json_record(f"line {number}", line)
@@ -134,7 +134,7 @@ def _file_record(root: Path, name: str) -> Record:
     try:
         if not path.is_file():
             return Record(name, fields, "it is a folder that cannot be read, a link to a folder, or no regular file")
-        with open_text(path) as file:
+        with path.open(encoding=detect_encoding(path), errors="surrogateescape") as file:
             text = file.read(MAX_ROW + 1)
     except OSError as error:
         return Record(name, fields, f"it cannot be read: {error.strerror}")

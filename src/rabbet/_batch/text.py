@@ -1,26 +1,46 @@
-"""Reads a text file as UTF-8 or UTF-16.
-
-A code page such as Windows-1252 is not guessed at, since a wrong guess garbles text silently. A row with bytes that do
-not decode has a `text_problem`, and fails alone.
-"""
+"""Reads a text file as UTF-8, UTF-16 or Windows-1252. A row with bytes that do not decode fails alone."""
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+
+import chardet
 
 from rabbet._core.errors import InvalidRequest
 
 MAX_ROW = 64 << 20  # characters
 NOT_UTF8 = "it is not plain UTF-8 text: save it as UTF-8"
+WINDOWS = "cp1252"  # the only code page that is read: a short file does not tell the others apart
+_SAMPLE = 16 << 20  # bytes: the first letter that is not ASCII may come late
+_CANDIDATES = ("utf-8", "gb18030", "mac-roman", *(f"cp{n}" for n in (874, 932, 949, 950, *range(1250, 1258))))
+_TIE = 0.035  # in confidence: another code page can lead by this much on a few western words
+_UTF8 = re.compile(rb"[\xc2-\xc5\xe2][\x80-\xbf]")  # how its commonest characters begin
+_OTHER_SCRIPT = re.compile(rb"(?![\x80\x85\x95-\x97\xc4-\xed\xf6-\xfc]{4})[^\0-\x7f\xa0]{4}")  # but not €€€€ or äöüß
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def open_text(path: Path, *, keep_endings: bool = False) -> TextIO:
+def detect_encoding(path: Path, *, unicode_only: bool = False) -> str:
     with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))  # which form of Unicode, for any text
-    return path.open(encoding=encoding, errors="surrogateescape", newline="" if keep_endings else None)
+        sample = file.read(4 if unicode_only else _SAMPLE)
+    form = json.detect_encoding(sample)  # of Unicode, for any text
+    return WINDOWS if form == "utf-8" and not unicode_only and _is_windows(sample) else form
+
+
+def _is_windows(sample: bytes) -> bool:
+    """Nearly anything decodes as Windows-1252, and among English chardet overlooks a few words that it would garble."""
+    beyond_ascii = len(sample.translate(None, bytes(range(128))))
+    if not beyond_ascii or _UTF8.search(sample) or len(_OTHER_SCRIPT.findall(sample)) > beyond_ascii // 40:
+        return False
+    ranked = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        max_bytes=_SAMPLE,
+        include_encodings=_CANDIDATES,
+        no_match_encoding=None,
+        compat_names=False,
+    )
+    return any(each["encoding"] == WINDOWS and each["confidence"] >= ranked[0]["confidence"] - _TIE for each in ranked)
 
 
 def text_problem(text: str) -> str:
@@ -30,8 +50,8 @@ def text_problem(text: str) -> str:
     return "it holds a NUL character, which no text has: take that out" if "\0" in text else ""
 
 
-def read_lines(path: Path, *, keep_endings: bool = False) -> Iterator[str]:
-    with open_text(path, keep_endings=keep_endings) as file:
+def read_lines(path: Path, encoding: str, *, keep_endings: bool = False) -> Iterator[str]:
+    with path.open(encoding=encoding, errors="surrogateescape", newline="" if keep_endings else None) as file:
         try:
             while line := file.readline(MAX_ROW + 1):
                 if len(line) > MAX_ROW:
