@@ -20,9 +20,7 @@ class _Open(NamedTuple):
     parent: "_Open | None"
     start: int
     evaluation: Evaluation | None
-    keys: PersistentList | None  # None in an array
-    members: PersistentList | None  # their values, if a rule compares them
-    compared: bool  # whether a rule compares this value itself
+    members: PersistentList | None  # items, or keys with their values, if a rule compares them
     comma: int = _BETWEEN  # where the member being written began, with its comma
 
 
@@ -45,11 +43,8 @@ class KeywordGuard(Tracker):
 
     def _on_key(self, frame: Frame[Shape], key: str) -> None:
         super()._on_key(frame, key)
-        inside = self._open
-        assert inside and inside.keys
-        self._open = inside._replace(keys=(keys := inside.keys.plus(key)))
-        if inside.evaluation and inside.evaluation.undecided:
-            self._update(inside.evaluation.add_key(key, keys), self.start)
+        if self._open and (evaluation := self._open.evaluation) and evaluation.undecided:
+            self._update(evaluation.add_key(key), self.start)
 
     def _drop_member(self) -> None:
         self._open = self._before_member
@@ -59,10 +54,9 @@ class KeywordGuard(Tracker):
         if kind not in ("array", "object"):
             self._evaluation = evaluation
             return
-        compared = bool((self._open and self._open.members) or (evaluation and evaluation.uses("enum")))
-        unique = evaluation and kind == "array" and evaluation.uses("uniqueItems")
-        keys, members = PersistentList() if kind == "object" else None, PersistentList() if compared or unique else None
-        self._open = _Open(self._open, self.start, evaluation, keys, members, compared)
+        compares = evaluation and (evaluation.uses("enum") or (kind == "array" and evaluation.uses("uniqueItems")))
+        members = PersistentList() if compares or (self._open and self._open.members) else None
+        self._open = _Open(self._open, self.start, evaluation, members)
 
     def _check_scalar(self, value: Hashable) -> None:
         evaluation, self._evaluation = self._evaluation, None
@@ -70,11 +64,9 @@ class KeywordGuard(Tracker):
 
     def _on_close(self, frame: Frame[Shape], offset: int) -> None:
         super()._on_close(frame, offset)
-        inside, value = self._open, None
+        inside = self._open
         assert inside
-        if inside.compared and inside.members:
-            members = inside.members.items()
-            value = frozenset(zip(inside.keys.items(), members, strict=True)) if inside.keys else tuple(members)
+        value = inside.members and (frozenset if frame.keys else tuple)(inside.members.items())
         self._open = inside.parent
         self._end_value(inside.evaluation, value, inside.start, offset)
 
@@ -91,12 +83,11 @@ class KeywordGuard(Tracker):
     def _end_value(self, evaluation: Evaluation | None, value: Hashable, start: int, end: int) -> None:
         if evaluation and evaluation.undecided:
             self._open = self._propagate(self._open, evaluation.finish(value, end), start, end=end)
-        if (inside := self._open) and inside.members:
-            self._open = inside._replace(members=inside.members.plus(value))
-            if inside.evaluation and not inside.keys and value in inside.members:
+        if (inside := self._open) and (frame := self.frame):
+            member = (frame.step, value) if frame.keys else value
+            self._open = inside._replace(members=inside.members and inside.members.plus(member), comma=_BETWEEN)
+            if inside.evaluation and inside.members and member in inside.members:
                 self._update(inside.evaluation.with_repeated_item(), start)
-        if self._open:
-            self._open = self._open._replace(comma=_BETWEEN)
 
     def _update(self, evaluation: Evaluation, start: int, last_byte: bool = False) -> None:
         """Gives the innermost container its next evaluation."""
@@ -135,7 +126,7 @@ def _earliest_violation(inside: _Open | None) -> int | None:
     while inside:
         if (evaluation := inside.evaluation) and evaluation.undecided:
             # If no item can follow, its comma is taken back.
-            may_run_out = not inside.keys and any(map(evaluation.uses, ("uniqueItems", "contains")))
+            may_run_out = evaluation.kind == "array" and any(map(evaluation.uses, ("uniqueItems", "contains")))
             if evaluation.may_fail_at_end():
                 earliest = inside.start
             elif may_run_out and inside.comma != _BETWEEN:

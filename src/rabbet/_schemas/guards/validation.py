@@ -12,7 +12,6 @@ from rabbet._schemas.guards.rules import APPLIES_TO, IN_PLACE, SCALAR_TESTS, UNE
 # A rule with only these keywords is known to hold as soon as it does, so its closing bracket reveals nothing.
 _EARLY = {"type", "required", "minProperties", "minItems", "contains", "minContains", "allOf", "anyOf"}
 _MINIMUMS = {"required", "dependentRequired", "minProperties", "minItems", "contains"}  # more members may meet them
-_NO_KEYS = PersistentList()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,15 +62,15 @@ class Evaluation:
         roots = tuple(roots)
         rules = tuple(dict.fromkeys(member for rule in roots for member in rule.in_place))
         annotated = kind == "array" and any("unevaluatedItems" in rule.keywords for rule in rules)
-        first = Evaluation(kind, {}, _NO_KEYS, {}, annotated=annotated, roots=roots, undecided=rules)
+        first = Evaluation(kind, {}, PersistentList(), {}, annotated=annotated, roots=roots, undecided=rules)
         return first._decide()
 
     def add_member(self) -> "Evaluation":
         after: Evaluation = replace(self, count=self.count + 1)
         return after._enter(self.count) if self.kind == "array" else after._decide()
 
-    def add_key(self, key: str, keys: PersistentList) -> "Evaluation":
-        after: Evaluation = replace(self, keys=keys, results=self.results.copy())
+    def add_key(self, key: str) -> "Evaluation":
+        after: Evaluation = replace(self, keys=self.keys.plus(key), results=self.results.copy())
         for rule in self.undecided:
             if names := rule.keywords.get("propertyNames"):
                 result = Evaluation.begin([names], "string").finish(key, 0).results.get(names)
@@ -102,11 +101,14 @@ class Evaluation:
     def uses(self, word: str) -> bool:
         return any(rule.keywords.get(word) for rule in self.undecided)
 
+    def viable(self, branches: Iterable[Rule]) -> list[Rule]:
+        return [branch for branch in branches if not isinstance(self.results.get(branch), Failure)]
+
     def may_fail_at_end(self) -> bool:
         """Whether the closing bracket may show that the value as a whole has to be written again."""
         for rule in self.undecided:
             words = rule.keywords
-            viable = [branch for branch in words.get("oneOf", ()) if not isinstance(self.results.get(branch), Failure)]
+            viable = self.viable(words.get("oneOf", ()))
             must_fail = [*(viable if len(viable) > 1 else ()), *([words["not"]] if "not" in words else ())]
             if "enum" in words or ("if" in words and words["if"] not in self.results):
                 return True
@@ -269,16 +271,10 @@ def _holds(rule: Rule, word: str, argument: Any, state: Evaluation) -> bool | No
 
 
 def _has_unevaluated(rule: Rule, state: Evaluation) -> bool:
-    evaluators = [rules for owner, rules in state.unevaluated if owner is rule]
-    viable, waiting = {rule}, [rule] if evaluators else []
-    while waiting:
-        fresh = {
-            branch
-            for branch in _annotating(waiting.pop(), state)
-            if branch not in viable and not isinstance(state.results.get(branch), Failure)
-        }
-        viable |= fresh
-        waiting += fresh
+    evaluators, viable = [rules for owner, rules in state.unevaluated if owner is rule], {rule}
+    for outer in reversed(rule.in_place) if evaluators else ():
+        if outer in viable:
+            viable.update(state.viable(_annotating(outer, state)))
     return any(viable.isdisjoint(rules) for rules in evaluators)
 
 
