@@ -55,11 +55,11 @@ class Candidate(NamedTuple):
     keys: tuple[Hashable, ...]  # from general to particular
 
 
-def candidates(state: ReplyState, search: TextSearch, statistics: Statistics, expected: int | None) -> list[Candidate]:
-    """`expected` is the first token of the expected text."""
+def candidates(state: ReplyState, search: TextSearch, statistics: Statistics) -> list[Candidate]:
     found = [_usual(state, statistics)]
     if state.expected:
-        found.append(None if expected is None else Candidate(expected, 0.85, ("expected", state.key)))
+        token = search.first_token(state.expected)
+        found.append(None if token is None else Candidate(token, 0.85, ("expected", state.key)))
     elif not state.tokens:
         found.append(_opening(state, search, statistics))
     elif state.copy_at is None:

@@ -8,7 +8,7 @@ from rabbet._constraints.lookahead import Lookahead
 from rabbet._core.vocabulary import Vocabulary
 from rabbet._engine.sequence import Sequence, Status
 from rabbet._engine.speculative.acceptance import Statistics, StatisticsBySalt
-from rabbet._engine.speculative.candidates import USUAL_TOKENS, Candidate, ReplyState, candidates
+from rabbet._engine.speculative.candidates import USUAL_TOKENS, ReplyState, candidates
 from rabbet._engine.speculative.prediction import Alignment, Prediction
 from rabbet._engine.speculative.proposer import Proposer, Run
 from rabbet._engine.speculative.search import TextSearch
@@ -67,15 +67,15 @@ class _Tracker:
         self._own = Statistics()  # for free text, which may be a copy in one reply and not in the next
         self._state = ReplyState(cursor)
         self._prediction, self._alignment = predicted and Prediction(predicted), Alignment()
-        self._expected_token: tuple[bytes, int | None] = b"", None  # the last text that was tokenised
 
     def propose(self, lookahead: Lookahead, markup: list[int]) -> Iterator[Run]:
         """Chains the likeliest candidates that the grammar allows. `markup` is what the dialect usually has next."""
         state, prediction, alignment = self._state, self._prediction, self._alignment
         while True:
             state = _expecting(state, lookahead.likely_text())
-            rates = self._statistics(state).rates
-            rated = [(rates.chance(each.prior, each.keys), each.token) for each in self._candidates(state)]
+            statistics = self._statistics(state)
+            found = candidates(state, self._search, statistics)
+            rated = [(statistics.rates.chance(each.prior, each.keys), each.token) for each in found]
             if prediction and (predicted := prediction.candidate(alignment)):
                 rated.append(predicted)
             if markup:
@@ -108,7 +108,7 @@ class _Tracker:
         state = _expecting(state, expected)
         if sampled:
             statistics = self._statistics(state)
-            for candidate in self._candidates(state):
+            for candidate in candidates(state, self._search, statistics):
                 statistics.rates.record(candidate.keys, candidate.token == token)
             if state.field and state.tokens < USUAL_TOKENS and token not in self._vocabulary.ends:
                 statistics.next_tokens.add(state.key, token)
@@ -135,12 +135,6 @@ class _Tracker:
         self._search = search
         self._state = ReplyState(min(self._state.cursor, search.prompt_end), self._state.field)
         self._alignment = Alignment(None, 0, self._alignment.left)
-
-    def _candidates(self, state: ReplyState) -> list[Candidate]:
-        if state.expected != self._expected_token[0]:
-            text = state.expected.partition(NOT_TEXT)[0].decode(errors="ignore").encode()
-            self._expected_token = state.expected, next(iter(self._vocabulary.encode(text) if text else ()), None)
-        return candidates(state, self._search, self._statistics(state), self._expected_token[1])
 
     def _after(self, state: ReplyState, token: int) -> ReplyState:
         piece, expected = self._piece(token), state.expected

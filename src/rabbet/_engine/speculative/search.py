@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from rabbet._engine.token_buffer import NOT_TEXT, TokenBuffer
@@ -27,9 +28,8 @@ class TextSearch:
     def __init__(self, tokens: TokenBuffer, encode: Callable[[bytes], list[int]], prompt_end: int) -> None:
         self.text = tokens.text
         self.prompt_end = prompt_end
+        self.first_token = lru_cache(4)(partial(_first_token, encode))
         self._tokens = tokens
-        self._encode = encode
-        self._tokenized: tuple[bytes, int | None] = b"", None
 
     def token_at(self, place: int, *, capitalised: bool = False) -> int | None:
         """None where there is no text."""
@@ -39,12 +39,10 @@ class TextSearch:
             return None
         if offsets[index] == place and not capitalised:
             return self._tokens.ids[index]
-        following = bytes(self.text[place : place + _TOKENIZED]).partition(NOT_TEXT)[0]
-        following = following[:2].title() + following[2:] if capitalised else following
-        if following != self._tokenized[0]:
-            tokens = [] if following[0] & 0xC0 == 0x80 else self._encode(following.decode(errors="ignore").encode())
-            self._tokenized = following, next(iter(tokens), None)
-        return self._tokenized[1]
+        following = bytes(self.text[place : place + _TOKENIZED])
+        if following[0] & 0xC0 == 0x80:  # inside a character
+            return None
+        return self.first_token(following[:2].title() + following[2:] if capitalised else following)
 
     def find_suffix(self, tokens: int, size: int, cursor: int) -> tuple[int, int] | None:
         """The end of an earlier match for the last n-gram, and its n. It lies in the last `tokens`, of `size` bytes."""
@@ -106,3 +104,8 @@ class TextSearch:
                 break
             end = found + len(wanted) - 1
         return found
+
+
+def _first_token(encode: Callable[[bytes], list[int]], text: bytes) -> int | None:
+    text = text.partition(NOT_TEXT)[0].decode(errors="ignore").encode()
+    return next(iter(encode(text)), None) if text else None

@@ -1,4 +1,4 @@
-"""Strings that are likely to match a pattern or a format."""
+"""Strings that are likely to match a pattern or a format, even a pattern that `regex.parse` gives up on."""
 
 import re
 import string
