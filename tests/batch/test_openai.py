@@ -99,25 +99,30 @@ def test_only_a_backend_that_fails_for_all_stops_the_job(job):
 
 def test_an_outage_in_the_last_rows_marks_none_and_the_model_is_sent_only_rows(job):
     def before(text, queue):
-        if text == "b":
-            raise rabbet.BackendError("it broke")
+        raise rabbet.BackendError("it broke")
 
+    job.write(request("a", "a"))
+    job.finish()
     job.write(request("a", "a"), request("b", "b"))
     job.before = before
     with pytest.raises(rabbet.BackendError, match="it broke"):
         job.finish()
-    assert [line["custom_id"] for line in job.rows()] == ["a"] and sorted(job.asked) == ["a", "b"]
+    assert [line["custom_id"] for line in job.rows()] == ["a"] and job.asked == ["b", "a"]
 
 
-def test_a_request_that_a_live_server_fails_is_its_rows_fault_even_if_it_is_the_last(job):
+@pytest.mark.parametrize("error", [RequestFailed, rabbet.BackendError])
+@pytest.mark.parametrize("texts", ["ab", "ba", "a" + "b" * 20, "b" * 20 + "a"])
+def test_a_request_that_always_breaks_the_backend_fails_alone_wherever_it_is(job, error, texts):
     def before(text, queue):
         if text == "b":
-            raise RequestFailed("it broke")
+            raise error("it broke")
 
-    job.write(request("a", "a"), request("b", "b"))
+    job.write(*(request(n, text) for n, text in enumerate(texts)))
     job.before = before
-    job.finish()
-    assert [line["response"]["status_code"] for line in job.rows()] == [200, 500] and job.progress.failed == 1
+    for retry_failed in (False, True):
+        job.finish(retry_failed=retry_failed)
+        assert [line["response"]["status_code"] for line in job.rows()] == [{"a": 200, "b": 500}[t] for t in texts]
+        assert job.progress.failed == texts.count("b") and set(job.asked) == {"a", "b"}
 
 
 @pytest.mark.parametrize("settings", [{"system": "a"}, {"schema": Schema(True)}, {"options": {"max_tokens": 5}}])

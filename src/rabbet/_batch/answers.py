@@ -10,6 +10,8 @@ from rabbet._core.errors import InvalidOutput, RabbetError
 from rabbet._schemas.digits import Written, dumps, with_digits
 from rabbet._schemas.quotes.passages import Passages
 
+Fields = dict[str, Any]  # of a line: `value` or `error`, with details; or OpenAI's `response` and `error`
+
 LINE_START = b'{"id": '
 CUT_OFF = "the reply was cut off at its token limit"
 _LINE_BREAKS = ("\x85", "\u2028", "\u2029")  # to some readers, although not to JSON
@@ -20,7 +22,7 @@ class Answer:
     id: Id
     job: str
     digest: str
-    fields: dict[str, Any]  # `value` or `error`, with details; or OpenAI's `response` and `error`
+    fields: Fields
     outdated: bool = False  # whether its line in the file is in an older format
 
     @property
@@ -68,8 +70,8 @@ def incomplete_reason(reply: Reply) -> str:
     return {"length": CUT_OFF, "cancelled": "the reply was cancelled"}.get(reply.finish_reason, "")
 
 
-def reply_fields(outcome: Reply | RabbetError, *, structured: bool, row: Row, shared: int) -> dict[str, Any]:
-    """The fields of a row's line. `shared` counts the messages that come before the row's own."""
+def reply_fields(outcome: Reply | RabbetError, *, structured: bool, row: Row, shared: int) -> Fields:
+    """`shared` counts the messages that come before the row's own."""
     if isinstance(outcome, RabbetError):
         return _failure(outcome)
     problem = incomplete_reason(outcome)
@@ -99,11 +101,11 @@ def _sources(reply: Reply, row: Row, shared: int) -> dict[str, Any]:
     return {path: places[each.message] | {"start": each.start, "end": each.end} for path, each in sources.items()}
 
 
-def _failure(error: RabbetError) -> dict[str, Any]:
+def _failure(error: RabbetError) -> Fields:
     return {"error": str(error)} | ({"text": error.text} if isinstance(error, InvalidOutput) and error.text else {})
 
 
-def _response_error(fields: dict[str, Any]) -> str | None:
+def _response_error(fields: Fields) -> str | None:
     """OpenAI's format has no error for a reply that is cut off or does not fit, but such a row has failed."""
     match fields:
         case {"error": {"message": str(message)}}:

@@ -1,11 +1,11 @@
 """Which rows of the input have which lines of the output. It is on disk, and is built anew on each run."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from rabbet._batch.answers import Answer
+from rabbet._batch.answers import Answer, Fields
 from rabbet._batch.records import temporary_database
 from rabbet._batch.source import Id, Row, bad_row
 from rabbet._schemas.digits import Written, dumps
@@ -44,9 +44,12 @@ class Entry:
     problem: str
     extra: dict[str, Any]  # the fields of the row that its line repeats
 
-    def answer(self, job: str, fields: dict[str, Any]) -> Answer:
+    def answer(self, job: str, fields: Fields) -> Answer:
         kept = {name: value for name, value in fields.items() if name != "input"}
         return Answer(self.id, job, self.digest, kept | ({"input": self.extra} if self.extra else {}))
+
+
+Results = Generator[tuple[Entry, Fields]]
 
 
 class Index:
@@ -90,6 +93,13 @@ class Index:
         """How many rows have a line, and how many of those failed."""
         [(done, failed)] = self._database.execute("SELECT count(*), total(failed) FROM pairs JOIN lines USING (offset)")
         return done, int(failed)
+
+    def first_answered(self) -> int | None:
+        """The position of the first row that has an answer."""
+        [(position,)] = self._database.execute(
+            "SELECT min(position) FROM pairs JOIN lines USING (offset) WHERE NOT failed"
+        )
+        return cast("int | None", position)
 
     def pending(self) -> Iterator[Entry]:
         query = f"SELECT {_ENTRY} FROM rows LEFT JOIN pairs USING (position) WHERE offset IS NULL ORDER BY position"

@@ -2,18 +2,18 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from rabbet._batch.answers import reply_fields
+from rabbet._batch.answers import Fields, reply_fields
 from rabbet._batch.export import Export
-from rabbet._batch.index import Entry, Index
+from rabbet._batch.index import Entry, Index, Results
 from rabbet._batch.openai import RequestSource, has_requests, responses
 from rabbet._batch.output import Output
 from rabbet._batch.settings import FORMAT, SavedJob, Settings
@@ -22,7 +22,6 @@ from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
 from rabbet._core.errors import InvalidRequest, RabbetError
 
-Results = Generator[tuple[Entry, dict[str, Any]], None, None]  # the fields of each row's line
 Ask = Callable[[Iterable[tuple[Entry, Row]]], Results]
 
 
@@ -91,7 +90,7 @@ def run_job(
             if progress.done < progress.rows:
                 reporter.update(progress)
                 if isinstance(source, RequestSource):
-                    ask: Ask = partial(responses, model, name or saved.model)
+                    ask: Ask = partial(responses, model, name or saved.model, _answered_row(source, index))
                 else:
                     now = None if model.capabilities["server"] else saved.now
                     ask = partial(_replies, model.chat(system=settings.system, now=now), settings)
@@ -134,7 +133,7 @@ def _open_source(path: Path, output: Output, settings: Settings, saved: SavedJob
         raise InvalidRequest(f"{cause}: give no {' and no '.join(given)}")
     if output.is_table:
         raise InvalidRequest(f"{path} is in OpenAI's batch format, whose output is JSON Lines: name a .jsonl")
-    return RequestSource(path)
+    return RequestSource(path, id_field="custom_id")
 
 
 def _read_input(source: Source, index: Index, *, with_extra: bool) -> None:
@@ -177,7 +176,7 @@ def _compact(index: Index, output: Output, reporter: Reporter, saved: SavedJob, 
 def _answer_pending(
     ask: Ask, source: Source, index: Index, output: Output, progress: Progress, reporter: Reporter
 ) -> None:
-    def write(entry: Entry, fields: dict[str, Any]) -> None:
+    def write(entry: Entry, fields: Fields) -> None:
         append(answer := entry.answer(output.job, fields))
         progress.done += 1
         if answer.error is not None:
@@ -201,9 +200,13 @@ def _replies(chat: Chat, settings: Settings, rows: Iterable[tuple[Entry, Row]]) 
             yield entry, reply_fields(outcome, structured=structured, row=row, shared=shared)
 
 
-def _pending_rows(
-    source: Source, index: Index, write: Callable[[Entry, dict[str, Any]], None]
-) -> Iterator[tuple[Entry, Row]]:
+def _answered_row(source: Source, index: Index) -> Row | None:
+    position = index.first_answered()
+    rows = () if position is None else map(source.row, islice(source.records(), position, None))
+    return next((row for row in rows if not row.problem), None)
+
+
+def _pending_rows(source: Source, index: Index, write: Callable[[Entry, Fields], None]) -> Iterator[tuple[Entry, Row]]:
     """Reads the input again. Bad rows go straight to `write`, and those that have changed wait for the next run."""
     records = enumerate(source.records())
     for entry in index.pending():

@@ -3,23 +3,20 @@
 import asyncio
 import json
 import re
-from collections.abc import Generator, Iterable
-from contextlib import closing
+from collections.abc import Iterable
 from itertools import islice
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx2
 
+from rabbet._batch.answers import Fields
+from rabbet._batch.index import Entry, Results
 from rabbet._batch.records import JsonLinesReader, Record
-from rabbet._batch.source import Row, Source, bad_row, digest
+from rabbet._batch.source import Id, Row, Source, digest
 from rabbet._chat.map import MAX_FAILURES_IN_A_ROW
 from rabbet._chat.model import Model
 from rabbet._core.errors import BackendError, InvalidRequest
 from rabbet._schemas.digits import Written, dumps
-
-K = TypeVar("K")
-Fields = dict[str, Any]  # of a line of the output
 
 _CHAT = "/v1/chat/completions"
 _BUSY = 429
@@ -32,18 +29,11 @@ def has_requests(source: Source) -> bool:
 
 
 class RequestSource(Source):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, id_field="custom_id")
+    def _fields(self, record: Record) -> dict[str, Any]:
+        return record.fields
 
-    def row(self, record: Record) -> Row:
-        row_id = None
-        try:
-            row_id = self._id(record.fields, record.problem)
-            if record.problem:
-                raise InvalidRequest(record.problem)
-            request = _request(record)
-        except InvalidRequest as error:
-            return bad_row(record.place, row_id, str(error))
+    def _usable_row(self, record: Record, row_id: Id | None, fields: dict[str, Any]) -> Row:
+        request = _request(record)
         return Row(record.place, row_id, digest(row_id, json.dumps(request)), request=request)
 
     def extra_fields(self, record: Record) -> dict[str, Any]:
@@ -53,57 +43,41 @@ class RequestSource(Source):
         return {"response": None, "error": {"code": "invalid_request", "message": problem}}
 
 
-def responses(model: Model, name: str, rows: Iterable[tuple[K, Row]]) -> Generator[tuple[K, Fields]]:
+def responses(model: Model, name: str, answered: Row | None, rows: Iterable[tuple[Entry, Row]]) -> Results:
     """The fields of each row's line, as they are ready.
 
-    As in `Chat.map`, a server error counts against its row only once a row that was sent later has an answer.
-    Otherwise the backend may be down, which ends the job and marks no row.
+    After a server error, a row that has been `answered` is sent again. If that fails too, the backend is down, which
+    ends the job and marks no row.
     """
-    window = 2 * model.capabilities["slots"]
-    undecided: list[tuple[int, K, Fields]] = []  # each with the position from which an answer clears it
-    with closing(_send_all(model, name, rows, window)) as results:
-        for position, sent, key, fields in results:
-            status = fields["response"]["status_code"]
-            if status >= 500:
-                undecided.append((sent, key, fields))
-                if len(_outages(undecided)) > window or len(undecided) >= MAX_FAILURES_IN_A_ROW:
-                    raise BackendError(fields["error"]["message"])
-                continue
-            yield key, fields
-            if status < 400:
-                yield from (each[1:] for each in undecided if each[0] <= position)
-                undecided = [each for each in undecided if each[0] > position]
-    if outages := _outages(undecided):
-        raise BackendError(outages[0])
-    yield from (each[1:] for each in undecided)
-
-
-def _outages(undecided: list[tuple[int, K, Fields]]) -> list[str]:
-    """The messages of all errors but those of a server that is up and has failed one request."""
-    return [fields["error"]["message"] for *_, fields in undecided if fields["error"]["code"] != "request_failed"]
-
-
-def _send_all(
-    model: Model, name: str, rows: Iterable[tuple[K, Row]], window: int
-) -> Generator[tuple[int, int, K, Fields]]:
-    """For each row as it ends: its position, how many rows were sent by then, its key and its fields."""
     from rabbet._server.app import create_app
     from rabbet._server.settings import Settings
 
+    window = 2 * model.capabilities["slots"]
     transport = httpx2.ASGITransport(create_app(model, Settings(name=name, queue=window, store=0)))
     client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)
-    waiting, running, sent = iter(rows), dict[asyncio.Task[Fields], tuple[int, K]](), 0
+    waiting, running = iter(rows), dict[asyncio.Task[Fields], tuple[Entry, Row]]()
+    undecided: list[tuple[Entry, Fields]] = []
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # which cancels what is left
-        while True:
-            for key, row in islice(waiting, window - len(running)):
-                running[runner.get_loop().create_task(_send(client, row))] = sent, key
-                sent += 1
+        while len(undecided) < MAX_FAILURES_IN_A_ROW:
+            for entry, row in islice(waiting, window - len(running)):
+                running[runner.get_loop().create_task(_send(client, row))] = entry, row
             if not running:
-                return
+                break
             done, _ = runner.run(asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))
             for task in done:
-                position, key = running.pop(task)
-                yield position, sent, key, task.result()
+                (entry, row), fields = running.pop(task), task.result()
+                if fields["response"]["status_code"] >= 500:
+                    undecided.append((entry, fields))
+                else:
+                    answered = answered if fields["error"] else row
+                    yield entry, fields
+            if undecided and answered:
+                if runner.run(_send(client, answered))["error"]:
+                    break
+                yield from undecided
+                undecided.clear()
+    if undecided:
+        raise BackendError(undecided[0][1]["error"]["message"])
 
 
 def _request(record: Record) -> tuple[str, str]:

@@ -89,9 +89,12 @@ class Source:
             row_id = self._id(fields, record.problem)
             if record.problem:
                 raise InvalidRequest(record.problem)
-            messages = messages_of(request := self._request(fields))
+            return self._usable_row(record, row_id, fields)
         except InvalidRequest as error:
             return bad_row(record.place, row_id, f"{error}{self._advice(error.field)}")
+
+    def _usable_row(self, record: Record, row_id: Id | None, fields: dict[str, Any]) -> Row:
+        messages = messages_of(request := self._request(fields))
         content = json.dumps([to_openai(message) for message in messages])
         return Row(
             record.place,
