@@ -1,5 +1,6 @@
 """Every real template's own calls, through the grammar and the parser."""
 
+import json
 import random
 from contextlib import nullcontext
 from functools import cache
@@ -56,7 +57,7 @@ def summary(events):
     for index, call in enumerate(calls):
         assert call.text == "".join(e.text for e in events if isinstance(e, rabbet.ToolCallDelta) and e.index == index)
     text = "".join(event.text for event in events if isinstance(event, rabbet.TextDelta | rabbet.ChannelDelta))
-    return text, [(call.name, call.arguments, call.complete) for call in calls]
+    return text, [(call.name, json.loads(call.text) if call.complete else {}, call.complete) for call in calls]
 
 
 def test_any_chunking_gives_the_same_calls_and_any_cut_gives_no_wrong_one():

@@ -139,6 +139,12 @@ def test_variables_that_cannot_be_honoured_are_refused(variables):
         shown(load(CHATML), "Hi", variables=variables)
 
 
+def test_a_reserved_variable_s_error_names_the_option():
+    with pytest.raises(InvalidRequest) as caught:
+        shown(load(CHATML), "Hi", variables={"messages": []})
+    assert caught.value.field == "template_variables"
+
+
 def test_a_template_may_need_the_callers_variables():
     template = load("{{ who + ':' }}{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
     with pytest.raises(TemplateError, match="'who' is undefined"):

@@ -20,6 +20,7 @@ from rabbet._dialects.dialect import NAME, Dialect
 from rabbet._dialects.grammar.turn import turn_grammar
 from rabbet._dialects.layout import Layout
 from rabbet._dialects.parser.stream import Parser
+from rabbet._json.extract import is_json
 from rabbet._templates.jinja import JinjaTemplate
 from rabbet._templates.template import Template
 
@@ -98,7 +99,8 @@ def _round_trip(dialect: Dialect, written: str, calls: Sequence[ToolCall], match
             return "it writes calls that the grammar made from its description refuses"
         events += parser.feed([vocabulary.pieces[token]])
     events += parser.finish()
-    parsed = [(event.call.name, event.call.arguments) for event in events if isinstance(event, ToolCallEnd)]
+    ended = [event.call for event in events if isinstance(event, ToolCallEnd)]
+    parsed = [(call.name, is_json(call.text) and json.loads(call.text)) for call in ended if call.complete]
     stray = any(isinstance(event, TextDelta) and event.text.strip() for event in events)
     return "its calls do not read back as written" if stray or parsed != [(c.name, c.arguments) for c in calls] else ""
 

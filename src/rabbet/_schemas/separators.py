@@ -6,9 +6,6 @@ _THOUSANDS = r"-?[1-9][0-9]{0,2}(?:,[0-9]{2,3})*,[0-9]{3}(?:\.[0-9]+)?"  # India
 _DECIMAL_COMMA = r"-?(?:0|[1-9][0-9]*|[1-9][0-9]{0,2}(?:\.[0-9]{3})+),[0-9]+"
 SEPARATED = f"{_THOUSANDS}|{_DECIMAL_COMMA}"
 
-# Only outside an array is a comma between digits a part of the number.
-_BARE = re.compile(r'"(?:[^"\\]++|\\.)*+"|(?P<lead>(?:\A|:)\s*+)(?P<number>-?[0-9][0-9.]*+(?:,[0-9][0-9.]*+)+)')
-
 
 def meaning(number: str) -> str | None:
     """In JSON's spelling. None if the commas make no sense."""
@@ -20,12 +17,3 @@ def meaning(number: str) -> str | None:
 def is_ambiguous(number: str) -> bool:
     """`1,250` is taken for thousands, but much of the world means one and a quarter."""
     return bool(re.fullmatch(_THOUSANDS, number) and re.fullmatch(_DECIMAL_COMMA, number))
-
-
-def respelled(text: str) -> str:
-    """A JSON text, with each bare number that has commas spelled as JSON has it."""
-
-    def replace(found: re.Match[str]) -> str:
-        return found["lead"] + (meaning(found["number"]) or found["number"]) if found["number"] else found[0]
-
-    return _BARE.sub(replace, text)

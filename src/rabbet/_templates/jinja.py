@@ -50,15 +50,16 @@ class JinjaTemplate:
     def _render(self, conversation: Conversation, messages: list[Message], *, generation_prompt: bool) -> str:
         """Adapts the escaped messages and the tools to what the template supports, and runs it."""
         if reserved := _RESERVED.intersection(conversation.variables):
-            raise InvalidRequest(f"the template variable {min(reserved)!r} is not the caller's to set", "variables")
+            cause = f"the template variable {min(reserved)!r} is not the caller's to set"
+            raise InvalidRequest(cause, "template_variables")
         given = self._escaper.escape_json(conversation.variables)
-        # Capabilities are detected once, unless the template cannot render without the caller's variables.
+        # Small probe conversations show what it supports: once, unless it needs the caller's variables to render.
         detected = self._detected or self._detect_with(json.dumps(given))
         capabilities = detected or TemplateCapabilities()
 
         messages = normalize_roles(messages, capabilities, conversation.tool_prompt)
         tools = [self._tool_schemas.adapt(tool, capabilities, given) for tool in conversation.tools]
-        variables = date_variables(conversation.now) | _switches(conversation, capabilities) | given
+        variables = date_variables(conversation.now) | _option_variables(conversation, capabilities) | given
         variables["add_generation_prompt"] = generation_prompt
         rendered = (self._run_with_fallback if tools else self._run)(messages, tools, capabilities, variables)
 
@@ -160,7 +161,7 @@ def _call_dict(call: ToolCall, capabilities: TemplateCapabilities) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _switches(conversation: Conversation, capabilities: TemplateCapabilities) -> Json:
+def _option_variables(conversation: Conversation, capabilities: TemplateCapabilities) -> Json:
     """The variables that pass `thinking` and `tool_choice` on to the template."""
     switches: Json = {}
     if (thinking := conversation.thinking) is not None:

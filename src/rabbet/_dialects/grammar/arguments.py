@@ -123,25 +123,18 @@ class ElementRules(JsonGrammar):
         super().__init__(rules)
         self._rules = rules
         self._syntax = calls.arguments
-        self._contents: dict[tuple[Rule, Shape, str | None], str] = {}
-        self._waiting: list[tuple[Rule, Shape, str | None]] = []
 
     def arguments(self, shape: Shape) -> str:
         rules, syntax = self._rules, self._syntax
         members = rules.any_of(way for option in shape.objects for way in self._members(option, shape))
-        while self._waiting:
-            rule, inner, key = place = self._waiting.pop()
-            # Free text covers every other scalar too, and the parser tells them apart.
-            kept = (o for o in rule.options if Text() not in rule.options or isinstance(o, Text | Array | Object))
-            rules.define(self._contents[place], dict.fromkeys(w for o in kept for w in self._ways(o, inner, key)))
+        self.finish()
         return f"{members} {self._tag(quoted(syntax.closer.removeprefix(syntax.fence)))}"
 
     def _content(self, rule: Rule, shape: Shape, key: str | None) -> str:
         """From the end of an element's opening tag to that of its closing one. None is any key without a name."""
-        if (place := (rule, shape, key)) not in self._contents:
-            self._contents[place] = self._rules.new_name()
-            self._waiting.append(place)
-        return self._contents[place]
+        # Free text covers every other scalar too, and the parser tells them apart.
+        kept = (o for o in rule.options if Text() not in rule.options or isinstance(o, Text | Array | Object))
+        return self._later((rule, shape, key), (way for option in kept for way in self._ways(option, shape, key)))
 
     def _ways(self, option: Option, shape: Shape, key: str | None) -> list[str]:
         match option:
@@ -178,12 +171,10 @@ class ElementRules(JsonGrammar):
             content = self._content(option.item(index), shape.item(index), ITEM)
             return self._rules.any_of([f"""{self._tag('"<"')} {quoted(ITEM)} ">" {content}"""])
 
-        rules = [*option.leading, option.others]
-        limits = [index for index, rule in enumerate(rules) if not rule.options] + [0] * (not takes_items(shape))
-        most = min(limits if option.most is None else [*limits, option.most], default=None)
+        most = option.longest if takes_items(shape) else 0
         if most is not None and most < option.least:
             return [self._rules.terminal("/a/ & /b/")]
-        count = len(option.leading) if most is None else min(len(option.leading), most)
+        count = len(option.leading[:most])
         times = f"{{{max(0, option.least - count)},{'' if most is None else most - count}}}"
         rest = "" if most == count else item(count) + times
         for index in reversed(range(count)):

@@ -1,12 +1,13 @@
 """Parses a block of tool calls, and streams each one's arguments as JSON, whatever their notation.
 
-The turn's grammar has let this text through, so it is well formed, although it may end anywhere.
+The turn's grammar has let this text through, so it is well formed, although it may end anywhere. A call ends with
+its `text` but no `arguments`: the text may hold near misses such as `1,250`, so it is parsed once they are repaired.
 """
 
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from rabbet._core.events import OutputEvent, ToolCallDelta, ToolCallEnd, ToolCallStart
@@ -18,7 +19,7 @@ from rabbet._dialects.parser.lexer import Delimiters, Lexer, Parse, ParseError, 
 from rabbet._dialects.parser.values import ValueParser
 from rabbet._schemas.arguments import arguments_of
 from rabbet._schemas.compiler.rules import Object, Rule
-from rabbet._schemas.separators import respelled
+from rabbet._schemas.graph.node import reachable
 
 _FIELDS = {ID: re.compile(f"{ID_CHARACTERS}*"), INDEX: re.compile("[0-9]*")}
 
@@ -65,8 +66,7 @@ class CallParser:
             raise
         finally:
             self.expected = ""
-        text = "".join(self._text)
-        self._emit(ToolCallEnd(index, ToolCall(call_id, tool.name, json.loads(respelled(text)), text=text)))
+        self._emit(ToolCallEnd(index, ToolCall(call_id, tool.name, {}, text="".join(self._text))))
 
     def _name(self, after: str) -> Parse[str]:
         """The longest, unless it has run into the markup `after` a shorter one, as `a:1` does for `a` and its index."""
@@ -132,8 +132,10 @@ class _Keys:
         self._syntax = syntax
         decoder = arguments_of(tool).decoder
         self.schema = ValueSchema(decoder.shape, decoder.compiled.fits)
-        # A declared key may hold what looks like the end of one.
-        self.ambiguous = Delimiters(key for key in _named_keys(decoder.shape.rules) if syntax.assign[:1] in key)
+        # A declared key, at any depth, may hold what looks like the end of one.
+        options = (option for rule in reachable(decoder.shape.rules, Rule.parts) for option in rule.options)
+        keys = {key for option in options if isinstance(option, Object) for key in option.named}
+        self.ambiguous = Delimiters(key for key in keys if syntax.assign[:1] in key)
 
     def next(self, mark: str) -> str:
         """The markup from `mark` through the first key that has not been written."""
@@ -144,13 +146,3 @@ class _Keys:
         kind = next(iter(kinds)) if len(kinds) == 1 else None
         opens = '"' if kind == "string" and self._syntax.is_json else ""
         return mark + key + (self._syntax.assign_for(kind) if kind else self._syntax.assign) + opens
-
-
-def _named_keys(roots: Iterable[Rule]) -> set[str]:
-    """At any depth. Rules may be recursive."""
-    rules, stack = set[Rule](), list(roots)
-    while stack:
-        if (rule := stack.pop()) not in rules:
-            rules.add(rule)
-            stack += rule.parts()
-    return {key for rule in rules for option in rule.options if isinstance(option, Object) for key in option.named}

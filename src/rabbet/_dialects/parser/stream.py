@@ -77,7 +77,7 @@ class Parser:
         return self._resume()
 
     def _resume(self) -> list[OutputEvent]:
-        next(self._generator, None)
+        next(self._generator, None)  # runs `_turn` on, until it needs more text
         events, self._events = self._events, []
         return events
 
@@ -118,7 +118,7 @@ class Parser:
             yield from self._text_and_sections(sections)
 
     def _text_and_sections(self, sections: Sections, closer: str = "", *, in_text: bool = True) -> Parse[None]:
-        """The main loop. Emits text up to the next delimiter, which either opens a section or ends the reply."""
+        """The main loop. Text goes to `_emit_text` up to a delimiter, which opens a section or ends the reply."""
         delimiters = self._delimiters(sections, closer, in_text=in_text)
         while not self.stopped:
             if self._layout.has_prose:

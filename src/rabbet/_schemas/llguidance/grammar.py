@@ -1,6 +1,6 @@
 """Rules as a grammar for llguidance, which takes a valid value in any order of keys and any spelling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rabbet._constraints.lark import Lark
@@ -51,22 +51,26 @@ class JsonGrammar:
         self._generating = generating
         self._gap = GAP if generating else _ANY_GAP
         self._names: dict[object, str] = {}
-        self._pending: list[tuple[str, Rule, Shape]] = []
+        self._pending: list[tuple[str, Iterator[str]]] = []
 
     def value(self, rule: Rule, shape: Shape) -> str:
         """A name that `finish` defines. The shape is that of the place where the rule stands."""
         alike = not any(isinstance(option, Array | Object) for option in rule.options)
         inside = shape if shape.lenient_inside and not alike else None
         key = tuple(rule.options) if alike else rule, shape.takes_quoted, shape.near_texts, inside
+        return self._later(key, (way for option in rule.options for way in self.ways(option, shape)))
+
+    def _later(self, key: object, ways: Iterator[str]) -> str:
+        """The name of a rule whose ways `finish` will ask for, so that they can refer to it."""
         if key not in self._names:
             self._names[key] = self._lark.new_name()
-            self._pending.append((self._names[key], rule, shape))
+            self._pending.append((self._names[key], ways))
         return self._names[key]
 
     def finish(self) -> None:
         while self._pending:
-            name, rule, shape = self._pending.pop()
-            self._lark.define(name, dict.fromkeys(way for each in rule.options for way in self.ways(each, shape)))
+            name, ways = self._pending.pop()
+            self._lark.define(name, dict.fromkeys(ways))
 
     def ways(self, option: Option, shape: Shape) -> list[str]:
         inside = shape if shape.lenient_inside else STRICT

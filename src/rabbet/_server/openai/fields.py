@@ -127,7 +127,12 @@ def _name_field(body: Json, paths: dict[str, str], prompt_field: str, error: Rab
         field = next((name for name in ("grammar", "regex", "tools", "json_schema") if body.get(name)), otherwise)
     if not field:
         return error if isinstance(error, BackendError | InvalidOutput) else with_field(error, prompt_field)
-    names = {"variables": "chat_template_kwargs", "tool_results": prompt_field, "messages": prompt_field, **paths}
+    names = {
+        "template_variables": "chat_template_kwargs",
+        "tool_results": prompt_field,
+        "messages": prompt_field,
+        **paths,
+    }
     if limit := next((name for name in ("max_completion_tokens", "max_output_tokens") if name in body), None):
         names["max_tokens"] = limit
     if field in names and type(error) is InvalidRequest and str(error).startswith(f"{field} "):
