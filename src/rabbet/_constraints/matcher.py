@@ -136,5 +136,7 @@ def _unless_marked(piece: bytes) -> bytes:
 
 def _first_cause(error: str) -> str:
     """llguidance's message without its position in, and its excerpt of, a grammar that the user never saw."""
-    cause = error.split("\n   1 |")[0].split("failed to compile JSON schema: ")[-1]
+    if error.startswith("panic: assertion failed: grammar.symbols.len()"):
+        return "it is too large: its grammar has more than 65,000 symbols"
+    cause = error.split("\n<backtrace>")[0].split("\n   1 |")[0].split("failed to compile JSON schema: ")[-1]
     return " ".join(cause.split())[:300]
