@@ -143,6 +143,18 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not (self.running or self.waiting)
 
+    @contextmanager
+    def _isolated(self, sequence: Sequence) -> Iterator[None]:
+        """Work for one sequence: under its cache salt, and failing no other if it raises."""
+        try:
+            with salted(sequence.owner.salt):
+                yield
+        except Exception as error:
+            self._remove(sequence, Status.FINISHED)
+            sequence.request.output_processor.fail(error if isinstance(error, RabbetError) else _backend_error(error))
+            if sequence.entry.slot is not None:
+                self._cache.discard(sequence.entry)
+
     # Before the pass
 
     def schedule(self) -> Batch:
@@ -156,7 +168,7 @@ class Scheduler:
         return self._build_batch()
 
     def _admit_next(self, deferred: set[Sequence]) -> bool:
-        """Starts the first in line of the owner with fewest running, or preempts for it. False if it has to wait."""
+        """Starts the first in line of the client with fewest running, or preempts for it. False if it has to wait."""
         loads, has_slot = Loads(self.running), len(self.running) < self._runtime.capacity.slots
         for sequence in sorted((each for each in self.waiting if each not in deferred), key=loads.of):
             if not (has_slot or loads.victim_for(sequence)):
@@ -212,7 +224,8 @@ class Scheduler:
         for position, sequence in enumerate(queue, 1):
             shares.pop(sequence, None)
             behind = len(queue) - position  # each of them is owed its share, one token more, and one row of logits
-            budget = Budget(room - behind - sum(shares.values()), rows - behind, size, len(queue))
+            tokens = room - behind - sum(shares.values())
+            budget = Budget(tokens, rows - behind, batch_tokens=size, batch_sequences=len(queue))
             with self._isolated(sequence):
                 batch[sequence] = feed = self._generator.feed(sequence, budget)
                 size += max(0, len(feed.tokens) - sequence.num_pending)
@@ -311,18 +324,6 @@ class Scheduler:
             if sequence.cancelled.is_set():
                 sequence.finish_reason = "cancelled"
                 self._finish(sequence)
-
-    @contextmanager
-    def _isolated(self, sequence: Sequence) -> Iterator[None]:
-        """Work for one sequence: under its cache salt, and failing no other if it raises."""
-        try:
-            with salted(sequence.owner.salt):
-                yield
-        except Exception as error:
-            self._remove(sequence, Status.FINISHED)
-            sequence.request.output_processor.fail(error if isinstance(error, RabbetError) else _backend_error(error))
-            if sequence.entry.slot is not None:
-                self._cache.discard(sequence.entry)
 
     def fail_running(self, cause: Exception) -> None:
         """For a failure of the runtime itself. Waiting sequences still get their turn."""

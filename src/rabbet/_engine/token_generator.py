@@ -31,7 +31,7 @@ class TokenGenerator:
         return Feed(*sequence.next_position, [*tokens, *chain.from_iterable(runs)], outputs)
 
     def generate(self, sequence: Sequence, feed: Feed, rows: list[Logits]) -> None:
-        """Samples a token from the first row of logits, and from each further row while the draft proves right."""
+        """Extends the reply from the first row of logits. Only a draft has more, used while it proves right."""
         entry, ids = sequence.entry, sequence.tokens.ids
         start, end = entry.num_computed, entry.num_computed + len(feed.tokens)
         entry.advance(len(feed.tokens))
@@ -89,7 +89,7 @@ class TokenGenerator:
         sequence.emit(sequence.decoder.settled)
 
     def _append_forced(self, sequence: Sequence) -> None:
-        """Jump-forward decoding: forced tokens go into the next pass together. Also sees whether the reply is over."""
+        """Ends the reply if it is over or out of room. Otherwise forced tokens go into the next pass together."""
         decoder, request = sequence.decoder, sequence.request
         while not sequence.finish_reason:
             if sequence.backlog:

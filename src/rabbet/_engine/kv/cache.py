@@ -65,7 +65,7 @@ class CacheEntry:
 
 @dataclass(frozen=True)
 class PrefixMatch:
-    """The first `length` tokens of `entry` have the same text as the first `covered` of the prompt."""
+    """The first `length` tokens of `entry` spell the first `covered` of the prompt: a text splits in many ways."""
 
     entry: CacheEntry | None = None
     length: int = 0
@@ -128,7 +128,7 @@ class KVCache:
             only_reply_differs = self._capacity.needs_checkpoints and match.length >= cached.reply_from
             if match.length == cached.num_computed or only_reply_differs:  # the new entry supersedes it
                 self.idle.remove(cached)
-        self._latest = None
+        self._latest = None  # so that the previous one evicts no others as it is offloaded
         self._offload_idle(keep_in_slot=cached)
         taken = {entry.slot for entry in self.running}
         entry = CacheEntry(prompt, slot=min(set(range(self._capacity.slots)) - taken), owner=owner)
