@@ -16,11 +16,11 @@ import pytest
 from support.serving import serving
 
 from rabbet import testing
-from rabbet._bench.client import RequestFailed, Server, read_server
+from rabbet._bench.client import Server, read_server
 from rabbet._bench.race import connected, race
 from rabbet._bench.report import row_json
 from rabbet._bench.workloads import Name, workload
-from rabbet._core.errors import InvalidRequest
+from rabbet._core.errors import InvalidRequest, RequestFailed
 
 BENCH = [sys.executable, "-m", "rabbet", "bench"]
 CHART = Path(__file__).parents[2] / "benchmarks" / "chart"

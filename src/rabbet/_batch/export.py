@@ -8,13 +8,14 @@ import hashlib
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from rabbet._batch.answers import Answer
 from rabbet._batch.fields import Shape
 from rabbet._batch.output import Output
-from rabbet._batch.records import FolderReader, as_text
+from rabbet._batch.records import FolderReader, Record, as_text
 from rabbet._batch.source import Source
 from rabbet._core.errors import InvalidRequest
 from rabbet._schemas.schema import Schema
@@ -43,10 +44,7 @@ class Export:
         output = self._output
         self._check_input()
         with output.replacing(output.target, "table") as file:
-            if output.suffix == ".parquet":
-                self._write_parquet(schema, file)
-            else:
-                _write_csv(_Table(self._pairs, schema, with_ids=self._adds_ids), file, output.suffix)
+            self._write(schema, file)
             file.flush()
             self._check_input()
             # Both are recorded before either replaces the other, so that a kill leaves a table that is known.
@@ -54,27 +52,24 @@ class Export:
             with output.replacing(self._digests) as record:
                 record.write("\n".join(digests).encode())
 
-    def _write_parquet(self, schema: Schema | None, file: BinaryIO) -> None:
-        from rabbet._batch.parquet import ParquetReader, write_parquet
+    def _write(self, schema: Schema | None, file: BinaryIO) -> None:
+        """From Parquet to Parquet, the input's columns are copied with their types."""
+        source, suffix = self._source, self._output.suffix
+        is_folder, is_copied = source.reader_type is FolderReader, suffix == source.path.suffix.lower() == ".parquet"
 
-        reader = self._source.reader
-        beside = reader.path if isinstance(reader, ParquetReader) else None
-        pairs, taken = (self._answers, reader.columns or ()) if beside else (self._pairs, ())
-        table = _Table(pairs, schema, with_ids=self._adds_ids, taken=taken)
-        write_parquet(file, table.columns, table.rows, beside)
+        def pairs() -> Iterator[tuple[dict[str, Any], Answer]]:
+            # A folder's documents are too long for cells.
+            inputs = repeat(dict[str, Any]()) if is_folder or is_copied else map(Record.exact, source.records())
+            return zip(inputs, (answer for _, answer in self._output.read()), strict=False)
 
-    @property
-    def _adds_ids(self) -> bool:
-        return self._source.reader_type is FolderReader or not self._source.has_ids
+        taken = source.reader.columns if is_copied else None
+        table = _Table(pairs, schema, with_ids=is_folder or not source.has_ids, taken=taken or ())
+        if suffix == ".parquet":
+            from rabbet._batch.parquet import write_parquet
 
-    def _answers(self) -> Iterator[tuple[dict[str, Any], Answer]]:
-        return (({}, answer) for _, answer in self._output.read())
-
-    def _pairs(self) -> Iterator[tuple[dict[str, Any], Answer]]:
-        if self._source.reader_type is FolderReader:  # a whole document is too much for a cell
-            return self._answers()
-        rows = zip(self._source.records(), self._output.read(), strict=False)
-        return ((record.exact(), answer) for record, (_, answer) in rows)
+            write_parquet(file, table.columns, table.rows, source.path if taken else None)
+        else:
+            _write_csv(table, file, suffix)
 
     def _check_input(self) -> None:
         if _version(self._source.path) != self._version:
@@ -97,7 +92,7 @@ class Export:
 class _Table:
     """`columns` has the JSON types that the schema allows in each, by name. No name is among those that are `taken`."""
 
-    def __init__(self, pairs: Pairs, schema: Schema | None, *, with_ids: bool, taken: Sequence[str] = ()) -> None:
+    def __init__(self, pairs: Pairs, schema: Schema | None, *, with_ids: bool, taken: Sequence[str]) -> None:
         self._pairs, self._with_ids = pairs, with_ids
         self._shape = None if schema is None else Shape.of(schema)
         declared = dict(_declared(self._shape, ("value",)))

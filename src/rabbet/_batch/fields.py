@@ -6,7 +6,6 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, Self
 
-from rabbet._json.pointers import part_at, steps_of
 from rabbet._schemas.graph.node import TYPES, Node, reachable
 from rabbet._schemas.schema import Schema
 
@@ -47,19 +46,18 @@ def kind_of(value: object) -> str:
 class Shape:
     """All that a schema may ask of one place in a value, whichever branch applies. The validator has the last word."""
 
-    def __init__(self, roots: list[Node], document: Any) -> None:
-        self.roots, self._document = roots, document
+    def __init__(self, roots: list[Node]) -> None:
+        self.roots = roots
         self._nodes = [node for root in roots for node in reachable([root], _branches)]
         self._children: dict[Step, Shape] = {}
 
     @classmethod
     def of(cls, schema: Schema) -> Self:
-        return cls([schema.compiled.root], schema.compiled.json)
+        return cls([schema.compiled.root])
 
     def child(self, step: Step) -> "Shape":
         if step not in self._children:
-            below = [part for node in self._nodes for part in _below(node.keywords, step)]
-            self._children[step] = Shape(below, self._document)
+            self._children[step] = Shape([part for node in self._nodes for part in _below(node.keywords, step)])
         return self._children[step]
 
     def at(self, field: Field) -> "Shape":
@@ -100,7 +98,7 @@ class Shape:
     def closed(self) -> bool:
         """Whether the model can write no key but those that are listed."""
         branches = (branch for union in ("anyOf", "oneOf") for each in self._values(union) for branch in each)
-        objects = [Shape([each], self._document) for each in branches if "object" in each.keywords.get("type", ())]
+        objects = [Shape([each]) for each in branches if "object" in each.keywords.get("type", ())]
         named = all(shape.properties for shape in (self, *objects)) and set(self.required) <= self.properties.keys()
         return named and all(node.keywords == {"enum": []} for node in self.child(Each.KEY).roots)
 
@@ -111,8 +109,9 @@ class Shape:
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
-        """What it means that a key is left out."""
-        found = {name: self.child(name).default_value() for name in self.properties}
+        """What it means that a key is left out. The graph has only assertions, so this is read from its source."""
+        given = {name: roots[0].source for name in self.properties if len(roots := self.child(name).roots) == 1}
+        found = {name: part.get("default") for name, part in given.items() if isinstance(part, dict)}
         return {name: default for name, default in found.items() if default is not None}
 
     def find(self, name: str) -> Field | None:
@@ -137,13 +136,6 @@ class Shape:
         place = self.properties.get(step, len(self.properties)) if isinstance(step, str) else len(self.properties)
         return [(step if isinstance(step, int) else place, str(step)), *self.child(step).order(field[1:])]
 
-    def default_value(self) -> Any:
-        """The graph has only what asserts something, so this is looked up in the schema as it was given."""
-        if len(self.roots) != 1:
-            return None
-        part = part_at(self._document, steps_of(self.roots[0].path))
-        return part.get("default") if isinstance(part, dict) else None
-
     def _named(self, name: str) -> str | None:
         similar = [key for key in self.properties if fold_name(key) == fold_name(name)]
         return name if name in self.properties else similar[0] if len(similar) == 1 else None
@@ -152,7 +144,7 @@ class Shape:
         return [node.keywords[keyword] for node in self._nodes if keyword in node.keywords]
 
     def _required_by_all(self, branches: list[Node]) -> set[str]:
-        objects = [node for node in branches if "object" in Shape([node], self._document).types]
+        objects = [node for node in branches if "object" in Shape([node]).types]
         return set.intersection(*map(self._required_by, objects)) if objects else set()
 
     def _required_by(self, node: Node) -> set[str]:

@@ -11,15 +11,11 @@ from urllib.parse import urlsplit
 import httpx2
 
 from rabbet._bench.workloads import Json
-from rabbet._core.errors import InvalidRequest, RabbetError
+from rabbet._core.errors import InvalidRequest, RequestFailed
 
 _TIMEOUT = httpx2.Timeout(600, connect=10)
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _WARM_UP = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
-
-
-class RequestFailed(RabbetError):
-    """A server gave no reply that can be measured."""
 
 
 @dataclass(frozen=True)

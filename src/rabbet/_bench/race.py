@@ -9,19 +9,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rabbet._bench.child import RABBET_SERVE, started
-from rabbet._bench.client import Client, RequestFailed, Server
+from rabbet._bench.client import Client, Server
 from rabbet._bench.workloads import CLIENTS, Case, Name, workload
+from rabbet._core.errors import RequestFailed
 
 OURS = "rabbet"
-# A record or a call is the unit of work however many tokens it takes. Free text is compared token for token.
-_UNITS: dict[Name, str] = {
-    "records": "valid",
-    "calls": "valid",
-    "clients": "valid",
-    "prose": "tokens",
-    "rewrite": "tokens",
-    "chats": "requests",
-}
+# A valid record or call is the unit of work however many tokens it takes. Free text is compared token for token.
+_UNITS = {"prose": "tokens", "rewrite": "tokens", "chats": "requests"}
 
 
 @dataclass
@@ -87,7 +81,7 @@ def race(
 ) -> dict[str, Result]:
     """A server that refuses a request sits out the rest of the workload."""
     cases, width = workload(name, size), CLIENTS if name == "clients" else 1
-    results = {client.server.name: Result(_UNITS[name]) for client in clients}
+    results = {client.server.name: Result(_UNITS.get(name, "valid")) for client in clients}
     for turn, start in enumerate(range(0, len(cases), width)):
         group, first = cases[start : start + width], turn % len(clients)
         for client in (*clients[first:], *clients[:first]):

@@ -42,17 +42,10 @@ def batch(
     schema, options = flags.validate()
     settings = Settings(schema=schema, system=flags.system, prompt=prompt, options=options, **vars(input_flags))
     name = None if is_url(model_flags.model) else Path(model_flags.model).name
+    paths = source.expanduser(), output.expanduser()
     reporter = ProgressLine()
     try:
-        progress = run_job(
-            model_flags.load,
-            source.expanduser(),
-            output.expanduser(),
-            settings,
-            reporter,
-            retry_failed=retry_failed,
-            name=name,
-        )
+        progress = run_job(model_flags.load, *paths, settings, reporter, retry_failed=retry_failed, name=name)
     finally:
         reporter.clear()
     reporter.note(progress.describe())

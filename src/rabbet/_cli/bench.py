@@ -73,4 +73,4 @@ def bench(
     console = Console(color_system=None, width=None if sys.stdout.isatty() else 200)
     with console.capture() as table:
         console.print(report.as_table(rows, peak_memory))
-    terminal.write("".join(f"{line.rstrip()}\n" for line in table.get().splitlines()), sys.stdout)
+    terminal.write("".join(f"{line.rstrip()}\n" for line in table.get().splitlines()))

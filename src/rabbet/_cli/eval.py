@@ -1,6 +1,5 @@
 """`rabbet eval`"""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import product
@@ -72,13 +71,13 @@ def evaluate(
     ]
     reporter = ProgressLine()
     try:
-        evaluate(runs, dataset, Rules(match_case, in_order), options, reporter)
+        evaluate(runs, dataset, Rules(match_case, in_order, dataset.unscored), options, reporter)
     finally:  # after Ctrl-C or a failure too, since the answers so far may have taken hours
         reporter.clear()
         if runs[0].results:
             render = metrics.as_json if as_json else report.as_text
             printed = render(metrics.compute_metrics(runs, dataset), runs, with_rows=rows)
-            terminal.write(printed.rstrip("\n") + "\n", sys.stdout)
+            terminal.write(printed.rstrip("\n") + "\n")
 
 
 def _models(first: ModelFlags, against: list[str]) -> "list[tuple[str, Callable[[], rabbet.Model]]]":

@@ -1,7 +1,6 @@
 """`rabbet inspect`"""
 
 import json
-import sys
 from typing import Annotated
 
 import typer
@@ -25,8 +24,8 @@ def inspect(
     if report.dialect is None:
         if dialect_only:
             raise Unsupported("a server reads its model's dialect itself, so there is none to print")
-        terminal.write(facts, sys.stdout)
+        terminal.write(facts)
         return
     dialect = json.dumps(report.dialect, indent=2, ensure_ascii=False)
     whole = f"{facts}\nDialect:\n{dialect}\n\nPrompt for a sample turn:\n{report.prompt}"
-    terminal.write(f"{dialect if dialect_only else whole}\n", sys.stdout)
+    terminal.write(f"{dialect if dialect_only else whole}\n")

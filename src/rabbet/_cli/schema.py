@@ -1,7 +1,6 @@
 """`rabbet schema`"""
 
 import json
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -23,7 +22,7 @@ def schema(
     compiled = Schema(file)
     compile_schema(compiled)  # refuses what no reply can fit
     if gbnf:
-        terminal.write(compiled.gbnf(), sys.stdout)
+        terminal.write(compiled.gbnf())
         return
     late, idle = set(compiled.unenforced), compiled.compiled.misplaced
     guarded = {f"{node.path}/{keyword}" for node, keyword in compiled.compiled.rules.guarded}
@@ -49,7 +48,7 @@ def schema(
         **({"Keywords that have no effect": _by_path(idle)} if idle else {}),
     }
     shown = ("\n  ".join([f"{title}:", *(lines or ["nothing"])]) for title, lines in sections.items())
-    terminal.write("\n\n".join(shown) + "\n", sys.stdout)
+    terminal.write("\n\n".join(shown) + "\n")
 
 
 def _by_place(pointers: Iterable[str]) -> list[str]:

@@ -22,7 +22,8 @@ def escape_controls(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
 
 
-def write(text: str, file: TextIO) -> None:
+def write(text: str, file: TextIO | None = None) -> None:
+    file = file or sys.stdout
     file.write(escape_controls(text) if file.isatty() else text)
     file.flush()
 

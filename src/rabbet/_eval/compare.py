@@ -32,21 +32,22 @@ class Check:
 
 @dataclass(frozen=True)
 class Rules:
-    match_case: bool = False
-    in_order: bool = False
+    match_case: bool
+    in_order: bool
+    unscored: set[Field]
 
 
 class Comparison:
     """`items` counts the items of each array and the entries of each map, those that are paired once."""
 
-    def __init__(self, expected: Any, got: Any, shape: Shape, rules: Rules, unscored: set[Field]) -> None:
-        self._rules, self._unscored = rules, unscored
+    def __init__(self, expected: Any, got: Any, shape: Shape, rules: Rules) -> None:
+        self._rules = rules
         self.checks: list[Check] = []
         self.items: Counter[Field] = Counter()
         self._compare(expected, got, shape, (), "")
 
     def _compare(self, expected: Any, got: Any, shape: Shape, field: Field, pointer: str) -> None:
-        if field in self._unscored:
+        if field in self._rules.unscored:
             return
         sides = [_with_defaults(side, shape) for side in (expected, got)]
         kinds = {kind_of(side) for side in sides if isinstance(side, dict) or not is_empty(side)}
@@ -85,7 +86,7 @@ class Comparison:
         return [*fixed, *_align(*leaves)]
 
     def _leaves(self, value: Any, shape: Shape, field: Field, keys: tuple[str, ...] = ()) -> Iterator[Hashable]:
-        if field in self._unscored:
+        if field in self._rules.unscored:
             return
         if not isinstance(value, dict | list) and not is_empty(value):
             yield field, keys, self._canonical(value, shape)

@@ -99,7 +99,7 @@ def compute_metrics(runs: Sequence[Run], dataset: Dataset) -> Metrics:
     """Of the runs that have begun."""
     shape = Shape.of(runs[0].schema)
     begun = [run for run in runs if run.results]
-    seen = {check.field for run in begun for result in run.results.values() for check in result.checks}
+    seen = {check.field for run in begun for result in run.results.values() for check in result.comparison.checks}
     fields = sorted(seen, key=shape.order)
     return Metrics(
         rows=len(dataset.rows),
@@ -139,7 +139,7 @@ def _run_metrics(run: Run, fields: list[Field], paired: Paired | None) -> RunMet
     right = sum(result.right for result in results)
     values: defaultdict[Field, list[tuple[float, bool]]] = defaultdict(list)  # those that the model gave
     for result in results:
-        for check in result.checks:
+        for check in result.comparison.checks:
             if check.got is not None and check.pointer in result.confidence:
                 values[check.field].append((result.confidence[check.pointer], check.outcome == "right"))
     records = [(result.lowest_confidence or 0.0, result.right) for result in results if result.error is None]
@@ -172,7 +172,7 @@ def _by_field(
     totals, failed = Counter[Field](), Counter[Field]()
     for result in results:
         for counts in (totals,) if result.error is None else (totals, failed):
-            counts.update({(): 1, **result.items})
+            counts.update({(): 1, **result.comparison.items})
     mistakes = Counter((check.field, check.outcome) for result in results for check in result.mistakes)
     metrics = {}
     for field in fields:

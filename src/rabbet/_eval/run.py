@@ -1,6 +1,5 @@
 """Asks models for every row, and scores their replies."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from rabbet._batch.answers import incomplete_reason
-from rabbet._batch.fields import Field, Shape
+from rabbet._batch.fields import Shape
 from rabbet._batch.job import Progress, Reporter
 from rabbet._batch.source import Id
 from rabbet._chat.model import Model
@@ -21,13 +20,12 @@ from rabbet._eval.values import members, parse_comparable, walk
 from rabbet._schemas.schema import Schema
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Result:
-    """Of one row. If it failed, the checks and items are those of a reply with nothing in it."""
+    """Of one row. If it failed, the comparison is with a reply with nothing in it."""
 
     id: Id
-    checks: list[Check]
-    items: Counter[Field]
+    comparison: Comparison
     value: Any = None
     error: str | None = None
     text: str = ""  # what the model wrote, where that is no value
@@ -36,7 +34,7 @@ class Result:
 
     @property
     def mistakes(self) -> list[Check]:
-        return [] if self.error is not None else [check for check in self.checks if check.outcome != "right"]
+        return [check for check in self.comparison.checks if self.error is None and check.outcome != "right"]
 
     @property
     def right(self) -> bool:
@@ -70,9 +68,7 @@ def evaluate(runs: Sequence[Run], dataset: Dataset, rules: Rules, options: Answe
             for run in its_runs:
                 shape = Shape.of(run.schema)
                 for position, outcome in _answers(model, run, dataset, options):
-                    result = run.results[position] = _score(
-                        dataset.rows[position], outcome, shape, rules, dataset.unscored
-                    )
+                    result = run.results[position] = _score(dataset.rows[position], outcome, shape, rules)
                     progress.done = progress.answered = progress.done + 1
                     progress.failed += result.error is not None
                     reporter.update(progress)
@@ -107,24 +103,21 @@ def _about_logprobs(error: RabbetError) -> bool:
     return not isinstance(error, InvalidOutput) and "logprob" in str(error).lower()
 
 
-def _score(case: Case, outcome: Reply | RabbetError, shape: Shape, rules: Rules, unscored: set[Field]) -> Result:
+def _score(case: Case, outcome: Reply | RabbetError, shape: Shape, rules: Rules) -> Result:
     try:
         if isinstance(outcome, RabbetError):
             raise outcome
         value = _value_of(outcome)
     except RabbetError as error:
-        nothing = Comparison(case.expected, None, shape, rules, unscored)
         text = error.text if isinstance(error, InvalidOutput) else ""
-        return Result(id=case.id, checks=nothing.checks, items=nothing.items, error=str(error), text=text)
-    comparison = Comparison(case.expected, value, shape, rules, unscored)
+        return Result(case.id, Comparison(case.expected, None, shape, rules), error=str(error), text=text)
     parts = [*walk(value, shape)]
-    left_out = {pointer for path, pointer, _ in parts if any(path[: len(each)] == each for each in unscored)}
+    left_out = {pointer for path, pointer, _ in parts if any(path[: len(each)] == each for each in rules.unscored)}
     leaves = [pointer for _, pointer, part in parts if not any(members(part)) and pointer not in left_out]
     return Result(
-        id=case.id,
-        checks=comparison.checks,
-        items=comparison.items,
-        value=value,
+        case.id,
+        Comparison(case.expected, value, shape, rules),
+        value,
         confidence={pointer: outcome.confidence[pointer] for pointer in leaves if pointer in outcome.confidence},
         overruled=tuple(pointer for pointer in outcome.overruled if pointer not in left_out),
     )

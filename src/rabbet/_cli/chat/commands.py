@@ -16,7 +16,6 @@ from rabbet._schemas.schema import Schema
 
 # One line, and a whole word: `/etc/hosts is empty` and `// a comment` are messages.
 _COMMAND = re.compile(r"(/[A-Za-z?]+)(?:[ \t]+(.*))?")
-_SAVED_CHAT = b'{"rabbet_chat"'
 _KEYS = {
     "Alt-Enter": "Start a new line",
     "Up, Ctrl-R": "Bring back or search what you typed",
@@ -54,10 +53,6 @@ def _help(conversation: Conversation, _: str) -> None:
 def _save(conversation: Conversation, argument: str) -> None:
     if not (path := _path(argument) if argument else conversation.file):
         raise InvalidRequest("/save needs the name of a file")
-    # A slip of the Tab key must not cost a file.
-    with suppress(OSError):  # `save` names the cause
-        if path.exists() and not _holds_a_chat(path):
-            raise InvalidRequest(f"{path} exists and is not a saved chat: choose another name")
     conversation.chat.save(path)
     conversation.file = path
     conversation.screen.note(f"Saved {count(len(conversation.chat.messages), 'message')} to {path}.")
@@ -97,7 +92,7 @@ def _schema(conversation: Conversation, argument: str) -> None:
 
 
 def _quit(conversation: Conversation, _: str) -> None:
-    conversation.done = True
+    raise EOFError  # as Ctrl-D does
 
 
 def _path(argument: str) -> Path:
@@ -111,13 +106,6 @@ def _path(argument: str) -> Path:
         return Path(argument).expanduser()
     except RuntimeError as error:
         raise InvalidRequest(f"{argument:.200} names a home folder that does not exist") from error
-
-
-def _holds_a_chat(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_SAVED_CHAT)) in (_SAVED_CHAT, b"")
 
 
 def _json(text: str) -> object:

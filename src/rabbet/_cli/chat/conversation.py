@@ -33,7 +33,6 @@ class Conversation:
         self.images: list[Image] = []  # for the next message
         self.unanswered: str | None = None  # a message whose reply failed or was cancelled
         self.file: Path | None = None  # where the chat was last saved to or loaded from
-        self.done = False
         self._model = model
         self._options = options
         self._overflow = overflow

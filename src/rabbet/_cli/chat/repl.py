@@ -24,25 +24,20 @@ def run_interactive(conversation: Conversation, title: str) -> None:
     screen = conversation.screen
     screen.note(f"{title}. /help lists the commands, and Ctrl-D leaves.")
     editor = _editor(screen.note)
-    with _echo_off():
-        while not conversation.done:
-            try:
+    with _echo_off(), suppress(EOFError):  # Ctrl-D or /quit
+        while True:
+            with suppress(KeyboardInterrupt):
                 screen.blank_line()
                 status = conversation.status and f"[{conversation.status}] "
                 _try_line(conversation, editor.prompt([("ansiyellow", status), ("bold ansicyan", "> ")]))
-            except KeyboardInterrupt:
-                continue
-            except EOFError:  # Ctrl-D
-                return
 
 
 def run_piped(conversation: Conversation) -> bool:
     """Whether every line went well."""
     failures = 0
-    for line in _piped_lines():
-        failures += not _try_line(conversation, line)
-        if conversation.done:
-            break
+    with suppress(EOFError):  # /quit
+        for line in _piped_lines():
+            failures += not _try_line(conversation, line)
     return not failures
 
 
