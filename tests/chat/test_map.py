@@ -11,6 +11,7 @@ from support.echo import SCHEMA, answer, echo_model
 from support.fakes import recording_prompts, runtime_of
 
 import rabbet
+from rabbet._backends.local.output_processor import ReplyProcessor
 from rabbet._core.errors import RequestFailed
 
 
@@ -250,6 +251,15 @@ def test_a_backend_that_dies_on_the_last_row_ends_the_job():
     assert next(results)[1].text == "a"
     with pytest.raises(rabbet.BackendError, match="gone"):
         next(results)
+
+
+def test_a_last_row_that_breaks_only_its_own_reply_fails_alone(monkeypatch):
+    def process_token(self, token, scores):
+        raise ValueError("a fault in one reply")
+
+    monkeypatch.setattr(ReplyProcessor, "process_token", process_token)
+    [(_, error)] = rabbet.testing.scripted(["ok"]).chat().map(["a"])
+    assert isinstance(error, rabbet.BackendError) and "a fault in one reply" in str(error)
 
 
 def test_a_lost_connection_is_its_rows_failure_once_a_later_row_is_answered():

@@ -60,4 +60,4 @@ class BackendError(RabbetError):
 
 
 class RequestFailed(BackendError):
-    """A server that is up has failed this one request, so it may still answer others."""
+    """The backend has failed this one request, and may still answer others."""

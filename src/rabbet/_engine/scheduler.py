@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
-from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, RabbetError
+from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, RabbetError, RequestFailed
 from rabbet._core.salt import salted
 from rabbet._engine.fairness import Loads, prefill_shares, rotated
 from rabbet._engine.kv.cache import KVCache, PrefixMatch
@@ -151,7 +151,7 @@ class Scheduler:
                 yield
         except Exception as error:
             self._remove(sequence, Status.FINISHED)
-            sequence.request.output_processor.fail(error if isinstance(error, RabbetError) else _backend_error(error))
+            sequence.request.output_processor.fail(error if isinstance(error, RabbetError) else _failure(error))
             if sequence.entry.slot is not None:
                 self._cache.discard(sequence.entry)
 
@@ -329,11 +329,11 @@ class Scheduler:
         """For a failure of the runtime itself. Waiting sequences still get their turn."""
         for sequence in self.running[:]:
             self._remove(sequence, Status.FINISHED)
-            sequence.request.output_processor.fail(_backend_error(cause))
+            sequence.request.output_processor.fail(_failure(cause, BackendError))
         self._cache.reset()
 
 
-def _backend_error(cause: Exception) -> BackendError:
-    error = BackendError(f"generation failed: {cause}")
+def _failure(cause: Exception, kind: type[BackendError] = RequestFailed) -> BackendError:
+    error = kind(f"generation failed: {cause}")
     error.__cause__ = cause
     return error

@@ -2,7 +2,7 @@
 
 import re
 
-from rabbet._core.errors import ContextOverflow, InvalidOutput, RabbetError, RequestFailed, SchemaError
+from rabbet._core.errors import ContextOverflow, InvalidOutput, RabbetError, SchemaError
 from rabbet._openai.values import Json
 
 INVALID_SCHEMA = "invalid_schema"  # a code of rabbet's own
@@ -30,8 +30,6 @@ def write_error(error: RabbetError, status: int) -> Json:
             details |= {"code": INVALID_SCHEMA, "path": error.path}
         case InvalidOutput():
             details |= {"code": "invalid_output", "text": error.text}
-        case RequestFailed():
-            details["code"] = "request_failed"
     return {"error": details}
 
 
