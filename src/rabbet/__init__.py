@@ -53,6 +53,7 @@ __all__ = [
     "Quote",
     "RabbetError",
     "Reply",
+    "Results",
     "Retry",
     "Schema",
     "SchemaError",
@@ -78,6 +79,7 @@ _LAZY = {
     "Model": "_chat.model",
     "Quote": "_schemas.quotes.keyword",
     "Reply": "_chat.reply",
+    "Results": "_chat.results",
     "Schema": "_schemas.schema",
     "Stream": "_chat.stream",
     "load": "_chat.load",
@@ -89,6 +91,7 @@ if _TYPE_CHECKING:
     from rabbet._chat.load import load
     from rabbet._chat.model import Model
     from rabbet._chat.reply import Reply
+    from rabbet._chat.results import Results
     from rabbet._chat.stream import Stream
     from rabbet._schemas.quotes.keyword import Quote
     from rabbet._schemas.schema import Schema

@@ -75,6 +75,22 @@ def test_undo_retry_reset_save_and_load(piped):
     assert saved("my chat") == ["S", "a", "A", "c", "C2", "e", "E"]
 
 
+def test_the_system_message_is_set_shown_and_removed(piped):
+    lines = ["Hi", "/system Be  brief.", "/system", "/save one", '/system ""', "/save none", "/exit", "Unread"]
+    status, _, stderr = piped(lines, ["A"], "--system", "Old")
+    assert status == 0 and "Be  brief.\n" in stderr
+    assert (saved("one"), saved("none")) == (["Be  brief.", "Hi", "A"], ["Hi", "A"])
+
+
+def test_options_are_set_unset_and_saved(piped):
+    lines = ["?", "/set max-tokens=3", "?", "/save chat", "/set max_tokens", "/set stop 5", "?", "/set thinking off"]
+    status, output, stderr = piped([*lines, "/set"], ["123456"] * 3, "--max-tokens", "2")
+    assert (status, output.split()) == (0, ["12", "123", "1234"])
+    assert stderr.endswith('stop ["5"]\nthinking false\n')
+    assert piped(["/load chat", "?"], ["123456"])[1] == "123\n"
+    assert piped(["/load chat", "?"], ["123456"], "--max-tokens", "1")[1] == "1\n"
+
+
 def test_a_seed_repeats_a_chat_but_not_a_retry(piped, monkeypatch):
     seeds, restream = [], rabbet.Chat.stream_again
     monkeypatch.setattr(rabbet.Chat, "stream_again", lambda c, **kw: seeds.append(kw["seed"]) or restream(c, **kw))
@@ -101,6 +117,9 @@ def test_a_reply_that_is_cut_off_says_so(piped):
         ("/sav", "no command"),
         ("/undo", "nothing to undo"),
         ("/undo 2", "takes nothing"),
+        ("/set temprature 1", "did you mean temperature"),
+        ("/set temperature hot", "must be a number"),
+        ("/set top_p 7", "not 7"),
         ("/retry", "no message"),
         ("/save", "needs the name"),
         ("/save notes.txt", "not a saved chat"),

@@ -43,6 +43,8 @@ def test_editors_are_told_of_every_option_and_no_other():
 @pytest.mark.parametrize("model", [Options, LoadOptions])
 def test_each_option_is_described_and_says_what_it_takes(model):
     for name, field in model.model_fields.items():
+        if name == "validation_context":  # which takes anything
+            continue
         with pytest.raises(rabbet.InvalidRequest, match=f"^{name} must be [a-z]") as refused:
             model.of({name: object()})
         assert refused.value.field == name and field.description

@@ -25,7 +25,7 @@ from support.templates import (
 )
 
 from rabbet._core.errors import InvalidRequest, TemplateError
-from rabbet._core.messages import Channel, Message
+from rabbet._core.messages import Channel, Message, NamedTool
 from rabbet._core.vocabulary import Special
 from rabbet._templates.loading import load_template
 from rabbet.testing import scripted
@@ -124,7 +124,7 @@ def test_thinking_sets_the_variable_that_the_template_reads(name, on, off):
 
 
 def test_a_template_that_reads_the_tool_choice_is_told():
-    assert "tool_choice=required" in shown(real("Kimi-K3"), "Hi", tools=(TIDE,), tool_choice="tide")
+    assert "tool_choice=required" in shown(real("Kimi-K3"), "Hi", tools=(TIDE,), tool_choice=NamedTool("tide"))
 
 
 def test_dates_come_from_the_conversation_unless_a_variable_says_otherwise():

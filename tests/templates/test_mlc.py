@@ -4,7 +4,7 @@ import pytest
 from support.templates import BLUE, RED, TIDE, call, chat, reply, result, shown, specials, system, vocabulary
 
 from rabbet._core.errors import InvalidRequest, TemplateError, Unsupported
-from rabbet._core.messages import Message
+from rabbet._core.messages import Message, NamedTool
 from rabbet._templates.loading import load_template
 
 WORDS = vocabulary(adds_bos=True)
@@ -55,7 +55,7 @@ def test_the_first_header_is_dropped_only_after_a_system_prompt():
     ("tools", "choice", "functions"),
     [
         ((PING, TIDE), "auto", json.dumps([PING["function"], TIDE["function"]], separators=(",", ":"))),
-        ((PING, TIDE), "ping", '[{"name":"ping"}]'),
+        ((PING, TIDE), NamedTool("ping"), '[{"name":"ping"}]'),
         ((PING,), "required", '[{"name":"ping"}]'),
         ((PING,), "none", ""),
         ((), "auto", ""),
@@ -68,7 +68,7 @@ def test_the_function_string_follows_the_choice(tools, choice, functions):
 
 def test_an_unknown_choice_or_variable_is_refused():
     with pytest.raises(InvalidRequest, match="pong"):
-        shown(mlc(), "a", tools=(PING,), tool_choice="pong")
+        shown(mlc(), "a", tools=(PING,), tool_choice=NamedTool("pong"))
     with pytest.raises(Unsupported, match="effort"):
         shown(mlc(), "a", variables={"effort": "low"})
 

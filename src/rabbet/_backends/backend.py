@@ -9,9 +9,9 @@ from queue import SimpleQueue
 from typing import Any, BinaryIO, Protocol
 
 from rabbet._core.arguments import Overflow
-from rabbet._core.errors import Unsupported
+from rabbet._core.errors import InvalidRequest, Unsupported
 from rabbet._core.events import Event, Finish
-from rabbet._core.messages import Channel, Message, Tool
+from rabbet._core.messages import Channel, Message, NamedTool, Tool
 from rabbet._core.options import Options
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
@@ -44,6 +44,16 @@ class Turn:
     @property
     def is_structured(self) -> bool:
         return self.schema is not None or self.options.grammar is not None or self.options.regex is not None
+
+    def chosen_tools(self) -> tuple[Tool, ...]:
+        """All, unless `tool_choice` names one. Raises if it demands a call of a tool that is not there."""
+        choice = self.options.tool_choice
+        name = choice.name if isinstance(choice, NamedTool) else None
+        chosen = tuple(tool for tool in self.tools if name in (None, tool.name))
+        if not chosen and choice not in ("auto", "none"):
+            shown = choice if name is None else name
+            raise InvalidRequest(f"tool_choice is {shown!r:.100}, but there is no such tool", "tool_choice")
+        return chosen
 
     @property
     def prefill(self) -> Message | None:

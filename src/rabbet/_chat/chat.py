@@ -4,25 +4,29 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, BinaryIO, Unpack, overload
+
+from typing_extensions import TypeForm
 
 from rabbet._backends.backend import Backend, Turn
 from rabbet._backends.overflow import is_instruction
-from rabbet._chat.history import pending_calls, pending_results, user_message
-from rabbet._chat.map import Row, map_rows
-from rabbet._chat.reply import Reply, T
+from rabbet._chat.history import pending_calls, pending_results, system_message, user_message
+from rabbet._chat.map import Row, RowPool, map_rows
+from rabbet._chat.reply import Reply, SchemaOf, T
+from rabbet._chat.results import Results
 from rabbet._chat.retry import can_enforce, with_schema_prompt
 from rabbet._chat.settings import ChatSettings
 from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
-from rabbet._chat.tools import result_of
+from rabbet._chat.tools import Toolbox, ToolSource, result_of
 from rabbet._chat.turn_loop import TurnLoop
 from rabbet._core.arguments import AnswerArguments, SendArguments
 from rabbet._core.errors import InvalidRequest, RabbetError
@@ -33,6 +37,9 @@ from rabbet._openai.messages import to_openai
 from rabbet._schemas.schema import Schema, compile_schema
 
 MAX_CHOICES = 1000
+_FOR_SCORING = ("adapter", "cache_prompt", "template_variables")  # the other options shape only what is written
+
+Rows = Iterable[Row] | AsyncIterable[Row]
 
 
 class Chat:
@@ -45,7 +52,7 @@ class Chat:
         self._backend = backend
         self._messages = list(messages)
         self.settings = settings
-        self._options = Options()  # the last turn's, which can shape the whole prompt
+        self._options: Options | None = None  # the last turn's, which can shape the whole prompt
         self._loop: weakref.ref[TurnLoop] | None = None  # weak, so that a dropped stream frees the chat
         self._lock = threading.Lock()
 
@@ -54,10 +61,46 @@ class Chat:
         """A copy of the history."""
         return self._messages[:]
 
+    @property
+    def system(self) -> str | None:
+        """The system message that the history begins with. Assign to change it, or `None` to remove it."""
+        return next((message.text for message in self._messages[:1] if is_instruction(message)), None)
+
+    @system.setter
+    def system(self, text: str | None) -> None:
+        with self._while_idle():
+            self._messages = [*system_message(text), *self._messages[self.system is not None :]]
+
+    @property
+    def tools(self) -> Sequence[ToolSource]:
+        """The tools, as they were given. Assign a list to change them between turns."""
+        return self.settings.toolbox.sources
+
+    @tools.setter
+    def tools(self, tools: Sequence[ToolSource]) -> None:
+        with salted(self.settings.cache_salt):
+            toolbox = Toolbox.of(tools, self.settings.toolbox.approve)
+        with self._while_idle():
+            self.settings = replace(self.settings, toolbox=toolbox)
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The default options of every turn. Assign a dict to replace them all."""
+        return MappingProxyType(self.settings.defaults)
+
+    @options.setter
+    def options(self, options: Mapping[str, Any]) -> None:
+        if not isinstance(options, Mapping):
+            raise InvalidRequest("options must map the names of options to their values", "options")
+        with self._while_idle():
+            self.settings = self.settings.with_defaults(options)
+
     @overload
     def send(
-        self, text: str | None = None, *, schema: type[T] | Schema[T], **options: Unpack[SendArguments]
+        self, text: str | None = None, *, schema: SchemaOf[T] = None, **options: Unpack[SendArguments]
     ) -> Reply[T]: ...
+    @overload
+    def send(self, text: str | None = None, *, schema: TypeForm[T], **options: Unpack[SendArguments]) -> Reply[T]: ...
     @overload
     def send(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Reply: ...
     def send(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Reply:
@@ -66,13 +109,17 @@ class Chat:
         Args:
             text: The message. With none, the model answers the history as it stands.
             schema: What the answer must fit: a Pydantic model or another type, a JSON Schema, or a file that holds one.
-            **options: Such as `max_tokens`, `temperature` and `images`. `None` stands for an option's default.
+            **options: Such as `max_tokens`, `temperature` and `images`. `None` stands for the chat's default.
         """
         return self.stream(text, schema=schema, **options).reply
 
     @overload
     async def asend(
-        self, text: str | None = None, *, schema: type[T] | Schema[T], **options: Unpack[SendArguments]
+        self, text: str | None = None, *, schema: SchemaOf[T] = None, **options: Unpack[SendArguments]
+    ) -> Reply[T]: ...
+    @overload
+    async def asend(
+        self, text: str | None = None, *, schema: TypeForm[T], **options: Unpack[SendArguments]
     ) -> Reply[T]: ...
     @overload
     async def asend(
@@ -87,7 +134,11 @@ class Chat:
 
     @overload
     def stream(
-        self, text: str | None = None, *, schema: type[T] | Schema[T], **options: Unpack[SendArguments]
+        self, text: str | None = None, *, schema: SchemaOf[T] = None, **options: Unpack[SendArguments]
+    ) -> Stream[T]: ...
+    @overload
+    def stream(
+        self, text: str | None = None, *, schema: TypeForm[T], **options: Unpack[SendArguments]
     ) -> Stream[T]: ...
     @overload
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream: ...
@@ -99,8 +150,7 @@ class Chat:
             return self._start(self._messages, results, added, compiled, checked)
 
     def _check_arguments(self, schema: object, arguments: Mapping[str, Any]) -> tuple[Schema | None, Options]:
-        options = Options.of(arguments)
-        options = options.replace(cache_salt=options.cache_salt or self.settings.cache_salt)
+        options = self.settings.options(arguments, has_schema=schema is not None)
         with salted(options.cache_salt):
             return None if schema is None else compile_schema(schema), options
 
@@ -135,7 +185,9 @@ class Chat:
         )
 
     @overload
-    def regenerate(self, *, schema: type[T] | Schema[T], **options: Unpack[AnswerArguments]) -> Reply[T]: ...
+    def regenerate(self, *, schema: SchemaOf[T] = None, **options: Unpack[AnswerArguments]) -> Reply[T]: ...
+    @overload
+    def regenerate(self, *, schema: TypeForm[T], **options: Unpack[AnswerArguments]) -> Reply[T]: ...
     @overload
     def regenerate(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Reply: ...
     def regenerate(self, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Reply:
@@ -150,21 +202,17 @@ class Chat:
             return self._start(known, None, [], compiled, checked)
 
     @overload
-    def map(
-        self, rows: Iterable[Row], *, schema: type[T] | Schema[T], **options: Unpack[AnswerArguments]
-    ) -> Generator[tuple[Any, Reply[T] | RabbetError], None, None]: ...
+    def map(self, rows: Rows, *, schema: SchemaOf[T] = None, **options: Unpack[AnswerArguments]) -> Results[T]: ...
     @overload
-    def map(
-        self, rows: Iterable[Row], *, schema: object = None, **options: Unpack[AnswerArguments]
-    ) -> Generator[tuple[Any, Reply | RabbetError], None, None]: ...
-    def map(
-        self, rows: Iterable[Row], *, schema: object = None, **options: Unpack[AnswerArguments]
-    ) -> Generator[tuple[Any, Reply | RabbetError], None, None]:
+    def map(self, rows: Rows, *, schema: TypeForm[T], **options: Unpack[AnswerArguments]) -> Results[T]: ...
+    @overload
+    def map(self, rows: Rows, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Results: ...
+    def map(self, rows: Rows, *, schema: object = None, **options: Unpack[AnswerArguments]) -> Results:
         """Answers each row as the next message of this chat, which stays as it is. Yields ids with replies or errors.
 
-        Results come as they are ready. A failure that is no row's fault is raised.
+        Results come as they are ready, under `for` or `async for`. A failure that is no row's fault is raised.
         """
-        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable | AsyncIterable):
             raise InvalidRequest(f"rows must be a list or an iterator of rows, not {type(rows).__name__}", "rows")
         compiled, checked = self._check_arguments(schema, options)
         checked.check_constraint(has_schema=compiled is not None)
@@ -175,7 +223,8 @@ class Chat:
         def turn_of(added: list[Message]) -> Turn:
             return replace(shared._turn(shared._extended(known, None, added), compiled, checked), in_batch=True)
 
-        return map_rows(rows, turn_of, self._backend, settings.toolbox, len(known))
+        answer = partial(map_rows, turn_of, self._backend, settings.toolbox, len(known))
+        return Results(rows, answer, RowPool(self._backend.capabilities.slots))
 
     def count_tokens(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> int:
         """The length of the prompt that `send` would make of the same arguments, before anything is dropped."""
@@ -199,8 +248,9 @@ class Chat:
         cache_salt: str | None = None,
     ) -> dict[str, float]:
         """The probability of each label as the whole reply, given that it is one of them. The history is unchanged."""
-        asked = self._check_arguments(None, {"thinking": False, "cache_salt": cache_salt})
-        turn = self._turn([*self._messages, *user_message(text, images)], *asked)
+        scoring = replace(self.settings, defaults={k: v for k, v in self.options.items() if k in _FOR_SCORING})
+        options = scoring.options({"thinking": False, "cache_salt": cache_salt}, has_schema=False)
+        turn = self._turn([*self._messages, *user_message(text, images)], None, options)
         with salted(turn.options.cache_salt):
             return _score_labels(self._backend, turn, choices)
 
@@ -209,7 +259,7 @@ class Chat:
         return [to_openai(message) for message in self._messages]
 
     def fork(self) -> "Chat":
-        """A chat with the same history, which goes its own way. What both have read is shared."""
+        """A chat with the same history, tools and options, which goes its own way. What both have read is shared."""
         fork = Chat(self._backend, self._messages, self.settings)
         fork._options = self._options
         return fork
@@ -231,7 +281,8 @@ class Chat:
     def save(self, path: str | os.PathLike[str], *, cache: bool = True) -> None:
         """Writes the chat to a file, for `Model.load_chat`. With `cache`, loading it need not reread the prompt."""
         messages = self._messages
-        write_chat(Path(path), messages, self.settings, partial(self._write_cache, messages if cache else []))
+        write_cache = partial(self._write_cache, messages if cache else [])
+        write_chat(Path(path), messages, self.settings, self._backend, write_cache)
 
     def _commit(self, messages: Sequence[Message]) -> None:
         self._messages = list(messages)
@@ -239,7 +290,8 @@ class Chat:
     def _write_cache(self, messages: list[Message], file: BinaryIO) -> None:
         if messages := _with_blank_results(messages):
             following = [Message("user", "?")] if messages[-1].role == "assistant" else []
-            options = self._options.replace(cache_salt=self.settings.cache_salt)
+            options = self._options or self.settings.options({}, has_schema=False)
+            options = options.replace(cache_salt=self.settings.cache_salt)
             try:
                 with salted(options.cache_salt):
                     self._backend.write_cache(self._turn([*messages, *following], None, options), file)

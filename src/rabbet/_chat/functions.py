@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Annotated, Any, get_type_hints
@@ -24,6 +25,14 @@ from rabbet._schemas.python_types.shown import Sent
 from rabbet._schemas.quotes.keyword import QuoteCheck, has_quotes
 from rabbet._schemas.quotes.passages import Passages
 from rabbet._schemas.schema import Schema
+
+
+@dataclass(frozen=True)
+class CallContext:
+    """What a tool may need to know of the turn that calls it."""
+
+    passages: Passages
+    validation_context: Any
 
 
 class Function:
@@ -52,12 +61,12 @@ class Function:
         shown, enforced, sent = (checked_parameters(each, name, where) for each in forms)
         self.tool = Tool(name, shown, (doc.description or "").strip(), as_validated=enforced, as_sent=sent)
 
-    def bind(self, call: ToolCall, passages: Passages) -> Callable[[], Any]:
+    def bind(self, call: ToolCall, context: CallContext) -> Callable[[], Any]:
         """The call, with its arguments converted. Raises Pydantic's error if they do not fit."""
         text = dumps(with_digits(call.arguments, call.text))
-        values = self._adapter.validate_json(self._numbers.for_type(text))
+        values = self._adapter.validate_json(self._numbers.for_type(text), context=context.validation_context)
         if has_quotes(self.tool.parameters):
-            with QuoteCheck(passages) as quotes:
+            with QuoteCheck(context.passages) as quotes:
                 Schema(self.tool.enforced).parse(text)
             values = quotes.with_quotes(values, text)
         return partial(self._function, *[values.pop(name) for name in self._positional], **values)

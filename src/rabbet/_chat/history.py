@@ -118,6 +118,12 @@ def _without_unrun_calls(messages: list[Message], first_new: int) -> list[Messag
     return [*messages[:last], *kept, *messages[last + 1 :]]
 
 
+def system_message(text: object) -> list[Message]:
+    if not isinstance(text, str | None):
+        raise InvalidRequest(f"system must be a string, not {type(text).__name__}", "system")
+    return [] if text is None else [Message("system", text)]
+
+
 def user_message(text: object, images: object) -> list[Message]:
     if not isinstance(text, str | None):
         raise InvalidRequest(f"the message must be a string, not {type(text).__name__}", "text")

@@ -7,7 +7,7 @@ for each row, and none wakes for a token, which would take a core from the model
 import re
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import dataclass, replace
@@ -51,13 +51,17 @@ JOB_WIDE = {*Options.model_fields, "schema", "response_format", "tools"}
 
 
 def map_rows(
-    rows: Iterable[Row], turn_of: Callable[[list[Message]], Turn], backend: Backend, toolbox: Toolbox, known: int
+    turn_of: Callable[[list[Message]], Turn],
+    backend: Backend,
+    toolbox: Toolbox,
+    known: int,
+    rows: Iterable[Row],
+    pool: "RowPool",
 ) -> Generator[Result, None, None]:
     """`turn_of` puts a row's messages after the chat's own, of which there are `known`."""
     slots = backend.capabilities.slots
-    window = 2 * slots  # every slot may fall free in one step, and must find a row waiting
     triage = _Triage(backend, turn_of)
-    with closing(_RowPool(window)) as pool:
+    with closing(pool):
         for position, row in enumerate(rows):
             given = row.get("id") if isinstance(row, Mapping) else None
             row_id = position if given is None else given
@@ -70,7 +74,7 @@ def map_rows(
             pool.add(
                 _Run(position, row_id, messages, TurnLoop(backend, turn, toolbox, known), _may_block(turn, toolbox))
             )
-            while ended := pool.take(wait=len(pool) == window):
+            while ended := pool.take(wait=len(pool) == pool.size):
                 yield from triage.sort(*ended)
                 if len(pool) < slots:  # feeding the backend comes first
                     break
@@ -148,13 +152,15 @@ class _Run:
             return self.loop.reply
 
 
-class _RowPool:
+class RowPool:
     """Rows run on the caller's thread, but for those that may block for long, which share `size` others."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, slots: int) -> None:
+        self.size = 2 * slots  # every slot may fall free in one step, and must find a row waiting
+        self._closed = False
         self._runs: dict[int, _Run] = {}  # by position
         self._ready: SimpleQueue[tuple[int, Outcome | None]] = SimpleQueue()  # None: a generation has ended
-        self._threads = ThreadPoolExecutor(size, "rabbet-row")
+        self._threads = ThreadPoolExecutor(self.size, "rabbet-row")
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -162,21 +168,29 @@ class _RowPool:
     def add(self, run: _Run) -> None:
         run.loop.on_generated = partial(self._ready.put, (run.position, None))
         self._runs[run.position] = run
+        self._check_open()
         self._report(run, self._advance(run))
 
     def take(self, *, wait: bool) -> tuple[_Run, Outcome] | None:
         """Whichever ends next."""
         while self._runs and (wait or not self._ready.empty()):
             position, outcome = self._ready.get()
+            self._check_open()
             if outcome is not None or (outcome := self._advance(self._runs[position])) is not None:
                 return self._runs.pop(position), outcome
         return None
 
     def close(self) -> None:
-        """Stops the work, and does not wait for a tool that is running."""
-        for run in self._runs.values():
+        """Stops the work, from any thread, and does not wait for a tool that is running."""
+        self._closed = True
+        self._ready.put((-1, None))  # wakes `take`
+        for run in self._runs.copy().values():
             run.loop.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CancelledError
 
     def _advance(self, run: _Run) -> Outcome | None:
         if not run.may_block:

@@ -7,22 +7,24 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
+from typing_extensions import TypeForm
+
 from rabbet._backends.backend import Backend, RawText, Turn
 from rabbet._chat.chat import Chat
-from rabbet._chat.history import with_declared_order
-from rabbet._chat.reply import Reply, T
+from rabbet._chat.history import system_message, with_declared_order
+from rabbet._chat.reply import Reply, SchemaOf, T
 from rabbet._chat.settings import ChatSettings
 from rabbet._chat.storage import read_chat
 from rabbet._chat.stream import Stream
 from rabbet._chat.tools import Approve, Toolbox, ToolSource
 from rabbet._chat.turn_loop import TurnLoop
-from rabbet._core.arguments import CompleteArguments, Overflow, check_flag
+from rabbet._core.arguments import AnswerArguments, CompleteArguments, Overflow, check_flag
 from rabbet._core.errors import InvalidRequest, Unsupported
 from rabbet._core.messages import Channel, Message
 from rabbet._core.options import CompletionOptions, Options, refuse_unknown
 from rabbet._core.salt import salted
 from rabbet._openai.messages import from_openai
-from rabbet._schemas.schema import Schema, compile_schema
+from rabbet._schemas.schema import compile_schema
 
 
 class Model:
@@ -49,7 +51,7 @@ class Model:
         channels: Iterable[Channel] = (),
         overflow: Overflow = "error",
         now: datetime | None = None,
-        cache_salt: str | None = None,
+        **options: Unpack[AnswerArguments],
     ) -> Chat:
         """Starts a conversation.
 
@@ -61,20 +63,15 @@ class Model:
             channels: Parts of a reply to stream apart from its text.
             overflow: What happens when the conversation outgrows the context.
             now: The date that the chat template sees.
-            cache_salt: Chats with different salts share nothing that is cached.
+            **options: Defaults for every turn, such as `temperature`, `thinking` and `cache_salt`.
         """
-        if not isinstance(system, str | None):
-            raise InvalidRequest(f"system must be a string, not {type(system).__name__}", "system")
         if now is not None and self.backend.capabilities.server:
             raise Unsupported("now is for a model on this machine: a server fills in its template's date itself")
-        opening = [] if system is None else [Message("system", system)]
-        history = opening + from_openai(messages)
-        with salted(cache_salt):
+        history = system_message(system) + from_openai(messages)
+        settings = ChatSettings(channels=tuple(channels), overflow=overflow, now=now).checked().with_defaults(options)
+        with salted(settings.cache_salt):
             toolbox = Toolbox.of(tools, approve)
-        settings = ChatSettings(
-            channels=tuple(channels), toolbox=toolbox, overflow=overflow, now=now, cache_salt=cache_salt
-        ).checked()
-        return Chat(self.backend, with_declared_order(history, toolbox.tools), settings)
+        return Chat(self.backend, with_declared_order(history, toolbox.tools), replace(settings, toolbox=toolbox))
 
     def load_chat(
         self,
@@ -82,16 +79,21 @@ class Model:
         *,
         tools: Iterable[ToolSource] | None = None,
         approve: Approve | None = None,
-        cache_salt: str | None = None,
+        **options: Unpack[AnswerArguments],
     ) -> Chat:
-        """Opens what `Chat.save` wrote, with this model or any other. The file holds no tools: give them again."""
-        with salted(cache_salt):
+        """Opens what `Chat.save` wrote, with this model or any other. The file holds no tools: give them again.
+
+        An option replaces the saved default of that name, and `None` removes it.
+        """
+        messages, settings = read_chat(Path(path), self.backend, options)
+        with salted(settings.cache_salt):
             toolbox = Toolbox.of(tools, approve)
-        messages, settings = read_chat(Path(path), self.backend, cache_salt)
         return Chat(self.backend, messages, replace(settings, toolbox=toolbox))
 
     @overload
-    def complete(self, text: str, *, schema: type[T] | Schema[T], **options: Unpack[CompleteArguments]) -> Reply[T]: ...
+    def complete(self, text: str, *, schema: SchemaOf[T] = None, **options: Unpack[CompleteArguments]) -> Reply[T]: ...
+    @overload
+    def complete(self, text: str, *, schema: TypeForm[T], **options: Unpack[CompleteArguments]) -> Reply[T]: ...
     @overload
     def complete(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Reply: ...
     def complete(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Reply:

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, cast
+from typing import Any, Generic, TypeAlias, cast
 
 from typing_extensions import TypeVar
 
@@ -26,8 +26,12 @@ from rabbet._core.events import (
     add_up,
 )
 from rabbet._core.messages import REASONING, Message, Source, ToolCall
+from rabbet._schemas.schema import Schema
 
 T = TypeVar("T", default=Any)
+# The first of a method's overloads, since a `TypeForm` would take a file's name, or `None`, for a type. The second has
+# that for unions and `Literal`, by itself, as mypy needs it.
+SchemaOf: TypeAlias = type[T] | Schema[T] | str | None
 
 _BREAK = "\n\n"
 _NOTHING_YET = Finish("stop", Usage())

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -20,17 +20,24 @@ from rabbet._core.messages import Channel, Message
 from rabbet._core.salt import salted
 from rabbet._openai.messages import from_openai, to_openai
 
-FORMAT = 1
+FORMAT = 2  # added the options. A chat without any is written as 1, which an older rabbet can open
 _UNFINISHED = ".rabbet-saving"
 _PATH_ERRORS = (OSError, RuntimeError, ValueError)  # the last two for an unknown ~user and a NUL
 
 
 def write_chat(
-    path: Path, messages: Sequence[Message], settings: ChatSettings, write_cache: Callable[[BinaryIO], None]
+    path: Path,
+    messages: Sequence[Message],
+    settings: ChatSettings,
+    backend: Backend,
+    write_cache: Callable[[BinaryIO], None],
 ) -> None:
     """Whatever happens, `path` holds either all of the old chat or all of the new one."""
+    options = _saved_options(settings.defaults)
     record = {
-        "rabbet_chat": FORMAT,
+        "rabbet_chat": FORMAT if options else 1,
+        **({"options": options} if options else {}),
+        **({"model": backend.identity()} if options.get("logit_bias") else {}),
         "now": (now := settings.now or settings.pinned_now) and now.isoformat(),
         "overflow": settings.overflow,
         **({"cache_salt": settings.cache_salt} if settings.cache_salt else {}),
@@ -54,11 +61,31 @@ def write_chat(
         raise InvalidRequest(f"cannot save the chat to {path}: {getattr(error, 'strerror', error)}", "path") from error
 
 
-def read_chat(path: Path, backend: Backend, salt: str | None) -> tuple[list[Message], ChatSettings]:
+def _saved_options(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A validation context holds the caller's own objects, so like tools it must be given again."""
+    try:
+        json.dumps(defaults.get("template_variables"))
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"cannot save the chat's template_variables: {error}", "template_variables") from error
+    return {name: value for name, value in defaults.items() if name != "validation_context"}
+
+
+def options_from_json(options: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON's keys are strings, even token ids."""
+    if not isinstance(biases := options.get("logit_bias"), dict):
+        return dict(options)
+    return {**options, "logit_bias": {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}}
+
+
+def read_chat(path: Path, backend: Backend, options: Mapping[str, Any]) -> tuple[list[Message], ChatSettings]:
+    """The `options` take the place of the saved ones of those names."""
     try:
         with path.expanduser().open("rb") as file:
-            messages, settings = _parse(file.readline(), path)
-            settings = replace(settings, cache_salt=salt or settings.cache_salt)
+            messages, settings, model = _parse(file.readline(), path)
+            if model is not None and "logit_bias" not in options and model != backend.identity():
+                cause = "its logit_bias names the tokens of another model: load it with logit_bias=None"
+                raise InvalidRequest(f"cannot continue the chat {path}, since {cause}", "logit_bias")
+            settings = settings.with_defaults({**settings.defaults, **options})
             with salted(settings.cache_salt):
                 backend.read_cache(file)
     except _PATH_ERRORS as error:
@@ -98,11 +125,11 @@ def _sweep(parent: Path, _second: int) -> None:
                 shutil.rmtree(folder)
 
 
-def _parse(line: bytes, path: Path) -> tuple[list[Message], ChatSettings]:
+def _parse(line: bytes, path: Path) -> tuple[list[Message], ChatSettings, str | None]:
     try:
         record = json.loads(line)
         if (version := record["rabbet_chat"]) <= FORMAT:
-            return _from_record(record)
+            return *_from_record(record), record.get("model")
     except (ValueError, KeyError, TypeError, RecursionError, InvalidRequest) as error:
         cause = f"its first line is not what rabbet writes ({type(error).__name__}: {error})"
         raise InvalidRequest(f"{path} is not a saved chat, or is damaged: {cause}", "path") from error
@@ -112,9 +139,10 @@ def _parse(line: bytes, path: Path) -> tuple[list[Message], ChatSettings]:
 def _from_record(record: Any) -> tuple[list[Message], ChatSettings]:
     saved = record["messages"]
     messages = [replace(m, preamble=str(s.get("preamble", ""))) for m, s in zip(from_openai(saved), saved, strict=True)]
-    return messages, ChatSettings(
+    settings = ChatSettings(
         channels=tuple(Channel(**channel) for channel in record["channels"]),
         overflow=record["overflow"],
         cache_salt=record.get("cache_salt"),
         pinned_now=record["now"] and datetime.fromisoformat(record["now"]),
-    ).checked()
+    )
+    return messages, settings.checked().with_defaults(options_from_json(dict(record.get("options", {}))))

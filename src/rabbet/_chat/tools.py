@@ -9,14 +9,13 @@ from typing import Any
 
 import pydantic
 
-from rabbet._chat.functions import Function
+from rabbet._chat.functions import CallContext, Function
 from rabbet._chat.waits import Steps, called
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.images import read_image
 from rabbet._core.messages import Image, Message, Part, Tool, ToolCall
 from rabbet._json.pointers import pointer
 from rabbet._openai.tools import read_declaration
-from rabbet._schemas.quotes.passages import Passages
 
 MAX_TOOLS = 512
 _MAX_PROBLEMS = 5
@@ -30,6 +29,7 @@ class Toolbox:
     tools: tuple[Tool, ...] = ()
     functions: Mapping[str, Function] = field(default_factory=dict)  # the tools that run here
     approve: Approve | None = None
+    sources: tuple[ToolSource, ...] = ()
 
     @classmethod
     def of(cls, sources: Iterable[ToolSource] | None, approve: Approve | None) -> "Toolbox":
@@ -54,12 +54,12 @@ class Toolbox:
                 raise InvalidRequest(f"{where} must be a function or an OpenAI tool object", where)
             if tools.setdefault(tool.name, tool) is not tool:
                 raise InvalidRequest(f"two tools are named {tool.name}", where)
-        return cls(tuple(tools.values()), functions, approve)
+        return cls(tuple(tools.values()), functions, approve, tuple(sources))
 
-    def admit(self, call: ToolCall, passages: Passages) -> Steps[Callable[[], Any] | str]:
+    def admit(self, call: ToolCall, context: CallContext) -> Steps[Callable[[], Any] | str]:
         """The call ready to run, or what the model is told instead."""
         try:
-            work = self.functions[call.name].bind(call, passages)
+            work = self.functions[call.name].bind(call, context)
         except pydantic.ValidationError as error:
             problems = (f"{pointer(each['loc']) or '/'}: {each['msg']}" for each in error.errors()[:_MAX_PROBLEMS])
             return f"Error: the arguments were refused: {'; '.join(problems)}"

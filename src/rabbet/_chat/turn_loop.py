@@ -9,6 +9,7 @@ from itertools import count
 
 from rabbet._backends.backend import Backend, EventQueue, Turn
 from rabbet._chat.attempt import Attempt
+from rabbet._chat.functions import CallContext
 from rabbet._chat.history import Commit, HistoryTransaction, pending_calls
 from rabbet._chat.reply import Accumulator, Reply, Rounds
 from rabbet._chat.retry import RetryPolicy
@@ -183,7 +184,8 @@ class TurnLoop:
     def _run_tool(self, call: ToolCall) -> Steps[ToolResult | None]:
         messages = self.history.messages
         asked = max(index for index, message in enumerate(messages) if message.role == "assistant")
-        work = yield from self._toolbox.admit(call, Passages.of(messages[:asked]))
+        context = CallContext(Passages.of(messages[:asked]), self.turn.options.validation_context)
+        work = yield from self._toolbox.admit(call, context)
         if isinstance(work, str):
             self.history.add_result(result_of(call, work))
             return ToolResult(call, work, failed=True)

@@ -50,9 +50,10 @@ def validate(turn: Turn, answer: Message, finish: Finish) -> Validation:
         return Validation(problem=f"{_UNFINISHED[reason]}, so it has no value")
     if not turn.schema:
         return _matched(turn, answer.text)
+    context = turn.options.validation_context
     if turn.options.use_grammar:
-        return _read(turn.schema, answer.text, (0, len(answer.text)), turn.passages)
-    return _search(turn.schema, answer.text, turn.passages)
+        return read_value(turn.schema, answer.text, (0, len(answer.text)), turn.passages, context)
+    return _search(turn.schema, answer.text, turn.passages, context)
 
 
 def _matched(turn: Turn, text: str) -> Validation:
@@ -67,11 +68,11 @@ def _accepts(lark: str, text: str) -> bool:
     return matcher.consume(text.encode(errors="replace")) and matcher.accepting
 
 
-def _search(schema: Schema, text: str, passages: Passages) -> Validation:
+def _search(schema: Schema, text: str, passages: Passages, context: object) -> Validation:
     """The first JSON that fits, or else what is wrong with the longest."""
     failures = {}
     for start, end in candidates(text):
-        validation = _read(schema, text, (start, end), passages)
+        validation = read_value(schema, text, (start, end), passages, context)
         if not validation.failed and json.loads(text[start:end]) == schema.compiled.json != {}:
             validation = Validation(problem="the reply repeats the schema, and is not a value of it", failed=True)
         if not validation.failed:
@@ -80,10 +81,10 @@ def _search(schema: Schema, text: str, passages: Passages) -> Validation:
     return failures[max(failures)]
 
 
-def _read(schema: Schema, text: str, place: Place, passages: Passages) -> Validation:
+def read_value(schema: Schema, text: str, place: Place, passages: Passages, context: object = None) -> Validation:
     try:
         with QuoteCheck(passages) as quotes:
-            value = schema.parse(written := text[slice(*place)])
+            value = schema.parse(written := text[slice(*place)], context)
         if is_json(written):
             return Validation(value=quotes.with_quotes(value, written) if schema.adapter else value, place=place)
         problem = "the reply is not JSON, which has no NaN or Infinity"
@@ -98,7 +99,7 @@ def _refused_calls(turn: Turn, answer: Message) -> Iterator[tuple[str, str]]:
     tools = {tool.name: tool for tool in turn.tools}
     for call in answer.tool_calls:
         text = call.text or json.dumps(call.arguments, ensure_ascii=False)
-        if problem := _read(arguments_of(tools[call.name]).schema, text, (0, len(text)), turn.passages).problem:
+        if problem := read_value(arguments_of(tools[call.name]).schema, text, (0, len(text)), turn.passages).problem:
             yield call.id, f"the call of {call.name} {problem.removeprefix('the reply ')}"
         elif not all(_accepts(lark, call.arguments[name]) for name, lark in tools[call.name].grammars.items()):
             yield call.id, f"the call of {call.name} does not match its grammar"

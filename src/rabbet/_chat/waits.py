@@ -3,8 +3,8 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -41,16 +41,49 @@ def called(function: Callable[[], Any]) -> Steps[Any]:
     return (yield Wait(lambda: _wait_for(result), lambda: result)) if inspect.isawaitable(result) else result
 
 
-def _wait_for(awaitable: Awaitable[T]) -> T:
-    async def awaited() -> T:
-        return await awaitable
+class CallerLoop:
+    """The event loop of an async caller whose work runs on other threads. The caller's coroutines belong on it."""
 
+    def __init__(self) -> None:
+        self._futures: set[Future[Any]] = set()
+        self._cancelled = False
+
+    def attach(self, loop: asyncio.AbstractEventLoop) -> None:
+        """For all that runs in the current context."""
+        self._loop = loop
+        _caller_loop.set(self)
+
+    def wait_for(self, awaitable: Awaitable[T]) -> T:
+        self._futures.add(future := asyncio.run_coroutine_threadsafe(_awaited(awaitable), self._loop))
+        try:
+            if self._cancelled:
+                future.cancel()
+            return future.result()
+        except CancelledError:
+            raise asyncio.CancelledError from None  # which is not taken for the coroutine's own failure
+        finally:
+            self._futures.discard(future)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for future in self._futures.copy():
+            future.cancel()
+
+
+_caller_loop: ContextVar[CallerLoop | None] = ContextVar("caller_loop", default=None)
+
+
+async def _awaited(awaitable: Awaitable[T]) -> T:
+    return await awaitable
+
+
+def _wait_for(awaitable: Awaitable[T]) -> T:
     def on_a_new_loop() -> T:
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # leaves the thread's current loop alone
-            return runner.run(awaited())
+            return runner.run(_awaited(awaitable))
 
     if not _in_event_loop():
-        return on_a_new_loop()
+        return caller.wait_for(awaitable) if (caller := _caller_loop.get()) else on_a_new_loop()
     pool = ThreadPoolExecutor(1)
     future = pool.submit(copy_context().run, on_a_new_loop)
     pool.shutdown(wait=False)  # or Ctrl-C would wait for the function

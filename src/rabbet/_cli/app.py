@@ -1,6 +1,7 @@
 """The commands, and how their failures reach the user."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -12,10 +13,28 @@ from rabbet._core.errors import RabbetError
 
 app = typer.Typer(
     help="Language-model conversations on your own machine.",
-    add_completion=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        terminal.write(f"rabbet {version('rabbet')}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Declares the flags that come before a command."""
+
+
 app.command()(run.run)
 app.command()(chat)
 app.command()(serve.serve)

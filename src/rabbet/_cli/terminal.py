@@ -51,6 +51,7 @@ class PlainRenderer:
     def close(self) -> None:
         if self._reasoning is not None:
             write("\n", sys.stderr if self._reasoning else sys.stdout)
+        self._reasoning = None
 
 
 def reply_warnings(reply: "rabbet.Reply") -> list[str]:

@@ -40,6 +40,7 @@ class SamplingArguments(TypedDict, total=False):
     cache_prompt: bool | None
     cache_salt: str | None
     prediction: str | None
+    validation_context: Any
 
 
 class CompleteArguments(SamplingArguments, total=False):

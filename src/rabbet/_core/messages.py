@@ -66,6 +66,16 @@ class Tool:
         return {"type": "function", "function": {"name": self.name, **described, "parameters": self.parameters}}
 
 
+@dataclass(frozen=True)
+class NamedTool:
+    """The choice of one tool. It is no string, since a tool may have the name of a mode."""
+
+    name: str
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """Where a string stands in the user's text: it is `messages[message].text[start:end]`."""

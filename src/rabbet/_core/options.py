@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rabbet._core.arguments import CacheType, Effort, Fallback
 from rabbet._core.errors import InvalidRequest
+from rabbet._core.messages import NamedTool, ToolChoice
 from rabbet._core.salt import MAX_SALT_LENGTH
 
 MAX_TOP_LOGPROBS = 20
@@ -95,6 +96,7 @@ class CompletionOptions(_Options):
         "Only requests with the same salt share anything that is cached.", min_length=1, max_length=MAX_SALT_LENGTH
     )
     prediction: str | None = _option("Text that much of the reply is expected to repeat.")
+    validation_context: Any = _option("What Pydantic's validators get as `info.context`.")
 
     @field_validator("seed")
     @classmethod
@@ -135,7 +137,7 @@ class Options(CompletionOptions):
     include_schema_in_prompt: bool = _option("Whether the model is shown the schema.", default=True)
     thinking: bool | _Count | None = _option("Reasoning on or off, or its budget of tokens.")
     reasoning_effort: Effort | None = _option("How much the model reasons.")
-    tool_choice: str = _option("auto, none, required, or the tool to call.", default="auto")
+    tool_choice: ToolChoice = _option("auto, none, required, or the tool to call.", default="auto")
     parallel_tool_calls: bool = _option("Whether a reply can hold several calls.", default=True)
     max_tool_rounds: _Count = _option("How often functions are run before calls are handed back.", default=8)
     template_variables: Mapping[str, Any] = _option("Further variables for a Jinja template.", default={})
@@ -143,12 +145,12 @@ class Options(CompletionOptions):
 
     @field_validator("tool_choice", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
-    def _tool_name(cls, choice: object) -> str:
+    def _tool_name(cls, choice: object) -> object:
         match choice:
-            case str():
+            case "auto" | "none" | "required":
                 return choice
-            case {"type": "function", "function": {"name": str(name)}} if name not in ("auto", "none", "required"):
-                return name
+            case str(name) | {"type": "function", "function": {"name": str(name)}}:
+                return NamedTool(name)
         raise InvalidRequest("tool_choice must be auto, none, required, or name a function", "tool_choice")
 
 

@@ -14,7 +14,7 @@ from typing import Any, Generic, overload
 
 import jsonschema_rs
 import pydantic
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from rabbet._constraints.guard import Violation
 from rabbet._constraints.matcher import BYTES
@@ -50,7 +50,9 @@ class Schema(Generic[T]):
     """What a reply must fit: a JSON Schema, as a dict or in a file, or any type that Pydantic can validate."""
 
     @overload
-    def __init__(self, source: type[T], /) -> None: ...
+    def __init__(self, source: type[T] | str, /) -> None: ...
+    @overload
+    def __init__(self, source: TypeForm[T], /) -> None: ...
     @overload
     def __init__(self: "Schema[Any]", source: object, /) -> None: ...
     def __init__(self, source: object, /) -> None:
@@ -87,12 +89,14 @@ class Schema(Generic[T]):
             return self
         return Schema({"$schema": LATEST_URI} | render(self.compiled.root, plain_unions=False))
 
-    def parse(self, text: str) -> T:
-        """The value that `text` holds, of the schema's own type if it has one."""
+    def parse(self, text: str, context: object = None) -> T:
+        """The value that `text` holds, of the schema's own type if it has one. Its validators get `context`."""
         try:
             validate(self.compiled.validator, exact_value(text))
-            numbers = self.compiled.numbers
-            parsed: T = self.adapter.validate_json(numbers.for_type(text)) if self.adapter else numbers.plain(text)
+            numbers, adapter = self.compiled.numbers, self.adapter
+            parsed: T = (
+                adapter.validate_json(numbers.for_type(text), context=context) if adapter else numbers.plain(text)
+            )
         except jsonschema_rs.ValidationError as error:
             raise _invalid_output(pointer(error.instance_path), cause_of(error), text) from error
         except pydantic.ValidationError as error:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from rabbet._core.errors import InvalidRequest, TemplateError, Unsupported
-from rabbet._core.messages import Message
+from rabbet._core.messages import Message, NamedTool
 from rabbet._core.vocabulary import Piece, Prompt, Vocabulary
 from rabbet._templates.escaping import END_PLACEHOLDER, IMAGE_PLACEHOLDER, Escaper, PromptEscaper
 from rabbet._templates.roles import is_prefill, normalize_roles
@@ -94,10 +94,11 @@ class MlcTemplate:
         choice, functions = conversation.tool_choice, [tool["function"] for tool in conversation.tools]
         if choice == "none" or not functions:
             return ""
-        if choice not in ("auto", "required"):
-            functions = [function for function in functions if function["name"] == choice]
+        if isinstance(choice, NamedTool):
+            functions = [function for function in functions if function["name"] == choice.name]
             if not functions:
-                raise InvalidRequest(f"tool_choice names {choice!r:.100}, which is not among the tools", "tool_choice")
+                cause = f"tool_choice names {choice.name!r:.100}, which is not among the tools"
+                raise InvalidRequest(cause, "tool_choice")
         return json.dumps(self._escaper.escape_json(functions), ensure_ascii=False, separators=(",", ":"))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, Protocol
 
-from rabbet._core.messages import Channel, Message, ToolCall
+from rabbet._core.messages import Channel, Message, ToolCall, ToolChoice
 from rabbet._core.vocabulary import Prompt
 
 Json = dict[str, Any]
@@ -84,7 +84,7 @@ class Conversation:
     now: datetime  # the only clock that a template sees
     channels: tuple[Channel, ...] = ()  # those with `in_prompt` go back ahead of their message's text
     tools: tuple[Mapping[str, Any], ...] = ()  # as OpenAI's `{"type": "function", "function": ...}`
-    tool_choice: str = "auto"  # or "none", "required", or a tool's name
+    tool_choice: ToolChoice = "auto"
     tool_prompt: ToolPrompt = field(default_factory=ToolPrompt)
     thinking: bool | None = None  # None leaves it to the template
     variables: Mapping[str, Any] = field(default_factory=dict)  # the caller's own, for a Jinja template

@@ -16,7 +16,7 @@ from rabbet._constraints.guard_runner import GuardPlan
 from rabbet._constraints.lark import gbnf_rule, regex_rule
 from rabbet._constraints.matcher import Matcher, Matchers
 from rabbet._core.errors import InvalidRequest, RabbetError, Unsupported
-from rabbet._core.messages import Tool
+from rabbet._core.messages import NamedTool
 from rabbet._core.options import Options
 from rabbet._core.salt import salted_cache
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
@@ -79,7 +79,8 @@ class OutputPlanner:
             and dialect.reasoning.opener.strip() in (c.opener for c in channels)
         ):
             dialect = replace(dialect, reasoning=None)
-        tools, choice = _chosen(turn.tools, options.tool_choice)
+        tools = turn.chosen_tools()
+        choice = "required" if isinstance(options.tool_choice, NamedTool) else options.tool_choice
         decoder = decoder_of(turn) if turn.schema else None
         answer = decoder.rule if decoder else _pattern_rule(options)
         if prefill and start == "text":
@@ -211,11 +212,3 @@ def _check_prefill(prefill: str, layout: Layout) -> None:
         )
     if layout.choice == "required" and (layout.answer or (texts and not texts[0].closer)):
         raise InvalidRequest("the last message begins an answer, so no call can follow", "tool_choice")
-
-
-def _chosen(tools: tuple[Tool, ...], choice: str) -> tuple[tuple[Tool, ...], Literal["auto", "none", "required"]]:
-    if choice in ("auto", "none"):
-        return tools, "auto" if choice == "auto" else "none"
-    if allowed := tuple(tool for tool in tools if choice in ("required", tool.name)):
-        return allowed, "required"
-    raise InvalidRequest(f"tool_choice is {choice!r:.100}, but there is no such tool", "tool_choice")

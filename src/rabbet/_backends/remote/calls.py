@@ -7,7 +7,7 @@ from typing import cast
 
 from rabbet._backends.backend import Turn
 from rabbet._core.events import OutputEvent, ToolCallDelta, ToolCallEnd, ToolCallStart
-from rabbet._core.messages import ToolCall
+from rabbet._core.messages import NamedTool, ToolCall
 from rabbet._json.extract import is_json
 from rabbet._openai.chunks import printable
 from rabbet._openai.messages import parse_arguments
@@ -120,7 +120,7 @@ class Calls:
         choice = self._options.tool_choice
         if pending.name not in self._tools:
             return f"there is no tool named {pending.name!r:.140}"
-        if choice not in ("auto", "required", pending.name):
+        if choice not in ("auto", "required", NamedTool(pending.name)):
             return f"{pending.name} may not be called here"
         if pending.index and not (self._options.parallel_tool_calls and choice in ("auto", "required")):
             return "only one call may be made at a time"

@@ -12,8 +12,8 @@ from rabbet._backends.remote.errors import ServerError
 from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, RABBET, SGLANG, VLLM, Profile
 from rabbet._backends.remote.schemas import response_schema
 from rabbet._constraints.lark import gbnf_rule, regex_rule
-from rabbet._core.errors import InvalidRequest, SchemaError, Unsupported
-from rabbet._core.messages import REASONING, Channel, Message, Tool, ToolCall
+from rabbet._core.errors import SchemaError, Unsupported
+from rabbet._core.messages import REASONING, Channel, Message, NamedTool, Tool, ToolCall
 from rabbet._openai.errors import INVALID_SCHEMA
 from rabbet._openai.messages import to_openai
 from rabbet._openai.values import Json
@@ -120,19 +120,17 @@ class Request:
 
     def _add_tools(self) -> None:
         tools, options = self._turn.tools, self._turn.options
-        choice = options.tool_choice
-        if choice not in ("auto", "none") and not any(choice in ("required", tool.name) for tool in tools):
-            raise InvalidRequest(f"tool_choice is {choice!r:.100}, but there is no such tool", "tool_choice")
+        choice, chosen = options.tool_choice, self._turn.chosen_tools()
         if not tools or (choice == "none" and "tool_choice" not in self._profile.fields):
             return
         if not self._server.capabilities.tools:
             raise Unsupported("the server's chat template has no place for tools")
-        named = choice not in ("auto", "none", "required")
+        named = isinstance(choice, NamedTool)
         if named and self._profile is LLAMA:  # it takes a name for "auto"
-            tools, choice = tuple(tool for tool in tools if tool.name == choice), "required"
+            tools, choice = chosen, "required"
         self.body["tools"] = [self._write_tool(tool) for tool in tools]
         if choice != "auto":
-            written = choice if choice in ("none", "required") else {"type": "function", "function": {"name": choice}}
+            written = choice if isinstance(choice, str) else {"type": "function", "function": {"name": choice.name}}
             self._require("tool_choice", written)
         if named or not options.parallel_tool_calls:
             self._require("parallel_tool_calls", False)

@@ -9,17 +9,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rabbet._chat.storage import options_from_json
 from rabbet._cli.chat.conversation import Conversation, count
 from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.images import read_image
+from rabbet._core.misspellings import closest
+from rabbet._core.options import Options
 from rabbet._schemas.schema import Schema
 
 # One line, and a whole word: `/etc/hosts is empty` and `// a comment` are messages.
 _COMMAND = re.compile(r"(/[A-Za-z?]+)(?:[ \t]+(.*))?")
+_WORDS = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
+SETTABLE = sorted(Options.model_fields.keys() - {"cache_salt", "validation_context"})
 _KEYS = {
     "Alt-Enter": "Start a new line",
     "Up, Ctrl-R": "Bring back or search what you typed",
-    "Tab": "Complete a command or a path",
+    "Tab": "Complete a command, an option or a path",
     "Ctrl-C": "Cancel the reply, or clear the line",
 }
 
@@ -34,6 +39,8 @@ class Command:
 def handle_line(conversation: Conversation, text: str) -> None:
     if text.startswith("/schema {"):  # pasted JSON may span lines
         _schema(conversation, text.partition(" ")[2])
+    elif found := re.fullmatch(r"/system\s+(\S.*)", text.rstrip(), re.DOTALL):  # and so may this
+        _system(conversation, found[1])
     elif found := _COMMAND.fullmatch(text.rstrip()):
         name, argument = found[1], found[2] or ""
         if not (command := COMMANDS.get(name)):
@@ -91,6 +98,45 @@ def _schema(conversation: Conversation, argument: str) -> None:
     conversation.screen.note("Replies now fit the schema." if argument else "Replies are free text.")
 
 
+def _system(conversation: Conversation, argument: str) -> None:
+    if not argument:
+        conversation.screen.show(conversation.chat.system or "There is no system message.")
+        return
+    conversation.chat.system = None if argument == '""' else argument
+    conversation.screen.note(
+        "The system message is set." if conversation.chat.system else "The system message is removed."
+    )
+
+
+def _set(conversation: Conversation, argument: str) -> None:
+    chat = conversation.chat
+    if argument:
+        name, *value = re.split(r"\s*=\s*|\s+", argument, maxsplit=1)
+        if (name := name.lstrip("-").replace("-", "_")) not in SETTABLE:
+            meant = closest(name, SETTABLE)
+            hint = f"did you mean {meant}?" if meant else f"there are {', '.join(SETTABLE)}"
+            raise InvalidRequest(f"{name:.40} is no option: {hint}")
+        chat.options = {**chat.options, name: _option_value(name, "".join(value))}
+    shown = (f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in chat.options.items())
+    conversation.screen.show("\n".join(shown) or "No option is set.")
+
+
+def _option_value(name: str, text: str) -> object:
+    """JSON or a word such as `off`, if the option takes that, or else the text as it is. No text is the default."""
+    try:
+        value = _WORDS[text.lower()] if text.lower() in _WORDS else json.loads(text)
+    except (ValueError, RecursionError):
+        return text or None
+    try:
+        Options.of(parsed := options_from_json({name: value}))
+    except InvalidRequest:
+        with suppress(InvalidRequest):
+            Options.of({name: text})
+            return text
+        raise
+    return parsed[name]
+
+
 def _quit(conversation: Conversation, _: str) -> None:
     raise EOFError  # as Ctrl-D does
 
@@ -124,5 +170,8 @@ COMMANDS = {
     "/reset": Command(_reset, "Forget all but the system message"),
     "/image": Command(_image, "Attach an image to the next message; alone, remove them", "[FILE]"),
     "/schema": Command(_schema, "Make replies fit a JSON Schema; alone, stop that", "[FILE|JSON]"),
-    "/quit": Command(_quit, "Leave, as Ctrl-D does"),
+    "/system": Command(_system, 'Set the system message; alone, show it; with "", remove it', "[TEXT]"),
+    "/set": Command(_set, "Set an option; with no value, unset it; alone, list those set", "[NAME [VALUE]]"),
+    "/exit": Command(_quit, "Leave, as Ctrl-D does"),
+    "/quit": Command(_quit, "The same"),
 }

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
@@ -13,6 +14,7 @@ from rabbet._core.arguments import AnswerArguments, Overflow
 from rabbet._core.errors import ContextOverflow, InvalidRequest, Unsupported
 from rabbet._core.events import ChannelDelta, Retry, TextDelta
 from rabbet._core.messages import Image
+from rabbet._core.options import Options
 from rabbet._schemas.schema import Schema
 
 
@@ -27,14 +29,15 @@ class Conversation:
         schema: Schema | None = None,
         overflow: Overflow | None = None,
     ) -> None:
-        self.chat = model.chat(system=system, overflow=overflow or "error")
+        usual = Options()
+        self._flags: dict[str, Any] = {name: value for name, value in options.items() if value != getattr(usual, name)}
+        self.chat = model.chat(system=system, overflow=overflow or "error", **self._flags)
         self.screen = screen
         self.schema = schema
         self.images: list[Image] = []  # for the next message
         self.unanswered: str | None = None  # a message whose reply failed or was cancelled
         self.file: Path | None = None  # where the chat was last saved to or loaded from
         self._model = model
-        self._options = options
         self._overflow = overflow
         self._retries = 0
 
@@ -47,7 +50,7 @@ class Conversation:
     def send(self, text: str) -> None:
         self.unanswered, known = text, len(self.chat.messages)
         try:
-            self._show(self.chat.stream(text, images=self.images, schema=self.schema, **self._options))
+            self._show(self.chat.stream(text, images=self.images, schema=self.schema))
         except Unsupported as error:
             if self.images:
                 raise Unsupported(f"{error} (/image alone removes what is attached)") from error
@@ -61,14 +64,12 @@ class Conversation:
             self.send(self.unanswered)
             return
         self._retries += 1
-        options = self._options.copy()
-        options["greedy_answer"] = False
-        if (seed := options.get("seed")) is not None:  # the same seed would give the same reply
-            options["seed"] = (seed + self._retries) % (1 << 64)
-        self._show(self.chat.stream_again(schema=self.schema, **options))
+        if (seed := self.chat.options.get("seed")) is not None:  # the same seed would give the same reply
+            seed = (seed + self._retries) % (1 << 64)
+        self._show(self.chat.stream_again(schema=self.schema, greedy_answer=False, seed=seed))
 
     def load(self, path: Path) -> None:
-        self.chat, self.file, self.unanswered = self._model.load_chat(path), path, None
+        self.chat, self.file, self.unanswered = self._model.load_chat(path, **self._flags), path, None
         if self._overflow:
             self.chat.settings = replace(self.chat.settings, overflow=self._overflow)
 

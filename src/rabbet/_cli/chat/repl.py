@@ -8,14 +8,14 @@ from pathlib import Path
 
 import platformdirs
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter, WordCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from rabbet._cli import terminal
-from rabbet._cli.chat.commands import COMMANDS, handle_line
+from rabbet._cli.chat.commands import COMMANDS, SETTABLE, handle_line
 from rabbet._cli.chat.conversation import Conversation
 from rabbet._core.errors import InvalidRequest, RabbetError
 
@@ -78,7 +78,9 @@ def _editor(note: Callable[[str], None]) -> PromptSession[str]:
 class CommandCompleter(Completer):
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         name, space, argument = document.text_before_cursor.partition(" ")
-        if space and name in COMMANDS and COMMANDS[name].argument:
+        if space and name == "/set" and " " not in argument:
+            yield from WordCompleter(SETTABLE).get_completions(Document(argument), complete_event)
+        elif space and name in COMMANDS and "FILE" in COMMANDS[name].argument:
             yield from PathCompleter(expanduser=True).get_completions(Document(argument.lstrip()), complete_event)
         elif name and not space:
             for candidate, command in COMMANDS.items():

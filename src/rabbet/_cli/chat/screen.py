@@ -45,6 +45,10 @@ class Screen:
     def note(self, line: str) -> None:
         self._print(" ".join(line.split()), "dim")
 
+    def show(self, text: str) -> None:
+        """With its lines and spaces as they are."""
+        self._print(text, "")
+
     def error(self, cause: str) -> None:
         self._print(" ".join(["rabbet:", *cause.split()]), "red")
 

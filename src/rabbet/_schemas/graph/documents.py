@@ -231,7 +231,7 @@ def read_file(source: str | os.PathLike[str]) -> JsonSchema:
     name = " ".join(f"{given:.200}".split())
     file, fragment = _split(given)
     try:
-        document = _parsed(Path(os.path.expanduser(file)))  # noqa: PTH111 - Path's raises for an unknown user
+        document = parse_file(Path(os.path.expanduser(file)))  # noqa: PTH111 - Path's raises for an unknown user
         return chosen(document, _pointer(document, fragment)) if fragment else schema_in(document)
     except OSError as error:
         hint = " (a string names a file: parse JSON text first)" if name.startswith("{") else ""
@@ -251,7 +251,7 @@ def _split(given: str) -> tuple[str, str]:
     return given[:end], given[end + 1 :].replace(os.sep, "/")
 
 
-def _parsed(file: Path) -> Any:
+def parse_file(file: Path) -> Any:
     """Raises ValueError with the rest of a sentence about the file."""
     data, suffix = file.read_bytes(), file.suffix.lower()
     try:

@@ -22,7 +22,8 @@ Option = Any  # the library's option of the same name
 FormatType = Literal["text", "json_object", "json_schema"]
 Verbosity = Literal["low", "medium", "high"]
 
-SHARED_OPTIONS = frozenset(CompletionOptions.model_fields) - {"logprobs"}  # which each route has in its own form
+# Each route has logprobs in its own form, and none has validators.
+SHARED_OPTIONS = frozenset(CompletionOptions.model_fields) - {"logprobs", "validation_context"}
 # How the clients of llama-server and Ollama ask for an option's default, and what that stands for.
 SENTINELS: dict[str, dict[object, object]] = {
     "max_tokens": {-1: None, -2: None},

@@ -58,7 +58,7 @@ class Tools:
         namespace, members = (declaration["name"], declaration["tools"]) if nested else ("", [declaration])
         return [self.alias(namespace, tool["name"]) for tool in members if tool["type"] in _OWN_KINDS]
 
-    def choose(self, choice: object) -> str:
+    def choose(self, choice: object) -> str | Json:
         """The library's `tool_choice`. A list of allowed tools narrows what is offered."""
         if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
             check_choice("tool_choice.mode", mode := choice.get("mode"), ("auto", "required"))
@@ -70,7 +70,7 @@ class Tools:
             if (kind := choice.get("type")) == "namespace" or not (forced := self._allowed(choice, "tool_choice")):
                 raise invalid("tool_choice", f"can force only a tool that the client runs, not {kind!r:.40}")
             self._defer(but=forced[0])
-            return forced[0]
+            return {"type": "function", "function": {"name": forced[0]}}
         else:
             self._defer()
         check_choice("tool_choice", choice, _MODES)
@@ -195,9 +195,9 @@ def _one_string(keywords: Json) -> Json:
 
 
 def _aliases(keys: Collection[tuple[str, str]]) -> dict[tuple[str, str], str]:
-    """Plain tools keep their names, unless `tool_choice` would take one for a mode. Others give way, with a number."""
-    aliases = {key: key[1] for key in keys if not key[0] and key[1] not in ("", *_MODES)}
-    taken = {*aliases.values(), *_MODES}
+    """Plain tools keep their names. Others give way, with a number."""
+    aliases = {key: key[1] for key in keys if not key[0] and key[1]}
+    taken = set(aliases.values())
     for key in keys:
         if key not in aliases:
             joined = _joined(*key)
