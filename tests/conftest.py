@@ -10,6 +10,7 @@ os.environ["RABBET_TUNE"] = "0"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin too, in each program that a test starts
 
 import pytest
+from support.encoders import imported_bert
 
 import rabbet
 from rabbet._models.resolve import resolve
@@ -33,4 +34,22 @@ def smollm():
 @pytest.fixture(scope="session")
 def model(smollm):
     with rabbet.load(smollm, context=2048) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory):
+    """The GGUF of a BERT with random weights."""
+    return imported_bert(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def embedder(tiny_embedder):
+    with rabbet.load(tiny_embedder, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    with rabbet.load(imported_bert(tmp_path_factory.mktemp("reranker"), reranks=True), threads=1) as loaded:
         yield loaded

@@ -52,6 +52,7 @@ __all__ = [
     "ModelError",
     "Quote",
     "RabbetError",
+    "Ranked",
     "Reply",
     "Results",
     "Retry",
@@ -78,6 +79,7 @@ _LAZY = {
     "Chat": "_chat.chat",
     "Model": "_chat.model",
     "Quote": "_schemas.quotes.keyword",
+    "Ranked": "_chat.encoding",
     "Reply": "_chat.reply",
     "Results": "_chat.results",
     "Schema": "_schemas.schema",
@@ -88,6 +90,7 @@ _LAZY = {
 if _TYPE_CHECKING:
     from rabbet import testing
     from rabbet._chat.chat import Chat
+    from rabbet._chat.encoding import Ranked
     from rabbet._chat.load import load
     from rabbet._chat.model import Model
     from rabbet._chat.reply import Reply

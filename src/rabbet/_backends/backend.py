@@ -8,7 +8,8 @@ from datetime import datetime
 from queue import SimpleQueue
 from typing import Any, BinaryIO, Protocol
 
-from rabbet._core.arguments import Overflow
+from rabbet._backends.encoding import Inputs, Start, wrong_kind
+from rabbet._core.arguments import Kind, Overflow
 from rabbet._core.errors import InvalidRequest, Unsupported
 from rabbet._core.events import Event, Finish
 from rabbet._core.messages import Channel, Message, NamedTool, Tool
@@ -71,6 +72,7 @@ class Report:
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
     server: str | None = None  # its kind; None for a model in this process
+    kind: Kind | None = "chat"  # the model's; None where a server does not say
     grammar: bool
     images: bool
     logprobs: bool
@@ -82,6 +84,10 @@ class Capabilities:
     def exact(self) -> bool:
         """Whether the grammars are rabbet's own, so that it is known what they let through."""
         return self.server in (None, "rabbet")
+
+    def require(self, kind: Kind) -> None:
+        if self.kind and self.kind != kind:
+            raise wrong_kind(self.kind, kind)
 
     def check_support(self, turn: Turn) -> None:
         options = turn.options
@@ -173,6 +179,9 @@ class Backend(Protocol):
         """The log probability that the reply is each label and no more."""
 
     def count_tokens(self, turn: Turn) -> int: ...
+
+    def encode(self, inputs: Inputs) -> Start:
+        """Checks and prepares texts that are to be embedded or reranked."""
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
         """Writes whatever would spare another process the prefill of the turn's prompt."""

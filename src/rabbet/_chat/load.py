@@ -3,15 +3,17 @@
 import hashlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rabbet._backends.local.backend import LocalBackend
+from rabbet._backends.local.encoder import EncoderBackend
 from rabbet._chat.model import Model
 from rabbet._core.arguments import CacheType, check_number
+from rabbet._core.encoder import EncoderConfig, read_encoder_config
 from rabbet._core.errors import InvalidRequest, TemplateError
 from rabbet._core.options import LoadOptions
 from rabbet._core.vocabulary import Vocabulary
@@ -114,6 +116,10 @@ def _open(
     source, tool_source = (None, None) if chat_template is None else read_templates(chat_template)
     described = None if dialect is None else read_dialect(dialect)
     files = resolve(model)
+    if config := read_encoder_config(files.weights):
+        for_chats = {"chat_template": chat_template, "dialect": dialect, "projector": projector}
+        _refuse(for_chats, "is for a chat model, which this is not")
+        return _open_encoder(files.weights, config, options)
     runtime = LlamaRuntime(
         files.weights, options, files.projector if projector is None else Path(projector).expanduser()
     )
@@ -138,6 +144,13 @@ def _open(
     sampling = runtime.weights.sampling()
     engine = Engine(runtime, [NgramProposer(runtime.vocabulary)])
     return Model(LocalBackend(engine, template, tokenize_image, described, identity, sampling, tool_template))
+
+
+def _open_encoder(paths: Sequence[Path], config: EncoderConfig, options: LoadOptions) -> Model:
+    from rabbet._runtimes.llama_cpp.encoder import LlamaEncoder
+    from rabbet._runtimes.llama_cpp.weights import sample_digest
+
+    return Model(EncoderBackend(LlamaEncoder(paths, config, options), config, sample_digest(paths)))
 
 
 def _tool_template(source: str | None, vocabulary: Vocabulary) -> Template | None:

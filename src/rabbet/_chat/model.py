@@ -7,10 +7,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, Unpack, overload
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import TypeForm
 
 from rabbet._backends.backend import Backend, RawText, Turn
 from rabbet._chat.chat import Chat
+from rabbet._chat.encoding import Ranked, aencode, embedding_inputs, encode, ranking, reranking_inputs
 from rabbet._chat.history import system_message, with_declared_order
 from rabbet._chat.reply import Reply, SchemaOf, T
 from rabbet._chat.settings import ChatSettings
@@ -18,7 +21,7 @@ from rabbet._chat.storage import read_chat
 from rabbet._chat.stream import Stream
 from rabbet._chat.tools import Approve, Toolbox, ToolSource
 from rabbet._chat.turn_loop import TurnLoop
-from rabbet._core.arguments import AnswerArguments, CompleteArguments, Overflow, check_flag
+from rabbet._core.arguments import AnswerArguments, CompleteArguments, InputType, Overflow, check_flag
 from rabbet._core.errors import InvalidRequest, Unsupported
 from rabbet._core.messages import Channel, Message
 from rabbet._core.options import CompletionOptions, Options, refuse_unknown
@@ -65,6 +68,7 @@ class Model:
             now: The date that the chat template sees.
             **options: Defaults for every turn, such as `temperature`, `thinking` and `cache_salt`.
         """
+        self.backend.capabilities.require("chat")
         if now is not None and self.backend.capabilities.server:
             raise Unsupported("now is for a model on this machine: a server fills in its template's date itself")
         history = system_message(system) + from_openai(messages)
@@ -85,6 +89,7 @@ class Model:
 
         An option replaces the saved default of that name, and `None` removes it.
         """
+        self.backend.capabilities.require("chat")
         messages, settings = read_chat(Path(path), self.backend, options)
         with salted(settings.cache_salt):
             toolbox = Toolbox.of(tools, approve)
@@ -100,6 +105,58 @@ class Model:
         """Continues a text as it is, with no chat template."""
         return self.stream_completion(text, schema=schema, **options).reply
 
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        input_type: InputType | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """With an embedding model, gives a row for each text, or one vector for a string.
+
+        Args:
+            texts: Any number of them. They are batched.
+            input_type: `"query"` or `"document"`, for a model that has a prompt for each.
+            dimensions: How many of each vector's first values to keep.
+            truncate: Whether a text that is too long loses its end. Otherwise it raises `ContextOverflow`.
+        """
+        rows = encode(self.backend, embedding_inputs(texts, input_type, dimensions, truncate)).rows
+        return rows[0] if isinstance(texts, str) else rows
+
+    async def aembed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        input_type: InputType | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> NDArray[np.float32]:
+        """`embed`, for `await`."""
+        rows = (await aencode(self.backend, embedding_inputs(texts, input_type, dimensions, truncate))).rows
+        return rows[0] if isinstance(texts, str) else rows
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[Ranked]:
+        """With a reranker, sorts documents by their relevance to the query, the best first.
+
+        Args:
+            query: What is looked for.
+            documents: The texts to score.
+            top_n: How many to return, if not all.
+            truncate: Whether a pair that is too long is cut. Otherwise it raises `ContextOverflow`.
+        """
+        inputs = reranking_inputs(query, documents, top_n, truncate)
+        return ranking(inputs, encode(self.backend, inputs), top_n)
+
+    async def arerank(
+        self, query: str, documents: Iterable[str], *, top_n: int | None = None, truncate: bool = False
+    ) -> list[Ranked]:
+        """`rerank`, for `await`."""
+        inputs = reranking_inputs(query, documents, top_n, truncate)
+        return ranking(inputs, await aencode(self.backend, inputs), top_n)
+
     def close(self) -> None:
         """Ends the replies under way and frees the model's memory, or its connections."""
         self.backend.close()
@@ -111,6 +168,7 @@ class Model:
         self.close()
 
     def stream_completion(self, text: str, *, schema: object = None, **options: Unpack[CompleteArguments]) -> Stream:
+        self.backend.capabilities.require("chat")
         if not isinstance(text, str):
             raise InvalidRequest(f"the text must be a string, not {type(text).__name__}", "text")
         if (parse_special := options.pop("parse_special", None)) is not None:

@@ -11,6 +11,8 @@ from rabbet._core.messages import Image
 
 CacheType = Literal["f32", "f16", "q8_0", "q4_0"]
 Overflow = Literal["error", "drop_turns", "slide"]
+Kind = Literal["chat", "embedding", "reranker"]
+InputType = Literal["query", "document"]
 Fallback = Literal["retry", "prompt_only", "raw"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

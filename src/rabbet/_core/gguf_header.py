@@ -17,10 +17,21 @@ _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 
 
 @dataclass(frozen=True)
+class Place:
+    """Of a tensor's data in the file."""
+
+    offset: int
+    kind: int  # ggml's type
+    rows: int
+    row_bytes: int
+
+
+@dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]  # without the arrays
     array_lengths: dict[str, int]
     tensors: dict[str, int]  # bytes, padding included
+    places: dict[str, Place]
     size: int  # that the file must have at least
 
 
@@ -65,20 +76,23 @@ def _read(cursor: _Cursor) -> Header:
 
     tensor_count, field_count = cursor.number("Q"), cursor.number("Q")
     fields = {cursor.value(_STRING): cursor.value(cursor.number("I")) for _ in range(field_count)}
-    starts, end = {}, 0
+    starts, layouts, end = {}, {}, 0
     for _ in range(tensor_count):
         name = cursor.value(_STRING)
         if (dimensions := cursor.number("I")) > _MAX_DIMENSIONS:
             raise ValueError(dimensions)
-        elements = math.prod(cursor.number("Q") for _ in range(dimensions))
-        block, block_bytes = GGML_QUANT_SIZES.get(cursor.number("I"), (1, 0))  # llama.cpp may know newer types
+        columns, *others = [cursor.number("Q") for _ in range(dimensions)] or [1]
+        block, block_bytes = GGML_QUANT_SIZES.get(kind := cursor.number("I"), (1, 0))  # llama.cpp may know newer types
+        rows, row_bytes = math.prod(others), columns // block * block_bytes
+        layouts[name] = kind, rows, row_bytes
         starts[name] = cursor.number("Q")
-        end = max(end, starts[name] + elements // block * block_bytes)
+        end = max(end, starts[name] + rows * row_bytes)
     padding = -cursor.offset % fields.get("general.alignment", GGUF_DEFAULT_ALIGNMENT) if starts else 0
     next_start = dict(pairwise([*sorted(starts.values()), end]))
     return Header(
         metadata={key: value for key, value in fields.items() if not isinstance(value, range)},
         array_lengths={key: len(value) for key, value in fields.items() if isinstance(value, range)},
         tensors={name: next_start[start] - start for name, start in starts.items()},
+        places={name: Place(cursor.offset + padding + start, *layouts[name]) for name, start in starts.items()},
         size=cursor.offset + padding + end,
     )

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, BinaryIO
 
 from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Capabilities, EventQueue, Report, Turn
+from rabbet._backends.encoding import Inputs, Start, wrong_kind
 from rabbet._backends.generation_config import plan_sampling, with_effort
 from rabbet._backends.local.output_plan import OutputPlanner
 from rabbet._backends.local.output_processor import ReplyProcessor
@@ -106,6 +107,9 @@ class LocalBackend:
     def count_tokens(self, turn: Turn) -> int:
         turn, builder, _ = self._prepare(turn)
         return len(builder.tokenize(turn).tokens)
+
+    def encode(self, inputs: Inputs) -> Start:
+        raise wrong_kind("chat", inputs.kind)
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
         turn, builder, _ = self._prepare(turn)

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from rabbet._backends.backend import EventQueue, Report, Turn
+from rabbet._backends.encoding import Inputs, Start, then
 from rabbet._backends.overflow import drop_turns
-from rabbet._backends.remote import ollama
+from rabbet._backends.remote import encoding, ollama
 from rabbet._backends.remote.address import Address
 from rabbet._backends.remote.backoff import Backoff
 from rabbet._backends.remote.connection import Connection
@@ -69,6 +70,11 @@ class RemoteBackend:
 
     def count_tokens(self, turn: Turn, queue: EventQueue | None = None) -> int:
         return self._loop.wait(partial(count_tokens, self._connection, self._server, turn), queue)
+
+    def encode(self, inputs: Inputs) -> Start:
+        encoding.check_support(self._server, inputs)
+        work = partial(encoding.encode, self._connection, self._server, inputs)
+        return lambda: then(self._loop.submit(work, None), lambda outputs: outputs)
 
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
         """The cache is the server's."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, get_args
 from urllib.parse import urlencode
 
 from rabbet._backends.backend import Capabilities
@@ -10,7 +10,7 @@ from rabbet._backends.remote import ollama
 from rabbet._backends.remote.connection import Connection
 from rabbet._backends.remote.errors import ServerError
 from rabbet._backends.remote.profiles import LLAMA, OLLAMA, OLLAMA_V1, OTHER, PROFILES, Profile
-from rabbet._core.arguments import check_choice, check_count, check_flag
+from rabbet._core.arguments import Kind, check_choice, check_count, check_flag
 from rabbet._core.errors import BackendError, InvalidRequest, ModelError, Unsupported
 from rabbet._openai.values import Json
 
@@ -38,6 +38,8 @@ def check_overrides(overrides: object) -> None:
         check_choice("a capability", name, tuple(known.name for known in fields(Capabilities)))
         if name == "server":
             check_choice(name, value, tuple(PROFILES))
+        elif name == "kind":
+            check_choice(name, value, get_args(Kind))
         elif name in ("context", "slots"):
             check_count(name, value or 0, 1, _MAX_SLOTS if name == "slots" else 1 << 30)
         else:
@@ -61,6 +63,7 @@ async def discover(connection: Connection, name: str | None, overrides: Mapping[
         facts = await _properties(connection, model)
     found = Capabilities(
         server=kind,
+        kind=next((each for each in get_args(Kind) if each == facts.get("kind")), None),
         grammar=True,
         logprobs=True,
         images=facts.get("images") is not False,

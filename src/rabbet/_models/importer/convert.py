@@ -11,16 +11,18 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFile
 
 from rabbet._core.errors import ModelError
 from rabbet._models.files import CONFIG
-from rabbet._models.importer import gemma3, idefics, llama
+from rabbet._models.importer import bert, gemma3, idefics, llama
 from rabbet._models.importer.conversation import Conversation, add_conversation, read_conversation
 from rabbet._models.importer.decoder import Decoder, add_hyperparameters, plan_tensors
+from rabbet._models.importer.encoder import is_encoder, read_encoder
 from rabbet._models.importer.multimodal import Composite, split_tensors
 from rabbet._models.importer.source import BrokenFile, CannotImport, Source, unsupported
-from rabbet._models.importer.tensors import StoredTensor, index_tensors, progress, write_gguf, write_header
+from rabbet._models.importer.tensors import StoredTensor, Tensor, index_tensors, progress, write_gguf, write_header
 from rabbet._models.importer.vocabulary import Scheme, add_vocabulary, find_scheme, read_vocabulary
 from rabbet._models.names import DEFAULT_QUANT
 from rabbet._runtimes.llama_cpp.quantiser import quantise
 
+_UNFINISHED = "unfinished"
 # Both by `model_type`.
 _DECODERS: dict[str, Callable[[dict[str, Any]], Decoder]] = {
     "gemma3_text": gemma3.read_gemma3_text,
@@ -53,17 +55,16 @@ def import_model(
 
 
 def _convert(name: str, source: Source, target: Path, quant: str) -> str | None:
+    if is_encoder(source):
+        _convert_encoder(name, source, target, quant)
+        return None
     composite, model = _read_model(source)
     vocabulary = read_vocabulary(source, model.config.vocab_size)
     conversation = read_conversation(source, composite.text_config, vocabulary)
-    file_type = LlamaFileType[f"MOSTLY_{quant}"]
-    unfinished = target.with_name("unfinished")
+    unfinished = target.with_name(_UNFINISHED)
 
     def make_header(scheme: Scheme, conversation: Conversation) -> GGUFWriter:
-        writer = GGUFWriter(None, model.architecture)
-        writer.add_name(Path(name).name.encode(errors="replace").decode())
-        writer.add_file_type(file_type)
-        writer.add_quantization_version(GGML_QUANT_VERSION)
+        writer = _new_header(name, model.architecture, quant)
         add_hyperparameters(writer, model)
         add_vocabulary(writer, vocabulary, scheme)
         add_conversation(writer, conversation)
@@ -83,15 +84,37 @@ def _convert(name: str, source: Source, target: Path, quant: str) -> str | None:
     elif composite.plan_projector or vision:
         reason = "rabbet cannot import its image encoder" if vision else "its weights hold no image encoder"
         print(f"{name} will read text only: {reason}", file=sys.stderr)
+    _write(target, header, tensors, stored, quant)
+    return projector.name if projector.exists() else None
+
+
+def _convert_encoder(name: str, source: Source, target: Path, quant: str) -> None:
+    encoder = read_encoder(source, _DECODERS)
+    encoder.add_metadata(header := _new_header(name, encoder.model.architecture, quant))
+    stored = index_tensors(source)
+    _write(target, header, encoder.model.plan_tensors(stored), stored, quant)
+
+
+def _new_header(name: str, architecture: str, quant: str) -> GGUFWriter:
+    writer = GGUFWriter(None, architecture)
+    writer.add_name(Path(name).name.encode(errors="replace").decode())
+    writer.add_file_type(LlamaFileType[f"MOSTLY_{quant}"])
+    writer.add_quantization_version(GGML_QUANT_VERSION)
+    return writer
+
+
+def _write(
+    target: Path, header: GGUFWriter, tensors: list[Tensor], stored: dict[str, StoredTensor], quant: str
+) -> None:
+    unfinished = target.with_name(_UNFINISHED)
     if quant == DEFAULT_QUANT:
         write_gguf(unfinished, header, tensors)
         unfinished.rename(target)
     else:
         write_gguf(unfinished, header, tensors, _lossless_type(stored))
         with progress(f"Quantising to {quant}", len(tensors)) as advance:
-            quantise(unfinished, target, file_type, partial(advance, 1))
+            quantise(unfinished, target, LlamaFileType[f"MOSTLY_{quant}"], partial(advance, 1))
         unfinished.unlink()
-    return projector.name if projector.exists() else None
 
 
 def _read_model(source: Source) -> tuple[Composite, Decoder]:
@@ -100,7 +123,7 @@ def _read_model(source: Source) -> tuple[Composite, Decoder]:
     composite = read_composite(config, source) if read_composite else Composite(config)
     found = str(composite.text_config.get("model_type") or f"not named in its {CONFIG}")
     if found not in _DECODERS:
-        known = ", ".join(sorted([*_DECODERS, *_COMPOSITES]))
+        known = ", ".join(sorted([*_DECODERS, *_COMPOSITES, *bert.FAMILIES]))
         raise unsupported(f"its architecture is {found}, and rabbet imports only {known}")
     if config.get("quantization_config") or composite.text_config.get("quantization_config"):
         raise unsupported("its weights are already quantised", "save it in 16 bits")

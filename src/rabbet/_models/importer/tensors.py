@@ -1,7 +1,4 @@
-"""Reads tensors from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFWriter, quantize
-from rich.console import Console
-from rich.progress import Progress
-from safetensors files and writes them to a GGUF, a few rows at a time."""
+"""Reads tensors from safetensors files and writes them to a GGUF, a few rows at a time."""
 
 import json
 import math
@@ -113,6 +110,8 @@ def _read_header(source: Source, shard: str) -> Iterator[tuple[str, StoredTensor
         data_start = file.tell()
     for name in names:
         fields = header[name]
+        if name.endswith((".position_ids", ".token_type_ids")):  # Counters, which older BERTs were saved with.
+            continue
         if fields["dtype"] not in _STORAGE:
             raise unsupported(f"its tensor {name} is {fields['dtype']}, not {', '.join(_STORAGE)}")
         yield name, StoredTensor(path, data_start + fields["data_offsets"][0], fields["dtype"], tuple(fields["shape"]))

@@ -104,7 +104,7 @@ def read_vocabulary(source: Source, size: int) -> Vocabulary:
     if TOKENIZER not in source.filenames:
         raise unsupported(f"it has no {TOKENIZER}", "save its AutoTokenizer there with save_pretrained()")
     raw = source.json(TOKENIZER)
-    reference = _load_reference(raw, source)
+    reference = load_tokenizer(raw, source).compile()
     if raw["model"].get("type", "BPE") != "BPE":
         raise unsupported(f"its tokenizer is {raw['model']['type']}, not BPE")
     bpe = parse_settings(_Bpe, raw["model"], TOKENIZER)
@@ -159,7 +159,7 @@ def add_vocabulary(writer: GGUFWriter, vocabulary: Vocabulary, scheme: Scheme) -
         writer.add_token_merges([" ".join(pair) for pair in vocabulary.merges])
 
 
-def _load_reference(raw: dict[str, Any], source: Source) -> CompiledTokenizer:
+def load_tokenizer(raw: dict[str, Any], source: Source) -> Tokenizer:
     """The tokenizer as transformers builds it, with the tokens that only tokenizer_config.json adds."""
     config = source.settings(_AddedTokens, TOKENIZER_CONFIG)
     try:
@@ -173,7 +173,7 @@ def _load_reference(raw: dict[str, Any], source: Source) -> CompiledTokenizer:
     for token_id, token in config.added_tokens_decoder.items():
         if reference.token_to_id(token.content) != token_id:
             raise unsupported(f"{TOKENIZER_CONFIG} and {TOKENIZER} disagree on the id of {token.content!r}")
-    return reference
+    return tokenizer
 
 
 def _token_type(text: str | None, added: AddedToken | None, bpe: _Bpe) -> TokenType:

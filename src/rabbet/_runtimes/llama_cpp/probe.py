@@ -4,8 +4,9 @@ Its function for that returns a C++ map, so the sizes are read from its log, who
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_void_p
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,7 @@ from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import Header, read_header
 from rabbet._runtimes.llama_cpp import disk_cache
 from rabbet._runtimes.llama_cpp.context import Kernel, capacity_of, new_context
+from rabbet._runtimes.llama_cpp.encoder_context import SLOTS, new_encoder_context
 from rabbet._runtimes.llama_cpp.library import capture_log, ggml, llama, logged_bytes
 from rabbet._runtimes.llama_cpp.machine import Gpu
 from rabbet._runtimes.llama_cpp.mtmd import Encoder
@@ -39,8 +41,21 @@ class Probe:
 
     def footprint(self, kernel: Kernel, min_batch: int, placement: Placement, cells: int) -> Footprint:
         key = repr((self._identity, kernel, min_batch, placement, cells))
+        return self._cached(key, partial(self._measure, kernel, min_batch, placement, cells))
+
+    def encoder_footprint(self, placement: Placement, max_length: int, *, reranks: bool) -> Footprint:
+        def measure() -> Footprint:
+            weights = self._load(placement)
+            with capture_log() as log:
+                llama.llama_free(new_encoder_context(weights, max_length, 1, reranks=reranks))
+            footprint = self._read(weights, log, SLOTS, (_COMPUTE,))
+            outputs = 4 * max_length * llama.llama_model_n_embd_out(weights.pointer)
+            return replace(footprint, compute={**footprint.compute, HOST: footprint.compute[HOST] + outputs})
+
+        return self._cached(repr((self._identity, placement, max_length)), measure)
+
+    def _cached(self, key: str, measure: Callable[[], Footprint]) -> Footprint:
         if key not in self._footprints:
-            measure = partial(self._measure, kernel, min_batch, placement, cells)
             self._footprints[key] = disk_cache.cached("footprints", key, Footprint, measure)
         return self._footprints[key]
 
@@ -51,11 +66,15 @@ class Probe:
 
     def _measure(self, kernel: Kernel, min_batch: int, placement: Placement, cells: int) -> Footprint:
         weights = self._load(placement)
+        weights.check_generates_text()
         capacity = capacity_of(weights, context=cells, cells=cells)
         with capture_log() as log:
             llama.llama_free(new_context(weights, capacity, kernel, 1, min_batch))
+        return self._read(weights, log, capacity.slots, (_CACHE_LAYER, _CACHE_SIZE, _COMPUTE))
+
+    def _read(self, weights: Weights, log: list[str], slots: int, expected: Sequence[re.Pattern[str]]) -> Footprint:
         layers = sum(1 for line in weights.log if _LAYER.match(line))
-        if not (layers and all(any(map(line.match, log)) for line in (_CACHE_LAYER, _CACHE_SIZE, _COMPUTE))):
+        if not (layers and all(any(map(line.match, log)) for line in expected)):
             raise ModelError("this build of llama.cpp does not say what memory it needs; `rabbet install` replaces it")
         sizes, experts, embeddings, tied = self._tensor_sizes(weights, layers)
         return Footprint(
@@ -64,9 +83,9 @@ class Probe:
             cache=_cache_by_layer(log, layers),
             embeddings=embeddings,
             tied=tied,
-            compute=_compute_by_device(log, placement),
+            compute=_compute_by_device(log, weights.placement),
             trained_context=llama.llama_model_n_ctx_train(weights.pointer) or 4096,
-            slots=capacity.slots,
+            slots=slots,
         )
 
     def _tensor_sizes(self, weights: Weights, layers: int) -> tuple[list[int], list[int], int, int]:
@@ -94,7 +113,6 @@ class Probe:
             self._weights = Weights(self._paths, placement, allocate=False, overrides=self._without_vocabulary())
         except ModelError:
             self._weights = Weights(self._paths, placement, allocate=False)
-        self._weights.check_generates_text()
         return self._weights
 
     def _without_vocabulary(self) -> dict[str, str | int]:

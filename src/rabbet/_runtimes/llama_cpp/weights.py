@@ -86,7 +86,8 @@ class Weights:
         model, architecture = self.pointer, self.metadata("general.architecture")
         causal = self.metadata(f"{architecture}.attention.causal") != "false"
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model) or not causal:
-            raise ModelError(f"{self._path} is a {architecture} model, which does not write text token by token")
+            cause = "which does not write text token by token, and names no pooling to embed with"
+            raise ModelError(f"{self._path} is a {architecture} model, {cause}")
 
     def metadata(self, key: str) -> str | None:
         size = llama.llama_model_meta_val_str(self.pointer, key.encode(), None, 0)

@@ -1,0 +1,145 @@
+"""Loads an embedding model or a reranker, and runs its passes."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType, dequantize
+from numpy.typing import NDArray
+
+from rabbet._core.encoder import TOKENIZER_JSON, EncoderConfig, read_encoder_config
+from rabbet._core.errors import BackendError, ModelError, Unsupported
+from rabbet._core.gguf_header import read_header
+from rabbet._core.options import LoadOptions
+from rabbet._engine.encoder import Floats, Tokens
+from rabbet._runtimes.llama_cpp.devices import gpus
+from rabbet._runtimes.llama_cpp.encoder_context import SLOTS, batch_size, new_encoder_context
+from rabbet._runtimes.llama_cpp.encoder_tokenizer import read_tokenizer
+from rabbet._runtimes.llama_cpp.library import llama, release_workers, take_errors
+from rabbet._runtimes.llama_cpp.machine import usable_cores
+from rabbet._runtimes.llama_cpp.plan import HOST, Footprint, Placement, Plan, plan_memory
+from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget
+from rabbet._runtimes.llama_cpp.probe import Probe
+from rabbet._runtimes.llama_cpp.weights import Weights, sample_digest
+
+_DEFAULT_CONTEXT = 8192  # at most. A sequence takes one pass, whose buffers grow with the longest that is allowed
+_TOKENIZER_BYTES, _BYTES_PER_CHARACTER = 32 << 20, 16  # the second of its JSON
+
+
+def plan_encoder(paths: Sequence[Path], options: LoadOptions, budget: MemoryBudget = PROCESS_BUDGET) -> Plan:
+    """As `plan_model` does for a chat model. Nothing is cached between passes, so the size is fixed."""
+    config = read_encoder_config(paths)
+    assert config
+    context = min(config.max_length, options.context or _DEFAULT_CONTEXT)
+    free = budget.available(() if options.gpu_layers == 0 else tuple(gpus()))
+    if options.gpu_layers and not free.gpus:
+        raise Unsupported("gpu_layers is set, but this build of llama.cpp sees no GPU; `rabbet doctor` says why")
+    tokenizer = _TOKENIZER_BYTES + _BYTES_PER_CHARACTER * len(config.metadata.get(TOKENIZER_JSON, ""))
+
+    def measure(placement: Placement, _cells: int) -> Footprint:
+        footprint = probe.encoder_footprint(placement, context, reranks=config.kind == "reranker")
+        return replace(footprint, embeddings=footprint.embeddings + tokenizer)
+
+    with closing(Probe(paths, f"llama-cpp-python {version('llama-cpp-python')} {sample_digest(paths)}")) as probe:
+        plan = plan_memory(measure, free, options.replace(context=context, cache_memory=None))
+    return replace(plan, cells=context)
+
+
+class LlamaEncoder:
+    """Implements the engine's `EncoderRuntime`."""
+
+    def __init__(
+        self, paths: Sequence[Path], config: EncoderConfig, options: LoadOptions, budget: MemoryBudget = PROCESS_BUDGET
+    ) -> None:
+        reranks = config.kind == "reranker"
+        with budget.loading, ExitStack() as resources:
+            self.plan = plan = plan_encoder(paths, options, budget)
+            weights = resources.enter_context(closing(Weights(paths, plan.placement, repack=plan.left >= 0)))
+            self.tokenizer = resources.enter_context(closing(read_tokenizer(weights, config)))
+            self.width = 1 if reranks else int(llama.llama_model_n_embd_out(weights.pointer))
+            if reranks and not self.tokenizer.has_template and llama.llama_model_n_cls_out(weights.pointer) != 1:
+                raise ModelError(f"{paths[0]} is a classifier with several labels, not a reranker")
+            self.batch, self.slots = batch_size(weights), SLOTS
+            self._types = _TokenTypes.of(paths) if reranks else None
+            threads = options.threads or usable_cores()
+            self._context = new_encoder_context(weights, plan.context, threads, reranks=reranks)
+            resources.callback(llama.llama_free, self._context)
+            reserved = weights.mapped_bytes + plan.footprint.compute_on(HOST)
+            budget.reservations.append(reservation := lambda: reserved)
+            resources.callback(budget.reservations.remove, reservation)
+            self._resources = resources.pop_all()
+
+    def encode(self, sequences: Sequence[Tokens]) -> Floats:
+        lengths = [len(sequence.ids) for sequence in sequences]
+        assert sum(lengths) <= llama.llama_n_ubatch(self._context)  # or llama.cpp would abort the process
+        ids = np.concatenate([sequence.ids for sequence in sequences])
+        slots = np.arange(len(sequences), dtype=np.int32)
+        arrays: dict[str, NDArray[Any]] = {
+            "pos": np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
+            "n_seq_id": np.ones(len(ids), np.int32),
+            "seq_id": np.repeat(slots.ctypes.data + slots.itemsize * slots.astype(np.uintp), lengths),
+            "logits": np.ones(len(ids), np.int8),
+            **({"embd": self._types.embed(ids, sequences)} if self._types else {"token": ids}),
+        }
+        types = dict(llama.llama_batch._fields_)
+        pointers = {name: ctypes.cast(array.ctypes.data, types[name]) for name, array in arrays.items()}
+        if memory := llama.llama_get_memory(self._context):  # a decoder has a KV cache
+            llama.llama_memory_clear(memory, False)
+        if llama.llama_decode(self._context, llama.llama_batch(n_tokens=len(ids), **pointers)):
+            raise BackendError(f"llama.cpp could not encode: {take_errors()}")
+        rows = (llama.llama_get_embeddings_seq(self._context, slot) for slot in range(len(sequences)))
+        return np.array([np.frombuffer(ctypes.string_at(row, 4 * self.width), np.float32) for row in rows])
+
+    def rest(self) -> None:
+        release_workers()
+
+    def close(self) -> None:
+        self._types = None
+        self._resources.close()
+
+
+class _TokenTypes:
+    """llama.cpp gives every token the first type, though BERT tells a document from the query by the second.
+
+    So the embeddings are looked up here, and a document's get the difference between the two types.
+    """
+
+    def __init__(self, tokens: "_Table", types: "_Table") -> None:
+        self._tokens = tokens
+        first, second = types.rows(np.arange(2))
+        self._difference = second - first
+
+    @classmethod
+    def of(cls, paths: Sequence[Path]) -> "_TokenTypes | None":
+        types, tokens = _Table.find(paths, "token_types.weight"), _Table.find(paths, "token_embd.weight")
+        return cls(tokens, types) if tokens and types and len(types.data) > 1 else None
+
+    def embed(self, ids: NDArray[np.int32], sequences: Sequence[Tokens]) -> Floats:
+        rows, end = self._tokens.rows(ids), 0
+        for sequence in sequences:
+            end += len(sequence.ids)
+            rows[end - sequence.second : end] += self._difference
+        return rows
+
+
+class _Table:
+    """A matrix that is read in place in its GGUF."""
+
+    def __init__(self, data: NDArray[np.uint8], kind: GGMLQuantizationType) -> None:
+        self.data, self._kind = data, kind
+
+    @classmethod
+    def find(cls, paths: Sequence[Path], name: str) -> "_Table | None":
+        for path in paths:
+            if (header := read_header(path)) and (place := header.places.get(name)):
+                data = np.memmap(path, np.uint8, "r", place.offset, (place.rows, place.row_bytes))
+                return cls(data, GGMLQuantizationType(place.kind))
+        return None
+
+    def rows(self, indexes: NDArray[Any]) -> Floats:
+        return np.array(dequantize(np.asarray(self.data[indexes]), self._kind), np.float32)
