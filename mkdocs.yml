@@ -81,6 +81,7 @@ nav:
   - Server reference:
       - reference/server.md
       - reference/responses.md
+      - reference/messages.md
       - reference/deploying.md
       - reference/clients.md
       - reference/playground.md

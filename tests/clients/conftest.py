@@ -11,7 +11,7 @@ from support.serving import serving
 from rabbet.testing import scripted
 
 ROOT = Path(__file__).parents[2]
-CLIENT_SETTINGS = ("OPENAI_", "LANGSMITH_", "LANGCHAIN_", "LOGFIRE_", "OTEL_")
+CLIENT_SETTINGS = ("OPENAI_", "ANTHROPIC_", "LANGSMITH_", "LANGCHAIN_", "LOGFIRE_", "OTEL_")
 
 
 @pytest.fixture(autouse=True)

@@ -128,6 +128,14 @@ def test_the_right_key_is_admitted(client_of, sent):
     assert response.json()["choices"][0]["message"]["content"] == "Hi"
 
 
+def test_the_key_may_come_in_anthropics_header(client_of):
+    client = client_of(api_keys=(KEY,))
+    assert client.post(CHAT, json=HELLO, headers={"x-api-key": KEY}).is_success
+    for wrong in ("", KEY[:-1], f"Bearer {KEY}", "é"):
+        response = client.post(CHAT, json=HELLO, headers={"x-api-key": wrong.encode()})
+        assert (response.status_code, response.json()["error"]["message"]) == (401, "the API key is wrong")
+
+
 def test_only_health_and_the_playground_need_no_key(client_of):
     client = client_of(api_keys=(KEY,))
     expected = {"/": 200, "/health": 200, "/playground/absent.js": 404, "/playground/%2e%2e/metrics": 404}

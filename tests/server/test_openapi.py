@@ -8,7 +8,7 @@ from itertools import repeat
 import jsonschema_rs
 import pytest
 from starlette.testclient import TestClient
-from support.client_bodies import CHATS, RESPONSES
+from support.client_bodies import CHATS, CLAUDE_CODE, MESSAGES_TIDE, RESPONSES
 from support.requesting import CALL, HELLO, THINKER, TIDE, chunks, client_of
 
 from rabbet._core.options import Options
@@ -16,8 +16,13 @@ from rabbet._server.app import create_app
 from rabbet._server.settings import Settings
 from rabbet.testing import scripted
 
-CHAT, TEXT, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-PROMPTS = {CHAT: {"messages": HELLO}, TEXT: {"prompt": "Once"}, RESPOND: {"input": "Hello"}}
+CHAT, TEXT, RESPOND, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+PROMPTS = {
+    CHAT: {"messages": HELLO},
+    TEXT: {"prompt": "Once"},
+    RESPOND: {"input": "Hello"},
+    MESSAGES: {"messages": HELLO},
+}
 FLAT_TIDE = {"type": "function", **TIDE["function"]}
 WORD = {"type": "object", "properties": {"word": {"type": "string"}}, "required": ["word"]}
 PLAN = {"name": "plan", "opener": "<p>", "closer": "</p>"}
@@ -108,6 +113,8 @@ def test_an_option_is_described_as_the_library_declares_it(document):
         (RESPOND, {"tools": [FLAT_TIDE], "include": ["reasoning.encrypted_content"]}, f"<think>Hm.</think>So.\n{CALL}"),
         (RESPOND, {"text": {"format": {"type": "json_schema", "schema": WORD}}, "top_logprobs": 1}, '{"word": "a"}'),
         (RESPOND, {"max_output_tokens": 2, "tools": [{"type": "web_search"}]}, "Hello"),
+        (MESSAGES, {"tools": [MESSAGES_TIDE], "thinking": {"type": "adaptive"}}, f"<think>Hm.</think>So.\n{CALL}"),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema", "schema": WORD}}}, '{"word": "Hello"}'),
     ],
 )
 def test_requests_and_their_responses_fit(request_errors, response_errors, path, body, reply, stream):
@@ -118,7 +125,7 @@ def test_requests_and_their_responses_fit(request_errors, response_errors, path,
 
 
 def test_what_real_clients_send_fits(request_errors):
-    for path, bodies in ((CHAT, CHATS), (RESPOND, RESPONSES)):
+    for path, bodies in ((CHAT, CHATS), (RESPOND, RESPONSES), (MESSAGES, {"Claude Code": CLAUDE_CODE})):
         assert not [error for body in bodies.values() for error in request_errors(path, PROMPTS[path] | body)]
 
 
@@ -143,6 +150,8 @@ def test_the_other_routes_and_errors_fit(client, response_errors):
     for path, status, response in [
         (f"{CHAT}/input_tokens", 200, client.post(f"{CHAT}/input_tokens", json=PROMPTS[CHAT])),
         (f"{RESPOND}/input_tokens", 200, client.post(f"{RESPOND}/input_tokens", json=PROMPTS[RESPOND])),
+        (f"{MESSAGES}/count_tokens", 200, client.post(f"{MESSAGES}/count_tokens", json=PROMPTS[MESSAGES])),
+        (MESSAGES, 400, client.post(MESSAGES, json=PROMPTS[MESSAGES] | impossible)),
         ("/v1/gbnf", 200, client.post("/v1/gbnf", json={"schema": WORD})),
         ("/v1/gbnf", 400, client.post("/v1/gbnf", json={"schema": {"type": "bird"}})),
         (CHAT, 400, client.post(CHAT, json=PROMPTS[CHAT] | impossible)),

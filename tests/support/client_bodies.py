@@ -53,3 +53,15 @@ RESPONSES = {
         "prompt_cache_options": {"mode": "implicit", "ttl": "30m"}, "user": "a", "metadata": {}, "include": [],
     },
 }  # fmt: skip
+
+CACHED = {"cache_control": {"type": "ephemeral"}}
+MESSAGES_TIDE = {"name": "tide", "input_schema": {"type": "object", **TIDE["function"]["parameters"]}}
+CLAUDE_CODE = {
+    "system": [
+        {"type": "text", "text": "x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli;"},
+        {"type": "text", "text": "Write code.", **CACHED},
+    ],
+    "tools": [MESSAGES_TIDE | CACHED], "metadata": {"user_id": "a"}, "max_tokens": 32000,
+    "thinking": {"type": "adaptive", "display": "omitted"}, "output_config": {"effort": "high"},
+    "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+}  # fmt: skip

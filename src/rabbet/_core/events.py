@@ -174,6 +174,7 @@ class Finish:
     # Internal, from the backend to the turn loop and the server.
     timings: Timings = field(default_factory=Timings, repr=False, compare=False)
     stopped_short: bool = field(default=False, repr=False)  # a stop string cut a constrained answer
+    stop_string: str | None = field(default=None, repr=False, compare=False)  # the caller's, that ended the text
     raw_answer: str = field(default="", repr=False, compare=False)  # JSON, before its near misses were put right
     # A rabbet server's own, since only it knows which tokens stand for a near miss.
     confidence: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)

@@ -45,7 +45,7 @@ class AccessControl:
         elif allowed and scope["method"] == "OPTIONS" and "access-control-request-method" in headers:
             answer = _preflight(headers)
         elif not self._admits_key(scope):
-            answer = self._refuse(scope, _unauthorized("authorization" in headers))
+            answer = self._refuse(scope, _unauthorized("authorization" in headers or "x-api-key" in headers))
         await answer(scope, receive, _with_cors(allowed, send))
 
     def _admits_origin(self, origin: str, host: str) -> bool:
@@ -91,8 +91,11 @@ def client_of(scope: Scope, keys: Sequence[str], *, loopback: bool = False) -> C
 
 
 def _has_key(scope: Scope, key: str) -> bool:
-    scheme, _, sent = Headers(scope=scope).get("authorization", "").partition(" ")
-    return hmac.compare_digest(sent.strip().encode("latin-1"), key.encode()) and scheme.lower() == "bearer"
+    """In OpenAI's header or in Anthropic's. One is enough, since some clients fill the other with a placeholder."""
+    headers = Headers(scope=scope)
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    sent = [bearer if scheme.lower() == "bearer" else None, headers.get("x-api-key")]
+    return any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in sent if each is not None)
 
 
 def network_of(peer: tuple[str, int] | None) -> str:
@@ -106,7 +109,7 @@ def network_of(peer: tuple[str, int] | None) -> str:
 
 def _program_of(scope: Scope) -> str:
     """On loopback all have one address. A program can lie in these, but then takes no more than it could without."""
-    sent = [Headers(scope=scope).get(name) for name in ("user-agent", "authorization", "x-forwarded-for")]
+    sent = [Headers(scope=scope).get(name) for name in ("user-agent", "authorization", "x-api-key", "x-forwarded-for")]
     return " " + hashlib.sha256(ascii(sent).encode()).hexdigest()
 
 
@@ -140,7 +143,8 @@ def is_public(method: str, path: str) -> bool:
 
 
 def _unauthorized(tried: bool) -> HttpError:
-    message = "the API key is wrong" if tried else "an API key is needed: send the header 'Authorization: Bearer KEY'"
+    needed = "an API key is needed: send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    message = "the API key is wrong" if tried else needed
     return HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 

@@ -14,7 +14,7 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from rabbet._chat.model import Model
-from rabbet._server import openai, openapi, playground
+from rabbet._server import anthropic, openai, openapi, playground
 from rabbet._server.access_control import AccessControl
 from rabbet._server.admission import Admission, RequestExecutor
 from rabbet._server.api import HttpError, json_response
@@ -22,7 +22,7 @@ from rabbet._server.endpoint import Endpoint
 from rabbet._server.metrics import CONTENT_TYPE, Monitor
 from rabbet._server.settings import Settings
 
-APIS = [openai.create_api]
+APIS = [openai.create_api, anthropic.create_api]
 
 
 def create_app(model: Model, settings: Settings) -> Starlette:

@@ -34,6 +34,7 @@ class ReplyProcessor:
         self._parser = plan.parser
         self._queue = queue
         self._dropped = prompt.dropped
+        self._stops = prompt.turn.options.stop  # without the template's own
         self._repair = _NearMissRepair(plan, prompt.turn)
         self._drops_space = drops_space
         self._tokens = self._reasoning_tokens = 0
@@ -82,6 +83,7 @@ class ReplyProcessor:
             usage=replace(finish.usage, reasoning_tokens=self._reasoning_tokens),
             timings=replace(finish.timings, compiling=self._plan.compile_seconds),
             stopped_short=parser.stopped_short,
+            stop_string=parser.stop_string if parser.stop_string in self._stops else None,
             dropped=replace(self._dropped, tokens=self._dropped.tokens + finish.dropped.tokens),
             raw_answer="".join(repair.written),
             overruled=tuple(dict.fromkeys(guard_plan.overruled.get(ANSWER, ()))) if guard_plan else (),

@@ -83,6 +83,7 @@ class ResponseReader:
             logprobs=tuple(self._logprobs),
             timings=timings,
             stopped_short=parser.stopped_short or self._finish.stopped_short,
+            stop_string=parser.stop_string,
             faults=calls.faults,
         )
 

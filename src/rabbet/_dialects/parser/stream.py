@@ -37,6 +37,7 @@ class Parser:
         # What callers read between tokens.
         self.stopped = False  # at a stop string, or at markup that ends the turn
         self.stopped_short = False  # by a stop string, inside a constrained answer
+        self.stop_string: str | None = None  # the one that was found
         self.cut = False  # the reply ended inside a call
         self.in_reasoning = self.in_call = False
         self.closer = self._text_opener  # the markup to force, to get from here into the reply's text
@@ -52,7 +53,7 @@ class Parser:
 
         # The delimiters that interrupt text. A trigger is one that opens a block of tool calls.
         symbols.delimiter(repr(layout.dialect))  # declares every special token in it
-        self._stops = set(map(symbols.delimiter, stop))
+        self._stops = {symbols.delimiter(text): text for text in stop}
         self._ends = set(map(symbols.delimiter, layout.dialect.ends))
         self._triggers = {symbols.delimiter(trigger.markup): trigger.calls for trigger in triggers}
         self._typed_triggers = {symbols.delimiter(trigger.markup): trigger.calls for trigger in layout.typed_triggers}
@@ -128,7 +129,7 @@ class Parser:
             if found is None or found == closer:
                 return
             if found in self._stops or found not in sections:
-                self.stopped = True
+                self.stopped, self.stop_string = True, self._stops.get(found)
             else:
                 yield from sections[found](found)
 
@@ -139,7 +140,7 @@ class Parser:
         # Whatever begins with a stop string is already a stop, so there is nothing to wait for.
         kept = (each for each in [*markup, *stops] if not any(each != stop and each.startswith(stop) for stop in stops))
         # Text may mention a tag such as <tool_call> in ordinary tokens, so there only the special token counts.
-        return Delimiters(kept, as_tokens=(self._ends | self._tags) - stops - {closer} if in_text else ())
+        return Delimiters(kept, as_tokens=(self._ends | self._tags) - {*stops, closer} if in_text else ())
 
     def _emit_text(self, symbols: str) -> None:
         if text := self._symbols.text(symbols):

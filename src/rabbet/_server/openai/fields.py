@@ -66,11 +66,13 @@ _NEUTRAL: dict[str, Sequence[object]] = {
 }
 # The first of these that the route has is what was meant.
 _INSTEAD: dict[str, Sequence[str]] = {
-    **each("schema json_schema response_format text", ("response_format", "text.format")),
+    **each("schema json_schema response_format text", ("response_format", "text.format", "output_config.format")),
     **each("messages prompt input instructions system images", ("messages", "input", "prompt")),
     "function_call": ("tool_choice",),
     "functions": ("tools",),
-    "max_completion_tokens": ("max_output_tokens",),
+    "max_completion_tokens": ("max_output_tokens", "max_tokens"),
+    **each("enable_thinking reasoning_budget_tokens", ("thinking",)),
+    "reasoning_effort": ("output_config.effort",),
     "n_probs": ("top_logprobs", "logprobs"),
     "template_variables": ("chat_template_kwargs",),
     "truncation": ("overflow",),
@@ -82,14 +84,22 @@ _HARMLESS = ("model", "models", "speed", "prompt_id", "return_token_offsets")  #
 
 
 def checked(route: Route) -> Route:
-    """One that takes a prompt gets a body that fits its shape, and its errors name the request's own fields."""
-    if (shape := route.request) not in _PROMPT_FIELDS:
+    """With the checks, if it takes a prompt."""
+    if route.request not in _PROMPT_FIELDS:
         return route
+    prompt_field = _PROMPT_FIELDS[route.request]
+    return with_checks(route, prompt_field, "text.format.schema" if prompt_field == "input" else "response_format")
+
+
+def with_checks(route: Route, prompt_field: str, schema_field: str) -> Route:
+    """It gets a body that fits its shape, and its errors name the request's own fields."""
+    shape = route.request
+    assert shape
     taken = protocol.SHARED_OPTIONS.union(shape.__annotations__)
 
     def handle(context: Context, body: Json) -> Json | Encoder:
         body, paths = _resolve_aliases(body, taken)
-        name_field = partial(_name_field, body, paths, _PROMPT_FIELDS[shape])
+        name_field = partial(_name_field, body, paths, prompt_field, schema_field)
         try:
             result = route.handle(context, validated(body, shape))
         except RabbetError as error:
@@ -119,12 +129,13 @@ def with_field(error: RabbetError, field: str) -> RabbetError:
     return error
 
 
-def _name_field(body: Json, paths: dict[str, str], prompt_field: str, error: RabbetError) -> RabbetError:
+def _name_field(
+    body: Json, paths: dict[str, str], prompt_field: str, schema_field: str, error: RabbetError
+) -> RabbetError:
     """The library has other names for some fields, and knows none for an error in a prompt or a grammar."""
     field = getattr(error, "field", None)
     if not field and isinstance(error, SchemaError):
-        otherwise = "text.format.schema" if prompt_field == "input" else "response_format"
-        field = next((name for name in ("grammar", "regex", "tools", "json_schema") if body.get(name)), otherwise)
+        field = next((name for name in ("grammar", "regex", "tools", "json_schema") if body.get(name)), schema_field)
     if not field:
         return error if isinstance(error, BackendError | InvalidOutput) else with_field(error, prompt_field)
     names = {

@@ -49,28 +49,28 @@ def _add_options(schema: Json) -> None:
 
 
 @with_config(ConfigDict(json_schema_extra=_allow_nulls))
-class _Input(TypedDict):
+class Input(TypedDict):
     pass
 
 
-class Part(_Input, total=False):
+class Part(Input, total=False):
     type: Required[Literal["text", "refusal", "image_url"]]
     text: str
     refusal: str
     image_url: Annotated[str | Json, Field(description="A data URL, or an object with one as `url`, and a `detail`.")]
 
 
-class FunctionCall(_Input, total=False):
+class FunctionCall(Input, total=False):
     name: str
     arguments: str | Json
 
 
-class InputCall(_Input):
+class InputCall(Input):
     id: str
     function: FunctionCall
 
 
-class InputMessage(_Input, total=False):
+class InputMessage(Input, total=False):
     role: Required[Role]
     content: str | list[str | Part]
     name: str
@@ -80,19 +80,19 @@ class InputMessage(_Input, total=False):
     tool_call_id: str
 
 
-class Function(_Input, total=False):
+class Function(Input, total=False):
     name: str
     description: str
     parameters: Json
     strict: bool
 
 
-class Tool(_Input):
+class Tool(Input):
     type: NotRequired[Literal["function"]]
     function: Function
 
 
-class NamedSchema(_Input, total=False):
+class NamedSchema(Input, total=False):
     name: Nested[str]
     description: Nested[str]
     schema: Nested[Json | bool]
@@ -104,33 +104,33 @@ class ResponseFormat(NamedSchema, total=False):
     json_schema: NamedSchema
 
 
-class Channel(_Input):
+class Channel(Input):
     name: str
     opener: str
     closer: str
     in_prompt: NotRequired[bool]
 
 
-class StreamOptions(_Input, total=False):
+class StreamOptions(Input, total=False):
     include_usage: bool
 
 
 @with_config(ConfigDict(json_schema_extra=_add_options))
-class _Generation(TypedDict, total=False):
+class Generation(TypedDict, total=False):
     stream: bool
     json_schema: Nested[Json | bool | str]
     logit_bias: Nested[dict[str, float | Literal[False] | None] | list[tuple[int | str, float | Literal[False]]]]
     prediction: Nested[str | Json | list[str | Json]]
 
 
-class _Choices(_Generation, total=False):
+class _Choices(Generation, total=False):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)]
     max_completion_tokens: Nested[int]
     response_format: ResponseFormat
     stream_options: StreamOptions
 
 
-class _Turn(_Generation, total=False):
+class _Turn(Generation, total=False):
     include_schema_in_prompt: Option
     parallel_tool_calls: Option
     reasoning_effort: Option
@@ -166,7 +166,7 @@ class CompletionRequest(_Choices, total=False):
     add_special_tokens: Literal[True]
 
 
-class TextFormat(_Input, total=False):
+class TextFormat(Input, total=False):
     type: FormatType
     name: str
     description: str
@@ -174,7 +174,7 @@ class TextFormat(_Input, total=False):
     strict: bool
 
 
-class TextOptions(_Input, total=False):
+class TextOptions(Input, total=False):
     format: TextFormat
     verbosity: Verbosity
 
@@ -209,12 +209,12 @@ class Source(TypedDict):
     end: int
 
 
-class _CallExtras(TypedDict, total=False):
+class CallExtras(TypedDict, total=False):
     overruled: list[str]
     sources: dict[str, Source]
 
 
-class _Extras(_CallExtras, total=False):
+class Extras(CallExtras, total=False):
     valid: Literal[False]
     problem: str
     closed: list[str]
@@ -223,7 +223,7 @@ class _Extras(_CallExtras, total=False):
     dropped: dict[Literal["messages", "tokens"], int]
 
 
-class Call(_CallExtras, total=False):
+class Call(CallExtras, total=False):
     index: Annotated[int, Field(description="Only in a stream.")]
     id: str
     type: Literal["function"]
@@ -258,7 +258,7 @@ class LogprobColumns(TypedDict):
     text_offset: list[int]
 
 
-class _Choice(_Extras):
+class _Choice(Extras):
     index: int
     finish_reason: FinishReason | None
 
@@ -323,7 +323,7 @@ class ErrorResponse(TypedDict):
     error: ErrorDetails
 
 
-class OutputItem(_CallExtras, total=False):
+class OutputItem(CallExtras, total=False):
     id: Required[str]
     type: Required[Literal["message", "reasoning", "function_call", "custom_tool_call", "tool_search_call"]]
     status: Required[Literal["in_progress", "completed", "incomplete"]]
@@ -348,7 +348,7 @@ class ResponseUsage(TypedDict):
     extra: dict[str, float]
 
 
-class Response(_Extras):
+class Response(Extras):
     """It also repeats the request's settings, such as `instructions`, `tools` and `metadata`."""
 
     id: str

@@ -173,7 +173,7 @@ class History:
             return "\n\n".join(required(part, "text", str, at) for part, at in objects(item, name, where))
 
         encrypted = optional(item, "encrypted_content", str, where)
-        text = text_of("content") or _decode_reasoning(encrypted, f"{where}.encrypted_content") or text_of("summary")
+        text = text_of("content") or decode_reasoning(encrypted, f"{where}.encrypted_content") or text_of("summary")
         if encrypted and not text:
             self.skipped.append(f"{where}.encrypted_content")
         return text
@@ -234,7 +234,7 @@ def encode_reasoning(text: str) -> str:
     return _REASONING_MARK + base64.b64encode(text.encode(errors="replace")).decode()
 
 
-def _decode_reasoning(content: str, where: str) -> str:
+def decode_reasoning(content: str, where: str) -> str:
     """Empty if another server wrote it."""
     if not content.startswith(_REASONING_MARK):
         return ""
