@@ -137,7 +137,7 @@ def test_acceptance_statistics_are_bounded_however_many_salts_there_are_and_a_fl
         next_tokens = statistics.of(Owner("greedy", str(salt))).next_tokens
         for key in range(400):
             next_tokens.put(key, None)
-    assert sum(each.statistics.size for each in statistics._by_salt.values()) < MAX_ENTRIES
+    assert sum(each.statistics.size for each in statistics._by_scope.values()) < MAX_ENTRIES
     assert statistics.of(Owner("modest", "one")) is kept
 
 

@@ -79,6 +79,7 @@ class Capabilities:
     tools: bool = True
     context: int | None = None  # tokens, if that is known
     slots: int = 1  # how many turns are worth having under way at once
+    adapters: tuple[str, ...] = ()  # the names of the LoRA adapters that a turn may choose
 
     @property
     def exact(self) -> bool:
@@ -91,6 +92,8 @@ class Capabilities:
 
     def check_support(self, turn: Turn) -> None:
         options = turn.options
+        if not self.server:  # for a server, its kind comes first
+            self.check_adapter(options.adapter)
         if options.logprobs is not None and not self.logprobs:
             raise Unsupported("this backend gives no logprobs")
         if not self.images and (places := [index for index, message in enumerate(turn.messages) if message.images]):
@@ -98,6 +101,11 @@ class Capabilities:
             raise Unsupported(f"messages[{places[0]}] holds an image, but {cause}")
         if not self.grammar and (options.close_on_length or options.grammar is not None or options.regex is not None):
             raise Unsupported("this backend takes no grammar, which regex, grammar and close_on_length need")
+
+    def check_adapter(self, name: str | None) -> None:
+        if name is not None and name not in self.adapters:
+            loaded = ", ".join(map(repr, self.adapters)) or "none"
+            raise InvalidRequest(f"there is no adapter {name!r}: the model has {loaded}", "adapter")
 
 
 class EventQueue:

@@ -20,6 +20,7 @@ from rabbet._core.vocabulary import Vocabulary
 from rabbet._dialects.loading import DialectSource, read_dialect
 from rabbet._engine.scheduler import Engine
 from rabbet._engine.speculative.ngram import NgramProposer
+from rabbet._models.adapters import AdapterSources, adapter_files, check_adapters
 from rabbet._models.names import is_url
 from rabbet._models.resolve import resolve
 from rabbet._templates.loading import load_template, read_templates
@@ -36,6 +37,7 @@ def load(
     chat_template: str | os.PathLike[str] | None = None,
     dialect: DialectSource | None = None,
     projector: str | os.PathLike[str] | None = None,
+    adapters: AdapterSources | None = None,
     threads: int | None = None,
     gpu_layers: int | None = None,
     cache_type: CacheType | None = None,
@@ -56,6 +58,7 @@ def load(
         chat_template: A Jinja or MLC template, as a path or as text, in place of the model's own.
         dialect: How the model writes reasoning and tool calls, in place of what is detected from its template.
         projector: The GGUF that lets the model read images.
+        adapters: LoRA adapters by name, each a GGUF, a PEFT folder or a repository. The option `adapter` chooses one.
         threads: CPU threads.
         gpu_layers: Layers to put on the GPU: -1 for all, and 0 for none.
         cache_type: The precision of the KV cache.
@@ -75,12 +78,13 @@ def load(
         }
     )
     if is_url(model):
-        local = {"chat_template": chat_template, "dialect": dialect, "projector": projector, **dict(options)}
-        _refuse(local, "is for a model on this machine: a server has its own setting")
+        local = {"chat_template": chat_template, "dialect": dialect, "projector": projector, "adapters": adapters}
+        _refuse(local | dict(options), "is for a model on this machine: a server has its own setting")
         return _connect(str(model), name, api_key, timeout, capabilities)
     remote = {"name": name, "api_key": api_key, "timeout": timeout, "capabilities": capabilities}
     _refuse(remote, "is for a server, whose URL begins with http:// or https://")
-    return _open(model, options, chat_template, dialect, projector)
+    check_adapters(adapters := {} if adapters is None else adapters)
+    return _open(model, options, chat_template, dialect, projector, adapters)
 
 
 def _refuse(options: Mapping[str, object], cause: str) -> None:
@@ -109,6 +113,7 @@ def _open(
     chat_template: str | os.PathLike[str] | None,
     dialect: DialectSource | None,
     projector: str | os.PathLike[str] | None,
+    adapters: AdapterSources,
 ) -> Model:
     # Imported here, so that `rabbet.testing` works where the llama.cpp library does not load.
     from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
@@ -118,11 +123,11 @@ def _open(
     files = resolve(model)
     if config := read_encoder_config(files.weights):
         for_chats = {"chat_template": chat_template, "dialect": dialect, "projector": projector}
-        _refuse(for_chats, "is for a chat model, which this is not")
+        _refuse(for_chats | {"adapters": adapters or None}, "is for a chat model, which this is not")
         return _open_encoder(files.weights, config, options)
-    runtime = LlamaRuntime(
-        files.weights, options, files.projector if projector is None else Path(projector).expanduser()
-    )
+    projector = files.projector if projector is None else Path(projector).expanduser()
+    with adapter_files(adapters, files.weights) as paths:
+        runtime = LlamaRuntime(files.weights, options, projector, adapters=paths)
     try:
         if not source:
             tool_source = runtime.weights.metadata("tokenizer.chat_template.tool_use")
@@ -139,10 +144,11 @@ def _open(
         print(runtime.plan.notice(options), file=sys.stderr)
     tokenize_image = runtime.projector.preprocess if runtime.projector else None
     # The files include the projector.
-    shapes_replies = (runtime.files_digest, source, described, *filter(None, [tool_source]))
+    digests = sorted(runtime.adapters.digests.items()) if runtime.adapters else []
+    shapes_replies = (runtime.files_digest, source, described, *filter(None, [tool_source]), *digests)
     identity = hashlib.sha256(ascii(shapes_replies).encode()).hexdigest()
     sampling = runtime.weights.sampling()
-    engine = Engine(runtime, [NgramProposer(runtime.vocabulary)])
+    engine = Engine(runtime, [NgramProposer(runtime.vocabulary)], runtime.adapters)
     return Model(LocalBackend(engine, template, tokenize_image, described, identity, sampling, tool_template))
 
 

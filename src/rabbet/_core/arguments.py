@@ -43,6 +43,7 @@ class SamplingArguments(TypedDict, total=False):
     cache_salt: str | None
     prediction: str | None
     validation_context: Any
+    adapter: str | None
 
 
 class CompleteArguments(SamplingArguments, total=False):

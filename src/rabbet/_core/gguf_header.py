@@ -32,6 +32,7 @@ class Header:
     array_lengths: dict[str, int]
     tensors: dict[str, int]  # bytes, padding included
     places: dict[str, Place]
+    shapes: dict[str, tuple[int, ...]]  # in NumPy's order
     size: int  # that the file must have at least
 
 
@@ -76,7 +77,7 @@ def _read(cursor: _Cursor) -> Header:
 
     tensor_count, field_count = cursor.number("Q"), cursor.number("Q")
     fields = {cursor.value(_STRING): cursor.value(cursor.number("I")) for _ in range(field_count)}
-    starts, layouts, end = {}, {}, 0
+    starts, layouts, shapes, end = {}, {}, {}, 0
     for _ in range(tensor_count):
         name = cursor.value(_STRING)
         if (dimensions := cursor.number("I")) > _MAX_DIMENSIONS:
@@ -84,7 +85,7 @@ def _read(cursor: _Cursor) -> Header:
         columns, *others = [cursor.number("Q") for _ in range(dimensions)] or [1]
         block, block_bytes = GGML_QUANT_SIZES.get(kind := cursor.number("I"), (1, 0))  # llama.cpp may know newer types
         rows, row_bytes = math.prod(others), columns // block * block_bytes
-        layouts[name] = kind, rows, row_bytes
+        layouts[name], shapes[name] = (kind, rows, row_bytes), (*reversed(others), columns)
         starts[name] = cursor.number("Q")
         end = max(end, starts[name] + rows * row_bytes)
     padding = -cursor.offset % fields.get("general.alignment", GGUF_DEFAULT_ALIGNMENT) if starts else 0
@@ -94,5 +95,6 @@ def _read(cursor: _Cursor) -> Header:
         array_lengths={key: len(value) for key, value in fields.items() if isinstance(value, range)},
         tensors={name: next_start[start] - start for name, start in starts.items()},
         places={name: Place(cursor.offset + padding + start, *layouts[name]) for name, start in starts.items()},
+        shapes=shapes,
         size=cursor.offset + padding + end,
     )

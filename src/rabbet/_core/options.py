@@ -16,6 +16,7 @@ from rabbet._core.salt import MAX_SALT_LENGTH
 MAX_TOP_LOGPROBS = 20
 MAX_ARGUMENT_DEPTH = 256  # of a call's: templates recurse through them
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1000
+MAX_ADAPTER_NAME = 200
 RANDOM_SEED = -1  # as in llama-server
 
 
@@ -97,6 +98,7 @@ class CompletionOptions(_Options):
     )
     prediction: str | None = _option("Text that much of the reply is expected to repeat.")
     validation_context: Any = _option("What Pydantic's validators get as `info.context`.")
+    adapter: str | None = _option("The name of a loaded LoRA adapter.", min_length=1, max_length=MAX_ADAPTER_NAME)
 
     @field_validator("seed")
     @classmethod

@@ -40,7 +40,7 @@ def rotated(queue: Iterable[Sequence], served: Owner) -> list[Sequence]:
 
 
 def prefill_shares(tokens: int, sequences: list[Sequence], level: int = 0) -> dict[Sequence, int]:
-    """What each may prefill beyond its first token: in equal parts by client, then by salt, and then oldest first."""
+    """What each may prefill beyond its first token: in equal parts by each field of its owner, then oldest first."""
     shares: dict[Sequence, int] = {}
     prefilling = [sequence for sequence in sequences if sequence.num_pending > 1]
     if level == len(Owner._fields):

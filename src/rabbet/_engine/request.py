@@ -14,7 +14,13 @@ from rabbet._engine.sampler import Scores
 
 class Owner(NamedTuple):
     client: str = ""  # who is owed a fair share
-    salt: str | None = None  # only requests with the same one share any state
+    salt: str | None = None
+    adapter: str | None = None  # the LoRA adapter that it runs under
+
+    @property
+    def scope(self) -> tuple[str | None, str | None]:
+        """Only requests with the same one share any state."""
+        return self.salt, self.adapter
 
 
 class OutputProcessor(Protocol):

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, RabbetError, RequestFailed
 from rabbet._core.salt import salted
+from rabbet._engine.adapters import Adapters, AdapterSchedule
 from rabbet._engine.fairness import Loads, prefill_shares, rotated
 from rabbet._engine.kv.cache import KVCache, PrefixMatch
 from rabbet._engine.kv.snapshot import Snapshot
@@ -28,11 +29,15 @@ _WORTH_WAITING = 32  # tokens of a common prefix
 class Engine:
     """Owns the one thread that may use the runtime. Other threads reach it through a queue of calls."""
 
-    def __init__(self, runtime: Runtime, proposers: Iterable[Proposer] = ()) -> None:
+    def __init__(self, runtime: Runtime, proposers: Iterable[Proposer] = (), adapters: Adapters | None = None) -> None:
         self.runtime = runtime
+        self.adapters = dict(adapters.digests) if adapters else {}
+        # Of the saved state, for each adapter and for none.
+        self.fingerprints: dict[str | None, str] = {None: runtime.fingerprint}
+        self.fingerprints.update({name: f"{runtime.fingerprint} {digest}" for name, digest in self.adapters.items()})
         self.cache = KVCache(runtime)
         self._proposers = list(proposers)
-        self.scheduler = Scheduler(runtime, self.cache, self._proposers)
+        self.scheduler = Scheduler(runtime, self.cache, self._proposers, AdapterSchedule(adapters))
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._closed = False
         self._thread = threading.Thread(target=self._loop, name="rabbet-engine", daemon=True)
@@ -106,16 +111,16 @@ class Engine:
         self._post(call)
         return result.result()
 
-    def cached_length(self, tokens: list[int], salt: str | None) -> int:
+    def cached_length(self, tokens: list[int], salt: str | None, adapter: str | None = None) -> int:
         prompt = self.cache.new_buffer(tokens)
-        return self.between_steps(lambda: self.cache.match(prompt, salt).covered)
+        return self.between_steps(lambda: self.cache.match(prompt, salt, adapter).covered)
 
-    def snapshot(self, tokens: list[int], salt: str | None) -> Snapshot | None:
+    def snapshot(self, tokens: list[int], salt: str | None, adapter: str | None = None) -> Snapshot | None:
         prompt = self.cache.new_buffer(tokens)
-        return self.between_steps(lambda: self.cache.snapshot(prompt, salt))
+        return self.between_steps(lambda: self.cache.snapshot(prompt, salt, adapter))
 
-    def adopt(self, snapshot: Snapshot, salt: str | None) -> None:
-        self.between_steps(lambda: self.cache.adopt(snapshot, salt))
+    def adopt(self, snapshot: Snapshot, salt: str | None, adapter: str | None = None) -> None:
+        self.between_steps(lambda: self.cache.adopt(snapshot, salt, adapter))
 
     def warm_up(self) -> None:
         self.between_steps(self.runtime.warm_up)
@@ -130,11 +135,12 @@ class Engine:
 class Scheduler:
     """Continuous batching with chunked prefill: any pass may hold prefill and decode tokens of many sequences."""
 
-    def __init__(self, runtime: Runtime, cache: KVCache, proposers: list[Proposer]) -> None:
+    def __init__(self, runtime: Runtime, cache: KVCache, proposers: list[Proposer], adapters: AdapterSchedule) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self._runtime = runtime
         self._cache = cache
+        self._adapters = adapters
         self._proposers = [] if runtime.capacity.recurrent else proposers  # such state cannot roll a draft back
         self._generator = TokenGenerator(runtime.capacity.costs, self._proposers)
         self._image_queue: list[Sequence] = []  # the running ones, in the order in which their images are prefilled
@@ -162,6 +168,7 @@ class Scheduler:
         deferred: set[Sequence] = set()
         while self.waiting and self._admit_next(deferred):
             pass
+        self._adapters.choose(sequence.owner for sequence in self.running)
         self._prefill_image()
         while len(self.running) > 1 and self._cache.free_cells() < len(self.running):
             self._preempt(Loads(self.running).heaviest())
@@ -191,7 +198,7 @@ class Scheduler:
             return None
         if not (sequence.request.reuse or sequence.status is Status.PREEMPTED):
             return PrefixMatch()
-        match = self._cache.match(sequence.tokens, sequence.owner.salt)
+        match = self._cache.match(sequence.tokens, *sequence.owner.scope)
         return None if self._is_being_prefilled(sequence, match) else match
 
     def _has_cells_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
@@ -211,7 +218,7 @@ class Scheduler:
     def _build_batch(self) -> Batch:
         """Sequences with fewest pending tokens go first, but half of the room is set aside for long prompts."""
         capacity = self._runtime.capacity
-        ready = [sequence for sequence in self.running if not sequence.next_image]
+        ready = [sequence for sequence in self._sharing_passes(self._adapters.active) if not sequence.next_image]
         queue = sorted(ready, key=lambda sequence: sequence.num_pending)
         room, rows = min(capacity.batch, self._cache.free_cells()), capacity.outputs
         if decode_tokens := sum(sequence.num_pending for sequence in queue if sequence.is_decoding):
@@ -230,7 +237,11 @@ class Scheduler:
                 batch[sequence] = feed = self._generator.feed(sequence, budget)
                 size += max(0, len(feed.tokens) - sequence.num_pending)
                 room, rows = room - len(feed.tokens), rows - len(feed.outputs)
+        self._adapters.charge(capacity.costs.of(sum(len(feed.tokens) for feed in batch.values())) if batch else 0)
         return batch
+
+    def _sharing_passes(self, adapter: str | None) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.owner.adapter == adapter]
 
     # After the pass
 
@@ -288,7 +299,7 @@ class Scheduler:
 
     def _is_saturated(self, owner: Owner) -> bool:
         """Whether background requests fill a pass. More only slow it, as attention runs over all of their cells."""
-        background = [sequence for sequence in self.running if sequence.request.background]
+        background = [sequence for sequence in self._sharing_passes(owner.adapter) if sequence.request.background]
         tokens = sum(sequence.num_pending + sequence.num_drafted for sequence in background)
         return any(each.owner == owner for each in background) and self._runtime.capacity.costs.is_saturated(tokens)
 
@@ -297,7 +308,7 @@ class Scheduler:
         for other in self.running:
             computed = other.entry.num_computed
             is_prefilling = other.num_pending >= _WORTH_WAITING or any(at > computed for at in other.checkpoints_due)
-            if is_prefilling and other.owner.salt == sequence.owner.salt:
+            if is_prefilling and other.owner.scope == sequence.owner.scope:
                 theirs, ours = other.tokens.common_prefixes(sequence.tokens)
                 if theirs[-1] > computed and ours[-1] >= match.covered + _WORTH_WAITING:
                     return True
@@ -307,7 +318,7 @@ class Scheduler:
         """An image needs a pass of its own. Each step runs one at most, and owners take turns."""
         queue = [each for each in dict.fromkeys([*self._image_queue, *self.running]) if each.status is Status.RUNNING]
         for sequence in queue:
-            if image := sequence.next_image:
+            if (image := sequence.next_image) and sequence.owner.adapter == self._adapters.active:
                 self._image_queue = rotated(queue, sequence.owner)
                 while self._cache.free_cells() < image.cells and sequence in self.running:
                     self._preempt(Loads(self.running).heaviest())
@@ -315,6 +326,7 @@ class Scheduler:
                     with self._isolated(sequence):
                         self._runtime.prefill_image(*sequence.next_position, image)
                         sequence.entry.advance(image.cells)
+                    self._adapters.charge(self._runtime.capacity.costs.of(image.cells))
                     self._update(sequence)
                 return
         self._image_queue = []

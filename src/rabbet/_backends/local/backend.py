@@ -48,7 +48,12 @@ class LocalBackend:
     ) -> None:
         context, slots = engine.runtime.capacity.context, engine.runtime.capacity.slots
         self.capabilities = Capabilities(
-            grammar=True, images=tokenize_image is not None, logprobs=True, context=context, slots=slots
+            grammar=True,
+            images=tokenize_image is not None,
+            logprobs=True,
+            context=context,
+            slots=slots,
+            adapters=tuple(engine.adapters),
         )
         self._identity = identity or engine.runtime.fingerprint
         self._engine = engine
@@ -83,7 +88,7 @@ class LocalBackend:
             boundaries=builder.checkpoints(prompt) if self._engine.runtime.capacity.needs_checkpoints else (),
             window_head=prompt.head,
             reuse=options.cache_prompt,
-            owner=Owner(turn.client, options.cache_salt),
+            owner=_owner(turn),
             prediction=self._predicted(options.prediction),
             background=turn.in_batch,
         )
@@ -102,7 +107,7 @@ class LocalBackend:
         prompt = builder.build(turn)
         replies = planner.label_tokens(turn, prompt.tokens, labels, spaced=self._opens_text(prompt.tokens))
         self._encode_images(prompt, EventQueue())
-        return label_logprobs(self._engine, prompt, replies, Owner(turn.client, turn.options.cache_salt))
+        return label_logprobs(self._engine, prompt, replies, _owner(turn))
 
     def count_tokens(self, turn: Turn) -> int:
         turn, builder, _ = self._prepare(turn)
@@ -114,12 +119,14 @@ class LocalBackend:
     def write_cache(self, turn: Turn, file: BinaryIO) -> None:
         turn, builder, _ = self._prepare(turn)
         prompt = builder.build(turn)
-        if snapshot := self._engine.snapshot(prompt.tokens, turn.options.cache_salt):
-            write_snapshot(file, snapshot, self._engine.runtime.fingerprint)
+        if snapshot := self._engine.snapshot(prompt.tokens, *_owner(turn).scope):
+            write_snapshot(file, snapshot, self._engine.fingerprints[turn.options.adapter])
 
     def read_cache(self, file: BinaryIO) -> None:
-        if snapshot := read_snapshot(file, self._engine.runtime.fingerprint):
-            self._engine.adopt(snapshot, current_salt())
+        if found := read_snapshot(file, self._engine.fingerprints):
+            snapshot, adapters = found
+            for adapter in adapters:
+                self._engine.adopt(snapshot, current_salt(), adapter)
 
     def warm_up(self) -> None:
         for _, planner in {self._plain, self._with_tools}:
@@ -139,6 +146,7 @@ class LocalBackend:
         facts = {
             "Context": f"{builder.context} tokens",
             "Images": "yes" if builder.tokenize_image else "no",
+            **({"Adapters": ", ".join(self._engine.adapters)} if self._engine.adapters else {}),
             "Sampling": ", ".join(f"{name} {value:g}" for name, value in self._sampling.items()) or "none of its own",
             "Dialect": verified.origin,
             "Reasoning": f"{dialect.reasoning.opener!r} to {dialect.reasoning.closer!r}"
@@ -163,11 +171,15 @@ class LocalBackend:
     def _encode_images(self, prompt: TokenizedPrompt, queue: EventQueue) -> None:
         """Here, so that other replies go on meanwhile, and only those that the cache has not read."""
         if prompt.images:
-            options = prompt.turn.options
-            cached = self._engine.cached_length(prompt.tokens, options.cache_salt) if options.cache_prompt else 0
+            turn = prompt.turn
+            cached = self._engine.cached_length(prompt.tokens, *_owner(turn).scope) if turn.options.cache_prompt else 0
             for token in dict.fromkeys(prompt.tokens[cached:]):
                 if token in prompt.images and not queue.cancelled:
                     prompt.images[token].encode()
+
+
+def _owner(turn: Turn) -> Owner:
+    return Owner(turn.client, turn.options.cache_salt, turn.options.adapter)
 
 
 def _token_limit(prompt: TokenizedPrompt, context: int) -> int:

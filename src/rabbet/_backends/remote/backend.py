@@ -89,6 +89,7 @@ class RemoteBackend:
         facts = {"URL": self._connection.address.url, "Model": self._server.model}
         for name, value in asdict(self.capabilities).items():
             facts[name.capitalize()] = ("no", "yes")[value] if isinstance(value, bool) else str(value or "unknown")
+        facts["Adapters"] = ", ".join(self.capabilities.adapters) or "none"
         return Report(facts)
 
     def _fit(self, turn: Turn, queue: EventQueue) -> tuple[Turn, Dropped]:

@@ -34,8 +34,9 @@ class Server:
 def check_overrides(overrides: object) -> None:
     if not isinstance(overrides, Mapping):
         raise InvalidRequest("capabilities must map names to values", "capabilities")
+    settable = tuple(known.name for known in fields(Capabilities) if known.name != "adapters")
     for name, value in overrides.items():
-        check_choice("a capability", name, tuple(known.name for known in fields(Capabilities)))
+        check_choice("a capability", name, settable)
         if name == "server":
             check_choice(name, value, tuple(PROFILES))
         elif name == "kind":
@@ -56,7 +57,9 @@ async def discover(connection: Connection, name: str | None, overrides: Mapping[
     profile = PROFILES[kind := kind or ("ollama" if version else "other")]
     if profile is OLLAMA and not await ollama.can_refuse(connection, version):
         profile = OLLAMA_V1
-    model = _chosen(connection, list(cards), name, profile)
+    # A LoRA adapter is listed like a model, with its base as its parent.
+    parents = {each: parent for each, card in cards.items() if each != (parent := str(card.get("parent"))) in cards}
+    model = _chosen(connection, [each for each in cards if each not in parents or each == name], name, profile)
     card = cards.get(model, {})
     facts = {"context": card.get("max_model_len")} | (card["meta"] if isinstance(card.get("meta"), dict) else {})
     if profile is LLAMA:
@@ -70,6 +73,7 @@ async def discover(connection: Connection, name: str | None, overrides: Mapping[
         tools=facts.get("tools") is not False,
         context=_count(facts.get("context")),
         slots=min(_count(facts.get("slots")) or profile.slots, _MAX_SLOTS),
+        adapters=tuple(each for each, parent in parents.items() if parent == model),
     )
     return Server(model, profile, replace(found, **overrides), facts.get("efforts") is not False)
 

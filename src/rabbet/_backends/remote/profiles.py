@@ -32,7 +32,7 @@ RABBET = Profile(
     title="rabbet's server",
     fields=_OPEN_MODELS
     | _named("regex grammar cache_prompt close_on_length overflow channels parse_special greedy_answer")
-    | _named("cache_salt prediction")
+    | _named("cache_salt prediction adapter")
     | {"thinking_budget": "reasoning_budget_tokens"},
     slots=8,
     seeds=1 << 64,
@@ -63,6 +63,7 @@ VLLM = Profile(
         "thinking_budget": "thinking_token_budget",
         "cache_prompt": "cache_salt",
         "cache_salt": "cache_salt",
+        "adapter": "model",
     },
     slots=128,
     continuation={"continue_final_message": True, "add_generation_prompt": False},

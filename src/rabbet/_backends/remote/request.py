@@ -33,6 +33,9 @@ class Request:
         self.is_ollama = server.profile is OLLAMA
         self.schema: object = None  # the compiled one, if it is sent
         self._optional: set[str] = set()  # fields without which the caller still gets what was asked for
+        if adapter := turn.options.adapter:
+            self._require("adapter", adapter)
+            server.capabilities.check_adapter(adapter)
         if turn.raw:
             self._add_text(turn.raw)
         else:

@@ -48,7 +48,7 @@ async def label_logprobs(connection: Connection, server: Server, turn: Turn, lab
         return list(answer["tokens"])
 
     async def score(tokens: list[int]) -> float:
-        request = {"model": server.model, "prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 1}
+        request = {"model": body["model"], "prompt": tokens, "echo": True, "logprobs": 0, "max_tokens": 1}
         async with slots:
             answer = await connection.ask("completions", request | salt)
         return float(sum(answer["choices"][0]["logprobs"]["token_logprobs"][start : len(tokens)]))

@@ -83,9 +83,9 @@ class KVCache:
 
     # When a sequence is admitted
 
-    def match(self, prompt: TokenBuffer, salt: str | None) -> PrefixMatch:
+    def match(self, prompt: TokenBuffer, salt: str | None, adapter: str | None = None) -> PrefixMatch:
         """The longest cached prefix. It never covers the last token, which must be computed to get logits."""
-        entries = [entry for entry in [*self.running, *reversed(self.idle)] if entry.owner.salt == salt]
+        entries = [entry for entry in [*self.running, *reversed(self.idle)] if entry.owner.scope == (salt, adapter)]
         matches = (self._match_entry(entry, prompt) for entry in entries)
         return max(matches, key=lambda match: match.covered, default=PrefixMatch())
 
@@ -213,9 +213,9 @@ class KVCache:
             del entry.checkpoints[min((end - start, end) for start, end in pairwise(older))[1]]
         self._trim()
 
-    def snapshot(self, prompt: TokenBuffer, salt: str | None) -> Snapshot | None:
+    def snapshot(self, prompt: TokenBuffer, salt: str | None, adapter: str | None = None) -> Snapshot | None:
         """The state that `prompt` would start from, and nothing of any other conversation's."""
-        match = self.match(prompt, salt)
+        match = self.match(prompt, salt, adapter)
         if not (cached := match.entry) or not self._make_room(cached):
             return None
         self._offload_idle()
@@ -230,8 +230,8 @@ class KVCache:
         runtime.rewind(scratch, 0)
         return Snapshot(prefix.ids, blocks, copy.checkpoints, min(cached.reply_from, match.length)) if blocks else None
 
-    def adopt(self, snapshot: Snapshot, salt: str | None) -> None:
-        entry = CacheEntry(self.new_buffer(snapshot.tokens), len(snapshot.tokens), owner=Owner(salt=salt))
+    def adopt(self, snapshot: Snapshot, salt: str | None, adapter: str | None = None) -> None:
+        entry = CacheEntry(self.new_buffer(snapshot.tokens), len(snapshot.tokens), owner=Owner("", salt, adapter))
         entry.blocks, entry.checkpoints = snapshot.blocks, snapshot.checkpoints
         entry.reply_from, entry.multi_turn = snapshot.reply_from, True
         self.idle.append(entry)

@@ -3,15 +3,17 @@
 import hmac
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
 from rabbet._core.home import installation_key
 from rabbet._engine.kv.offload import Block
 from rabbet._engine.runtime import State
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,11 @@ def write_snapshot(file: BinaryIO, snapshot: Snapshot, fingerprint: str) -> None
         file.writelines([f"{fingerprint}\n".encode(), _signature(key, fingerprint, parts), *parts])
 
 
-def read_snapshot(file: BinaryIO, fingerprint: str) -> Snapshot | None:
-    """None if there is none, if it is damaged, or if another model, runtime or installation wrote it."""
-    if file.readline(1024) != f"{fingerprint}\n".encode() or not (key := installation_key()):
+def read_snapshot(file: BinaryIO, fingerprints: Mapping[T, str]) -> tuple[Snapshot, list[T]] | None:
+    """With the keys of its fingerprint. None if there is none, if it is damaged, or if it was written elsewhere."""
+    fingerprint = file.readline(1024).decode(errors="replace").removesuffix("\n")
+    readers = [reader for reader, theirs in fingerprints.items() if theirs == fingerprint]
+    if not readers or not (key := installation_key()):
         return None
     # Read once, so that the bytes that are checked are those that are used, even if the file changes meanwhile.
     signature, line, rest = file.readline(1024), file.readline(), file.read()
@@ -49,12 +53,13 @@ def read_snapshot(file: BinaryIO, fingerprint: str) -> Snapshot | None:
     def state(size: int) -> State:
         return np.frombuffer(source.read(size), np.uint8)
 
-    return Snapshot(
+    snapshot = Snapshot(
         tokens=layout["tokens"],
         blocks=[Block(state(size), end) for end, size in layout["blocks"]],
         checkpoints={length: state(size) for length, size in layout["checkpoints"]},
         reply_from=layout["reply_from"],
     )
+    return snapshot, readers
 
 
 def _signature(key: bytes, fingerprint: str, parts: Iterable[bytes | memoryview]) -> bytes:

@@ -83,15 +83,15 @@ class StatisticsBySalt:
     """Kept apart, since accepted drafts show in a reply's usage, and would tell of other clients' values."""
 
     def __init__(self) -> None:
-        self._by_salt: dict[str | None, _Owned] = {}  # the least recently used first
+        self._by_scope: dict[object, _Owned] = {}  # the least recently used first
 
     def of(self, owner: Owner) -> Statistics:
-        known = self._by_salt.pop(owner.salt, None)
+        known = self._by_scope.pop(owner.scope, None)
         latest = _Owned(known.statistics if known else Statistics(), owner, monotonic())
-        others = list(self._by_salt.values())
+        others = list(self._by_scope.values())
         while others and _size([*others, latest]) > MAX_ENTRIES:
-            others.remove(self._by_salt.pop(next_to_evict(others, _size).owner.salt))
-        self._by_salt[owner.salt] = latest
+            others.remove(self._by_scope.pop(next_to_evict(others, _size).owner.scope))
+        self._by_scope[owner.scope] = latest
         return latest.statistics
 
 

@@ -135,9 +135,9 @@ def plan_tensors(model: Decoder, stored: dict[str, StoredTensor]) -> list[Tensor
     # Tied embeddings are stored under either name, or both. A head that was trained apart since is kept.
     if tied and _HEAD in stored and _same(stored.setdefault(_EMBEDDINGS, stored[_HEAD]), stored[_HEAD]):
         del stored[_HEAD]
-    layout = _layout(model, has_output=_HEAD in stored or not tied)
+    layout = tensor_layout(model, has_output=_HEAD in stored or not tied)
     planned = [
-        Tensor(layout[name][0], tensor.shape, _blocks(model, name, tensor))
+        Tensor(layout[name][0], tensor.shape, converted_blocks(model, name, tensor))
         for name, tensor in take_tensors(layout, stored).items()
     ]
     if model.rope.rope_type == "llama3":
@@ -152,7 +152,7 @@ def _same(one: StoredTensor, other: StoredTensor) -> bool:
     return one is other or all(map(np.array_equal, one.blocks(), other.blocks()))
 
 
-def _layout(model: Decoder, *, has_output: bool) -> Layout:
+def tensor_layout(model: Decoder, *, has_output: bool) -> Layout:
     config = model.config
     width, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.num_attention_heads * config.head_size, config.kv_heads * config.head_size
@@ -180,7 +180,7 @@ def _layout(model: Decoder, *, has_output: bool) -> Layout:
     return layout
 
 
-def _blocks(model: Decoder, name: str, tensor: StoredTensor) -> Iterator[Floats]:
+def converted_blocks(model: Decoder, name: str, tensor: StoredTensor) -> Iterator[Floats]:
     if name.endswith("norm.weight"):
         return (model.edit_norm(name, block) for block in tensor.blocks())
     if model.rotates_neighbours and (".q_proj." in name or ".k_proj." in name):

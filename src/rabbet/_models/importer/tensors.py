@@ -74,7 +74,7 @@ class _Index(BaseModel):
 
 
 def index_tensors(source: Source) -> dict[str, StoredTensor]:
-    return {name: tensor for shard in _shard_names(source) for name, tensor in _read_header(source, shard)}
+    return {name: tensor for shard in _shard_names(source) for name, tensor in read_shard(source, shard)}
 
 
 def take_tensors(layout: Layout, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -97,7 +97,7 @@ def _shard_names(source: Source) -> list[str]:
     return sorted(set(source.settings(_Index, _INDEX).weight_map.values()))
 
 
-def _read_header(source: Source, shard: str) -> Iterator[tuple[str, StoredTensor]]:
+def read_shard(source: Source, shard: str) -> Iterator[tuple[str, StoredTensor]]:
     path = source.path(shard)
     # The library checks the header against the file, but it reveals no offsets and gives numpy no bfloat16.
     try:

@@ -46,22 +46,28 @@ PROCESS_BUDGET = MemoryBudget()  # shared by all models that are loaded without 
 
 
 def plan_model(
-    paths: Sequence[Path], options: LoadOptions, projector: Path | None = None, budget: MemoryBudget = PROCESS_BUDGET
+    paths: Sequence[Path],
+    options: LoadOptions,
+    projector: Path | None = None,
+    budget: MemoryBudget = PROCESS_BUDGET,
+    adapters: Sequence[Path] = (),
 ) -> Plan:
     """What loading would take now (`total`), and whether there is room for it (`fits`). No weights are loaded."""
-    with closing(Planner(paths, options, projector)) as planner:
+    with closing(Planner(paths, options, projector, adapters)) as planner:
         return next(planner.plans(budget))
 
 
 class Planner:
-    def __init__(self, paths: Sequence[Path], options: LoadOptions, projector: Path | None) -> None:
+    def __init__(
+        self, paths: Sequence[Path], options: LoadOptions, projector: Path | None, adapters: Sequence[Path] = ()
+    ) -> None:
         if projector:
             read_tiling(projector)  # to reject a bad file before anything else reads it
         self.files_digest = sample_digest([*paths, *filter(None, [projector])])
         self.identity = f"llama-cpp-python {version('llama-cpp-python')} {self.files_digest}"
         self.default_kernel = Kernel(options.cache_type or "f16", flash=options.cache_type != "f32")
         self._options, self._projector = options, projector
-        self._probe = Probe(paths, self.identity)
+        self._probe = Probe(paths, self.identity, adapters)
 
     def plans(self, budget: MemoryBudget) -> Iterator[Plan]:
         """The best plan, and then ever smaller ones, since a device can have less to give than it reports."""

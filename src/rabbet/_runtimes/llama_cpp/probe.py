@@ -34,8 +34,9 @@ _COMPUTE = re.compile(r"\w+: +(\S+) compute buffer size = +([\d.,]+) MiB")
 class Probe:
     """`identity` names the files. Results are cached under it, so that later loads need not ask."""
 
-    def __init__(self, paths: Sequence[Path], identity: str) -> None:
-        self._paths, self._identity = paths, identity
+    def __init__(self, paths: Sequence[Path], identity: str, adapters: Sequence[Path] = ()) -> None:
+        self._paths, self._identity = paths, f"{identity} {sample_digest(adapters)}" if adapters else identity
+        self._adapters = list(filter(None, map(read_header, adapters)))
         self._footprints: dict[str, Footprint] = {}
         self._weights: Weights | None = None
 
@@ -70,7 +71,9 @@ class Probe:
         capacity = capacity_of(weights, context=cells, cells=cells)
         with capture_log() as log:
             llama.llama_free(new_context(weights, capacity, kernel, 1, min_batch))
-        return self._read(weights, log, capacity.slots, (_CACHE_LAYER, _CACHE_SIZE, _COMPUTE))
+        footprint = self._read(weights, log, capacity.slots, (_CACHE_LAYER, _CACHE_SIZE, _COMPUTE))
+        extra = _adapter_compute(self._adapters, weights, max(capacity.batch, min_batch), capacity.outputs)
+        return replace(footprint, compute={device: size + extra for device, size in footprint.compute.items()})
 
     def _read(self, weights: Weights, log: list[str], slots: int, expected: Sequence[re.Pattern[str]]) -> Footprint:
         layers = sum(1 for line in weights.log if _LAYER.match(line))
@@ -96,7 +99,8 @@ class Probe:
         }
         tied = 0 if "output.weight" in tensors else tensors.get("token_embd.weight", 0)
         sizes, experts, embeddings = [0] * (layers - 1) + [tied], [0] * layers, 0
-        for name, size in tensors.items():
+        # An adapter's matrices are named after the weight that they change, and go on its device.
+        for name, size in [*tensors.items(), *(each for header in self._adapters for each in header.tensors.items())]:
             if _EMBEDDINGS.match(name):
                 embeddings += size
                 continue
@@ -138,6 +142,22 @@ def projector_size(path: Path, gpu: Gpu | None) -> int:
 
     key = repr((version("llama-cpp-python"), sample_digest([path]), gpu))
     return path.stat().st_size + disk_cache.cached("projectors", key, int, measure)
+
+
+def _adapter_compute(adapters: list[Header], weights: Weights, batch: int, outputs: int) -> int:
+    """At most what an adapter adds to a compute buffer: the results of its two products for one weight, in float32.
+
+    It is worked out, since llama.cpp reserves for an adapter only in a real pass.
+    """
+    used = weights.metadata(f"{weights.metadata('general.architecture')}.expert_used_count") or ""
+    experts = int(used) if used.isdecimal() else 1
+    sizes = (
+        sum(shape[-2:]) * (outputs if name.startswith("output.") else batch) * (experts if len(shape) > 2 else 1)
+        for header in adapters
+        for name, shape in header.shapes.items()
+        if name.endswith(".lora_b")
+    )
+    return 4 * max(sizes, default=0)
 
 
 def _cache_by_layer(log: list[str], layers: int) -> list[int]:

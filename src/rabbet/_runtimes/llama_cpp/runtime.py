@@ -1,7 +1,7 @@
 """Loads a model: its weights, vocabulary and projector, and a context that suits the machine."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from rabbet._engine.images import ImageChunk
 from rabbet._engine.kv.offload import BLOCK
 from rabbet._engine.runtime import Capacity
 from rabbet._runtimes.llama_cpp import disk_cache
+from rabbet._runtimes.llama_cpp.adapters import LlamaAdapters
 from rabbet._runtimes.llama_cpp.context import Context, capacity_of
 from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import usable_cores
@@ -32,10 +33,12 @@ class LlamaRuntime(Context):
         options: LoadOptions,
         projector: Path | None = None,
         budget: MemoryBudget = PROCESS_BUDGET,
+        adapters: Mapping[str, Path] | None = None,
     ) -> None:
         self._paths, self._options, self._projector_path = paths, options, projector
+        self._adapter_paths = adapters = adapters or {}
         self.threads = options.threads or usable_cores()
-        with closing(Planner(paths, options, projector)) as planner, budget.loading:
+        with closing(Planner(paths, options, projector, list(adapters.values()))) as planner, budget.loading:
             self.files_digest = planner.files_digest
             plans = planner.plans(budget)
             plan = next(plans)
@@ -60,6 +63,7 @@ class LlamaRuntime(Context):
         with ExitStack() as resources:
             # Mapped weights that do not fit are paged. For a repacked copy of them the process would be killed.
             self.weights = resources.enter_context(closing(Weights(self._paths, plan.placement, repack=plan.left >= 0)))
+            self.adapters = LlamaAdapters(self.weights, self._adapter_paths) if self._adapter_paths else None
             tokenizer = resources.enter_context(closing(Tokenizer(self.weights)))
             self.vocabulary = tokenizer.vocabulary()
             self.projector: Projector | None = None
@@ -84,6 +88,8 @@ class LlamaRuntime(Context):
             )
             super().__init__(self.weights, capacity, self.kernel, self.threads, min_batch)
             resources.callback(super().close)
+            if self.adapters:
+                self.adapters.attach(self._context)
             self.reservation = self._reservation()
             budget.reservations.append(self.reservation)
             resources.callback(budget.reservations.remove, self.reservation)
