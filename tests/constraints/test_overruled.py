@@ -62,10 +62,12 @@ BY_TOKEN = [  # the schema, the tokens, the value, and what is overruled
     (record(a=INTEGER), [*A, "1", ",", "200", ",", "\n¦200"], {"a": 1200}, ["/a"]),
     (INTEGER, ["1", ",", " ¦200"], 1, [""]),
     (NUMBER, [*"1,25", "\n¦0"], 1.25, []),
-    # One that stands in for the number's end does join it.
-    (record(["a", "b"], a=INTEGER, b=INTEGER), [*A, "1", "}¦5", *',"b":1'], {"a": 15, "b": 1}, ["/a", "/b"]),
-    (record(a=NUMBER), [*A, *"1.5", ",¦5"], {"a": 1.55}, ["/a"]),
-    (NUMBER, ["1", " ¦5"], 15, [""]),
+    # Nor may one that stands in for the number's end, unless the number cannot end there.
+    (record(a=INTEGER), [*A, *"4417", ",\n¦\n¦.", "0"], {"a": 4417}, []),
+    (record(a=NUMBER), [*A, "5", "k¦e", "3"], {"a": 5}, ["/a"]),
+    (record(["a", "b"], a=INTEGER, b=INTEGER), [*A, "1", "}¦5¦,", *'"b":1'], {"a": 1, "b": 1}, ["/b"]),
+    (record(a=NUMBER), [*A, *"1.5", ",¦5"], {"a": 1.5}, []),
+    (NUMBER, ["1", " ¦5"], 1, []),
     (record(["a", "b"], a=TEXT, b=INTEGER), [*A, ' "', '"}', ",", ' "', "b", '":', "1"], {"a": "", "b": 1}, ["/b"]),
     ({"items": TEXT, "maxItems": 1}, ["[", '"', "x", '",', "]"], ["x"], [""]),
     (record(a=TEXT), [*A, ' "', "x", '"}\n'], {"a": "x"}, []),
@@ -135,6 +137,15 @@ def test_a_call_reports_the_same_in_every_notation(name):
         chat = model.chat(tools=tools(record(list(properties), **properties)))
         [call] = chat.send("Bo is in Lyon.", max_tokens=200, **ONCE).tool_calls
         assert (call.arguments, list(call.overruled)) == (given, paths), wanted
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_number_in_a_call_gets_no_digits_in_place_of_what_was_refused(name):
+    plain = random.Random(0)
+    plain.choice, plain.sample = lambda choices: choices[0], lambda items, _: items
+    texts = [CALLS[name]({"a": 5}, plain).replace("5", number) for number in ("5kg", "50", "5")]
+    chat = yielding([texts], template(name)).chat(tools=tools(record(a=INTEGER)))
+    assert chat.send("Five kilos.", max_tokens=200, **ONCE).tool_calls[0].arguments == {"a": 5}
 
 
 def test_a_path_is_reported_once():

@@ -91,13 +91,18 @@ class ConstrainedDecoder:
                 self._mask = position, self._restrict(self.matcher.mask())
         bans, mask, guard = self._bans.get(position, []), self._mask[1], self._steps[-1].verbatim
         mask[bans if len(bans) < MAX_BANS else slice(None)] = False
-        if guard and best is not None and not mask[best] and not guard.in_string:
+        if best is None or mask[best]:
+            return mask
+        if guard and not guard.in_string:
             # A model that is refused would postpone its next choice with whitespace.
             usual = [token for token in self._vocabulary.encode(guard.likely)[:1] if mask[token]]
             mask[self._vocabulary.blanks], mask[usual] = False, True
-        done = best is not None and not mask[best] and self._is_done_calling(best)
-        if done and (ends := [token for token in self._vocabulary.ends if mask[token]]):
+        if self._is_done_calling(best) and (ends := [token for token in self._vocabulary.ends if mask[token]]):
             mask[:], mask[ends] = False, True
+        if self._is_done_with_digits(best):
+            ending = mask.copy()
+            ending[self._vocabulary.number_parts] = False
+            return ending if ending.any() else mask
         return mask
 
     def add(self, token: int, *, chosen: bool, wanted: int | None = None) -> bool:
@@ -167,6 +172,13 @@ class ConstrainedDecoder:
         """None unless the answer has begun and completion is asked for."""
         value = self._steps[-1].value
         return self._plan.completer if self._plan and value and value.opening.call == ANSWER else None
+
+    def _is_done_with_digits(self, refused: int) -> bool:
+        """A model that may not end a number in its own way would settle for more digits, and so another number."""
+        guard, pieces = self._steps[-1].guard, self._vocabulary.pieces
+        last, wanted = pieces[self.tokens[-1]] if self.tokens else None, pieces[refused]
+        after_digit = isinstance(last, bytes) and last[-1:].isdigit() and bool(guard and not guard.in_string)
+        return after_digit and not (isinstance(wanted, bytes) and wanted[:1].isdigit())
 
     def _is_done_calling(self, refused: int) -> bool:
         """A model that wants to speak after a call, and may not, would otherwise write one call after another."""

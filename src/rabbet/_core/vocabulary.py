@@ -59,6 +59,14 @@ class Vocabulary:
         return [token for token, piece in enumerate(self.pieces) if isinstance(piece, bytes) and piece.isspace()]
 
     @cached_property
+    def number_parts(self) -> list[int]:
+        """The tokens that could make a number longer."""
+        parts = tuple(bytes([byte]) for byte in b"0123456789.eE")
+        return [
+            token for token, piece in enumerate(self.pieces) if isinstance(piece, bytes) and piece.startswith(parts)
+        ]
+
+    @cached_property
     def special_pattern(self) -> re.Pattern[str]:
         """Finds the text of any special token, the longest first."""
         return re.compile(_trie_pattern(sorted(self.specials)) if self.specials else "(?!)")
