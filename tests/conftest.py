@@ -13,6 +13,7 @@ import pytest
 from support.encoders import imported_bert
 
 import rabbet
+from rabbet._models import other_stores
 from rabbet._models.resolve import resolve
 
 # A run in the background starts with Ctrl-C ignored, and would pass that on to the programs that tests interrupt.
@@ -23,6 +24,15 @@ def pytest_collection_finish():
     """The collector would otherwise walk thousands of tests, and all that they import, again and again."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.fixture
+def no_other_stores(tmp_path, monkeypatch):
+    """Hides the models that other programs have downloaded on this machine."""
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.setattr(other_stores, "_OLLAMA_SERVICE", tmp_path / "service")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
 
 
 @pytest.fixture(scope="session")

@@ -50,6 +50,7 @@ __all__ = [
     "Message",
     "Model",
     "ModelError",
+    "ModelPool",
     "Quote",
     "RabbetError",
     "Ranked",
@@ -78,6 +79,7 @@ __all__ = [
 _LAZY = {
     "Chat": "_chat.chat",
     "Model": "_chat.model",
+    "ModelPool": "_pool.pool",
     "Quote": "_schemas.quotes.keyword",
     "Ranked": "_chat.encoding",
     "Reply": "_chat.reply",
@@ -96,6 +98,7 @@ if _TYPE_CHECKING:
     from rabbet._chat.reply import Reply
     from rabbet._chat.results import Results
     from rabbet._chat.stream import Stream
+    from rabbet._pool.pool import ModelPool
     from rabbet._schemas.quotes.keyword import Quote
     from rabbet._schemas.schema import Schema
 else:

@@ -14,7 +14,7 @@ def encodes(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path, monkeypatch, no_other_stores):
     """An empty store, and an empty working directory."""
     monkeypatch.setenv("RABBET_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)

@@ -6,9 +6,9 @@ import pytest
 from support import checkpoints
 from support.models import files_in, resolve_error, weights
 
-from rabbet._cli.serve import _shown_name
 from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import read_header
+from rabbet._models.names import shown_name
 from rabbet._models.resolve import remove, stored_sizes
 
 
@@ -42,7 +42,7 @@ def test_a_dot_does_not_cut_the_served_name(tmp_path):
         "./qwen2.5-7b": "qwen2.5-7b",
         "./qwen2.5-7b.gguf": "qwen2.5-7b",
     }
-    assert {model: _shown_name(None, model) for model in served} == served
+    assert {model: shown_name(model) for model in served} == served
 
 
 def test_a_wrong_tag_lists_the_right_ones(tmp_path):

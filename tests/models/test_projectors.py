@@ -188,7 +188,7 @@ def test_digests_tell_tiles_images_and_details_apart_in_any_projector(start):
 
 def test_the_least_recently_used_image_is_evicted_first(start, monkeypatch, encodes):
     encoded, waiting = 4 * TILE_CELLS * vision_checkpoints.TEXT_WIDTH, 12 * TILE * TILE
-    monkeypatch.setattr(vision, "CACHE_BYTES", 2 * encoded + waiting)
+    monkeypatch.setattr("rabbet._runtimes.llama_cpp.plan.IMAGE_CACHE", 2 * encoded + waiting)
     projector, counts = start().projector, []
     for colour in ("red", "blue", "green", "red", "white", "red", "blue"):
         chunks_of(projector, image(colour=colour))[0].encode()

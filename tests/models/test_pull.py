@@ -16,7 +16,7 @@ from support.models import files_in, resolve_error, weights
 from rabbet._cli import models as commands
 from rabbet._core.errors import ModelError
 from rabbet._models.importer.tensors import write_header
-from rabbet._models.resolve import remove, stored_sizes
+from rabbet._models.resolve import remove, resolve, stored_sizes
 
 PARTS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
 
@@ -240,7 +240,7 @@ def test_rm_takes_the_printed_path_and_a_folder_that_is_gone(home, tmp_path):
 
 def test_rm_leaves_alone_what_is_not_rabbets(hub, tmp_path):
     cached = Path(hf_hub_download("Org/M-GGUF", "m-Q4_K_M.gguf", revision=COMMIT))
-    weights("Org/M-GGUF")
+    resolve("Org/M-GGUF", verify=True)
     assert hub.downloads == ["m-Q4_K_M.gguf"]
     remove("Org/M-GGUF")
     with pytest.raises(ModelError, match="not in rabbet's store"):

@@ -23,7 +23,7 @@ from rabbet._core.errors import InvalidRequest
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
-_LOCAL_MODEL = "A GGUF file, a hub repository[:QUANT] or a safetensors folder"
+_LOCAL_MODEL = "A GGUF file, a hub repository[:QUANT], a safetensors folder or a name that `list` shows"
 
 
 def expand_flags(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -51,15 +51,14 @@ def expand_flags(*, without: Collection[str] = ()) -> Callable[[Command], Comman
     return decorate
 
 
-def _parse_size(text: str) -> int:
+def parse_size(text: str) -> int:
     if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", text, re.IGNORECASE)):
         raise typer.BadParameter("write a size such as 512M or 2G")
     return int(float(found[1]) * (1 << 10 * " KMGT".index((found[2] or " ").upper())))
 
 
-@dataclass(frozen=True, repr=False)  # a URL or a key may be a secret
-class LocalModelFlags:
-    model: Annotated[str, typer.Argument(help=f"{_LOCAL_MODEL}.")]
+@dataclass(frozen=True, repr=False, kw_only=True)  # a URL or a key may be a secret
+class LoadFlags:
     context: Annotated[int | None, typer.Option(help="Tokens in one conversation. Default: what fits.")] = None
     chat_template: Annotated[Path | None, typer.Option(help="A template to use instead of the model's own.")] = None
     dialect: Annotated[Path | None, typer.Option(help="The model's syntax for reasoning and calls, as JSON.")] = None
@@ -68,22 +67,34 @@ class LocalModelFlags:
     gpu_layers: Annotated[int | None, typer.Option(help="Layers on the GPU, -1 for all. Default: what fits.")] = None
     cache_type: Annotated[CacheType | None, typer.Option(help="The precision of the attention cache.")] = None
     cache_memory: Annotated[
-        int | None, typer.Option(parser=_parse_size, metavar="SIZE", help="Cache for all conversations, such as 2G.")
+        int | None, typer.Option(parser=parse_size, metavar="SIZE", help="Cache for all conversations, such as 2G.")
     ] = None
 
     def __post_init__(self) -> None:
         """Checked here, since `bench` and `eval` download before they load."""
         from rabbet._core.options import LoadOptions
 
-        with _naming_flags(_given_flags(self)):
+        with naming_flags(_given_flags(self)):
             LoadOptions.of({name: value for name, value in vars(self).items() if name in LoadOptions.model_fields})
 
+    def options(self) -> dict[str, Any]:
+        """For `rabbet.load`."""
+        return {name: value for name, value in vars(self).items() if name not in ("model", "capability")}
+
+    def given(self) -> dict[str, str]:
+        """The flags that have a value, by the name of their option."""
+        return _given_flags(self)
+
+
+@dataclass(frozen=True, repr=False)
+class LocalModelFlags(LoadFlags):
+    model: Annotated[str, typer.Argument(help=f"{_LOCAL_MODEL}.")]
+
     def load(self) -> "rabbet.Model":
-        options = {name: value for name, value in vars(self).items() if name not in ("model", "capability")}
         capabilities = dict(map(_parse_capability, vars(self).get("capability") or ()))
         flags = {"capabilities": "--capability"} | {name: f"--capability {name}" for name in capabilities}
-        with _naming_flags(flags | _given_flags(self)):
-            return rabbet.load(self.model, capabilities=capabilities or None, **options)
+        with naming_flags(flags | self.given()):
+            return rabbet.load(self.model, capabilities=capabilities or None, **self.options())
 
     def command_line(self) -> list[str]:
         return [self.model, *(f"{flag}={vars(self)[name]}" for name, flag in _given_flags(self).items())]
@@ -129,7 +140,7 @@ class ChatFlags:
         from rabbet._schemas.schema import compile_schema
 
         schema, arguments = compile_schema(self.schema), self.arguments()
-        with _naming_flags(_given_flags(self) | {"thinking": "--thinking-budget"}):
+        with naming_flags(_given_flags(self) | {"thinking": "--thinking-budget"}):
             Options.of(arguments).check_constraint(has_schema=schema is not None)
         return schema, cast(AnswerArguments, arguments)
 
@@ -177,7 +188,7 @@ def _given_flags(group: object) -> dict[str, str]:
 
 
 @contextmanager
-def _naming_flags(flags: Mapping[str, str]) -> Iterator[None]:
+def naming_flags(flags: Mapping[str, str]) -> Iterator[None]:
     """The library's errors name an option, but the user wrote a flag."""
     try:
         yield

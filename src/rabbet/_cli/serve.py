@@ -10,10 +10,9 @@ from typing import Annotated
 
 import typer
 
-from rabbet._cli import terminal
-from rabbet._cli.flags import LocalModelFlags, expand_flags
+from rabbet._cli import served, terminal
+from rabbet._cli.flags import LoadFlags, expand_flags, parse_size
 from rabbet._core.errors import InvalidRequest
-from rabbet._models.names import HubName, is_url, parse_name, split_tag
 from rabbet._server.settings import Settings
 
 _API_KEY = "RABBET_API_KEY"
@@ -22,6 +21,18 @@ _METRICS_KEY = "RABBET_METRICS_KEY"
 
 @expand_flags()
 def serve(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...", help="Models, each perhaps as NAME=MODEL. Default: all that `list` shows."
+        ),
+    ] = None,
+    memory: Annotated[
+        int | None,
+        typer.Option(
+            parser=parse_size, metavar="SIZE", help="For the server and all its models. Default: what is free."
+        ),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 picks a free one.")] = 8000,
     api_key: Annotated[
@@ -48,19 +59,23 @@ def serve(
         float, typer.Option(metavar="SECONDS", help="How long replies may go on after SIGTERM or Ctrl-C.")
     ] = Settings.drain,
     name: Annotated[str | None, typer.Option(help="The model's name, as clients see it.")] = None,
+    script: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve the replies in this JSON list, to test a client.")
+    ] = None,
     *,
-    model_flags: LocalModelFlags,
+    load_flags: LoadFlags,
 ) -> None:
-    """Serve a model through OpenAI's API."""
+    """Serve models over HTTP."""
     from rabbet._server import access_control
     from rabbet._server import serve as server
 
-    if is_url(model_flags.model):
-        raise InvalidRequest("serve runs a model on this machine and takes no URL: point clients at that server itself")
+    if script and (models or memory is not None or name is not None):
+        raise InvalidRequest("--script takes the place of a model, so it goes with no MODEL, --memory or --name")
+    named = served.name_models(models or [], name)
     if not 0 <= drain < math.inf:
         raise InvalidRequest(f"--drain must be 0 or more seconds, not {drain:g}")
     settings = Settings(
-        name=_shown_name(name, model_flags.model),
+        name=next(iter(named), Settings.name),
         api_keys=_api_keys(api_key or [], api_key_file or []),
         metrics_key=_metrics_key(metrics_key),
         origins=tuple(map(access_control.read_origin, allow_origin or ())),
@@ -75,29 +90,15 @@ def serve(
         if host and ":" not in host and (settings.loopback or settings.hosts):  # the announced URL must work
             settings = replace(settings, hosts=(*settings.hosts, host))
         url = f"http://{f'[{host}]' if ':' in host else host or '0.0.0.0'}:{listener.getsockname()[1]}/v1"
-        server.serve(model_flags.load(), settings, listener, lambda: _announce(url, settings))
+        opened = served.scripted_models(script, load_flags) if script else served.open_models(named, memory, load_flags)
+        server.serve(opened, settings, listener, lambda: _announce(url, settings))
 
 
 def _announce(url: str, settings: Settings) -> None:
     terminal.note(f"Serving {url}")
     if not (settings.loopback or settings.api_keys):
         remedy = f"Set {_API_KEY} or --api-key."
-        terminal.note(f"Warning: anyone who can reach this port can use the model. {remedy}")
-
-
-def _shown_name(flag: str | None, model: str) -> str:
-    """Never a local path, which tells clients about this machine."""
-    if flag is not None:
-        if not (flag.strip() and flag.isprintable()):
-            raise InvalidRequest("--name must be one line of text")
-        return flag
-    source = parse_name(model)
-    if isinstance(source, HubName):
-        return str(source)
-    folder, tag = split_tag(source)
-    if folder.is_dir():
-        return ":".join(filter(None, [folder.resolve().name, tag]))
-    return source.stem if source.suffix[1:].isalpha() else source.name  # `qwen2.5-7b` has no extension
+        terminal.note(f"Warning: anyone who can reach this port can use the server. {remedy}")
 
 
 def _api_keys(flags: Sequence[str], files: Sequence[Path]) -> tuple[str, ...]:

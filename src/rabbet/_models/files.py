@@ -24,6 +24,20 @@ class ModelFiles:
     def paths(self) -> tuple[Path, ...]:
         return (*self.weights, self.projector) if self.projector else self.weights
 
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths if path.exists())
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """A model on this machine, in rabbet's store or in another program's."""
+
+    name: str
+    aliases: tuple[str, ...]  # Other full names that mean it, case-folded.
+    files: ModelFiles
+    program: str | None = None  # The one whose files they are, unless that is rabbet.
+
 
 def part_names(name: str) -> tuple[str, ...]:
     """The names of all parts of the GGUF that `name` belongs to."""

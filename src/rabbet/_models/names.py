@@ -40,6 +40,10 @@ def is_url(name: object) -> bool:
     return isinstance(name, str) and bool(_URL.match(name)) and not _HUB_PAGE.match(name)
 
 
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name))
+
+
 def split_tag(path: Path) -> tuple[Path, str | None]:
     """`folder:TAG` in its two parts, unless something on disk has that very name."""
     tagged = _TAGGED.fullmatch(str(path))
@@ -63,6 +67,17 @@ def parse_name(name: str | os.PathLike[str]) -> Path | HubName:
     if match["repo"].lower().endswith(_FILE_SUFFIXES) and not (match["host"] or match["tag"]):
         return path
     return HubName(match["repo"], match["tag"])
+
+
+def shown_name(name: str | os.PathLike[str]) -> str:
+    """What a pool calls the model. Never a local path, which would tell a server's clients about this machine."""
+    source = parse_name(name)
+    if isinstance(source, HubName):
+        return str(source)
+    folder, tag = split_tag(source)
+    if folder.is_dir():
+        return ":".join(filter(None, [folder.resolve().name, tag]))
+    return source.stem if source.suffix[1:].isalpha() else source.name  # `qwen2.5-7b` has no extension
 
 
 def read_quant(model_name: str, tag: str | None) -> str:

@@ -48,7 +48,7 @@ class Entry:
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.files.paths if path.exists())
+        return self.files.size
 
     @property
     def is_whole(self) -> bool:

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -14,6 +15,7 @@ from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
 from rabbet._core.errors import BackendError, RabbetError
 from rabbet._core.events import Event, Usage, add_up
+from rabbet._pool.pool import ModelPool
 
 Json = dict[str, Any]
 
@@ -37,13 +39,18 @@ class Route:
 
     method: str
     path: str
-    handle: Callable[["Context", Json], "Json | Encoder"]
+    handle: Callable[["Context", Json], "Json | Encoder | Deferred"]
     request: type | None  # from here to `event`, for /openapi.json
     response: type
     summary: str
     event: object = None  # the shape of a server-sent event's data
     looks_up: bool = False  # whether it takes an id, and so may answer 404
     queued: bool = True  # otherwise it is answered at once on the event loop, even if the queue is full
+    kind: str | None = "chat"  # of the model that answers a POST. None if it needs no model
+
+    @property
+    def takes_model(self) -> bool:
+        return self.method == "POST" and self.kind is not None
 
 
 @dataclass(frozen=True)
@@ -54,11 +61,25 @@ class Client:
 
 @dataclass(frozen=True)
 class Context:
-    """Who asks, and the model that answers."""
+    """Who asks, and the model that answers. That stays loaded until the request has ended."""
 
-    model: Model
-    model_name: str
     client: Client
+    pool: ModelPool
+    held: Model | None = None
+    model_name: str = ""
+
+    @property
+    def model(self) -> Model:
+        assert self.held, "the route has no `kind`"
+        return self.held
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Work that is no stream. A hang-up cancels its future, whose result counts its prompt's `tokens`."""
+
+    start: Callable[[], Future[Any]]
+    write: Callable[[Any], Json]
 
 
 class Encoder(ABC):
@@ -66,6 +87,7 @@ class Encoder(ABC):
 
     streams: Sequence[Stream]  # one for each choice, not yet started
     streamed: bool
+    shows_retries = False  # whether the client takes text back at a `Retry`, so that none is held back
     choices = 1  # how many streams in a row answer one prompt
     name_field: Callable[[RabbetError], RabbetError] | None = None  # puts a stream's error in the request's terms
 

@@ -14,23 +14,26 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from rabbet._chat.model import Model
+from rabbet._pool.pool import ModelPool
 from rabbet._server import anthropic, openai, openapi, playground
 from rabbet._server.access_control import AccessControl
 from rabbet._server.admission import Admission, RequestExecutor
 from rabbet._server.api import HttpError, json_response
 from rabbet._server.endpoint import Endpoint
 from rabbet._server.metrics import CONTENT_TYPE, Monitor
+from rabbet._server.models import pool_of
 from rabbet._server.settings import Settings
 
 APIS = [openai.create_api, anthropic.create_api]
 
 
-def create_app(model: Model, settings: Settings) -> Starlette:
+def create_app(models: Model | ModelPool, settings: Settings) -> Starlette:
+    pool = pool_of(models, settings)
     apis = [create_api(settings) for create_api in APIS]
     admission = Admission(settings)
     monitor = Monitor(admission.requests)
     routes = [
-        (api, Route(route.path, Endpoint(api, route, model, settings, admission, monitor), methods=[route.method]))
+        (api, Route(route.path, Endpoint(api, route, pool, settings, admission, monitor), methods=[route.method]))
         for api in apis
         for route in api.routes
     ]

@@ -11,13 +11,26 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from rabbet._chat.model import Model
 from rabbet._core.errors import RabbetError
 from rabbet._core.salt import check_salt, salted
+from rabbet._pool.pool import ModelPool
 from rabbet._server.admission import Admission
-from rabbet._server.api import HUNG_UP, Api, Client, Context, Encoder, HttpError, Json, Route, json_response, status_of
+from rabbet._server.api import (
+    HUNG_UP,
+    Api,
+    Client,
+    Context,
+    Deferred,
+    Encoder,
+    HttpError,
+    Json,
+    Route,
+    json_response,
+    status_of,
+)
 from rabbet._server.body import parse_body, receive_body
 from rabbet._server.metrics import Monitor
+from rabbet._server.models import Choice, choose_model
 from rabbet._server.settings import Settings
 from rabbet._server.sse import Sender, drop_tracebacks
 
@@ -30,7 +43,7 @@ class Endpoint:
 
     api: Api
     route: Route
-    model: Model
+    pool: ModelPool
     settings: Settings
     admission: Admission
     monitor: Monitor
@@ -38,42 +51,66 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, sender = Request(scope, receive), Sender(send, self.settings.keep_alive)
         if not self.route.queued:
-            payload = self._handle(request, b"")
-            assert isinstance(payload, dict)
-            await sender.send_response(json_response(payload))
+            await self._answer_at_once(request, sender)
             return
         received, status, client = time.perf_counter(), 200, request.state.client
-        async with AsyncExitStack() as held:  # admission outlasts the work, or hanging up would be a way to get more
+        # Admission outlasts the work, or hanging up would be a way to get more. The hold on the model outlasts both.
+        async with AsyncExitStack() as in_use, AsyncExitStack() as admitted:
             try:
                 raw = await receive_body(request, self.settings.body_timeout, self.admission.uploads, client.name)
-                await held.enter_async_context(self.admission.admit(client.name))
-                await _unless_hung_up(self._answer(request, raw, sender, received), receive)
+                await admitted.enter_async_context(self.admission.admit(client.name))
+                await _unless_hung_up(self._answer(request, raw, sender, received, in_use), receive)
             except Exception as error:
                 status = await self._fail(error, sender)
             for metrics in self.monitor.recording(client):
                 metrics.count(self.route.path, status)
 
-    async def _answer(self, request: Request, raw: bytes, sender: Sender, received: float) -> None:
+    async def _answer_at_once(self, request: Request, sender: Sender) -> None:
+        try:
+            payload = self.route.handle(Context(request.state.client, self.pool), self._read(request, b"")[0])
+        except RabbetError as error:
+            await self._fail(error, sender)
+        else:
+            assert isinstance(payload, dict)
+            await sender.send_response(json_response(payload))
+
+    async def _answer(
+        self, request: Request, raw: bytes, sender: Sender, received: float, in_use: AsyncExitStack
+    ) -> None:
         client: Client = request.state.client
-        result = await asyncio.to_thread(self._handle, request, raw)
+        fields, choice = await asyncio.to_thread(self._read, request, raw)
+        context = Context(client, self.pool)
+        if choice:
+            context = Context(client, self.pool, await choice.hold(in_use), choice.name)
+        result = await asyncio.to_thread(self._handle, request, context, fields)
         if isinstance(result, dict):
             await sender.send_json(lambda: result)
-            return
-        for stream in result.streams:
-            stream.time_from(received)
-            stream.on_behalf_of(client.name)
-        await sender.send_replies(result)
-        for metrics in self.monitor.recording(client):
-            metrics.observe(result.replies, result.usage)
+        elif isinstance(result, Deferred):
+            done = await asyncio.wrap_future(result.start())
+            await sender.send_json(lambda: result.write(done))
+            for metrics in self.monitor.recording(client):
+                metrics.count_prompt(done.tokens)
+        else:
+            for stream in result.streams:
+                stream.time_from(received)
+                stream.on_behalf_of(client.name)
+            await sender.send_replies(result)
+            for metrics in self.monitor.recording(client):
+                metrics.observe(result.replies, result.usage)
 
-    def _handle(self, request: Request, raw: bytes) -> Json | Encoder:
-        client, posted = request.state.client, request.method == "POST"
-        fields = (
-            _with_tenant_salt(parse_body(raw), client) if posted else {**request.query_params, **request.path_params}
-        )
-        # The one place where a request gets its model. There is only one, whichever `fields` names.
-        context = Context(self.model, self.settings.name, client)
-        with salted(fields.get("cache_salt") if posted else None):  # schemas are compiled before options are read
+    def _read(self, request: Request, raw: bytes) -> tuple[Json, Choice | None]:
+        """The request's fields, and the model that they ask for."""
+        if request.method != "POST":
+            return {**request.query_params, **request.path_params}, None
+        body = _with_tenant_salt(parse_body(raw), request.state.client)
+        if self.route.kind is None:
+            return body, None
+        choice = choose_model(self.pool, body.get("model"), self.route.kind)
+        return choice.with_adapter(body), choice
+
+    def _handle(self, request: Request, context: Context, fields: Json) -> Json | Encoder | Deferred:
+        # Here, since schemas are compiled before options are read.
+        with salted(fields.get("cache_salt") if request.method == "POST" else None):
             return self.route.handle(context, fields)
 
     async def _fail(self, raised: Exception, sender: Sender) -> int:

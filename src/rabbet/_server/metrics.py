@@ -48,6 +48,10 @@ class Metrics:
         """`route` must come from a fixed set: each new one is kept for ever."""
         self._requests.labels(route, str(status)).inc()
 
+    def count_prompt(self, tokens: int) -> None:
+        """Of a request that has no reply, such as one for embeddings."""
+        self._tokens["prompt_tokens"].inc(tokens)
+
     def observe(self, replies: Sequence[Reply], usage: Usage) -> None:
         """Takes the replies to one request."""
         for name, counter in self._tokens.items():

@@ -53,7 +53,9 @@ def describe(apis: Sequence[Api], settings: Settings) -> Json:
 
     for api in apis:
         for route in api.routes:
-            errors = (_QUEUE_ERRORS if route.queued else {}) | (_NOT_FOUND if route.looks_up else {})
+            errors = (_QUEUE_ERRORS if route.queued else {}) | (
+                _NOT_FOUND if route.looks_up or route.takes_model else {}
+            )
             add(route.method, route.path, _operation(route, schemas), errors, api)
     for path, (summary, media_type) in _OWN_ROUTES.items():
         operation = {"summary": summary, "responses": {"200": _response("OK", {media_type: {}})}}

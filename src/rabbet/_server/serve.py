@@ -9,8 +9,10 @@ import math
 import os
 import platform
 import socket
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 
@@ -18,8 +20,10 @@ import uvicorn
 
 from rabbet._chat.model import Model
 from rabbet._core.errors import BackendError, InvalidRequest
+from rabbet._pool.pool import ModelPool
 from rabbet._server.app import create_app
 from rabbet._server.connection import ACCEPT_BATCH, Connection, connection_limit
+from rabbet._server.models import pool_of
 from rabbet._server.settings import Settings
 
 _GRACE = 1.0  # seconds for bytes that are on their way: the rest of a request, or a last error
@@ -27,19 +31,39 @@ _BACKLOG = 2048  # connections that may wait to be accepted
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # options of glibc's mallopt
 
 
-def serve(model: Model, settings: Settings, listener: socket.socket, announce: Callable[[], None]) -> None:
+def serve(models: Model | ModelPool, settings: Settings, listener: socket.socket, announce: Callable[[], None]) -> None:
     """Takes over the process: its signals and its log."""
     log = logging.StreamHandler()
     log.setFormatter(_RedactingFormatter())
     logging.basicConfig(handlers=[log], level=logging.ERROR, force=True)
-    server = new_server(model, settings)
-    with server.capture_signals(), model:  # signals are caught first, since one may follow the announcement at once
-        model.backend.warm_up()
+    pool = pool_of(models, settings)
+    server = new_server(pool, settings)
+    with server.capture_signals(), pool:  # signals are caught first, since one may follow the announcement at once
+        if len(pool.names) == 1:
+            _warm_up(pool)
         gc.freeze()  # collections then skip what start-up made
         announce()
         server.run([listener])
     if server.cut_short:
         raise BackendError(f"the {settings.drain:g} s of --drain ran out; requests cut short: {server.cut_short}")
+
+
+def _warm_up(pool: ModelPool) -> None:
+    with pool.use(pool.names[0]) as model:
+        model.backend.warm_up()
+
+
+@contextmanager
+def serving_on_thread(models: Model | ModelPool, settings: Settings, listener: socket.socket) -> Iterator[None]:
+    """Leaves the process's signals and log alone. The models stay open, unless a reply outlasts the drain."""
+    server = new_server(pool_of(models, settings), settings)
+    thread = threading.Thread(target=server.run, args=([listener],), name="rabbet-server", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -64,9 +88,9 @@ def keep_heap_small() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def new_server(model: Model, settings: Settings) -> "DrainingServer":
+def new_server(pool: ModelPool, settings: Settings) -> "DrainingServer":
     config = uvicorn.Config(
-        create_app(model, settings),
+        create_app(pool, settings),
         http=partial(Connection, settings, connection_limit(settings.queue)),  # type: ignore[arg-type]
         backlog=ACCEPT_BATCH,
         ws="none",
@@ -77,15 +101,15 @@ def new_server(model: Model, settings: Settings) -> "DrainingServer":
         server_header=False,
         timeout_keep_alive=math.ceil(settings.idle_timeout),
     )
-    return DrainingServer(config, model, settings.drain)
+    return DrainingServer(config, pool, settings.drain)
 
 
 class DrainingServer(uvicorn.Server):
-    """When told to exit, it gives the replies under way `drain` seconds, and then closes the model under them."""
+    """When told to exit, it gives the replies under way `drain` seconds, and then closes the models under them."""
 
-    def __init__(self, config: uvicorn.Config, model: Model, drain: float) -> None:
+    def __init__(self, config: uvicorn.Config, pool: ModelPool, drain: float) -> None:
         super().__init__(config)
-        self._model = model
+        self._pool = pool
         self._drain = drain
         self.cut_short = 0
 
@@ -117,7 +141,7 @@ class DrainingServer(uvicorn.Server):
         await asyncio.sleep(self._drain)
         self.cut_short = sum(connection.is_answering for connection in self._connections())
         if self.cut_short:
-            await asyncio.to_thread(self._model.close)
+            await asyncio.to_thread(self._pool.close)
         await asyncio.sleep(_GRACE)
         for connection in self._connections():  # clients that have stopped reading
             connection.transport.abort()

@@ -13,7 +13,7 @@ MIN_RATE = 32 << 10  # bytes that earn a client one more second to send or take 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    name: str  # the model's, as clients are shown it
+    name: str = "model"  # as clients are shown it, where one model is served without a pool
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     metrics_key: str | None = field(default=None, repr=False)  # reads the metrics of all keys together
     origins: tuple[str, ...] = ()  # of other sites' pages that may call

@@ -33,13 +33,15 @@ class Sender:
     async def send_replies(self, encoder: Encoder) -> None:
         queue, unfinished = _Queue(), len(encoder.streams)
         kept: list[list[Event]] = [[] for _ in encoder.streams]
-        streams = [stream.append_only() if encoder.streamed else stream.reply_only() for stream in encoder.streams]
+        streams = encoder.streams
+        if not encoder.shows_retries:
+            streams = [stream.append_only() if encoder.streamed else stream.reply_only() for stream in streams]
         readers = [asyncio.create_task(_read(stream, index, queue)) for index, stream in enumerate(streams)]
         try:
             while unfinished:
                 index, event = await self._next_event(queue, encoder)
                 unfinished -= isinstance(event, Finish)
-                if isinstance(event, Retry):
+                if isinstance(event, Retry) and not encoder.shows_retries:
                     kept[index].clear()
                 elif encoder.streamed:
                     await self._begin(encoder)

@@ -8,8 +8,9 @@ from rabbet._dialects.loading import DialectSource, read_dialect
 from rabbet._templates.loading import read_templates
 from rabbet.testing._logits import noise_logits, scripted_logits
 from rabbet.testing._models import CHATML, fake_model
+from rabbet.testing._server import serve
 
-__all__ = ["noise", "scripted"]
+__all__ = ["noise", "scripted", "serve"]
 
 
 def scripted(

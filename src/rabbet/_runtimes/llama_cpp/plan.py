@@ -21,6 +21,7 @@ _SMALLEST_POOL = 4096  # cells, so that short chats can run side by side
 _ROUND_SIZES = [quarters << power for power in range(6, 23) for quarters in range(4, 8)]
 _ROUNDS = 3
 _CHECKPOINTS = 4  # that the latest chat keeps
+IMAGE_CACHE, BOUNDED_IMAGE_CACHE = 512 << 20, 32 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +61,8 @@ class FreeMemory:
     system: int
     gpus: tuple[Gpu, ...] = ()
     reserved: int = 0  # of `system`, for other models. Defaults leave it alone, but what a user asks for may take it
+    bounded: bool = False  # whether this is a share of a pool's budget, which even the latest chat must stay within
+    strict: bool = False  # whether a user set that budget. Weights are then not mapped, or repacked ones count twice
 
     def without(self, size: int, gpu: Gpu | None) -> "FreeMemory":
         """Once `size` is taken on that GPU, or else of system memory."""
@@ -88,6 +91,15 @@ class Plan:
     @property
     def total(self) -> Counter[str]:
         return self.taken + self.projector
+
+    @property
+    def charged(self) -> Counter[str]:
+        """`total`, with what an integrated GPU takes also counted as system memory."""
+        return Counter({**self.total, HOST: self._of_system(self.total)})
+
+    @property
+    def image_cache(self) -> int:
+        return BOUNDED_IMAGE_CACHE if self.free.bounded else IMAGE_CACHE
 
     @property
     def spare(self) -> int:
@@ -122,12 +134,16 @@ class Plan:
 
     def offload(self, cache_memory: int | None) -> int:
         """For the KV cache of idle chats and for checkpoints, which are in system memory wherever the cache is."""
+        if self.free.bounded:
+            return max(0, min(self.left, cache_memory - self.cache if cache_memory else self.cache))
         if cache_memory:
             return max(0, cache_memory - self.cache)
         return min(max(0, self.left) // 2, max(_OFFLOAD, 2 * self.cache))
 
     def offload_limit(self, cache_memory: int | None) -> int:
         """What even the latest chat must stay within, or the process would be killed."""
+        if self.free.bounded:
+            return self.offload(cache_memory)
         return max(self.offload(cache_memory), self.left - MARGIN // 2, MARGIN // 2)
 
     def free_for_share(self, share: float) -> FreeMemory:

@@ -3,7 +3,8 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -23,6 +24,7 @@ from rabbet._runtimes.llama_cpp.weights import sample_digest
 _FALLBACKS = (0.8, 0.7, 0.5, 0)  # each a share of the plan that failed
 _IMAGE_BATCH = 1024  # which some projectors need, as is known only once they are loaded
 _EXTRA_SHARE, _EXTRA_BYTES = 0.15, 64 << 20  # what a faster kernel may add to a plan's memory
+_SHARE: ContextVar[FreeMemory | None] = ContextVar("share", default=None)
 
 
 class MemoryBudget:
@@ -39,10 +41,27 @@ class MemoryBudget:
 
     def available(self, gpus: tuple[Gpu, ...] = ()) -> FreeMemory:
         """What to plan the next model for."""
+        if share := _SHARE.get():
+            return share if gpus else replace(share, gpus=())
         return FreeMemory(self._free(), gpus, reserved=sum(each() for each in self.reservations.copy()))
 
 
 PROCESS_BUDGET = MemoryBudget()  # shared by all models that are loaded without one
+
+
+@contextmanager
+def planning_for(share: FreeMemory) -> Iterator[None]:
+    """Meanwhile this thread plans and loads models for a share of a pool's budget, whatever is free."""
+    before = _SHARE.set(share)
+    try:
+        yield
+    finally:
+        _SHARE.reset(before)
+
+
+def kernel_margin(plan: Plan) -> int:
+    """The most that tuning can add to a plan."""
+    return int(plan.taken.total() * _EXTRA_SHARE) + _EXTRA_BYTES
 
 
 def plan_model(
@@ -99,7 +118,7 @@ class Planner:
         cache_type, base = self._options.cache_type, self.with_kernel(plan, self.default_kernel, min_batch)
         plain, mixed = Kernel("f16", flash=False), Kernel("f16", flash=False, bf16_keys=True)
         allowed = [plain, mixed] if not cache_type else [plain] if cache_type == "f16" else []
-        room = min(base.taken.total() * _EXTRA_SHARE + _EXTRA_BYTES, max(base.left // 2, _EXTRA_BYTES))
+        room = min(kernel_margin(base), max(base.left // 2, 0 if plan.free.bounded else _EXTRA_BYTES))
         kernels = []
         for kernel in allowed:
             with suppress(ModelError):  # such as for keys and values of two types, with latent attention

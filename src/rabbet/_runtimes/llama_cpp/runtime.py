@@ -62,13 +62,20 @@ class LlamaRuntime(Context):
     def _load(self, plan: Plan, planner: Planner, budget: MemoryBudget) -> None:
         with ExitStack() as resources:
             # Mapped weights that do not fit are paged. For a repacked copy of them the process would be killed.
-            self.weights = resources.enter_context(closing(Weights(self._paths, plan.placement, repack=plan.left >= 0)))
+            weights = Weights(self._paths, plan.placement, repack=plan.left >= 0, mapped=not plan.free.strict)
+            self.weights = resources.enter_context(closing(weights))
             self.adapters = LlamaAdapters(self.weights, self._adapter_paths) if self._adapter_paths else None
             tokenizer = resources.enter_context(closing(Tokenizer(self.weights)))
             self.vocabulary = tokenizer.vocabulary()
             self.projector: Projector | None = None
             if path := self._projector_path:
-                self.projector = Projector(path, tokenizer, threads=self.threads, on_gpu=HOST not in plan.projector)
+                self.projector = Projector(
+                    path,
+                    tokenizer,
+                    threads=self.threads,
+                    on_gpu=HOST not in plan.projector,
+                    cache_bytes=plan.image_cache,
+                )
                 resources.callback(self.projector.close)
             min_batch = self.projector.min_batch if self.projector else 0
 

@@ -29,7 +29,6 @@ _SHORTEST_EDGE = 32
 _WIDEST_RATIO = 64
 _STRETCH = 0.25  # of a tile: an edge that falls short of another tile by more is shrunk instead
 _AROUND = "<fake_token_around_image>"
-CACHE_BYTES = 512 << 20
 _BYTES_PER_PIXEL = 12  # mtmd holds three floats.
 _BATCH_STEP, _LARGEST_BATCH = 256, 2048
 
@@ -37,8 +36,8 @@ _BATCH_STEP, _LARGEST_BATCH = 256, 2048
 class Projector:
     """Close it before its weights, whose vocabulary it uses."""
 
-    def __init__(self, path: Path, tokenizer: Tokenizer, *, threads: int, on_gpu: bool) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, path: Path, tokenizer: Tokenizer, *, threads: int, on_gpu: bool, cache_bytes: int) -> None:
+        self._tokenizer, self._cache_bytes = tokenizer, cache_bytes
         self._tiling = tiling = read_tiling(path)
         self._encoder = Encoder(path, tokenizer.weights, threads=threads, on_gpu=on_gpu, max_tokens=tiling.max_tokens)
         self._cache: OrderedDict[tuple[str | None, bytes], list[int | Chunk]] = OrderedDict()
@@ -97,7 +96,7 @@ class Projector:
 
     def _trim(self) -> None:
         sizes = [sum(item.size for item in items if isinstance(item, Chunk)) for items in self._cache.values()]
-        excess = sum(sizes) - CACHE_BYTES
+        excess = sum(sizes) - self._cache_bytes
         for size in sizes[:-1]:
             if excess <= 0:
                 break

@@ -51,12 +51,13 @@ class Weights:
         vocabulary_only: bool = False,
         allocate: bool = True,
         repack: bool = True,
+        mapped: bool = True,
         overrides: Mapping[str, str | int] | None = None,
     ) -> None:
         self.placement, self.repacked, self._path = placement, repack, paths[0]
         self._params = params = _model_parameters(placement)  # whose arrays llama.cpp goes on pointing to
-        if not allocate:
-            params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
+        if not (allocate and mapped):
+            params.no_alloc, params.load_mode = not allocate, llama.LLAMA_LOAD_MODE_NONE
         if overrides:
             params.kv_overrides = _metadata_overrides(overrides)
         params.vocab_only, params.use_extra_bufts = vocabulary_only, repack

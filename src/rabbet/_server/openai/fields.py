@@ -14,7 +14,7 @@ from typing_extensions import is_typeddict
 from rabbet._core.errors import BackendError, InvalidOutput, InvalidRequest, RabbetError, SchemaError
 from rabbet._core.misspellings import closest, misplaced, refuse_misspellings
 from rabbet._openai.values import Json, invalid
-from rabbet._server.api import Context, Encoder, Route
+from rabbet._server.api import Context, Deferred, Encoder, Route
 from rabbet._server.body import check_limit, without_nulls
 from rabbet._server.openai import aliases, protocol
 from rabbet._server.openai.aliases import each
@@ -97,7 +97,7 @@ def with_checks(route: Route, prompt_field: str, schema_field: str) -> Route:
     assert shape
     taken = protocol.SHARED_OPTIONS.union(shape.__annotations__)
 
-    def handle(context: Context, body: Json) -> Json | Encoder:
+    def handle(context: Context, body: Json) -> Json | Encoder | Deferred:
         body, paths = _resolve_aliases(body, taken)
         name_field = partial(_name_field, body, paths, prompt_field, schema_field)
         try:

@@ -43,7 +43,7 @@ def _add_options(schema: Json) -> None:
     for name, option in Options.model_json_schema()["properties"].items():
         if (name in SHARED_OPTIONS or name in fields) and fields.get(name, {}).keys() <= {"title"}:
             fields[name] = {"anyOf": [option, {"enum": [*SENTINELS[name]]}]} if name in SENTINELS else option
-    fields["model"] = {"type": "string", "description": "Any name will do."}
+    fields["model"] = {"type": "string", "description": "One that /v1/models lists. With only one, any name will do."}
     schema["description"] = "Other servers' names for these fields, such as `guided_json`, are taken too."
     _allow_nulls(schema)
 
@@ -402,12 +402,21 @@ class Grammar(TypedDict):
     grammar: str
 
 
+class ModelFacts(TypedDict):
+    kind: Literal["chat", "embedding", "reranker"]
+    context: int | None
+    images: bool
+    slots: int | None
+    loaded: bool
+
+
 class ModelCard(TypedDict):
     id: str
     object: Literal["model"]
     created: int
     owned_by: Literal["rabbet"]
-    meta: dict[Literal["context", "images", "slots"], int | bool | None]
+    parent: NotRequired[str]  # an adapter's base model
+    meta: ModelFacts
 
 
 class ModelList(TypedDict):

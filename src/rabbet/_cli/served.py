@@ -1,0 +1,84 @@
+"""What `rabbet serve` serves: one model, several, all that are stored, or scripted ones."""
+
+import json
+import re
+from collections.abc import Sequence
+from importlib import import_module
+from itertools import cycle
+from pathlib import Path
+
+import rabbet
+from rabbet._cli.flags import LoadFlags, naming_flags
+from rabbet._core.errors import InvalidRequest
+from rabbet._models.names import is_url, shown_name, split_tag
+
+_NAMED = re.compile(r"(?P<name>[^=]+)=(?P<model>.+)")
+_FOR_REQUESTS = 96 << 20  # bytes of --memory: bodies, images, grammars, and the code that is imported for them
+_SCRIPT_OPTIONS = ("chat_template", "dialect", "context")
+
+
+def name_models(arguments: Sequence[str], name: str | None) -> dict[str, str]:
+    """Each MODEL or NAME=MODEL, by the name that clients see."""
+    if name is not None and not (name.strip() and name.isprintable()):
+        raise InvalidRequest("--name must be one line of text")
+    if name is not None and len(arguments) != 1:
+        raise InvalidRequest("--name is for one model: write NAME=MODEL to name each of several")
+    models: dict[str, str] = {}
+    for argument in arguments:
+        named = None if is_url(argument) or split_tag(Path(argument))[0].exists() else _NAMED.fullmatch(argument)
+        model = named["model"] if named else argument
+        if is_url(model):
+            raise InvalidRequest("serve runs models on this machine and takes no URL: point clients at that server")
+        if models.setdefault(shown := name or (named["name"] if named else shown_name(model)), model) != model:
+            raise InvalidRequest(f"two models would be called {shown}: write NAME=MODEL to give one another name")
+    return models
+
+
+def open_models(models: dict[str, str], memory: int | None, flags: LoadFlags) -> "rabbet.Model | rabbet.ModelPool":
+    if len(models) == 1 and memory is None:
+        with naming_flags(flags.given()):
+            return rabbet.load(*models.values(), **flags.options())
+    with naming_flags(flags.given()):
+        pool = rabbet.ModelPool(models or None, memory=_for_models(memory), **flags.options())
+    if not pool.names:
+        raise InvalidRequest("there is no model to serve: name one, or get one with `rabbet pull`")
+    return pool
+
+
+def _for_models(memory: int | None) -> int | None:
+    """--memory is for the whole process."""
+    if memory is None:
+        return None
+    import psutil
+
+    import_module("rabbet._runtimes.llama_cpp.runtime")  # so that it is counted
+    own = psutil.Process().memory_info().rss + _FOR_REQUESTS
+    if memory <= own:
+        raise InvalidRequest(f"--memory leaves nothing for a model: the server itself needs {own >> 20} MiB")
+    return memory - own
+
+
+def scripted_models(path: Path, flags: LoadFlags) -> "rabbet.ModelPool":
+    """Each starts over after its last reply, so that a client's tests can run again."""
+    options = {name: value for name, value in flags.options().items() if value is not None}
+    if unused := [flag for name, flag in flags.given().items() if name not in _SCRIPT_OPTIONS]:
+        raise InvalidRequest(f"{unused[0]} is for a real model, and --script loads none")
+    scripts = _read_scripts(path).items()
+    return rabbet.ModelPool({name: rabbet.testing.scripted(cycle(replies), **options) for name, replies in scripts})
+
+
+def _read_scripts(path: Path) -> dict[str, list[str]]:
+    try:
+        script = json.loads(path.expanduser().read_bytes())
+    except OSError as error:
+        raise InvalidRequest(f"cannot read the script {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"the script {path} is not UTF-8 text: save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the script {path} is not JSON: {error}") from None
+    scripts = script if isinstance(script, dict) and script else {"scripted": script}
+    for replies in scripts.values():
+        if not (replies and isinstance(replies, list) and all(isinstance(reply, str) for reply in replies)):
+            shapes = "a list of replies, each a string, or an object with such a list for each model"
+            raise InvalidRequest(f"the script {path} must be {shapes}")
+    return scripts

@@ -1,0 +1,136 @@
+"""One model of a pool: what is known of it while it is not loaded, and how it is loaded and unloaded."""
+
+import ctypes
+import gc
+import platform
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rabbet._chat.load import load
+from rabbet._chat.model import Model
+from rabbet._core.encoder import read_encoder_config
+from rabbet._core.errors import ModelError, RabbetError
+from rabbet._core.options import LoadOptions
+from rabbet._models.files import ModelFiles, reporting_os_errors
+
+if TYPE_CHECKING:
+    from rabbet._runtimes.llama_cpp.shares import Demand, Share
+
+_DESCRIBED = ("kind", "context", "images", "slots", "adapters")
+
+
+class ReadyMember:
+    """A model that the caller has loaded. It is outside the budget, and stays until the pool closes."""
+
+    aliases: tuple[str, ...] = ()
+
+    def __init__(self, name: str, model: Model) -> None:
+        self.name, self.model = name, model
+
+    def describe(self) -> dict[str, Any]:
+        return _facts(self.model) | {"loaded": True}
+
+    def plan(self) -> Counter[str]:
+        return Counter()
+
+    def load(self) -> None:
+        """It is loaded already."""
+
+    def unload(self) -> None:
+        self.model.close()
+
+
+class StoredMember:
+    """A model whose files are on disk. It is loaded from those very files, so loading downloads nothing."""
+
+    def __init__(
+        self,
+        name: str,
+        aliases: tuple[str, ...],
+        files: ModelFiles,
+        options: Mapping[str, Any],
+        share_of: Callable[["StoredMember"], "Share | None"],
+    ) -> None:
+        self.name, self.aliases, self.files = name, aliases, files
+        self.model: Model | None = None
+        self._options = {"projector": files.projector, **options}
+        self._share_of = share_of
+        self.file_size = files.size
+        with self._naming_errors():
+            encoder = read_encoder_config(files.weights)
+        self._facts: dict[str, Any] = {
+            "kind": encoder.kind if encoder else "chat",
+            "context": None,
+            "images": self._options["projector"] is not None,
+            "slots": None,
+            "adapters": tuple(options.get("adapters") or ()),
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return self._facts | {"loaded": self.model is not None}
+
+    @cached_property
+    def demand(self) -> "Demand":
+        from rabbet._runtimes.llama_cpp.shares import Demand
+
+        options = LoadOptions.of({name: self._options.get(name) for name in LoadOptions.model_fields})
+        projector = self._options["projector"]
+        return Demand(
+            self.files.weights, options, projector and Path(projector).expanduser(), self._facts["kind"] != "chat"
+        )
+
+    def plan(self) -> Counter[str]:
+        return self._share.size if self._share else Counter()
+
+    def load(self) -> None:
+        planned = self._share.applied() if self._share else nullcontext()
+        with self._naming_errors(), planned:
+            model = load(self.files.weights[0], **self._options)
+        self._facts, self.model = _facts(model), model
+
+    def unload(self) -> None:
+        assert self.model
+        self.model.close()
+        self.model = None
+        _return_memory()
+
+    @cached_property
+    def _share(self) -> "Share | None":
+        """Planned once, so that a conversation which has fitted still fits after the model is loaded again."""
+        with self._naming_errors():
+            share = self._share_of(self)
+        if share:
+            self._facts["context"] = share.context
+        return share
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        """Without the folders of its files, since a server passes the message on."""
+        try:
+            with reporting_os_errors("read it"):
+                yield
+        except RabbetError as error:
+            cause = str(error)
+            for path in self.files.paths:
+                cause = cause.replace(str(path), path.name)
+            raise ModelError(f"cannot load {self.name}: {cause}") from error
+
+
+Member = ReadyMember | StoredMember
+
+
+def _facts(model: Model) -> dict[str, Any]:
+    known = {"adapters": (), **vars(model.backend.capabilities)}
+    return {name: known[name] for name in _DESCRIBED}
+
+
+def _return_memory() -> None:
+    """A vocabulary and its grammars are held in cycles, and glibc keeps what is freed in the midst of its heap."""
+    gc.collect()
+    gc.collect()  # what the first one's finalizers have let go of
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,71 @@
+"""Which of the server's models a request means."""
+
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from rabbet._chat.model import Model
+from rabbet._core.errors import InvalidRequest, ModelError
+from rabbet._pool.pool import ModelPool, Use
+from rabbet._server.api import HttpError, Json
+from rabbet._server.settings import Settings
+
+_KINDS = {"chat": "a chat model", "embedding": "an embedding model", "reranker": "a reranker"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    use: Use
+    adapter: str | None = None  # if the request has named one as its model, as in vLLM
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.use.name
+
+    def with_adapter(self, body: Json) -> Json:
+        if not self.adapter:
+            return body
+        if body.get("adapter", self.adapter) != self.adapter:
+            raise InvalidRequest("model and adapter name different adapters: give one", "adapter")
+        return body | {"adapter": self.adapter}
+
+    async def hold(self, in_use: AsyncExitStack) -> Model:
+        """Waits, on no thread, until the model is loaded."""
+        try:
+            return await in_use.enter_async_context(self.use)
+        except ModelError as error:
+            raise HttpError(500, str(error), "model_load_failed", "model", {"X-Should-Retry": "false"}) from None
+
+
+def pool_of(models: Model | ModelPool, settings: Settings) -> ModelPool:
+    return models if isinstance(models, ModelPool) else ModelPool({settings.name: models})
+
+
+def find_model(pool: ModelPool, name: object) -> Choice:
+    """A name is only ever compared with the pool's, so a request can neither download a model nor open a path."""
+    described = pool.describe()
+    for base, facts in described.items():
+        if isinstance(name, str) and name in facts["adapters"] and name not in described:
+            return Choice(pool.use(base), name)
+    try:
+        return Choice(pool.use(name if isinstance(name, str) else ""))
+    except ModelError as error:
+        if len(names := pool.names) == 1:
+            return Choice(pool.use(names[0]))
+        if not isinstance(name, str):
+            raise InvalidRequest("model must be a string", "model") from None
+        raise HttpError(404, str(error), "model_not_found", "model") from None
+
+
+def choose_model(pool: ModelPool, name: object, kind: str) -> Choice:
+    """Without a name, the only model of that kind. One of another kind is refused before it takes any memory."""
+    kinds = {each: facts["kind"] for each, facts in pool.describe().items()}
+    suited = [each for each in kinds if kinds[each] == kind]
+    offer = f"name one of {', '.join(suited)}" if suited else "the server has none"
+    if name in (None, "") and len(kinds) != 1:
+        if len(suited) != 1:
+            raise InvalidRequest(f"model is required, and must be {_KINDS[kind]}: {offer}", "model")
+        name = suited[0]
+    choice = find_model(pool, name)
+    if (found := kinds.get(choice.use.name, kind)) != kind:
+        raise InvalidRequest(f"{choice.name} is {_KINDS[found]}, and this route needs {_KINDS[kind]}: {offer}", "model")
+    return choice
