@@ -14,7 +14,7 @@ from rabbet._models.importer.vocabulary import TOKENIZER_CONFIG
 MODULES = "modules.json"
 _SETTINGS, _TRANSFORMER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
-_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_PROMPT_NAMES: dict[str, tuple[str, ...]] = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,10 @@ class _Settings(BaseModel):
 class _TransformerSettings(BaseModel):
     max_seq_length: Count | None = None
     do_lower_case: bool = False
+    modality_config: dict[str, Any] = {}
+    processing_kwargs: dict[str, Any] = {}
+    query_length: int | None = None
+    document_length: int | None = None
 
 
 class _TokenizerSettings(BaseModel):
@@ -57,6 +61,10 @@ class _Classifier(BaseModel):
 
 def read_pipeline(source: Source, config: dict[str, Any], context: int, *, reranks: bool) -> Pipeline:
     settings, own = source.settings(_Settings, _SETTINGS), source.settings(_TransformerSettings, _TRANSFORMER_SETTINGS)
+    if "message" in own.modality_config:
+        raise unsupported("its texts go through a chat template")
+    if own.processing_kwargs or own.query_length or own.document_length:
+        raise unsupported(f"its {_TRANSFORMER_SETTINGS} changes how texts are tokenized")
     stated = own.max_seq_length or source.settings(_TokenizerSettings, TOKENIZER_CONFIG).model_max_length
     max_length, prompts = max(1, int(min(stated, context))), _prompts(settings)
     modules = _modules(source)
@@ -104,13 +112,12 @@ def _modules(source: Source) -> list[_Module]:
 
 
 def _prompts(settings: _Settings) -> dict[str, str]:
-    """The default is written out for an input type that has no prompt of its own."""
-    given = {name: prompt or "" for name, prompt in settings.prompts.items()}
+    """The default is only for a text whose type is not given."""
+    given = settings.prompts
     if settings.default_prompt_name and settings.default_prompt_name not in given:
         raise BrokenFile(_SETTINGS, f"it has no prompt {settings.default_prompt_name!r:.40}, which is its default")
-    default = given.get(settings.default_prompt_name, "")
-    prompts = {kind: next((given[n] for n in names if n in given), default) for kind, names in _PROMPT_NAMES.items()}
-    return {name: prompt for name, prompt in (prompts | {"default": default}).items() if prompt}
+    names = _PROMPT_NAMES | {"default": (settings.default_prompt_name,)}
+    return {kind: prompt for kind in names if (prompt := next(filter(None, map(given.get, names[kind])), None))}
 
 
 def _pooling(raw: dict[str, Any], *, has_prompts: bool) -> PoolingType:
