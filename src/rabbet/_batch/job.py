@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rabbet._batch.answers import Fields, reply_fields
+from rabbet._batch.embeddings import embeddings
 from rabbet._batch.export import Export
 from rabbet._batch.index import Entry, Index, Results
 from rabbet._batch.openai import RequestSource, has_requests, responses
@@ -91,6 +92,10 @@ def run_job(
                 reporter.update(progress)
                 if isinstance(source, RequestSource):
                     ask: Ask = partial(responses, model, name or saved.model, _answered_row(source, index))
+                elif settings.embedding:
+                    ask = partial(embeddings, model, settings.embedding)
+                elif model.capabilities["kind"] == "embedding":
+                    raise InvalidRequest("this is an embedding model, which writes no replies: add --embed")
                 else:
                     now = None if model.capabilities["server"] else saved.now
                     ask = partial(_replies, model.chat(system=settings.system, now=now), settings)
@@ -119,10 +124,10 @@ def _explain_disk_errors(output: Output) -> Iterator[None]:
 def _open_source(path: Path, output: Output, settings: Settings, saved: SavedJob | None) -> Source:
     source = Source(
         path,
-        settings.prompt,
+        "{text}" if settings.embedding and settings.prompt is None else settings.prompt,
         settings.id_field,
         skipped=(output.target, output.folder),
-        system_field=settings.system_field,
+        system_field="" if settings.embedding else settings.system_field,
         quoted=settings.quoted,
         first_format=saved is not None and saved.version == 1,
     )

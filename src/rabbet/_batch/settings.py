@@ -7,15 +7,24 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
-from rabbet._core.arguments import AnswerArguments
+from rabbet._core.arguments import AnswerArguments, InputType
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.options import Options
 from rabbet._schemas.schema import Schema
 
 FORMAT = 2  # of the saved settings, and of the output's lines
 _FIRST_TEMPERATURE = 0.8  # in format 1, of a job that names none
-_MAY_CHANGE = ("max_retries", "max_tokens", "cache_salt", "prediction")
-_NAMES = {"system": "system message", "include_schema_in_prompt": "schema-in-prompt"}
+_MAY_CHANGE = ("max_retries", "max_tokens", "cache_salt", "prediction", "truncate")
+_NAMES = {"system": "system message", "include_schema_in_prompt": "schema-in-prompt", "embed": "--embed"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding:
+    """The arguments of `model.embed`."""
+
+    input_type: InputType | None = None
+    dimensions: int | None = None
+    truncate: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +35,16 @@ class Settings:
     id_field: str | None = None
     system_field: str | None = None
     quoted: bool | None = None  # whether quotation marks enclose a table's cells
+    embedding: Embedding | None = None  # if the rows are embedded, and not answered
     options: AnswerArguments = field(default_factory=lambda: AnswerArguments())
 
     @property
     def structured(self) -> bool:
         return self.schema is not None or any(self.options.get(name) is not None for name in ("regex", "grammar"))
+
+    def __post_init__(self) -> None:
+        if self.embedding and (given := replace(self, embedding=None, prompt=None, id_field=None).given()):
+            raise InvalidRequest(f"with --embed no reply is written: give no {' and no '.join(given)}")
 
     def fingerprint(self) -> dict[str, Any]:
         """Leaves out what changes no answer, or only turns a failure into one, so that a retry may change it."""
@@ -44,6 +58,8 @@ class Settings:
         options, schema = Options.of(self.options), self.schema and self.schema.compiled.json
         settings = {"schema": schema, "system": self.system, "prompt": self.prompt, "id": self.id_field}
         settings["system_field"] = self.system_field
+        if self.embedding:
+            settings |= {"embed": True} | {name: value or None for name, value in vars(self.embedding).items()}
         settings |= options.model_dump(exclude_defaults=True, exclude=set(options.sampling)) | options.sampling
         return {name: value for name, value in settings.items() if value is not None}
 

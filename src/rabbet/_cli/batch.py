@@ -9,6 +9,8 @@ import typer
 
 from rabbet._cli import terminal
 from rabbet._cli.flags import AnswerFlags, InputFlags, ModelFlags, expand_flags
+from rabbet._core.arguments import InputType
+from rabbet._core.errors import InvalidRequest
 from rabbet._models.names import is_url
 
 if TYPE_CHECKING:
@@ -30,6 +32,10 @@ def batch(
         str | None, typer.Option(metavar="TEMPLATE", help="Makes each row's prompt, as in 'Summarise: {text}'.")
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Ask again for the rows that failed.")] = False,
+    embed: Annotated[bool, typer.Option("--embed", help="Embed each row's text, or its --prompt.")] = False,
+    input_type: Annotated[InputType | None, typer.Option(help="With --embed: which of the model's prompts.")] = None,
+    dimensions: Annotated[int | None, typer.Option(min=1, help="With --embed: the values to keep of a vector.")] = None,
+    truncate: Annotated[bool, typer.Option("--truncate", help="With --embed: cut a text that is too long.")] = False,
     *,
     input_flags: InputFlags,
     flags: AnswerFlags,
@@ -37,10 +43,20 @@ def batch(
 ) -> None:
     """Answer every row of a file, and go on where an earlier run stopped."""
     from rabbet._batch.job import run_job
-    from rabbet._batch.settings import Settings
+    from rabbet._batch.settings import Embedding, Settings
 
     schema, options = flags.validate()
-    settings = Settings(schema=schema, system=flags.system, prompt=prompt, options=options, **vars(input_flags))
+    embedding = Embedding(input_type=input_type, dimensions=dimensions, truncate=truncate)
+    if not embed and embedding != Embedding():
+        raise InvalidRequest("--input-type, --dimensions and --truncate are for embedding: add --embed")
+    settings = Settings(
+        embedding=embedding if embed else None,
+        schema=schema,
+        system=flags.system,
+        prompt=prompt,
+        options=options,
+        **vars(input_flags),
+    )
     name = None if is_url(model_flags.model) else Path(model_flags.model).name
     paths = source.expanduser(), output.expanduser()
     reporter = ProgressLine()
