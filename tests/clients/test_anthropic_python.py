@@ -52,3 +52,10 @@ def test_errors_are_typed():
         for key in ({"api_key": "k"}, {"auth_token": "k"}):
             with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
                 anthropic.Anthropic(base_url=url, **key).messages.create(**ASK, stream=True)
+
+
+def test_the_list_of_models_has_the_sdks_fields(connect):
+    client = connect(scripted([], context=512))
+    [card] = (anthropic.types.ModelInfo.model_validate(card.to_dict()) for card in client.models.list())
+    assert (card.display_name, card.max_input_tokens) == ("fake", 512)
+    assert client.models.retrieve("any").id == "fake"

@@ -26,6 +26,10 @@ _QUEUE_ERRORS = {
     429: "The queue is full",
     500: "The server failed",
 }
+_KEYS = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
 _NOT_FOUND = {404: "Nothing has that id or name"}
 
 
@@ -43,7 +47,7 @@ def describe(apis: Sequence[Api], settings: Settings) -> Json:
     def add(method: str, path: str, operation: Json, errors: dict[int, str], api: Api) -> None:
         errors = errors | {403: "The Host or the Origin is not allowed"}
         if (settings.api_keys and not is_public(method, path)) or (path == "/metrics" and settings.metrics_key):
-            operation["security"], errors[401] = [{"key": []}], "The key is missing or wrong"
+            operation["security"], errors[401] = [{name: []} for name in _KEYS], "The key is missing or wrong"
         for status, cause in sorted(errors.items()):
             operation["responses"][str(status)] = _response(cause, {_JSON: schemas[api.error_shape]})
         for name in re.findall(r"{(\w+)}", path := path.replace(":path}", "}")):
@@ -60,7 +64,7 @@ def describe(apis: Sequence[Api], settings: Settings) -> Json:
     for path, (summary, media_type) in _OWN_ROUTES.items():
         operation = {"summary": summary, "responses": {"200": _response("OK", {media_type: {}})}}
         add("GET", path, operation, _NOT_FOUND if "{" in path else {}, apis[0])
-    components = {"schemas": definitions["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+    components = {"schemas": definitions["$defs"], "securitySchemes": _KEYS}
     info = {"title": "rabbet", "version": version("rabbet")}
     return {"openapi": "3.1.0", "info": info, "paths": paths, "components": components}
 

@@ -417,8 +417,17 @@ class ModelCard(TypedDict):
     owned_by: Literal["rabbet"]
     parent: NotRequired[str]  # an adapter's base model
     meta: ModelFacts
+    # Anthropic's
+    type: Literal["model"]
+    display_name: str
+    created_at: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int | None
 
 
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+    has_more: Literal[False]
+    first_id: str | None
+    last_id: str | None
