@@ -46,6 +46,7 @@ nav:
   - Guides:
       - guides/extract-records.md
       - guides/build-an-agent.md
+      - guides/use-mcp-servers.md
       - guides/serve-apps.md
       - guides/run-a-batch.md
       - guides/evaluate.md
@@ -55,6 +56,7 @@ nav:
       - reference/options.md
       - reference/streaming.md
       - reference/tools.md
+      - reference/mcp.md
       - reference/reasoning.md
       - reference/images.md
       - reference/caching.md

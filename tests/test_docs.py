@@ -42,6 +42,12 @@ def tool_call(name, **arguments):
 
 # The smallest model calls no tool by itself, so a script plays its part.
 SCRIPTS = {
+    "use-mcp-servers.md": [
+        tool_call("count_fruit", fruit="plums"),
+        "We have 47 plums.",
+        tool_call("order_fruit", fruit="pears", amount=20),
+        "That needs the manager.",
+    ],
     "build-an-agent.md": [
         tool_call("count_fruit", fruit="plums"),
         "We have 47 plums.",
@@ -49,7 +55,7 @@ SCRIPTS = {
         "That needs the manager.",
         tool_call("order_fruit", fruit="pears", amount=20),
         "I ordered 20 pears.",
-    ]
+    ],
 }
 
 

@@ -47,6 +47,7 @@ __all__ = [
     "InvalidOutput",
     "InvalidRequest",
     "Logprob",
+    "McpServer",
     "Message",
     "Model",
     "ModelError",
@@ -72,12 +73,15 @@ __all__ = [
     "Usage",
     "ValueUpdate",
     "load",
+    "mcp",
+    "mcp_servers",
     "testing",
 ]
 
 # These pull in NumPy, Pydantic and more, which `rabbet --help` should not wait for.
 _LAZY = {
     "Chat": "_chat.chat",
+    "McpServer": "_chat.mcp.server",
     "Model": "_chat.model",
     "ModelPool": "_pool.pool",
     "Quote": "_schemas.quotes.keyword",
@@ -87,6 +91,8 @@ _LAZY = {
     "Schema": "_schemas.schema",
     "Stream": "_chat.stream",
     "load": "_chat.load",
+    "mcp": "_chat.mcp.server",
+    "mcp_servers": "_chat.mcp.config",
 }
 
 if _TYPE_CHECKING:
@@ -94,6 +100,8 @@ if _TYPE_CHECKING:
     from rabbet._chat.chat import Chat
     from rabbet._chat.encoding import Ranked
     from rabbet._chat.load import load
+    from rabbet._chat.mcp.config import mcp_servers
+    from rabbet._chat.mcp.server import McpServer, mcp
     from rabbet._chat.model import Model
     from rabbet._chat.reply import Reply
     from rabbet._chat.results import Results

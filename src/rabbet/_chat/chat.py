@@ -160,12 +160,18 @@ class Chat:
         """Answers the `known` history, then the `results` of its calls, then the `added` messages."""
         if not known and not added:
             raise InvalidRequest("there is no message to answer", "messages")
+        self.settings = self._current_settings()
         turn = self._turn(self._extended(known, results, added), schema, options)
         loop = TurnLoop(self._backend, turn, self.settings.toolbox, len(known), self._commit)
         # The salt stays, since later prompts hold this one's text.
         self.settings = replace(self.settings, pinned_now=turn.now, cache_salt=options.cache_salt)
         self._options, self._loop = options, weakref.ref(loop)
         return Stream(loop)
+
+    def _current_settings(self) -> ChatSettings:
+        """MCP servers may have changed their tools."""
+        with salted(self.settings.cache_salt):
+            return replace(self.settings, toolbox=self.settings.toolbox.current())
 
     def _extended(self, known: list[Message], results: object, added: list[Message]) -> list[Message]:
         return [*known, *pending_results(known, results, self.settings.toolbox, moves_on=bool(added)), *added]
@@ -217,7 +223,7 @@ class Chat:
         compiled, checked = self._check_arguments(schema, options)
         checked.check_constraint(has_schema=compiled is not None)
         with self._while_idle():
-            settings = replace(self.settings, pinned_now=self.settings.pinned_now or _this_hour())
+            settings = replace(self._current_settings(), pinned_now=self.settings.pinned_now or _this_hour())
             shared = Chat(self._backend, known := self._messages, settings)
 
         def turn_of(added: list[Message]) -> Turn:
@@ -236,6 +242,7 @@ class Chat:
         if not messages:
             return 0
         turn = self._turn(messages, *self._check_arguments(schema, options))
+        turn = replace(turn, tools=self._current_settings().toolbox.tools)
         with salted(turn.options.cache_salt):
             return self._backend.count_tokens(turn)
 

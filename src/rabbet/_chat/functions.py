@@ -33,6 +33,11 @@ class CallContext:
 
     passages: Passages
     validation_context: Any
+    images: bool  # whether the model can see them
+
+
+class ToolFailure(Exception):
+    """A tool's own account of its failure, which the model is given as it is."""
 
 
 class Function:

@@ -9,7 +9,8 @@ from typing import Any
 
 import pydantic
 
-from rabbet._chat.functions import CallContext, Function
+from rabbet._chat.functions import CallContext, Function, ToolFailure
+from rabbet._chat.mcp.server import McpServer, McpTool
 from rabbet._chat.waits import Steps, called
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.images import read_image
@@ -20,16 +21,17 @@ from rabbet._openai.tools import read_declaration
 MAX_TOOLS = 512
 _MAX_PROBLEMS = 5
 
-ToolSource = Callable[..., Any] | Mapping[str, Any] | Tool
+ToolSource = Callable[..., Any] | Mapping[str, Any] | Tool | McpServer
 Approve = Callable[[ToolCall], bool | str | Awaitable[bool | str | None] | None]
 
 
 @dataclass(frozen=True)
 class Toolbox:
     tools: tuple[Tool, ...] = ()
-    functions: Mapping[str, Function] = field(default_factory=dict)  # the tools that run here
+    functions: Mapping[str, Function | McpTool] = field(default_factory=dict)  # the tools that run here
     approve: Approve | None = None
     sources: tuple[ToolSource, ...] = ()
+    listed: Mapping[McpServer, tuple[McpTool, ...]] = field(default_factory=dict)  # what each server then had
 
     @classmethod
     def of(cls, sources: Iterable[ToolSource] | None, approve: Approve | None) -> "Toolbox":
@@ -39,22 +41,26 @@ class Toolbox:
             raise InvalidRequest(f"a chat takes up to {MAX_TOOLS} tools", "tools")
         if approve is not None and not callable(approve):
             raise InvalidRequest("approve must be a function that takes a call", "approve")
+        listed = {source: source.functions() for source in sources if isinstance(source, McpServer)}
         tools: dict[str, Tool] = {}
         functions = {}
         for index, source in enumerate(sources):
             where = f"tools[{index}]"
-            if isinstance(source, Tool):
-                tool = source
-            elif isinstance(source, Mapping):
-                tool = read_declaration(source, where)
-            elif callable(source):
-                function = Function(source, where)
-                functions[(tool := function.tool).name] = function
-            else:
-                raise InvalidRequest(f"{where} must be a function or an OpenAI tool object", where)
-            if tools.setdefault(tool.name, tool) is not tool:
-                raise InvalidRequest(f"two tools are named {tool.name}", where)
-        return cls(tuple(tools.values()), functions, approve, tuple(sources))
+            for each in listed[source] if isinstance(source, McpServer) else [_read(source, where)]:
+                tool = each if isinstance(each, Tool) else each.tool
+                if tools.setdefault(tool.name, tool) is not tool:
+                    hint = ": give an MCP server a prefix, or choose its tools with only" if listed else ""
+                    raise InvalidRequest(f"two tools are named {tool.name}{hint}", where)
+                if not isinstance(each, Tool):
+                    functions[tool.name] = each
+        if len(tools) > MAX_TOOLS:
+            raise InvalidRequest(f"a chat takes up to {MAX_TOOLS} tools, and its servers make {len(tools)}", "tools")
+        return cls(tuple(tools.values()), functions, approve, tuple(sources), listed)
+
+    def current(self) -> "Toolbox":
+        """With the tools that the servers have now."""
+        unchanged = all(server.functions() is tools for server, tools in self.listed.items())
+        return self if unchanged else self.of(self.sources, self.approve)
 
     def admit(self, call: ToolCall, context: CallContext) -> Steps[Callable[[], Any] | str]:
         """The call ready to run, or what the model is told instead."""
@@ -69,6 +75,16 @@ class Toolbox:
         if approval is True:
             return work
         return f"The call was denied: {approval}" if isinstance(approval, str) and approval else "The call was denied."
+
+
+def _read(source: object, where: str) -> Tool | Function:
+    if isinstance(source, Tool):
+        return source
+    if isinstance(source, Mapping):
+        return read_declaration(source, where)
+    if callable(source):
+        return Function(source, where)
+    raise InvalidRequest(f"{where} must be a function, an OpenAI tool object or an MCP server", where)
 
 
 def run_call(call: ToolCall, work: Callable[[], Any]) -> Steps[tuple[Message, bool]]:
@@ -106,4 +122,6 @@ def _text(value: object) -> str:
 
 
 def _error_text(error: Exception) -> str:
+    if isinstance(error, ToolFailure):
+        return f"Error: {error}"
     return f"Error: {type(error).__name__}: {error}".removesuffix(": ")

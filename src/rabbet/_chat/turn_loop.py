@@ -184,7 +184,8 @@ class TurnLoop:
     def _run_tool(self, call: ToolCall) -> Steps[ToolResult | None]:
         messages = self.history.messages
         asked = max(index for index, message in enumerate(messages) if message.role == "assistant")
-        context = CallContext(Passages.of(messages[:asked]), self.turn.options.validation_context)
+        passages, images = Passages.of(messages[:asked]), self._backend.capabilities.images
+        context = CallContext(passages, self.turn.options.validation_context, images)
         work = yield from self._toolbox.admit(call, context)
         if isinstance(work, str):
             self.history.add_result(result_of(call, work))

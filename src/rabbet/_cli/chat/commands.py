@@ -137,6 +137,14 @@ def _option_value(name: str, text: str) -> object:
     return parsed[name]
 
 
+def _tools(conversation: Conversation, _: str) -> None:
+    tools = conversation.chat.settings.toolbox.current().tools
+    for tool in tools:
+        conversation.screen.note(f"{tool.name}: {tool.description:.100}".removesuffix(": "))
+    if not tools:
+        conversation.screen.note("There are no tools: --mcp FILE gives the model some.")
+
+
 def _quit(conversation: Conversation, _: str) -> None:
     raise EOFError  # as Ctrl-D does
 
@@ -172,6 +180,7 @@ COMMANDS = {
     "/schema": Command(_schema, "Make replies fit a JSON Schema; alone, stop that", "[FILE|JSON]"),
     "/system": Command(_system, 'Set the system message; alone, show it; with "", remove it', "[TEXT]"),
     "/set": Command(_set, "Set an option; with no value, unset it; alone, list those set", "[NAME [VALUE]]"),
+    "/tools": Command(_tools, "List the tools that the model may call"),
     "/exit": Command(_quit, "Leave, as Ctrl-D does"),
     "/quit": Command(_quit, "The same"),
 }

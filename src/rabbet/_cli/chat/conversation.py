@@ -1,6 +1,7 @@
 """A chat, what is set for its next message, and how its replies reach the screen."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
 from rabbet._chat.stream import Stream
+from rabbet._chat.tools import Approve, ToolSource
 from rabbet._cli.chat.screen import Screen
 from rabbet._cli.terminal import reply_warnings
 from rabbet._core.arguments import AnswerArguments, Overflow
 from rabbet._core.errors import ContextOverflow, InvalidRequest, Unsupported
-from rabbet._core.events import ChannelDelta, Retry, TextDelta
+from rabbet._core.events import ChannelDelta, Retry, TextDelta, ToolResult
 from rabbet._core.messages import Image
 from rabbet._core.options import Options
 from rabbet._schemas.schema import Schema
@@ -28,10 +30,12 @@ class Conversation:
         system: str | None = None,
         schema: Schema | None = None,
         overflow: Overflow | None = None,
+        tools: Sequence[ToolSource] = (),
+        approve: Approve | None = None,
     ) -> None:
         usual = Options()
         self._flags: dict[str, Any] = {name: value for name, value in options.items() if value != getattr(usual, name)}
-        self.chat = model.chat(system=system, overflow=overflow or "error", **self._flags)
+        self.chat = model.chat(system=system, tools=tools, approve=approve, overflow=overflow or "error", **self._flags)
         self.screen = screen
         self.schema = schema
         self.images: list[Image] = []  # for the next message
@@ -39,6 +43,7 @@ class Conversation:
         self.file: Path | None = None  # where the chat was last saved to or loaded from
         self._model = model
         self._overflow = overflow
+        self._approve = approve
         self._retries = 0
 
     @property
@@ -69,7 +74,8 @@ class Conversation:
         self._show(self.chat.stream_again(schema=self.schema, greedy_answer=False, seed=seed))
 
     def load(self, path: Path) -> None:
-        self.chat, self.file, self.unanswered = self._model.load_chat(path, **self._flags), path, None
+        self.chat = self._model.load_chat(path, tools=self.chat.tools, approve=self._approve, **self._flags)
+        self.file, self.unanswered = path, None
         if self._overflow:
             self.chat.settings = replace(self.chat.settings, overflow=self._overflow)
 
@@ -82,6 +88,8 @@ class Conversation:
                         renderer.add(event.text, reasoning=isinstance(event, ChannelDelta))
                     elif isinstance(event, Retry):
                         self.screen.note(f"Trying again, because {event.reason}")
+                    elif isinstance(event, ToolResult):
+                        self.screen.note(f"{event.call.name}: {event.text:.200}{'…' * (len(event.text) > 200)}")
         except KeyboardInterrupt:
             self.screen.note("Cancelled. /retry asks again.")
             raise
@@ -106,6 +114,8 @@ def _usage_line(reply: Reply, seconds: float) -> str:
     ]
     if reply.finish_reason == "length":
         parts.append("cut off at the limit")
+    elif reply.finish_reason == "tool_calls":
+        parts.append("stopped at max_tool_rounds")
     if dropped:
         unseen = count(len(dropped.messages), "old message") if dropped.messages else count(dropped.tokens, "old token")
         parts.append(f"{unseen} left out")

@@ -24,13 +24,16 @@ class Screen:
         self._stdout = Console()
         self._stderr = Console(stderr=True, soft_wrap=True)
         self._live = sys.stdout.isatty() and not (self._stdout.is_dumb_terminal or self._stdout.legacy_windows)
+        self._renderer: LiveRenderer | terminal.PlainRenderer | None = None
 
     @contextmanager
     def reply(self, *, markdown: bool) -> "Iterator[LiveRenderer | terminal.PlainRenderer]":
         renderer = LiveRenderer(self._stdout, markdown=markdown) if self._live else terminal.PlainRenderer()
+        self._renderer = renderer
         try:
             yield renderer
         finally:
+            self._renderer = None
             renderer.close()
 
     def replay(self, messages: Sequence[Message]) -> None:
@@ -61,6 +64,8 @@ class Screen:
         self._stderr.line()
 
     def _print(self, text: str, style: str) -> None:
+        if self._renderer:  # or its next frame would erase this
+            self._renderer.close()
         self._stderr.print(Text(terminal.escape_controls(text), style))
 
 
@@ -92,7 +97,9 @@ class LiveRenderer:
             self._due = now + max(_FRAME, _PAUSE * (now - began))
 
     def close(self) -> None:
+        """Leaves the text on the screen. More can follow, as a new part."""
         self._draw(self._rows(self._open.rstrip()), [])
+        self._begun, self._open = False, ""
 
     def _advance(self) -> None:
         # Half a line cannot tell whether it begins a block.
