@@ -74,4 +74,4 @@ def test_what_a_trainer_leaves_is_explained(tmp_path, hub):
     checkpoints.write_json(checkpoint / "adapter_config.json", {})
     hub.add_folder("Org/Lora", checkpoint)
     for name in (checkpoint, "Org/Lora"):
-        assert "merge_and_unload" in resolve_error(name)
+        assert "--adapter" in resolve_error(name)

@@ -14,7 +14,7 @@ from rabbet._core.errors import InvalidRequest
 from rabbet._models.names import is_url
 
 
-@expand_flags()
+@expand_flags(without=["adapter"])
 def bench(
     against: Annotated[
         list[str] | None,

@@ -10,6 +10,7 @@ import typer
 
 import rabbet
 from rabbet._cli import terminal
+from rabbet._cli.adapters import named_adapters
 from rabbet._cli.batch import ProgressLine
 from rabbet._cli.flags import AnswerFlags, AsJson, InputFlags, ModelFlags, expand_flags
 from rabbet._models.names import is_url
@@ -65,9 +66,16 @@ def evaluate(
     combinations = product(_models(model_flags, against or []), schemas, system or [""], prompts)
     runs = [
         Run(
-            name=_letter(n), model=model, load=load, schema_name=path, schema=each, system=text or None, prompt=template
+            name=_letter(n),
+            model=model,
+            load=load,
+            schema_name=path,
+            schema=each,
+            system=text or None,
+            prompt=template,
+            adapter=adapter,
         )
-        for n, ((model, load), (path, each), text, template) in enumerate(combinations)
+        for n, ((model, load, adapter), (path, each), text, template) in enumerate(combinations)
     ]
     reporter = ProgressLine()
     try:
@@ -80,8 +88,8 @@ def evaluate(
             terminal.write(printed.rstrip("\n") + "\n")
 
 
-def _models(first: ModelFlags, against: list[str]) -> "list[tuple[str, Callable[[], rabbet.Model]]]":
-    """Each with a name that is fit to be shown. A mistake in a later one is found before the first is run."""
+def _models(first: ModelFlags, against: list[str]) -> "list[tuple[str, Callable[[], rabbet.Model], str | None]]":
+    """Each with a name that is fit to be shown, and its adapter. A mistake in any is found before one is run."""
     from rabbet._core.options import LoadOptions
     from rabbet._models.resolve import resolve
 
@@ -95,7 +103,11 @@ def _models(first: ModelFlags, against: list[str]) -> "list[tuple[str, Callable[
     for each in models[1:]:
         if not is_url(each.model):
             resolve(each.model)
-    return [(_display_name(each), each.load) for each in models]
+    adapters = [next(iter(named_adapters(each.adapter)), None) for each in models]
+    return [
+        (_display_name(each) + f" + {adapter}" * bool(adapter), each.load, adapter)
+        for each, adapter in zip(models, adapters, strict=True)
+    ]
 
 
 def _rival(first: ModelFlags, text: str) -> ModelFlags:
@@ -103,6 +115,7 @@ def _rival(first: ModelFlags, text: str) -> ModelFlags:
     from rabbet._bench.client import read_server
 
     rival = replace(first, chat_template=None, dialect=None, projector=None, name=None, api_key=None, capability=None)
+    rival = replace(rival, adapter=None)
     if not is_url(text):
         return replace(rival, model=text)
     server = read_server(text)

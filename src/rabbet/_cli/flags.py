@@ -17,11 +17,16 @@ from typing import Annotated, Any, cast
 import typer
 
 import rabbet
+from rabbet._cli.adapters import adapters_to_load, named_adapters
 from rabbet._core.arguments import AnswerArguments, CacheType, Fallback
 from rabbet._core.errors import InvalidRequest
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+_Adapters = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[NAME=]PATH", help="A LoRA adapter: a GGUF, or a PEFT folder or repository."),
+]
 
 _LOCAL_MODEL = "A GGUF file, a hub repository[:QUANT], a safetensors folder or a name that `list` shows"
 
@@ -39,11 +44,11 @@ def expand_flags(*, without: Collection[str] = ()) -> Callable[[Command], Comman
 
         @wraps(command, assigned=("__name__", "__doc__"))
         def expanded(**arguments: Any) -> None:
-            for name, group in groups.items():
-                arguments[name] = group(**{field.name: arguments.pop(field.name) for field in fields[name]})
-            command(**arguments)
+            made = {name: groups[name](**{each.name: arguments[each.name] for each in fields[name]}) for name in groups}
+            command(**{name: made[name] if name in made else arguments[name] for name in declared})
 
-        flat = [field for name, each in declared.items() for field in fields.get(name, [each])]
+        # Two groups may share a flag.
+        flat = [*{field.name: field for name, each in declared.items() for field in fields.get(name, [each])}.values()]
         flat.sort(key=lambda field: field.name != "model")  # the first argument
         expanded.__signature__ = inspect.Signature([f.replace(kind=f.KEYWORD_ONLY) for f in flat])  # type: ignore[attr-defined]
         return expanded
@@ -63,6 +68,7 @@ class LoadFlags:
     chat_template: Annotated[Path | None, typer.Option(help="A template to use instead of the model's own.")] = None
     dialect: Annotated[Path | None, typer.Option(help="The model's syntax for reasoning and calls, as JSON.")] = None
     projector: Annotated[Path | None, typer.Option(help="The GGUF that lets the model see images.")] = None
+    adapter: _Adapters = None
     threads: Annotated[int | None, typer.Option(help="Default: the cores that this process may use.")] = None
     gpu_layers: Annotated[int | None, typer.Option(help="Layers on the GPU, -1 for all. Default: what fits.")] = None
     cache_type: Annotated[CacheType | None, typer.Option(help="The precision of the attention cache.")] = None
@@ -79,11 +85,12 @@ class LoadFlags:
 
     def options(self) -> dict[str, Any]:
         """For `rabbet.load`."""
-        return {name: value for name, value in vars(self).items() if name not in ("model", "capability")}
+        options = {name: value for name, value in vars(self).items() if name not in ("model", "capability", "adapter")}
+        return options | {"adapters": adapters_to_load(self.adapter, vars(self).get("model"))}
 
     def given(self) -> dict[str, str]:
         """The flags that have a value, by the name of their option."""
-        return _given_flags(self)
+        return {"adapters" if name == "adapter" else name: flag for name, flag in _given_flags(self).items()}
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,6 +140,7 @@ class ChatFlags:
     ] = None
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None
+    adapter: _Adapters = None
 
     def validate(self) -> "tuple[rabbet.Schema | None, AnswerArguments]":
         """The schema and the options, checked now rather than after a long download."""
@@ -145,7 +153,8 @@ class ChatFlags:
         return schema, cast(AnswerArguments, arguments)
 
     def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("schema", "system")}
+        given = {name: value for name, value in vars(self).items() if name not in ("schema", "system")}
+        return given | {"adapter": next(iter(named_adapters(self.adapter)), None)}
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,8 @@ class AnswerFlags(ChatFlags):
     thinking_budget: Annotated[int | None, typer.Option(metavar="N", help="The most tokens of reasoning.")] = None
 
     def arguments(self) -> dict[str, Any]:
+        if len(self.adapter or ()) > 1:
+            raise InvalidRequest("one adapter writes all of the replies: give --adapter once")
         arguments = super().arguments() | {"grammar": self.grammar and _read_grammar(self.grammar)}
         if (budget := arguments.pop("thinking_budget")) is None:
             return arguments

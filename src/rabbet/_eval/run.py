@@ -56,6 +56,7 @@ class Run:
     schema: Schema
     system: str | None
     prompt: str | None
+    adapter: str | None = None
     logprobs: bool = True
     results: dict[int, Result] = field(default_factory=dict)  # by position; they stay if the run is cut short
 
@@ -85,7 +86,7 @@ def _answers(
             for position, case in enumerate(dataset.rows)
             if position not in run.results
         )
-        arguments: AnswerArguments = {**options, "logprobs": run.logprobs}
+        arguments: AnswerArguments = {**options, "logprobs": run.logprobs, "adapter": run.adapter}
         try:
             with closing(model.chat(system=run.system).map(rows, schema=run.schema, **arguments)) as outcomes:
                 for position, outcome in outcomes:

@@ -91,7 +91,7 @@ def refuse_adapter(model_name: str, filenames: tuple[str, ...]) -> None:
     if "adapter_config.json" in filenames and not any(name.startswith("model.safetensors") for name in filenames):
         raise ModelError(
             f"{model_name} holds an adapter, not a whole model: "
-            "merge it into its base with PEFT's merge_and_unload(), and save that with its tokenizer"
+            "load its base model, and give this with --adapter or in adapters="
         )
 
 
