@@ -1,5 +1,7 @@
 """Jobs that embed their rows."""
 
+import json
+
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -53,3 +55,11 @@ def test_the_command_writes_a_table(tiny_embedder, embedder, tmp_path, capsys):
     assert not dispatch([*command, "--embed", "--prompt", "{title}: {body}", "--dimensions=8"])
     [row] = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
     np.testing.assert_allclose(row["value"], embedder.embed("tide: at 6", dimensions=8), atol=1e-8)
+
+
+def test_lines_in_openai_s_format_are_embedded(job, embedder):
+    job.write(*({"custom_id": n, "url": "/v1/embeddings", "body": {"input": n}} for n in ("tide", "a " * 50)))
+    job.finish(model=embedder)
+    good, long = map(json.loads, job.output.read_text().splitlines())
+    np.testing.assert_allclose(good["response"]["body"]["data"][0]["embedding"], embedder.embed("tide"), atol=1e-8)
+    assert long["error"]["code"] == "context_length_exceeded"

@@ -10,6 +10,7 @@ from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import read_header
 
 CONFIG = "config.json"
+MODULES = "modules.json"  # of sentence-transformers
 NAMED_TEMPLATES = "additional_chat_templates"
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"

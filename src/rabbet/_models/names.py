@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from rabbet._core.errors import ModelError
-from rabbet._models.files import CONFIG
+from rabbet._models.files import CONFIG, MODULES
 
 DEFAULT_QUANT = "Q8_0"
 # Those of llama.cpp's that need no importance matrix.
@@ -80,8 +81,13 @@ def shown_name(name: str | os.PathLike[str]) -> str:
     return source.stem if source.suffix[1:].isalpha() else source.name  # `qwen2.5-7b` has no extension
 
 
-def read_quant(model_name: str, tag: str | None) -> str:
-    quant = (tag or DEFAULT_QUANT).upper()
+def default_quant(filenames: Collection[str]) -> str:
+    """In Q8_0 an embedding model's vectors would stray from those in an index that another program has made."""
+    return "F16" if MODULES in filenames else DEFAULT_QUANT
+
+
+def read_quant(model_name: str, tag: str | None, filenames: Collection[str]) -> str:
+    quant = (tag or default_quant(filenames)).upper()
     if quant not in QUANTS:
         raise ModelError(
             f"{model_name} holds no GGUF, and rabbet cannot import to {tag}: "

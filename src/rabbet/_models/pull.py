@@ -13,7 +13,7 @@ from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import read_header
 from rabbet._models import store
 from rabbet._models.files import CONFIG, find_damage, first_line, refuse_adapter, require_whole
-from rabbet._models.names import DEFAULT_QUANT, HubName, gguf_name, read_quant
+from rabbet._models.names import HubName, default_quant, gguf_name, read_quant
 from rabbet._models.variants import Variant, choose_projector, choose_variant, default_variant, find_variants
 
 _COMPANIONS = {"clip": "a projector", **dict.fromkeys(("dflash", "eagle3", "gemma4-assistant"), "a draft head")}
@@ -100,9 +100,9 @@ def _has_vision_encoder(projector: Path) -> bool:
 def _pull_safetensors(name: HubName, repository: Repository) -> store.Entry:
     from rabbet._models.importer.convert import import_model
 
-    quant = read_quant(name.repo, name.tag)
+    quant = read_quant(name.repo, name.tag, repository.filenames)
     filename = gguf_name(PurePosixPath(repository.name).name, quant)
-    entry = _entry(name, repository, [quant], (filename,), is_default=quant == DEFAULT_QUANT)
+    entry = _entry(name, repository, [quant], (filename,), is_default=quant == default_quant(repository.filenames))
 
     def build(target: Path, scratch: Path) -> str | None:
         fetch = partial(repository.fetch, scratch)

@@ -18,7 +18,16 @@ from rabbet._models.files import (
     refuse_adapter,
     reporting_os_errors,
 )
-from rabbet._models.names import DEFAULT_QUANT, HubName, gguf_name, is_hub_name, parse_name, read_quant, split_tag
+from rabbet._models.names import (
+    DEFAULT_QUANT,
+    HubName,
+    default_quant,
+    gguf_name,
+    is_hub_name,
+    parse_name,
+    read_quant,
+    split_tag,
+)
 
 
 def resolve(name: str | os.PathLike[str], *, verify: bool = False) -> ModelFiles:
@@ -134,12 +143,15 @@ def _from_snapshot(name: HubName, snapshot: Path) -> store.Entry:
     """Imports safetensors that Hugging Face's cache holds, under the names that a pull would give."""
     from rabbet._models.importer.convert import import_model
 
-    quant = read_quant(name.repo, name.tag)
-    tags, filename = [quant, None] if quant == DEFAULT_QUANT else [quant], gguf_name(Path(name.repo).name, quant)
+    quant = read_quant(name.repo, name.tag, filenames := _list_folder(snapshot))
+    tags, filename = (
+        [quant, None] if quant == default_quant(filenames) else [quant],
+        gguf_name(Path(name.repo).name, quant),
+    )
     aliases = tuple(sorted(str(HubName(name.repo, tag)).casefold() for tag in tags))
 
     def build(target: Path, _scratch: Path) -> str | None:
-        return import_model(name.repo, _list_folder(snapshot), snapshot.joinpath, target / filename, quant)
+        return import_model(name.repo, filenames, snapshot.joinpath, target / filename, quant)
 
     return store.add(store.Entry(f"{name.repo}:{quant}", aliases, snapshot.name, (filename,)), build)
 
@@ -149,7 +161,7 @@ def _from_folder(folder: Path, tag: str | None, verify: bool) -> ModelFiles:
     refuse_adapter(str(folder), filenames)
     if CONFIG not in filenames:
         raise ModelError(f"{folder} has no {CONFIG} to import a model from{_model_inside(folder, filenames)}")
-    quant = read_quant(str(folder), tag)
+    quant = read_quant(str(folder), tag, filenames)
     filename = gguf_name(folder.name, quant)
     entry = store.Entry(_stored_name(folder, quant), (), _fingerprint(folder, filenames), (filename,))
 

@@ -92,7 +92,11 @@ def _convert_encoder(name: str, source: Source, target: Path, quant: str) -> Non
     encoder = read_encoder(source, _DECODERS)
     encoder.add_metadata(header := _new_header(name, encoder.model.architecture, quant))
     stored = index_tensors(source)
-    _write(target, header, encoder.model.plan_tensors(stored), stored, quant)
+    tensors = encoder.model.plan_tensors(stored)
+    if quant == "F16":  # The usual one, which needs no quantiser.
+        write_gguf(target, header, tensors, GGMLQuantizationType.F16)
+    else:
+        _write(target, header, tensors, stored, quant)
 
 
 def _new_header(name: str, architecture: str, quant: str) -> GGUFWriter:

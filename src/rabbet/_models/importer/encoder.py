@@ -9,10 +9,10 @@ from gguf import GGUFWriter, TokenType
 from tokenizers import CompiledTokenizer
 
 from rabbet._core.encoder import TOKENIZER_JSON
-from rabbet._models.files import CONFIG
+from rabbet._models.files import CONFIG, MODULES
 from rabbet._models.importer import bert
 from rabbet._models.importer.decoder import Decoder, add_hyperparameters, plan_tensors
-from rabbet._models.importer.pipeline import MODULES, Pipeline, add_pipeline, read_pipeline
+from rabbet._models.importer.pipeline import Pipeline, add_pipeline, read_pipeline
 from rabbet._models.importer.source import Source, unsupported
 from rabbet._models.importer.tensors import StoredTensor, Tensor
 from rabbet._models.importer.vocabulary import TOKENIZER, TOKENIZER_CONFIG, load_tokenizer

@@ -7,11 +7,10 @@ from gguf import GGUFWriter, PoolingType
 from pydantic import BaseModel, RootModel, ValidationError
 
 from rabbet._core import encoder as keys
-from rabbet._models.files import CONFIG
+from rabbet._models.files import CONFIG, MODULES
 from rabbet._models.importer.source import BrokenFile, CannotImport, Count, Source, parse_settings, unsupported
 from rabbet._models.importer.vocabulary import TOKENIZER_CONFIG
 
-MODULES = "modules.json"
 _SETTINGS, _TRANSFORMER_SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _PROMPT_NAMES: dict[str, tuple[str, ...]] = {"query": ("query",), "document": ("document", "passage", "corpus")}

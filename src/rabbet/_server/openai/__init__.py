@@ -9,6 +9,7 @@ from rabbet._openai.values import Json, invalid
 from rabbet._schemas.schema import Schema
 from rabbet._server.api import Api, Context, Route
 from rabbet._server.openai import chat, completions, models, protocol
+from rabbet._server.openai.embeddings import embedding_routes
 from rabbet._server.openai.fields import checked, with_field
 from rabbet._server.openai.responses.routes import response_routes
 from rabbet._server.settings import Settings
@@ -24,6 +25,7 @@ def create_api(settings: Settings) -> Api:
         Route("POST", "/v1/completions", completions.create, protocol.CompletionRequest, protocol.Completion,
               "Continues raw text", event=protocol.Completion | protocol.ErrorResponse),
         *response_routes(settings),
+        *embedding_routes(),
         Route("POST", "/v1/gbnf", _gbnf, protocol.GrammarRequest, protocol.Grammar, "Converts a JSON Schema to GBNF",
               kind=None),
         Route("GET", "/v1/models", partial(models.list_models, started), None, protocol.ModelList, "Lists the models",

@@ -20,7 +20,7 @@ from rabbet._server.openai import aliases, protocol
 from rabbet._server.openai.aliases import each
 
 _adapter = cache(TypeAdapter[Any])
-_MAX_FIELDS = 512
+MAX_FIELDS = 512
 _PROMPT_FIELDS: dict[type, str] = {
     protocol.ChatRequest: "messages",
     protocol.CompletionRequest: "prompt",
@@ -164,7 +164,7 @@ def _tidied(value: object, shape: Any, where: str) -> object:
 
 def _resolve_aliases(body: Json, taken: frozenset[str]) -> tuple[Json, dict[str, str]]:
     """The body with rabbet's field beside each alias, and the aliases' paths. `taken` is what the route reads."""
-    check_limit("the body", len(body), _MAX_FIELDS, "fields")
+    check_limit("the body", len(body), MAX_FIELDS, "fields")
     for name in body:
         if name not in taken and name not in aliases.NAMES and not _repeats(body, name, taken):
             _check(name, name, body[name], taken)
@@ -189,7 +189,7 @@ def _check(path: str, name: str, value: object, taken: frozenset[str]) -> None:
             instead = next((other for other in _INSTEAD.get(name, ()) if other.split(".")[0] in taken), None)
             raise InvalidRequest(f"{path} is not supported here" + (f": use {instead}" if instead else ""), path)
     elif isinstance(value, dict) and closest(name, _WRAPPERS):
-        check_limit(path[:200], len(value), _MAX_FIELDS, "fields")
+        check_limit(path[:200], len(value), MAX_FIELDS, "fields")
         for key, member in value.items():
             if member is not None and (meant := _meant(key, taken)) and member not in _NEUTRAL.get(meant, ()):
                 raise misplaced(f"{path}.{key}", f"{meant}, at the top of the body")
