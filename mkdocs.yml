@@ -86,6 +86,7 @@ nav:
       - reference/messages.md
       - reference/deploying.md
       - reference/clients.md
+      - reference/typescript.md
       - reference/playground.md
   - Limits and figures:
       - limits.md

@@ -62,7 +62,7 @@ def create_app(models: Model | ModelPool, settings: Settings) -> Starlette:
             Route("/metrics", metrics),
             Route("/openapi.json", lambda _: json_response(document())),
             Route("/", playground.serve_file),
-            Route("/playground/{name}", playground.serve_file),
+            Route("/playground/{name:path}", playground.serve_file),
         ],
         exception_handlers={HTTPException: no_route},
         lifespan=_with_executor,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
 from rabbet._chat.reply import Reply
-from rabbet._core.events import Event, Finish, Logprob, OutputEvent, ToolCallEnd
+from rabbet._core.events import Event, Finish, Logprob, OutputEvent, Retry, ToolCallEnd
 from rabbet._openai.chunks import write_delta, write_logprobs
 from rabbet._openai.messages import write_call, write_channels
 from rabbet._openai.values import Json, invalid, without_empty
@@ -19,7 +19,9 @@ def create(context: Context, body: Json) -> Encoder:
     chat, options = _prepare(context.model, body)
     streams = [chat.fork().stream(**choice) for choice in choice_options(body, options)]
     added = len(chat.messages) - len(body["messages"])  # for the verbosity
-    return _ChatEncoder(streams, body, context.model_name, range(-added, len(body["messages"])))
+    encoder = _ChatEncoder(streams, body, context.model_name, range(-added, len(body["messages"])))
+    encoder.shows_retries = encoder.streamed and body.get("stream_options", {}).get("include_retries", False)
+    return encoder
 
 
 def count_tokens(context: Context, body: Json) -> Json:
@@ -76,6 +78,8 @@ class _ChatEncoder(ChoicesEncoder):
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def next_choice(self, index: int, event: Event) -> Json | None:
+        if isinstance(event, Retry):
+            return {"delta": {}, "logprobs": None, "retry": {"attempt": event.attempt, "reason": event.reason}}
         delta = self._shown(write_delta(event))
         if isinstance(event, ToolCallEnd) and (extras := call_extras(event.call, self.positions)):
             # Some clients expect a function in every delta.

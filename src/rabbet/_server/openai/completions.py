@@ -31,6 +31,8 @@ def create(context: Context, body: Json) -> Encoder:
 def _options(body: Json) -> Json:
     if body.get("best_of", 1) not in (1, body.get("n", 1)):
         raise invalid("best_of", "is not supported")
+    if body.get("stream_options", {}).get("include_retries"):
+        raise invalid("stream_options.include_retries", "is only for chat completions")
     if (logprobs := body.get("logprobs", False)) is not False and body.get("echo"):
         raise invalid("echo", "cannot be used with logprobs: the prompt's tokens have none")
     schema, options = response_schema(body), completion_options(body)

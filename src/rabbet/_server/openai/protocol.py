@@ -113,6 +113,7 @@ class Channel(Input):
 
 class StreamOptions(Input, total=False):
     include_usage: bool
+    include_retries: Annotated[bool, Field(description="Chat completions only. No attempt is held back.")]
 
 
 @with_config(ConfigDict(json_schema_extra=_add_options))
@@ -268,7 +269,15 @@ class ChatChoice(_Choice):
     logprobs: Logprobs | None
 
 
+class Retry(TypedDict):
+    """An attempt failed, and the choice's deltas so far are void."""
+
+    attempt: int
+    reason: str
+
+
 class ChunkChoice(_Choice):
+    retry: NotRequired[Retry]
     delta: Message
     logprobs: Logprobs | None
 

@@ -15,7 +15,10 @@ _MEDIA_TYPES = {
     ".svg": "image/svg+xml",
 }
 _FILES = {
-    file.name: file for file in (files(__name__) / "static").iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES
+    folder + file.name: file
+    for folder in ("", "client/")  # the second is built from sdks/typescript, and kept here so that no Node is needed
+    for file in (files(__name__) / f"static/{folder}").iterdir()
+    if PurePath(file.name).suffix in _MEDIA_TYPES
 }
 _HEADERS = {
     # Trusted Types with no policy make the browser refuse to parse any string as markup.

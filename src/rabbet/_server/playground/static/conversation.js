@@ -1,7 +1,8 @@
 // The history, and the requests that add to it.
 
-import { completion } from "./api.js";
+import { client } from "./api.js";
 import { byId, element, notify } from "./dom.js";
+import { modelName } from "./model.js";
 import { namingPictures } from "./picture-errors.js";
 import { Question } from "./question.js";
 import { Reply } from "./reply.js";
@@ -89,7 +90,7 @@ export class Conversation {
     this.#listeners.onBusy(true);
     let failure;
     try {
-      for await (const chunk of completion(requestBody(messages, { live: true }), signal)) {
+      for await (const chunk of client.chunks(requestBody(messages, { model: modelName(), live: true }), signal)) {
         if (!signal.aborted) reply.add(chunk);
       }
     } catch (error) {

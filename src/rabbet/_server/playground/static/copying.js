@@ -1,6 +1,6 @@
 // The dialog that shows the current request as code, and copies it.
 
-import { baseUrl, hasKey } from "./api.js";
+import { client, hasKey } from "./api.js";
 import { currentChat } from "./chats.js";
 import { draft, focusMessage, hasDraft } from "./composer.js";
 import { byId, element, notify } from "./dom.js";
@@ -31,7 +31,7 @@ function open() {
     return focusMessage();
   }
   const body = requestBody(messages, { model: modelName() || "any" });
-  request = { base: baseUrl(), body, needsKey: hasKey() || !byId("key-form").hidden };
+  request = { base: client.baseUrl, body, needsKey: hasKey || !byId("key-form").hidden };
   show();
   byId("code-dialog").showModal();
 }

@@ -1,5 +1,6 @@
 // Wires the page together.
 
+import { explain, needsKey } from "./api.js";
 import { watchAttachments } from "./attachments.js";
 import { currentChat, watchChats } from "./chats.js";
 import { draft, focusMessage, hasDraft, setDraft, showBusy, watchComposer } from "./composer.js";
@@ -42,8 +43,8 @@ function onBusy(busy) {
 }
 
 function onError(error) {
-  notify(blameSetting(error) ? "The server refused a setting. Correct it and try again." : error.message);
-  if (error.status === 401) askForKey();
+  notify(blameSetting(error) ? "The server refused a setting. Correct it and try again." : explain(error));
+  if (needsKey(error)) askForKey();
 }
 
 /** A question goes back into the message box only if that is empty, so that it is never mixed with a draft. */

@@ -4,6 +4,7 @@
 import { chats, setChats } from "./chats.js";
 import { draft, setDraft } from "./composer.js";
 import { notify } from "./dom.js";
+import { chooseModel, chosenModel } from "./model.js";
 import { readPictures, writePictures } from "./picture-store.js";
 import { setSettings, settings } from "./settings.js";
 import { readForBrowser, readForTab, writeForBrowser, writeForTab } from "./storage.js";
@@ -16,7 +17,9 @@ let timer = null;
 export async function restoreSession() {
   try {
     const state = JSON.parse(readForTab());
-    setSettings(state?.settings ?? JSON.parse(readForBrowser()) ?? {});
+    const kept = state?.settings ?? JSON.parse(readForBrowser()) ?? {};
+    setSettings(kept);
+    chooseModel(kept.model);
     if (!state) return;
     setDraft({ ...state.draft, images: [] }); // at once, since the user may type on while the pictures are read
     await restorePictures(questionsOf(state));
@@ -28,7 +31,7 @@ export async function restoreSession() {
 }
 
 export function keepSession() {
-  written.settings = JSON.stringify(settings());
+  written.settings = JSON.stringify(settingsAndModel());
   for (const type of ["input", "change", "click"]) document.addEventListener(type, saveSoon);
   new MutationObserver(saveSoon).observe(document.body, { subtree: true, childList: true, characterData: true });
   document.addEventListener("visibilitychange", save); // a hidden tab may be discarded without another word
@@ -42,6 +45,10 @@ export function keepSession() {
   save();
 }
 
+function settingsAndModel() {
+  return { ...settings(), model: chosenModel() };
+}
+
 function saveSoon() {
   timer ??= setTimeout(save, PAUSE);
 }
@@ -50,7 +57,7 @@ function saveSoon() {
 function save() {
   clearTimeout(timer);
   timer = null;
-  const state = { settings: settings(), draft: draft(), chats: chats() };
+  const state = { settings: settingsAndModel(), draft: draft(), chats: chats() };
   const text = JSON.stringify(state, (key, value) => (key === "url" ? undefined : value));
   if (text !== written.text && writeForTab(text)) written.text = text;
   saveSettings(JSON.stringify(state.settings));
