@@ -35,10 +35,9 @@ def name_models(arguments: Sequence[str], name: str | None) -> dict[str, str]:
 
 
 def open_models(models: dict[str, str], memory: int | None, flags: LoadFlags) -> "rabbet.Model | rabbet.ModelPool":
-    if len(models) == 1 and memory is None:
-        with naming_flags(flags.given()):
-            return rabbet.load(*models.values(), **flags.options())
     with naming_flags(flags.given()):
+        if len(models) == 1 and memory is None:
+            return rabbet.load(*models.values(), **flags.options())
         pool = rabbet.ModelPool(models or None, memory=_for_models(memory), **flags.options())
     if not pool.names:
         raise InvalidRequest("there is no model to serve: name one, or get one with `rabbet pull`")
@@ -60,7 +59,7 @@ def _for_models(memory: int | None) -> int | None:
 
 def scripted_models(path: Path, flags: LoadFlags) -> "rabbet.ModelPool":
     """Each starts over after its last reply, so that a client's tests can run again."""
-    options = {name: value for name, value in flags.options().items() if value is not None}
+    options = {name: flags.options()[name] for name in _SCRIPT_OPTIONS if name in flags.given()}
     if unused := [flag for name, flag in flags.given().items() if name not in _SCRIPT_OPTIONS]:
         raise InvalidRequest(f"{unused[0]} is for a real model, and --script loads none")
     scripts = _read_scripts(path).items()

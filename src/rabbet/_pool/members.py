@@ -15,6 +15,7 @@ from rabbet._chat.model import Model
 from rabbet._core.encoder import read_encoder_config
 from rabbet._core.errors import ModelError, RabbetError
 from rabbet._core.options import LoadOptions
+from rabbet._models.adapters import adapter_files
 from rabbet._models.files import ModelFiles, reporting_os_errors
 
 if TYPE_CHECKING:
@@ -78,10 +79,10 @@ class StoredMember:
         from rabbet._runtimes.llama_cpp.shares import Demand
 
         options = LoadOptions.of({name: self._options.get(name) for name in LoadOptions.model_fields})
-        projector = self._options["projector"]
-        return Demand(
-            self.files.weights, options, projector and Path(projector).expanduser(), self._facts["kind"] != "chat"
-        )
+        projector = self._options["projector"] and Path(self._options["projector"]).expanduser()
+        with adapter_files(self._options.get("adapters", {}), self.files.weights) as adapters:
+            adapter_bytes = sum(path.stat().st_size for path in adapters.values())
+        return Demand(self.files.weights, options, projector, adapter_bytes, self._facts["kind"] != "chat")
 
     def plan(self) -> Counter[str]:
         return self._share.size if self._share else Counter()
@@ -124,8 +125,8 @@ Member = ReadyMember | StoredMember
 
 
 def _facts(model: Model) -> dict[str, Any]:
-    known = {"adapters": (), **vars(model.backend.capabilities)}
-    return {name: known[name] for name in _DESCRIBED}
+    facts = {name: getattr(model.backend.capabilities, name) for name in _DESCRIBED}
+    return facts | {"kind": facts["kind"] or "chat"}  # most servers do not say
 
 
 def _return_memory() -> None:

@@ -14,6 +14,7 @@ from rabbet._core.arguments import check_count
 from rabbet._core.errors import BackendError, InvalidRequest, ModelError
 from rabbet._core.options import LoadOptions
 from rabbet._models import catalog
+from rabbet._models.adapters import check_adapters
 from rabbet._models.files import LocalModel
 from rabbet._models.names import shown_name
 from rabbet._models.resolve import resolve
@@ -218,7 +219,8 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := options.keys() - {*_FOR_ONE_MODEL, *LoadOptions.model_fields}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     LoadOptions.of({name: options.get(name) for name in LoadOptions.model_fields})
-    return {name: value for name, value in options.items() if value is not None}
+    check_adapters(options.get("adapters") or {})
+    return {name: value for name, value in options.items() if value is not None and value != {}}
 
 
 def _budget(memory: int | None, options: Mapping[str, Any]) -> "Budget":

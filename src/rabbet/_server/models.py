@@ -1,5 +1,6 @@
 """Which of the server's models a request means."""
 
+from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -37,14 +38,17 @@ class Choice:
 
 
 def pool_of(models: Model | ModelPool, settings: Settings) -> ModelPool:
-    return models if isinstance(models, ModelPool) else ModelPool({settings.name: models})
+    pool = models if isinstance(models, ModelPool) else ModelPool({settings.name: models})
+    names = Counter(each for name, facts in pool.describe().items() for each in (name, *facts["adapters"]))
+    if twice := next((name for name in names if names[name] > 1), None):
+        raise InvalidRequest(f"an adapter needs a name of its own, since clients give it as the model: {twice} is taken")
+    return pool
 
 
 def find_model(pool: ModelPool, name: object) -> Choice:
     """A name is only ever compared with the pool's, so a request can neither download a model nor open a path."""
-    described = pool.describe()
-    for base, facts in described.items():
-        if isinstance(name, str) and name in facts["adapters"] and name not in described:
+    for base, facts in pool.describe().items():
+        if isinstance(name, str) and name in facts["adapters"]:
             return Choice(pool.use(base), name)
     try:
         return Choice(pool.use(name if isinstance(name, str) else ""))

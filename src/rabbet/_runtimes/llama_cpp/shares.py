@@ -33,6 +33,7 @@ class Demand:
     paths: tuple[Path, ...]
     options: LoadOptions
     projector: Path | None = None
+    adapter_bytes: int = 0
     is_encoder: bool = False  # an embedding model or a reranker, whose plan counts all that it ever holds
 
     def plan(self, free: FreeMemory, context: int | None = None) -> Plan:
@@ -47,7 +48,8 @@ class Demand:
         if self.is_encoder:
             return 0
         tied = 0 if plan.placement.runs else plan.footprint.tied
-        return _PER_TOKEN * self._vocabulary_size + tied + (plan.image_cache if self.projector else 0)
+        images = plan.image_cache if self.projector else 0
+        return _PER_TOKEN * self._vocabulary_size + tied + images + self.adapter_bytes
 
     @cached_property
     def _vocabulary_size(self) -> int:
