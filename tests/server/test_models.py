@@ -1,14 +1,20 @@
 """A server with several models."""
 
 import json
+import runpy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
+from pathlib import Path
 
 import httpx
 import pytest
+from support.adapters import write_adapter
+from support.checkpoints import write_model as write_checkpoint
+from support.encoders import imported_bert
 from support.requesting import HELLO, client_of
 from support.tiny_models import write_model
+from support.vision_checkpoints import write_idefics
 from support.waiting import Brake, until
 
 import rabbet
@@ -18,6 +24,12 @@ from rabbet._server import serve as server
 from rabbet.testing import scripted, serve
 
 CHAT = "/v1/chat/completions"
+BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "pool"))
+
+
+@pytest.fixture(autouse=True)
+def empty_store(monkeypatch, tmp_path, no_other_stores):
+    monkeypatch.setenv("RABBET_HOME", str(tmp_path / "home"))
 
 
 def birds():
@@ -70,6 +82,52 @@ def test_the_remote_backend_picks_one_of_several():
             assert (model.chat().send("Hi").text, model.capabilities["context"]) == ("Tra", 1024)
         with pytest.raises(rabbet.ModelError, match="Org/Owl:Q8_0, lark: say which"):
             rabbet.load(url, api_key="sesame")
+        with pytest.raises(rabbet.ModelError, match="it has no model 'wren'"):
+            rabbet.load(url, name="wren", api_key="sesame")
+        with rabbet.load(url, name="owl", api_key="sesame") as model:
+            assert model.chat().send("Hi").text == "Hoo"
+
+
+def test_without_a_name_the_only_model_of_the_right_kind_answers(tmp_path):
+    with rabbet.ModelPool({"bert": imported_bert(tmp_path), "owl": scripted(repeat("Hoo"))}, threads=1) as pool:
+        client = client_of(pool)
+        assert said(ask(client, None)) == ("owl", "Hoo")
+        refused = ask(client, "bert")
+        assert refused.status_code == 400 and not pool.describe()["bert"]["loaded"]
+        assert "bert is an embedding model, and this route needs a chat model: name one of owl" in refused.text
+        with serve(pool) as url, rabbet.load(url) as remote:
+            assert remote.chat().send("Hi").text == "Hoo"
+
+
+def test_an_adapter_is_listed_and_chosen_like_a_model(tmp_path):
+    adapter = write_adapter(tmp_path / "lora", base := write_checkpoint(tmp_path / "base"))
+    models = {"base": {"model": base, "adapters": {"sql": adapter}}, "owl": scripted([])}
+    with rabbet.ModelPool(models, memory=1 << 30, threads=1, context=128) as pool:
+        cards = (client := client_of(pool)).get("/v1/models").json()["data"]
+        assert [(card["id"], card.get("parent")) for card in cards] == [("base", None), ("sql", "base"), ("owl", None)]
+
+        def answer(model, **more):
+            reply = ask(client, model, max_tokens=1, temperature=0, logprobs=True, cache_prompt=False, **more).json()
+            return reply["model"], reply["choices"][0]["logprobs"]
+
+        assert answer("sql") == ("sql", answer("base", adapter="sql")[1]) != ("sql", answer("base")[1])
+        assert ask(client, "sql", adapter="other").status_code == 400
+    with pytest.raises(rabbet.InvalidRequest, match="owl is taken"):
+        client_of(rabbet.ModelPool(models | {"base": models["base"] | {"adapters": {"owl": adapter}}}))
+
+
+def test_mixed_requests_all_succeed_with_memory_for_two_of_three_models(tmp_path, paths):
+    """The benchmark, on tiny models."""
+    vision = write_idefics(tmp_path / "vlm")
+    models = {"text": paths[0], "vision": vision, "embedding": imported_bert(tmp_path / "bert")}
+    probe = rabbet.ModelPool(models, context=1024)
+    least = [probe._budget._least_size(member.demand)[0].total() for member in probe._members.values()]
+    with (
+        rabbet.ModelPool(models, memory=sum(least) - min(least) // 2, context=1024, threads=1) as pool,
+        serve(pool) as url,
+    ):
+        report = BENCHMARK["send_all"](url, requests=20, clients=4)
+    assert (report["succeeded"], report["problems"]) == (20, []) and report["most_loaded"] <= 2
 
 
 def test_a_model_that_no_longer_loads_fails_alone_and_shows_no_folder(paths):
@@ -133,8 +191,7 @@ def test_the_command_takes_several_models_and_names(command, paths):
         ([], "no model to serve"),
     ],
 )
-def test_the_command_s_mistakes(command, words, cause, monkeypatch, tmp_path, no_other_stores):
-    monkeypatch.setenv("RABBET_HOME", str(tmp_path))
+def test_the_command_s_mistakes(command, words, cause):
     assert cause in command(*words)
 
 

@@ -41,7 +41,9 @@ def pool_of(models: Model | ModelPool, settings: Settings) -> ModelPool:
     pool = models if isinstance(models, ModelPool) else ModelPool({settings.name: models})
     names = Counter(each for name, facts in pool.describe().items() for each in (name, *facts["adapters"]))
     if twice := next((name for name in names if names[name] > 1), None):
-        raise InvalidRequest(f"an adapter needs a name of its own, since clients give it as the model: {twice} is taken")
+        raise InvalidRequest(
+            f"an adapter needs a name of its own, since clients give it as the model: {twice} is taken"
+        )
     return pool
 
 

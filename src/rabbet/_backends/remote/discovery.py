@@ -1,9 +1,10 @@
 """Finds out which model a server has, what kind of server it is, and what it can do. Nothing is generated for that."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from rabbet._backends.backend import Capabilities
 from rabbet._backends.remote import ollama
@@ -57,6 +58,8 @@ async def discover(connection: Connection, name: str | None, overrides: Mapping[
     profile = PROFILES[kind := kind or ("ollama" if version else "other")]
     if profile is OLLAMA and not await ollama.can_refuse(connection, version):
         profile = OLLAMA_V1
+    if kind == "rabbet" and len(cards) > 1 and name not in cards:
+        name = await _meant(connection, cards, name)
     # A LoRA adapter is listed like a model, with its base as its parent.
     parents = {each: parent for each, card in cards.items() if each != (parent := str(card.get("parent"))) in cards}
     model = _chosen(connection, [each for each in cards if each not in parents or each == name], name, profile)
@@ -88,6 +91,17 @@ async def _cards(connection: Connection, name: str | None) -> dict[str, Json]:
         return {}
     cards = listed if isinstance(listed, list) else []
     return {card["id"]: card for card in cards if isinstance(card, dict) and isinstance(card.get("id"), str)}
+
+
+async def _meant(connection: Connection, cards: Mapping[str, Json], name: str | None) -> str | None:
+    """rabbet's server knows its models' short names. No name means its only chat model."""
+    if name is None:
+        kinds = {each: card.get("meta", {}).get("kind") for each, card in cards.items() if "parent" not in card}
+        chats = [each for each in kinds if kinds[each] == "chat"]
+        return chats[0] if len(chats) == 1 else None
+    with suppress(ServerError):
+        return str((await connection.ask(f"models/{quote(name, safe='')}")).get("id"))
+    return name
 
 
 def _chosen(connection: Connection, names: list[str], name: str | None, profile: Profile) -> str:
