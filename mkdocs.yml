@@ -49,6 +49,7 @@ nav:
       - guides/use-mcp-servers.md
       - guides/serve-apps.md
       - guides/run-a-batch.md
+      - guides/pdfs-to-spreadsheet.md
       - guides/evaluate.md
   - Library reference:
       - reference/api.md
@@ -58,6 +59,7 @@ nav:
       - reference/tools.md
       - reference/mcp.md
       - reference/reasoning.md
+      - reference/documents.md
       - reference/images.md
       - reference/caching.md
       - reference/errors.md

@@ -33,15 +33,19 @@ from rabbet._core.events import (
     ValueUpdate,
 )
 from rabbet._core.messages import Channel, Image, Message, Source, ToolCall
+from rabbet._documents.document import Document, Span
 
 __all__ = [
     "BackendError",
     "Channel",
     "ChannelDelta",
     "Chat",
+    "Conflict",
     "ContextOverflow",
+    "Document",
     "Dropped",
     "Event",
+    "Extraction",
     "Finish",
     "Image",
     "InvalidOutput",
@@ -61,6 +65,7 @@ __all__ = [
     "Schema",
     "SchemaError",
     "Source",
+    "Span",
     "Stream",
     "TemplateError",
     "TextDelta",
@@ -75,6 +80,7 @@ __all__ = [
     "load",
     "mcp",
     "mcp_servers",
+    "read_document",
     "testing",
 ]
 
@@ -82,6 +88,8 @@ __all__ = [
 _LAZY = {
     "Chat": "_chat.chat",
     "McpServer": "_chat.mcp.server",
+    "Conflict": "_documents.merge",
+    "Extraction": "_chat.extract",
     "Model": "_chat.model",
     "ModelPool": "_pool.pool",
     "Quote": "_schemas.quotes.keyword",
@@ -93,12 +101,14 @@ _LAZY = {
     "load": "_chat.load",
     "mcp": "_chat.mcp.server",
     "mcp_servers": "_chat.mcp.config",
+    "read_document": "_documents.read",
 }
 
 if _TYPE_CHECKING:
     from rabbet import testing
     from rabbet._chat.chat import Chat
     from rabbet._chat.encoding import Ranked
+    from rabbet._chat.extract import Extraction
     from rabbet._chat.load import load
     from rabbet._chat.mcp.config import mcp_servers
     from rabbet._chat.mcp.server import McpServer, mcp
@@ -106,6 +116,8 @@ if _TYPE_CHECKING:
     from rabbet._chat.reply import Reply
     from rabbet._chat.results import Results
     from rabbet._chat.stream import Stream
+    from rabbet._documents.merge import Conflict
+    from rabbet._documents.read import read_document
     from rabbet._pool.pool import ModelPool
     from rabbet._schemas.quotes.keyword import Quote
     from rabbet._schemas.schema import Schema

@@ -6,8 +6,8 @@ import PIL.Image
 import pytest
 
 from rabbet import InvalidRequest
-from rabbet._batch import text
 from rabbet._batch.source import PromptTemplate
+from rabbet._documents import text
 
 LINES = '{"id": "a", "prompt": "Zoë"}\n{"id": 2, "prompt": "x,\\ny"}\n'
 TABLE = 'id,text\na,Zoë\n2,"x,\ny"\n'
@@ -44,7 +44,8 @@ def test_tables_as_people_save_them(job, content):
     [
         ("in.jsonl", "\n", {}, "has no rows"),
         ("in.jsonl", b'"caf\xe9 noir"', {}, "save it as UTF-8"),
-        ("in.xlsx", b"PK", {}, "save its sheet as CSV"),
+        ("in.xlsx", b"PK", {}, "cut short or damaged"),
+        ("in.ods", b"PK", {}, "save it as .xlsx or CSV"),
         ("in.parquet", LINES, {}, "cannot be read as Parquet"),
         ("in.jsonl", LINES, {"quoted": True}, "for a .csv or .tsv"),
         ("in.json", json.dumps([{"prompt": "a"}]), {}, "JSON array"),
@@ -116,13 +117,13 @@ def test_a_folder_gives_its_texts_but_not_the_jobs_own_files(job):
         "b.txt": "\ufeffone\r\ntwo\r\n".encode(),
         "sub/a.md": b"three",
         ".DS_Store": b"\0",
-        "c.pdf": b"%PDF-1.4\xff\0",
+        "c.bin": b"\x89\xff\0",
     }
     for name, content in files.items():
         (job.source / name).write_bytes(content)
     expected = [
         ("b.txt", "b.txt: one\ntwo"),
-        ("c.pdf", "c.pdf: it is not plain UTF-8 text: save it as UTF-8"),
+        ("c.bin", "c.bin: it is not plain UTF-8 text: save it as UTF-8"),
         ("sub/a.md", "sub/a.md: three"),
     ]
     assert job.run(prompt="{name}: {text}") == job.run(prompt="{name}: {text}") == expected and not job.asked

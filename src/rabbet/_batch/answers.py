@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rabbet._batch.source import Id, Row
+from rabbet._chat.extract import Extraction
 from rabbet._chat.reply import Reply
 from rabbet._core.errors import InvalidOutput, RabbetError
+from rabbet._documents.document import Span
 from rabbet._schemas.digits import Written, dumps, with_digits
+from rabbet._schemas.python_types.dump import dump
 from rabbet._schemas.quotes.passages import Passages
+from rabbet._schemas.schema import Schema
 
 Fields = dict[str, Any]  # of a line: `value` or `error`, with details; or OpenAI's `response` and `error`
 
@@ -70,7 +74,9 @@ def incomplete_reason(reply: Reply) -> str:
     return {"length": CUT_OFF, "cancelled": "the reply was cancelled"}.get(reply.finish_reason, "")
 
 
-def reply_fields(outcome: Reply | RabbetError, *, structured: bool, row: Row, shared: int) -> Fields:
+def reply_fields(
+    outcome: Reply | RabbetError, schema: Schema | None, *, structured: bool, row: Row, shared: int
+) -> Fields:
     """`shared` counts the messages that come before the row's own."""
     if isinstance(outcome, RabbetError):
         return _failure(outcome)
@@ -78,15 +84,46 @@ def reply_fields(outcome: Reply | RabbetError, *, structured: bool, row: Row, sh
     if not structured:
         return _failure(InvalidOutput(problem, outcome.text)) if problem else {"value": outcome.text}
     try:
-        json.dumps(outcome.value, allow_nan=False)
+        value = _as_data(schema, outcome.value, outcome.text)
     except InvalidOutput as error:
         return _failure(error)
-    except ValueError:
-        return _failure(InvalidOutput("the reply holds a number that is too large", outcome.text))
-    value = with_digits(outcome.value, outcome.text)
     details = {"closed": outcome.closed, "overruled": outcome.overruled, "sources": _sources(outcome, row, shared)}
     fields = {"error": problem, "partial": value} if problem else {"value": value}
     return fields | {name: detail for name, detail in details.items() if detail}
+
+
+def extraction_fields(outcome: Extraction | RabbetError, schema: Schema | None) -> Fields:
+    if isinstance(outcome, RabbetError):
+        return _failure(outcome)
+    try:
+        value = _as_data(schema, outcome.value, outcome.text)
+    except InvalidOutput as error:
+        return _failure(error)
+    details = {
+        "conflicts": {
+            each.path: [{"value": given} | _place(span) for given, span in zip(each.values, each.spans, strict=True)]
+            for each in outcome.conflicts
+        },
+        "overruled": outcome.overruled,
+        "skipped_pages": outcome.skipped_pages,
+        "sources": {path: {"field": "text"} | _place(span) for path, span in outcome.sources.items()},
+        "parts": len(outcome.parts),
+    }
+    return {"value": value} | {name: detail for name, detail in details.items() if detail}
+
+
+def _as_data(schema: Schema | None, value: object, text: str) -> Any:
+    if schema and schema.adapter:
+        return dump(schema.adapter, value)
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise InvalidOutput("the reply holds a number that is too large", text) from None
+    return with_digits(value, text)
+
+
+def _place(span: Span) -> dict[str, Any]:
+    return {"start": span.start, "end": span.end} | ({"page": span.page} if span.page else {})
 
 
 def _sources(reply: Reply, row: Row, shared: int) -> dict[str, Any]:
@@ -98,7 +135,12 @@ def _sources(reply: Reply, row: Row, shared: int) -> dict[str, Any]:
         strings = {path: prompt[source.start : source.end] for path, source in sources.items()}
         sources = Passages([prompt, *row.texts.values()]).locate(strings)
         places = [{"message": 0}, *({"field": name} for name in row.texts)]
-    return {path: places[each.message] | {"start": each.start, "end": each.end} for path, each in sources.items()}
+
+    def located(place: dict[str, Any], start: int, end: int) -> dict[str, Any]:
+        document = row.document if place == {"field": "text"} else None
+        return place | _place(document.span(start, end) if document else Span(start, end))
+
+    return {path: located(places[each.message], each.start, each.end) for path, each in sources.items()}
 
 
 def _failure(error: RabbetError) -> Fields:

@@ -14,11 +14,11 @@ from itertools import islice
 from pathlib import Path
 
 from rabbet._batch.records import Reader, ReadOptions, Record, matching_names, unique_names
-from rabbet._batch.text import MAX_ROW, WINDOWS, detect_encoding, read_lines, text_problem
 from rabbet._core.errors import InvalidRequest
+from rabbet._documents.text import MAX_ROW, WINDOWS, detect_encoding, read_lines, text_problem
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[\s,;|]*', re.IGNORECASE)  # Excel's
-_TOP = 100  # lines, among which the header is looked for
+HEADER_LINES = 100  # lines, among which the header is looked for
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _ESCAPED = re.compile(r'"[^"]*+(?:""[^"]*+)++"')  # a quoted cell with marks inside, which nobody types
 
@@ -82,7 +82,7 @@ class CsvReader(Reader):
         super().__init__(path, options)
         self._encoding = detect_encoding(path)
         self.notes = [f"{path} is read as Windows-1252, since it is not UTF-8"] if self._encoding == WINDOWS else []
-        top = list(islice(read_lines(path, self._encoding), _TOP))
+        top = list(islice(read_lines(path, self._encoding), HEADER_LINES))
         separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"  # the first wins a tie
         if declared := _SEPARATOR_LINE.fullmatch("".join(top[:1])):
             separators, top[0] = declared[1], "\n"

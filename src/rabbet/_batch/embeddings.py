@@ -8,6 +8,7 @@ from rabbet._batch.index import Entry, Results
 from rabbet._batch.settings import Embedding
 from rabbet._batch.source import Row
 from rabbet._chat.encoding import written
+from rabbet._chat.extract import name_pages
 from rabbet._chat.model import Model
 from rabbet._core.errors import ContextOverflow, InvalidRequest
 
@@ -28,6 +29,8 @@ def embeddings(model: Model, settings: Embedding, rows: Iterable[tuple[Entry, Ro
 
 
 def _problem(row: Row) -> str:
+    if row.document and row.document.scans:
+        return f"{name_pages(row.document.scans)} scanned, and only text is embedded: run OCR on the file"
     return "the row has images, and only text is embedded" if row.messages[-1].images else ""
 
 

@@ -24,7 +24,8 @@ Key = tuple[str, ...]  # of a column: ("id",), ("input", name), ("value", *path)
 Pairs = Callable[[], Iterable[tuple[dict[str, Any], Answer]]]  # each row's fields with its answer, from the start
 
 _MAX_DEPTH = 3  # of objects that are spread over columns, since a schema may be recursive
-_LAST_COLUMNS = {"error": "error", "text": "reply", "closed": "closed", "overruled": "overruled"}  # by field of a line
+_DETAILS = ("closed", "overruled", "conflicts", "skipped_pages")
+_LAST_COLUMNS = {"error": "error", "text": "reply"} | {name: name for name in _DETAILS}  # by field of a line
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NEGATIVE = re.compile(r"-\d+([.,]\d+)*([eE][+-]?\d+)?")
 

@@ -11,15 +11,16 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Protocol
 
-from rabbet._batch.answers import Fields, reply_fields
+from rabbet._batch.answers import Fields
 from rabbet._batch.embeddings import embeddings
 from rabbet._batch.export import Export
 from rabbet._batch.index import Entry, Index, Results
 from rabbet._batch.openai import RequestSource, has_requests, responses
 from rabbet._batch.output import Output
+from rabbet._batch.records import FolderReader
+from rabbet._batch.replies import replies
 from rabbet._batch.settings import FORMAT, SavedJob, Settings
 from rabbet._batch.source import Id, Row, Source
-from rabbet._chat.chat import Chat
 from rabbet._chat.model import Model
 from rabbet._core.errors import InvalidRequest, RabbetError
 
@@ -98,7 +99,7 @@ def run_job(
                     raise InvalidRequest("this is an embedding model, which writes no replies: add --embed")
                 else:
                     now = None if model.capabilities["server"] else saved.now
-                    ask = partial(_replies, model.chat(system=settings.system, now=now), settings)
+                    ask = partial(replies, model.chat(system=settings.system, now=now), settings)
                 _answer_pending(ask, source, index, output, progress, reporter)
                 index.pair(output.read())
             if index.count_paired()[0] < index.size:
@@ -131,6 +132,10 @@ def _open_source(path: Path, output: Output, settings: Settings, saved: SavedJob
         quoted=settings.quoted,
         first_format=saved is not None and saved.version == 1,
     )
+    if source.reader_type is FolderReader:
+        return source
+    if settings.part_size or settings.skip_scans:
+        raise InvalidRequest(f"--part-size and --skip-scans are for a document or a folder, which {path} is not")
     if settings.prompt is not None or not has_requests(source):
         return source
     if given := settings.given():
@@ -195,14 +200,6 @@ def _answer_pending(
             write(entry, fields)
     if progress.done < progress.rows:
         raise source.changed()
-
-
-def _replies(chat: Chat, settings: Settings, rows: Iterable[tuple[Entry, Row]]) -> Results:
-    requests = ({"id": (entry, row), "messages": row.messages} for entry, row in rows)
-    structured, shared = settings.structured, len(chat.messages)
-    with closing(chat.map(requests, schema=settings.schema, **settings.options)) as results:
-        for (entry, row), outcome in results:
-            yield entry, reply_fields(outcome, structured=structured, row=row, shared=shared)
 
 
 def _answered_row(source: Source, index: Index) -> Row | None:

@@ -1,4 +1,4 @@
-"""Reads an input as records of named fields: the base class of all readers, JSON Lines and folders.
+"""Reads an input as records of named fields: the base class of all readers, JSON Lines and documents.
 
 A record that cannot be read carries its problem, and does not spoil the rest.
 """
@@ -16,13 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from rabbet._batch.fields import fold_name
-from rabbet._batch.text import MAX_ROW, NOT_UTF8, detect_encoding, read_lines, text_problem
 from rabbet._core.arguments import nests_deeper
 from rabbet._core.errors import InvalidRequest
+from rabbet._documents.document import Document, Unreadable
+from rabbet._documents.read import read_file
+from rabbet._documents.text import detect_encoding, read_lines, text_problem
 from rabbet._schemas.digits import Written, dumps
 
 _DOCUMENT = re.compile(r'\s*(\[\s*([{"]|$)|\{\s*$)')  # how one JSON value that fills the file begins
 _MAX_DEPTH = 200
+_HIDDEN = (".", "~$")  # the second is how Word and Excel mark a file as open
 _SYSTEM_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
 _SYNONYMS = {"id": ("customid",), "system": ("systemprompt", "systemmessage")}
 # NaN is what pandas has for no value.
@@ -36,6 +39,7 @@ class Record:
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str = ""
     line: str = ""  # of JSON, whose numbers have all their digits
+    document: Document | None = None  # whose text is the field `text`
 
     def exact(self) -> dict[str, Any]:
         """The fields, to be written out again."""
@@ -100,6 +104,9 @@ class FolderReader(Reader):
 
     def records(self) -> Iterator[Record]:
         """In the order of their names, which are sorted on disk since there may be millions."""
+        if self.path.is_file():  # one document
+            yield _file_record(self.path.parent, self.path.name)
+            return
         with closing(temporary_database()) as names:
             names.execute("CREATE TABLE files (name)")
             found = _file_names(self.path.resolve(), "", set(map(os.fspath, self.options.skipped)))
@@ -118,7 +125,7 @@ def temporary_database() -> sqlite3.Connection:
 def _file_names(path: Path, prefix: str, skipped: set[str]) -> Iterator[str]:
     with os.scandir(path) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _SYSTEM_FILES or entry.path in skipped:
+            if entry.name.startswith(_HIDDEN) or entry.name in _SYSTEM_FILES or entry.path in skipped:
                 continue
             if entry.is_dir(follow_symlinks=False):
                 try:
@@ -134,15 +141,12 @@ def _file_record(root: Path, name: str) -> Record:
     try:
         if not path.is_file():
             return Record(name, fields, "it is a folder that cannot be read, a link to a folder, or no regular file")
-        with path.open(encoding=detect_encoding(path), errors="surrogateescape") as file:
-            text = file.read(MAX_ROW + 1)
+        document = read_file(path)
     except OSError as error:
         return Record(name, fields, f"it cannot be read: {error.strerror}")
-    except UnicodeError:
-        return Record(name, fields, NOT_UTF8)
-    if problem := f"it is longer than {MAX_ROW >> 20} MiB" if len(text) > MAX_ROW else text_problem(text):
-        return Record(name, fields, problem)
-    return Record(name, {**fields, "text": text.rstrip("\n")})
+    except Unreadable as error:
+        return Record(name, fields, str(error))
+    return Record(name, {**fields, "text": document.text}, document=document)
 
 
 def matching_names(names: Sequence[str], wanted: str) -> list[str]:

@@ -15,7 +15,12 @@ from rabbet._schemas.schema import Schema
 FORMAT = 2  # of the saved settings, and of the output's lines
 _FIRST_TEMPERATURE = 0.8  # in format 1, of a job that names none
 _MAY_CHANGE = ("max_retries", "max_tokens", "cache_salt", "prediction", "truncate")
-_NAMES = {"system": "system message", "include_schema_in_prompt": "schema-in-prompt", "embed": "--embed"}
+_NAMES = {
+    "schema_code": "version of the schema's code",
+    "system": "system message",
+    "include_schema_in_prompt": "schema-in-prompt",
+    "embed": "--embed",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +35,16 @@ class Embedding:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     schema: Schema | None = None
+    schema_code: str | None = None  # a digest of the Python source that the schema is from
     system: str | None = None
     prompt: str | None = None  # a template
     id_field: str | None = None
     system_field: str | None = None
     quoted: bool | None = None  # whether quotation marks enclose a table's cells
     embedding: Embedding | None = None  # if the rows are embedded, and not answered
+    # Like the context, these two may change from run to run.
+    part_size: int | None = None
+    skip_scans: bool = False
     options: AnswerArguments = field(default_factory=lambda: AnswerArguments())
 
     @property
@@ -43,6 +52,8 @@ class Settings:
         return self.schema is not None or any(self.options.get(name) is not None for name in ("regex", "grammar"))
 
     def __post_init__(self) -> None:
+        if self.embedding and self.skip_scans:
+            raise InvalidRequest("--skip-scans is for replies: with --embed, a document that has scans fails")
         if self.embedding and (given := replace(self, embedding=None, prompt=None, id_field=None).given()):
             raise InvalidRequest(f"with --embed no reply is written: give no {' and no '.join(given)}")
 
@@ -57,7 +68,7 @@ class Settings:
         """Sampling options come last, since a job's id depends on the order."""
         options, schema = Options.of(self.options), self.schema and self.schema.compiled.json
         settings = {"schema": schema, "system": self.system, "prompt": self.prompt, "id": self.id_field}
-        settings["system_field"] = self.system_field
+        settings |= {"system_field": self.system_field, "schema_code": self.schema_code}
         if self.embedding:
             settings |= {"embed": True} | {name: value or None for name, value in vars(self.embedding).items()}
         settings |= options.model_dump(exclude_defaults=True, exclude=set(options.sampling)) | options.sampling

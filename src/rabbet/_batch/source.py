@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -11,9 +11,12 @@ from typing import Any
 
 from rabbet._batch.csv import CsvReader, missing_column
 from rabbet._batch.records import FolderReader, JsonLinesReader, Reader, ReadOptions, Record, as_text, matching_names
+from rabbet._batch.workbook import WorkbookReader
 from rabbet._chat.map import JOB_WIDE, messages_of
 from rabbet._core.errors import InvalidRequest
 from rabbet._core.messages import Message
+from rabbet._documents.document import Document
+from rabbet._documents.read import SUFFIXES, WORKBOOKS
 from rabbet._openai.messages import to_openai
 from rabbet._schemas.digits import dumps
 
@@ -34,6 +37,8 @@ class Row:
     has_system: bool = False  # whether the first message is from a field of its own
     digest_without_id: str = ""
     request: tuple[str, str] | None = None  # in place of messages: a path of the server's, and a body
+    document: Document | None = None  # a file whose text is in the prompt
+    ask: Callable[[str], str] = str  # makes the prompt anew, for a part of that text
 
 
 class Source:
@@ -96,6 +101,9 @@ class Source:
     def _usable_row(self, record: Record, row_id: Id | None, fields: dict[str, Any]) -> Row:
         messages = messages_of(request := self._request(fields))
         content = json.dumps([to_openai(message) for message in messages])
+        template = self._template
+        document = record.document if template and "text" in template.fields else None
+        content += document.scans_digest if document else ""
         return Row(
             record.place,
             row_id,
@@ -104,6 +112,8 @@ class Source:
             texts=self._template.texts(fields) if self._template else {},
             has_system="system" in request,
             digest_without_id="" if row_id is None else digest(None, content),
+            document=document,
+            ask=(lambda text: template.fill(fields | {"text": text})) if template else str,
         )
 
     def extra_fields(self, record: Record) -> dict[str, Any]:
@@ -122,7 +132,7 @@ class Source:
 
     def unusable(self, problem: str) -> InvalidRequest:
         guessed = self.reader_type is JsonLinesReader and self.path.suffix.lower() not in (".jsonl", ".ndjson", ".json")
-        how = " (read as JSON Lines, since its name does not end in .csv, .tsv or .parquet)" * guessed
+        how = " (read as JSON Lines, since its name does not end in .csv, .tsv, .xlsx or .parquet)" * guessed
         return InvalidRequest(f"no row of {self.path}{how} can be used; {problem}")
 
     def changed(self) -> InvalidRequest:
@@ -211,8 +221,10 @@ def reader_type(path: Path) -> type[Reader]:
             from rabbet._batch.parquet import ParquetReader  # pyarrow is optional
 
             return ParquetReader
-        case ".xlsx" | ".xls" | ".ods" | ".numbers":
-            raise InvalidRequest(f"cannot read {path}, which is a workbook: save its sheet as CSV")
+        case suffix if suffix in SUFFIXES:
+            return WorkbookReader if suffix in WORKBOOKS else FolderReader
+        case ".ods" | ".numbers" | ".xlsb":
+            raise InvalidRequest(f"cannot read {path}, which is another kind of workbook: save it as .xlsx or CSV")
     return JsonLinesReader
 
 

@@ -18,6 +18,7 @@ from typing_extensions import TypeForm
 
 from rabbet._backends.backend import Backend, Turn
 from rabbet._backends.overflow import is_instruction
+from rabbet._chat.extract import Extraction, Extractor, after_prompt
 from rabbet._chat.history import pending_calls, pending_results, system_message, user_message
 from rabbet._chat.map import Row, RowPool, map_rows
 from rabbet._chat.reply import Reply, SchemaOf, T
@@ -33,6 +34,8 @@ from rabbet._core.errors import InvalidRequest, RabbetError
 from rabbet._core.messages import Message
 from rabbet._core.options import Options
 from rabbet._core.salt import salted
+from rabbet._documents.document import Document
+from rabbet._documents.read import read_document
 from rabbet._openai.messages import to_openai
 from rabbet._schemas.schema import Schema, compile_schema
 
@@ -231,6 +234,70 @@ class Chat:
 
         answer = partial(map_rows, turn_of, self._backend, settings.toolbox, len(known))
         return Results(rows, answer, RowPool(self._backend.capabilities.slots))
+
+    @overload
+    def extract(
+        self,
+        document: Document | str | os.PathLike[str],
+        *,
+        schema: SchemaOf[T],
+        prompt: str | None = None,
+        part_size: int | None = None,
+        skip_scans: bool = False,
+        **options: Unpack[AnswerArguments],
+    ) -> Extraction[T]: ...
+    @overload
+    def extract(
+        self,
+        document: Document | str | os.PathLike[str],
+        *,
+        schema: TypeForm[T],
+        prompt: str | None = None,
+        part_size: int | None = None,
+        skip_scans: bool = False,
+        **options: Unpack[AnswerArguments],
+    ) -> Extraction[T]: ...
+    @overload
+    def extract(
+        self,
+        document: Document | str | os.PathLike[str],
+        *,
+        schema: object,
+        prompt: str | None = None,
+        part_size: int | None = None,
+        skip_scans: bool = False,
+        **options: Unpack[AnswerArguments],
+    ) -> Extraction: ...
+    def extract(
+        self,
+        document: Document | str | os.PathLike[str],
+        *,
+        schema: object,
+        prompt: str | None = None,
+        part_size: int | None = None,
+        skip_scans: bool = False,
+        **options: Unpack[AnswerArguments],
+    ) -> Extraction:
+        """Takes one value from a document of any length, in parts if it must. The chat stays as it is.
+
+        Args:
+            document: A path, or a `Document`.
+            schema: What the value must fit.
+            prompt: Comes before the text, and before each part of it.
+            part_size: The most characters in a part. By default, what the context has room for.
+            skip_scans: Leave out the pages that have no text.
+            **options: As for `send`. They apply to each part.
+        """
+        extractor, ask = self.extractor(schema, options, part_size, skip_scans), after_prompt(prompt)
+        return extractor.extract(document if isinstance(document, Document) else read_document(document), ask)
+
+    def extractor(
+        self, schema: object, options: Mapping[str, Any], part_size: int | None, skip_scans: bool
+    ) -> Extractor:
+        compiled, checked = self._check_arguments(schema, options)
+        fork = self.fork()
+        fork.settings = replace(self.settings, overflow="error")  # a window must not slide past any of the document
+        return Extractor(fork, self._backend.capabilities, compiled, options, checked, part_size, skip_scans)
 
     def count_tokens(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> int:
         """The length of the prompt that `send` would make of the same arguments, before anything is dropped."""

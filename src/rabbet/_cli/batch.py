@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rabbet._cli import terminal
-from rabbet._cli.flags import AnswerFlags, InputFlags, ModelFlags, expand_flags
+from rabbet._cli.flags import AnswerFlags, DocumentFlags, InputFlags, ModelFlags, expand_flags
 from rabbet._core.arguments import InputType
 from rabbet._core.errors import InvalidRequest
 from rabbet._models.names import is_url
@@ -23,7 +23,7 @@ _FAILURES_SHOWN = 10
 @expand_flags()
 def batch(
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="JSON Lines, CSV, TSV, Parquet or a folder of texts.")
+        Path, typer.Argument(metavar="INPUT", help="JSON Lines, CSV, TSV, Excel, Parquet or a folder of documents.")
     ],
     output: Annotated[
         Path, typer.Argument(metavar="OUTPUT", help="JSON Lines, CSV, TSV or Parquet. If begun, the job goes on.")
@@ -39,23 +39,28 @@ def batch(
     *,
     input_flags: InputFlags,
     flags: AnswerFlags,
+    document_flags: DocumentFlags,
     model_flags: ModelFlags,
 ) -> None:
     """Answer every row of a file, and go on where an earlier run stopped."""
     from rabbet._batch.job import run_job
     from rabbet._batch.settings import Embedding, Settings
+    from rabbet._cli.python_schema import ImportedSchema
 
     schema, options = flags.validate()
+    document_flags.validate(has_schema=schema is not None)
     embedding = Embedding(input_type=input_type, dimensions=dimensions, truncate=truncate)
     if not embed and embedding != Embedding():
         raise InvalidRequest("--input-type, --dimensions and --truncate are for embedding: add --embed")
     settings = Settings(
         embedding=embedding if embed else None,
         schema=schema,
+        schema_code=schema.code if isinstance(schema, ImportedSchema) else None,
         system=flags.system,
         prompt=prompt,
         options=options,
         **vars(input_flags),
+        **vars(document_flags),
     )
     name = None if is_url(model_flags.model) else Path(model_flags.model).name
     paths = source.expanduser(), output.expanduser()

@@ -22,7 +22,7 @@ _COMPARED = "Repeat it to compare."
 @expand_flags(without=("schema", "system", "regex", "grammar"))
 def evaluate(
     source: Annotated[Path, typer.Argument(metavar="FILE", help="JSON Lines, CSV, TSV or Parquet, with answers.")],
-    schema: Annotated[list[Path], typer.Option(metavar="FILE", help=f"The JSON Schema of a record. {_COMPARED}")],
+    schema: Annotated[list[Path], typer.Option(metavar="FILE", help=f"A JSON Schema, or FILE.py:Class. {_COMPARED}")],
     against: Annotated[
         list[str] | None,
         typer.Option(metavar="MODEL", help="Another model, or URL[,model=NAME][,key=VARIABLE]. Repeatable."),
@@ -45,13 +45,14 @@ def evaluate(
     model_flags: ModelFlags,
 ) -> None:
     """Measure how often a model's records are right, and compare models or prompts."""
+    from rabbet._cli.python_schema import read_schema
     from rabbet._eval import metrics, report
     from rabbet._eval.compare import Rules
     from rabbet._eval.dataset import BadRows, read_dataset
     from rabbet._eval.run import Run, evaluate
 
     _, options = replace(flags, schema=schema[0]).validate()
-    schemas = [(str(path), rabbet.Schema(path)) for path in schema]
+    schemas = [(str(path), read_schema(path)) for path in schema]
     prompts: list[str | None] = [*prompt] if prompt else [None]
     try:
         dataset = read_dataset(

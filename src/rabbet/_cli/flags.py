@@ -18,8 +18,9 @@ import typer
 
 import rabbet
 from rabbet._cli.adapters import adapters_to_load, named_adapters
-from rabbet._core.arguments import AnswerArguments, CacheType, Fallback
+from rabbet._core.arguments import AnswerArguments, CacheType, Fallback, check_count
 from rabbet._core.errors import InvalidRequest
+from rabbet._documents.split import MIN_PART
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
@@ -127,7 +128,7 @@ class ModelFlags(LocalModelFlags):
 class ChatFlags:
     """Each field but `schema` and `system` has the name of an option."""
 
-    schema: Annotated[Path | None, typer.Option(help="A JSON Schema that the reply must fit, as JSON or YAML.")] = None
+    schema: Annotated[Path | None, typer.Option(help="A JSON Schema that the reply must fit, or FILE.py:Class.")] = None
     include_schema_in_prompt: Annotated[
         bool, typer.Option("--schema-in-prompt/--no-schema-in-prompt", help="Show the model the schema.")
     ] = True
@@ -144,10 +145,11 @@ class ChatFlags:
 
     def validate(self) -> "tuple[rabbet.Schema | None, AnswerArguments]":
         """The schema and the options, checked now rather than after a long download."""
+        from rabbet._cli.python_schema import read_schema
         from rabbet._core.options import Options
         from rabbet._schemas.schema import compile_schema
 
-        schema, arguments = compile_schema(self.schema), self.arguments()
+        schema, arguments = compile_schema(self.schema and read_schema(self.schema)), self.arguments()
         with naming_flags(_given_flags(self) | {"thinking": "--thinking-budget"}):
             Options.of(arguments).check_constraint(has_schema=schema is not None)
         return schema, cast(AnswerArguments, arguments)
@@ -190,6 +192,19 @@ class InputFlags:
     quoted: Annotated[
         bool | None, typer.Option(help="Whether quotation marks enclose a table's cells. Default: as the file shows.")
     ] = None
+
+
+@dataclass(frozen=True)
+class DocumentFlags:
+    part_size: Annotated[
+        int | None, typer.Option(metavar="N", help="The most characters of a document at a time. Default: what fits.")
+    ] = None
+    skip_scans: Annotated[bool, typer.Option("--skip-scans", help="Leave out a PDF's pages that have no text.")] = False
+
+    def validate(self, *, has_schema: bool) -> None:
+        check_count("--part-size", self.part_size, MIN_PART)
+        if self.part_size and not has_schema:
+            raise InvalidRequest("--part-size needs a --schema, by which the parts' answers are merged")
 
 
 def _given_flags(group: object) -> dict[str, str]:

@@ -12,14 +12,15 @@ from rabbet._schemas.errors import display_path
 
 
 def schema(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A JSON Schema, as JSON or YAML.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A JSON Schema, as JSON or YAML, or FILE.py:Class.")],
     gbnf: Annotated[bool, typer.Option("--gbnf", help="Print only a grammar for llama.cpp.")] = False,
 ) -> None:
     """Show what the decoder enforces of a schema, and what is left to the validator."""
+    from rabbet._cli.python_schema import read_schema
     from rabbet._schemas.graph.node import descendants
-    from rabbet._schemas.schema import Schema, compile_schema
+    from rabbet._schemas.schema import compile_schema
 
-    compiled = Schema(file)
+    compiled = read_schema(file)
     compile_schema(compiled)  # refuses what no reply can fit
     if gbnf:
         terminal.write(compiled.gbnf())

@@ -54,28 +54,29 @@ class PlainRenderer:
         self._reasoning = None
 
 
-def reply_warnings(reply: "rabbet.Reply") -> list[str]:
+def reply_warnings(reply: "rabbet.Reply | rabbet.Extraction") -> list[str]:
     """Names the fields of a reply that are not the model's own answer."""
     fields = {"Cut short or filled in": reply.closed, "The schema overruled the model at": reply.overruled}
     return [f"{what}: {', '.join(path or '/' for path in paths)}" for what, paths in fields.items() if paths]
 
 
-def piped_text() -> str:
+def piped_text() -> str | bytes:
     """What a pipe or a redirected file holds; nothing if standard input is anything else, which might never end."""
     mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
     return read_input() if stat.S_ISFIFO(mode) or stat.S_ISREG(mode) else ""
 
 
-def read_input() -> str:
+def read_input() -> str | bytes:
+    """Text, or the bytes of a PDF, Word or Excel file."""
+    from rabbet._documents.read import SIGNATURES
+
     if not sys.stdin:
         return ""
     if os.name == "posix" and not sys.stdin.isatty() and not select.select([sys.stdin], [], [], 2)[0]:
         note("Waiting for standard input. If none will come, run with < /dev/null.")
-    sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)  # type: ignore[union-attr]
+    if len(data := sys.stdin.buffer.read(MAX_PIPED + 1)) > MAX_PIPED:
+        raise InvalidRequest(f"standard input holds more than {MAX_PIPED >> 20} MiB")
     try:
-        text = sys.stdin.read(MAX_PIPED + 1)
+        return data if data.startswith(SIGNATURES) else re.sub("\r\n?", "\n", data.decode("utf-8-sig")).rstrip("\n")
     except UnicodeDecodeError as error:
         raise InvalidRequest(NOT_UTF8) from error
-    if len(text) > MAX_PIPED:
-        raise InvalidRequest(f"standard input holds more than {MAX_PIPED >> 20} MiB")
-    return text.rstrip("\n")

@@ -17,6 +17,8 @@ from rabbet._core.errors import InvalidOutput, RabbetError
 from rabbet._eval.compare import Check, Comparison, Rules
 from rabbet._eval.dataset import Case, Dataset
 from rabbet._eval.values import members, parse_comparable, walk
+from rabbet._schemas.digits import dumps
+from rabbet._schemas.python_types.dump import dump
 from rabbet._schemas.schema import Schema
 
 
@@ -69,7 +71,7 @@ def evaluate(runs: Sequence[Run], dataset: Dataset, rules: Rules, options: Answe
             for run in its_runs:
                 shape = Shape.of(run.schema)
                 for position, outcome in _answers(model, run, dataset, options):
-                    result = run.results[position] = _score(dataset.rows[position], outcome, shape, rules)
+                    result = run.results[position] = _score(dataset.rows[position], outcome, run.schema, shape, rules)
                     progress.done = progress.answered = progress.done + 1
                     progress.failed += result.error is not None
                     reporter.update(progress)
@@ -104,11 +106,11 @@ def _about_logprobs(error: RabbetError) -> bool:
     return not isinstance(error, InvalidOutput) and "logprob" in str(error).lower()
 
 
-def _score(case: Case, outcome: Reply | RabbetError, shape: Shape, rules: Rules) -> Result:
+def _score(case: Case, outcome: Reply | RabbetError, schema: Schema, shape: Shape, rules: Rules) -> Result:
     try:
         if isinstance(outcome, RabbetError):
             raise outcome
-        value = _value_of(outcome)
+        value = _value_of(outcome, schema)
     except RabbetError as error:
         text = error.text if isinstance(error, InvalidOutput) else ""
         return Result(case.id, Comparison(case.expected, None, shape, rules), error=str(error), text=text)
@@ -124,13 +126,13 @@ def _score(case: Case, outcome: Reply | RabbetError, shape: Shape, rules: Rules)
     )
 
 
-def _value_of(reply: Reply) -> Any:
+def _value_of(reply: Reply, schema: Schema) -> Any:
     """From the text, so that no number passes through a float."""
     if not reply.valid:
         raise InvalidOutput(reply.problem, reply.text)
     if problem := incomplete_reason(reply):  # what was filled in could be right by chance
         raise InvalidOutput(problem, reply.text)
     try:
-        return parse_comparable(reply.text)
+        return parse_comparable(dumps(dump(schema.adapter, reply.value)) if schema.adapter else reply.text)
     except ValueError as error:
         raise InvalidOutput(f"the reply cannot be scored: {error}", reply.text) from error

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rabbet._chat.storage import options_from_json
 from rabbet._cli.chat.conversation import Conversation, count
+from rabbet._cli.python_schema import read_schema
 from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.images import read_image
 from rabbet._core.misspellings import closest
@@ -94,7 +95,7 @@ def _image(conversation: Conversation, argument: str) -> None:
 
 def _schema(conversation: Conversation, argument: str) -> None:
     source = _json(argument) if argument.startswith("{") else _path(argument)
-    conversation.schema = Schema(source) if argument else None
+    conversation.schema = (read_schema(source) if isinstance(source, Path) else Schema(source)) if argument else None
     conversation.screen.note("Replies now fit the schema." if argument else "Replies are free text.")
 
 

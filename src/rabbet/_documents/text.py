@@ -11,6 +11,7 @@ from rabbet._core.errors import InvalidRequest
 
 MAX_ROW = 64 << 20  # characters
 NOT_UTF8 = "it is not plain UTF-8 text: save it as UTF-8"
+TOO_LONG = f"it is longer than {MAX_ROW >> 20} MiB"
 WINDOWS = "cp1252"  # the only code page that is read: a short file does not tell the others apart
 _SAMPLE = 16 << 20  # bytes: the first letter that is not ASCII may come late
 _CANDIDATES = ("utf-8", "gb18030", "mac-roman", *(f"cp{n}" for n in (874, 932, 949, 950, *range(1250, 1258))))
