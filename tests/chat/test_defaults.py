@@ -55,6 +55,12 @@ def test_a_default_gives_way_to_the_shape_of_a_turn():
     assert chat.send("?", grammar='root ::= "no"').value == "no"
 
 
+def test_a_default_that_demands_a_call_lets_the_model_answer_its_result():
+    chat = scripted([CALL, "4 m."]).chat(tools=[TIDE], tool_choice="required", max_tokens=200)
+    [made] = chat.send("Tide?").tool_calls
+    assert chat.send(tool_results={made.id: "4 m"}).text == "4 m."
+
+
 def test_scoring_and_counting_see_the_defaults_that_shape_the_prompt():
     model = scripted(["yes"], chat_template="{{ mood }}" + CHATML)
     prompts = recording_prompts(model)

@@ -148,6 +148,8 @@ class Chat:
     def stream(self, text: str | None = None, *, schema: object = None, **options: Unpack[SendArguments]) -> Stream:
         """Like `send`, but returns at once with a stream of the reply's events."""
         added, results = user_message(text, options.pop("images", None)), options.pop("tool_results", None)
+        if results and options.get("tool_choice") is None and self.options.get("tool_choice") != "none":
+            options["tool_choice"] = "auto"  # under a default that demands a call, the model could never answer
         compiled, checked = self._check_arguments(schema, options)
         with self._while_idle():
             return self._start(self._messages, results, added, compiled, checked)
