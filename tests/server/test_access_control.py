@@ -118,7 +118,7 @@ def test_a_wrong_key_is_refused_and_not_echoed(client_of, sent):
     headers = {} if sent is None else {"Authorization": sent.encode()}
     response = client_of(api_keys=(KEY,)).post(CHAT, json=HELLO, headers=headers)
     assert outcome(response) == (401, "invalid_api_key")
-    assert response.headers["www-authenticate"] == "Bearer"
+    assert response.headers["www-authenticate"] == 'Bearer realm="rabbet"'
     assert "s3cret" not in response.text
 
 

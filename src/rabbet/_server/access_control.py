@@ -145,7 +145,7 @@ def is_public(method: str, path: str) -> bool:
 def _unauthorized(tried: bool) -> HttpError:
     needed = "an API key is needed: send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
     message = "the API key is wrong" if tried else needed
-    return HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+    return HttpError(401, message, "invalid_api_key", headers={"WWW-Authenticate": 'Bearer realm="rabbet"'})
 
 
 def _preflight(asked: Headers) -> Response:
