@@ -72,6 +72,7 @@ nav:
   - Model reference:
       - reference/models.md
       - reference/importing.md
+      - reference/adapters.md
       - reference/loading.md
       - reference/remote.md
       - reference/templates.md
