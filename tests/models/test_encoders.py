@@ -167,6 +167,7 @@ def test_a_decoder_is_imported_without_its_head_and_its_prefix(tmp_path):
         ({"files": pipeline_files("max_tokens")}, "its pooling is max"),
         ({"files": pipeline_files(modules=("Transformer", "Pooling", "Dense"))}, "are Transformer, Pooling, Dense"),
         ({"files": {"config_sentence_transformers.json": {"default_prompt_name": "a"}}}, "has no prompt 'a'"),
+        ({"files": {"sentence_bert_config.json": {"modality_config": {"message": {}}}}}, "a chat template"),
         ({"model_type": "mpnet"}, "is mpnet, and rabbet imports embedding models only of bert"),
         ({"position_embedding_type": "relative_key"}, "absolute positions"),
         ({"hidden_act": "relu"}, "its activation is relu"),

@@ -16,6 +16,7 @@ from rabbet._core.errors import BackendError, RequestFailed
 Floats = NDArray[np.float32]
 
 _CLOSED = "the model is closed"
+_LINGER = 0.01  # seconds before the runtime rests, so that a run of small requests keeps its threads
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,16 +98,20 @@ class EncoderEngine:
         self._runtime.close()
 
     def _step(self) -> bool:
-        if not self._jobs:
+        if not self._wait(_LINGER):
             self._runtime.rest()
+            self._wait(None)
         with self._changed:
-            self._changed.wait_for(lambda: self._jobs or self._closed)
             if self._closed:
                 return False
             taken = self._schedule()
         if taken:
             self._encode(taken)
         return True
+
+    def _wait(self, timeout: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: bool(self._jobs) or self._closed, timeout)
 
     def _schedule(self) -> list[tuple[_Job, int]]:
         jobs = [job for job in self._jobs if not job.future.done()]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import tokenizers
 
 from rabbet._core.encoder import TOKENIZER_JSON, EncoderConfig
-from rabbet._core.errors import ModelError
+from rabbet._core.errors import BackendError, ModelError
 from rabbet._runtimes.llama_cpp.library import llama
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
 from rabbet._runtimes.llama_cpp.weights import Weights
@@ -25,6 +25,7 @@ class EncoderTokenizer:
     """An input is `before`, a text and `after`. A reranker's has the query and `between` before the text."""
 
     split: Callable[[str], list[int]]
+    close: Callable[[], None]
     before: list[int]
     between: list[int]
     after: list[int]
@@ -32,7 +33,6 @@ class EncoderTokenizer:
     has_template: bool = False
     query_margins: tuple[str, str] = ("", "")
     text_margins: tuple[str, str] = ("", "")
-    close: Callable[[], None] = lambda: None
 
 
 def read_tokenizer(weights: Weights, config: EncoderConfig) -> EncoderTokenizer:
@@ -50,8 +50,8 @@ def _from_json(source: str, *, pairs: bool) -> EncoderTokenizer:
         compiled = tokenizers.Tokenizer.from_str(source).compile()
     except Exception as error:  # The library has no error type of its own.
         raise ModelError(f"the model's tokenizer cannot be read: {str(error).strip():.200}") from error
-    split = _splitter(compiled)
-    sample, whole = split("a"), compiled.encode(("a", "a") if pairs else "a", padding=None, truncation=None)
+    own = _Compiled(compiled)
+    sample, whole = own.split("a"), compiled.encode(("a", "a") if pairs else "a", padding=None, truncation=None)
     ids = whole.ids
     starts = [start for start in range(len(ids)) if ids[start : start + len(sample)] == sample]
     if len(starts) != 1 + pairs:
@@ -61,7 +61,9 @@ def _from_json(source: str, *, pairs: bool) -> EncoderTokenizer:
     if has_types and whole.type_ids != [0] * last + [1] * (len(ids) - last):
         raise ModelError("the model's tokenizer gives a pair other token types than BERT's does")
     between, after = ids[first + len(sample) : last], ids[last + len(sample) :]
-    return EncoderTokenizer(split=split, before=ids[:first], between=between, after=after, has_types=has_types)
+    return EncoderTokenizer(
+        split=own.split, close=own.close, before=ids[:first], between=between, after=after, has_types=has_types
+    )
 
 
 def _wordpiece(weights: Weights, config: EncoderConfig) -> EncoderTokenizer:
@@ -86,12 +88,25 @@ def _wordpiece(weights: Weights, config: EncoderConfig) -> EncoderTokenizer:
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     tokenizer.add_special_tokens([texts[token] for token in specials])
-    split = _splitter(tokenizer.compile())
-    return EncoderTokenizer(split=split, before=[first], between=[separator], after=[separator], has_types=True)
+    own = _Compiled(tokenizer.compile())
+    return EncoderTokenizer(
+        split=own.split, close=own.close, before=[first], between=[separator], after=[separator], has_types=True
+    )
 
 
-def _splitter(compiled: tokenizers.CompiledTokenizer) -> Callable[[str], list[int]]:
-    return lambda text: compiled.encode(text, add_special_tokens=False, padding=None, truncation=None).ids
+class _Compiled:
+    """Closing lets go of it, since a multilingual one takes more memory than its model."""
+
+    def __init__(self, compiled: tokenizers.CompiledTokenizer) -> None:
+        self._compiled: tokenizers.CompiledTokenizer | None = compiled
+
+    def split(self, text: str) -> list[int]:
+        if (compiled := self._compiled) is None:
+            raise BackendError("the model is closed")
+        return compiled.encode(text, add_special_tokens=False, padding=None, truncation=None).ids
+
+    def close(self) -> None:
+        self._compiled = None
 
 
 def _plain(tokenizer: Tokenizer) -> EncoderTokenizer:
