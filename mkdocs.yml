@@ -90,6 +90,8 @@ nav:
       - reference/deploying.md
       - reference/clients.md
       - reference/typescript.md
+      - reference/kotlin.md
+      - reference/swift.md
       - reference/playground.md
   - Limits and figures:
       - limits.md
