@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import sync_playwright
-from support.client_scripts import ADA_TEXT, call
+from support.client_scripts import ADA, ADA_TEXT, call
 from support.fakes import recording_prompts
 from support.sdk_cases import CASES, check, running
 from support.sse_proxy import listening
@@ -112,6 +112,16 @@ def test_the_playground_has_the_present_build(project):
     built, served = project / "node_modules/rabbet/dist", ROOT / "src/rabbet/_server/playground/static/client"
     fresh, kept = ({file.name: file.read_text() for file in folder.glob("*.js")} for folder in (built, served))
     assert fresh == kept, "run: npm run playground --prefix sdks/typescript"
+
+
+def test_the_example(project, run, serve):
+    *partials, last = run("node", project / "contact.js", serve([ADA_TEXT])).splitlines()
+    assert '{"name":"Ad"}' in partials and json.loads(partials[-1]) == ADA
+    assert last == "Ada 🦉 is 36 and lives in Lyon."
+
+
+def test_the_example_on_a_real_model(project, run, serve, model):
+    assert "\nAda Moreau is 36 and lives in " in run("node", project / "contact.js", serve(model))
 
 
 def test_the_manual(project, run, serve):
