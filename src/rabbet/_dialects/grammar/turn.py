@@ -53,7 +53,10 @@ class _TurnRules:
         if layout.start == "reasoning":
             return in_reasoning
         leads = self._dialect.lead or any(calls.opener[:1].isspace() for calls in self._dialect.calls if self._triggers)
-        direct = f"{gap if leads and layout.start != 'text' else ''} {body}"
+        lead = gap
+        if gap and framing != SPACE and self._dialect.lead and not self._triggers:  # the parser drops only this
+            lead = f"{quoted(self._dialect.lead)}?"
+        direct = f"{lead if leads and layout.start != 'text' else ''} {body}"
         if not reasoning or layout.start != "fresh":
             return direct
         opener, closer = self._dialect.reasoning_marks
