@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 from support import checkpoints
-from support.models import files_in, resolve_error, weights
+from support.models import files_in, resolve_error, stored_sizes, weights
 
 from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import read_header
 from rabbet._models.names import shown_name
-from rabbet._models.resolve import remove, stored_sizes
+from rabbet._models.resolve import remove
 
 
 def test_a_folder_takes_a_tag_and_each_is_a_model_of_its_own(tmp_path, hub, home):

@@ -10,14 +10,14 @@ import PIL.Image
 import pytest
 from gguf import GGUFReader
 from support import checkpoints, vision_checkpoints
-from support.models import files_in, resolve_error
+from support.models import files_in, resolve_error, stored_sizes
 from support.vision_checkpoints import TILE, TILE_CELLS
 
 from rabbet._core.errors import BackendError, InvalidRequest, ModelError
 from rabbet._core.images import read_image
 from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
-from rabbet._models.resolve import remove, resolve, stored_sizes
+from rabbet._models.resolve import remove, resolve
 from rabbet._runtimes.llama_cpp import vision
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 

@@ -11,12 +11,12 @@ from gguf import GGUFWriter
 from huggingface_hub import constants, hf_hub_download
 from support import checkpoints
 from support.fake_hub import COMMIT
-from support.models import files_in, resolve_error, weights
+from support.models import files_in, resolve_error, stored_sizes, weights
 
 from rabbet._cli import models as commands
 from rabbet._core.errors import ModelError
 from rabbet._models.importer.tensors import write_header
-from rabbet._models.resolve import remove, resolve, stored_sizes
+from rabbet._models.resolve import remove, resolve
 
 PARTS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
 

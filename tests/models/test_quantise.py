@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from gguf import GGUFReader, LlamaFileType, dequantize
 from support import checkpoints
-from support.models import files_in, open_llama, resolve_error, weights
+from support.models import files_in, open_llama, resolve_error, stored_sizes, weights
 
 from rabbet._models.importer import convert
 from rabbet._models.names import QUANTS
-from rabbet._models.resolve import stored_sizes
 from rabbet._runtimes.llama_cpp import quantiser
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}  # K-quants take rows of 256.

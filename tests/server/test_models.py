@@ -177,6 +177,12 @@ def test_the_command_takes_several_models_and_names(command, paths):
     assert pool._budget.limits.total() < (64 << 30) - served._FOR_REQUESTS
 
 
+def test_the_command_gives_adapters_to_the_first_model(command, paths, tmp_path):
+    adapter = write_adapter(tmp_path / "lora", base := write_checkpoint(tmp_path / "base"))
+    pool = command(base, paths[0], f"--adapter=sql={adapter}", "--context=128")
+    assert [facts["adapters"] for facts in pool.describe().values()] == [("sql",), ()]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

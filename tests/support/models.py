@@ -5,6 +5,7 @@ import pytest
 from llama_cpp import Llama
 
 from rabbet._core.errors import ModelError
+from rabbet._models import store
 from rabbet._models.resolve import resolve
 
 
@@ -17,6 +18,10 @@ def resolve_error(name) -> str:
         weights(name)
     assert "\n" not in str(raised.value)
     return str(raised.value)
+
+
+def stored_sizes() -> dict[str, int]:
+    return {entry.name: entry.size for entry in store.entries()}
 
 
 def files_in(home: Path) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import rabbet
 from rabbet._cli.flags import LoadFlags, naming_flags
@@ -38,7 +39,10 @@ def open_models(models: dict[str, str], memory: int | None, flags: LoadFlags) ->
     with naming_flags(flags.given()):
         if len(models) == 1 and memory is None:
             return rabbet.load(*models.values(), **flags.options())
-        pool = rabbet.ModelPool(models or None, memory=_for_models(memory), **flags.options())
+        options, sources = flags.options(), dict[str, Any](models)
+        for name in list(models)[:1]:  # adapters are the first model's
+            sources[name] = {"model": models[name], "adapters": options.pop("adapters")}
+        pool = rabbet.ModelPool(sources or None, memory=_for_models(memory), **options)
     if not pool.names:
         raise InvalidRequest("there is no model to serve: name one, or get one with `rabbet pull`")
     return pool

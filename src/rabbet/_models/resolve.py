@@ -58,11 +58,6 @@ def resolve(name: str | os.PathLike[str], *, verify: bool = False) -> ModelFiles
         return files
 
 
-def stored_sizes() -> dict[str, int]:
-    with reporting_os_errors("read the model store"):
-        return {entry.name: entry.size for entry in store.entries()}
-
-
 def remove(name: str) -> str:
     """Delete rabbet's own copy of a model, and return the name that it was stored under."""
     with reporting_os_errors(f"remove {name}"):
@@ -144,10 +139,8 @@ def _from_snapshot(name: HubName, snapshot: Path) -> store.Entry:
     from rabbet._models.importer.convert import import_model
 
     quant = read_quant(name.repo, name.tag, filenames := _list_folder(snapshot))
-    tags, filename = (
-        [quant, None] if quant == default_quant(filenames) else [quant],
-        gguf_name(Path(name.repo).name, quant),
-    )
+    filename = gguf_name(Path(name.repo).name, quant)
+    tags = [quant, None] if quant == default_quant(filenames) else [quant]
     aliases = tuple(sorted(str(HubName(name.repo, tag)).casefold() for tag in tags))
 
     def build(target: Path, _scratch: Path) -> str | None:

@@ -3,9 +3,10 @@
 import ctypes
 import gc
 import platform
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,7 +59,9 @@ class StoredMember:
     ) -> None:
         self.name, self.aliases, self.files = name, aliases, files
         self.model: Model | None = None
-        self._options = {"projector": files.projector, **options}
+        weakref.finalize(self, (converted := ExitStack()).close)  # adapters are converted once, for every load
+        self._adapters = converted.enter_context(adapter_files(options.get("adapters", {}), files.weights))
+        self._options = {"projector": files.projector, **options, "adapters": self._adapters}
         self._share_of = share_of
         self.file_size = files.size
         with self._naming_errors():
@@ -68,7 +71,7 @@ class StoredMember:
             "context": None,
             "images": self._options["projector"] is not None,
             "slots": None,
-            "adapters": tuple(options.get("adapters") or ()),
+            "adapters": tuple(self._adapters),
         }
 
     def describe(self) -> dict[str, Any]:
@@ -80,9 +83,8 @@ class StoredMember:
 
         options = LoadOptions.of({name: self._options.get(name) for name in LoadOptions.model_fields})
         projector = self._options["projector"] and Path(self._options["projector"]).expanduser()
-        with adapter_files(self._options.get("adapters", {}), self.files.weights) as adapters:
-            adapter_bytes = sum(path.stat().st_size for path in adapters.values())
-        return Demand(self.files.weights, options, projector, adapter_bytes, self._facts["kind"] != "chat")
+        adapters = tuple(self._adapters.values())
+        return Demand(self.files.weights, options, projector, adapters, self._facts["kind"] != "chat")
 
     def plan(self) -> Counter[str]:
         return self._share.size if self._share else Counter()
@@ -116,7 +118,7 @@ class StoredMember:
                 yield
         except RabbetError as error:
             cause = str(error)
-            for path in self.files.paths:
+            for path in (*self.files.paths, *self._adapters.values()):
                 cause = cause.replace(str(path), path.name)
             raise ModelError(f"cannot load {self.name}: {cause}") from error
 

@@ -33,7 +33,7 @@ class Demand:
     paths: tuple[Path, ...]
     options: LoadOptions
     projector: Path | None = None
-    adapter_bytes: int = 0
+    adapters: tuple[Path, ...] = ()
     is_encoder: bool = False  # an embedding model or a reranker, whose plan counts all that it ever holds
 
     def plan(self, free: FreeMemory, context: int | None = None) -> Plan:
@@ -41,7 +41,7 @@ class Demand:
             if self.is_encoder:
                 return plan_encoder(self.paths, self.options)
             options = self.options.replace(context=self.options.context or context)
-            return plan_model(self.paths, options, self.projector)
+            return plan_model(self.paths, options, self.projector, adapters=self.adapters)
 
     def overhead(self, plan: Plan) -> int:
         """What the model holds in system memory beside its plan. Tied embeddings are there twice if repacked."""
@@ -49,7 +49,7 @@ class Demand:
             return 0
         tied = 0 if plan.placement.runs else plan.footprint.tied
         images = plan.image_cache if self.projector else 0
-        return _PER_TOKEN * self._vocabulary_size + tied + images + self.adapter_bytes
+        return _PER_TOKEN * self._vocabulary_size + tied + images
 
     @cached_property
     def _vocabulary_size(self) -> int:
