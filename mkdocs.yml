@@ -74,6 +74,7 @@ nav:
       - reference/importing.md
       - reference/adapters.md
       - reference/loading.md
+      - reference/pools.md
       - reference/remote.md
       - reference/templates.md
       - reference/dialects.md
