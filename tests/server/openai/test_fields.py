@@ -12,7 +12,7 @@ from support.fakes import recording_prompts
 from support.requesting import CALL, HELLO, THINKER, TIDE, chunks, client_of, deltas, post, post_to
 
 from rabbet._server.app import create_app
-from rabbet._server.openai import aliases, fields, protocol
+from rabbet._server.generation import aliases, fields, protocol
 from rabbet._server.settings import Settings
 from rabbet.testing import scripted
 

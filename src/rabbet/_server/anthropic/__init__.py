@@ -1,9 +1,9 @@
-"""Anthropic's Messages API. It shares the field checks, and rabbet's own fields, with OpenAI's routes."""
+"""Anthropic's Messages API."""
 
 from rabbet._server.anthropic import protocol, routes
 from rabbet._server.anthropic.errors import write_error
 from rabbet._server.api import Api, Route
-from rabbet._server.openai.fields import with_checks
+from rabbet._server.generation.fields import with_checks
 from rabbet._server.settings import Settings
 
 

@@ -11,8 +11,8 @@ from rabbet._openai.chunks import write_extra_usage
 from rabbet._openai.values import Json
 from rabbet._server.anthropic.errors import write_error
 from rabbet._server.api import Context, Encoder, status_of
-from rabbet._server.openai.extras import Positions, call_extras, reply_extras
-from rabbet._server.openai.responses.inputs import encode_reasoning
+from rabbet._server.generation.extras import Positions, call_extras, reply_extras
+from rabbet._server.generation.reasoning import encode_reasoning
 from rabbet._server.sse import frame
 
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "cancelled": "pause_turn"}

@@ -12,8 +12,8 @@ from rabbet._openai.values import Json, invalid, objects, optional, required, wi
 from rabbet._server.anthropic import protocol
 from rabbet._server.anthropic.tools import Tools
 from rabbet._server.body import check_limit
-from rabbet._server.openai.fields import validated
-from rabbet._server.openai.responses.inputs import decode_reasoning
+from rabbet._server.generation.fields import validated
+from rabbet._server.generation.reasoning import decode_reasoning
 from rabbet._server.settings import MAX_IMAGES, MAX_MESSAGES
 
 Entry = tuple[Json, str]  # an object, with its path in the request

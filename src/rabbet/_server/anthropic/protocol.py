@@ -1,4 +1,4 @@
-"""The shapes of requests and responses, for `/openapi.json` and the field checks, as in `openai/protocol.py`."""
+"""The shapes of Anthropic's requests and responses, by the rules of `generation/protocol.py`."""
 
 from typing import Annotated, Any, Literal, NotRequired, Required
 
@@ -8,7 +8,7 @@ from typing_extensions import TypedDict  # Pydantic needs this one on Python 3.1
 from rabbet._core.arguments import Overflow
 from rabbet._core.options import MAX_STOP_LENGTH, MAX_STOPS
 from rabbet._openai.values import Json
-from rabbet._server.openai.protocol import CallExtras, Extras, Generation, Input, Nested, Option
+from rabbet._server.generation.protocol import CallExtras, Extras, Generation, Input, Nested, Option
 
 Ignored = Annotated[Any, Field(description="It cannot change the reply, and is ignored.")]
 Effort = Literal["low", "medium", "high", "xhigh", "max"]

@@ -10,7 +10,7 @@ from rabbet._server.anthropic.encoder import MessageEncoder
 from rabbet._server.anthropic.history import History
 from rabbet._server.anthropic.tools import Tools
 from rabbet._server.api import Context, Encoder
-from rabbet._server.openai.options import open_chat, response_schema, schema_of, turn_options
+from rabbet._server.generation.options import open_chat, response_schema, schema_of, turn_options
 
 _REFUSED = {
     "container": "no code is run here",

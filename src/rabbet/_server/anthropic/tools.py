@@ -8,7 +8,7 @@ from rabbet._openai.tools import checked_name, checked_parameters, read_function
 from rabbet._openai.values import Json, invalid, objects, optional, required
 from rabbet._schemas.arguments import arguments_of
 from rabbet._server.anthropic import protocol
-from rabbet._server.openai.fields import validated, with_field
+from rabbet._server.generation.fields import validated, with_field
 
 
 class Tools:

@@ -8,11 +8,17 @@ from rabbet._openai.errors import write_error
 from rabbet._openai.values import Json, invalid
 from rabbet._schemas.schema import Schema
 from rabbet._server.api import Api, Context, Route
+from rabbet._server.generation.fields import with_checks, with_field
 from rabbet._server.openai import chat, completions, models, protocol
 from rabbet._server.openai.embeddings import embedding_routes
-from rabbet._server.openai.fields import checked, with_field
 from rabbet._server.openai.responses.routes import response_routes
 from rabbet._server.settings import Settings
+
+_CHECKED: dict[object, tuple[str, str]] = {  # the requests that take a prompt: its field, and the schema's
+    protocol.ChatRequest: ("messages", "response_format"),
+    protocol.CompletionRequest: ("prompt", "response_format"),
+    protocol.ResponseRequest: ("input", "text.format.schema"),
+}
 
 
 def create_api(settings: Settings) -> Api:
@@ -33,7 +39,8 @@ def create_api(settings: Settings) -> Api:
         Route("GET", "/v1/models/{model:path}", partial(models.retrieve_model, started), None, protocol.ModelCard,
               "Describes a model", looks_up=True, queued=False),
     ]  # fmt: skip
-    return Api([*map(checked, routes)], write_error, protocol.ErrorResponse)
+    checked = [with_checks(each, *_CHECKED[each.request]) if each.request in _CHECKED else each for each in routes]
+    return Api(checked, write_error, protocol.ErrorResponse)
 
 
 def _gbnf(_: Context, body: Json) -> Json:

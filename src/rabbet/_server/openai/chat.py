@@ -10,9 +10,9 @@ from rabbet._openai.chunks import write_delta, write_logprobs
 from rabbet._openai.messages import write_call, write_channels
 from rabbet._openai.values import Json, invalid, without_empty
 from rabbet._server.api import Context, Encoder
+from rabbet._server.generation.extras import call_extras
+from rabbet._server.generation.options import choice_options, open_chat, response_schema, turn_options
 from rabbet._server.openai.choices import ChoicesEncoder
-from rabbet._server.openai.extras import call_extras
-from rabbet._server.openai.options import choice_options, open_chat, response_schema, turn_options
 
 
 def create(context: Context, body: Json) -> Encoder:

@@ -13,7 +13,7 @@ from rabbet._openai.chunks import write_extra_usage, write_usage
 from rabbet._openai.errors import write_error
 from rabbet._openai.values import Json
 from rabbet._server.api import Encoder, status_of
-from rabbet._server.openai.extras import Positions, reply_extras
+from rabbet._server.generation.extras import Positions, reply_extras
 from rabbet._server.sse import frame
 
 

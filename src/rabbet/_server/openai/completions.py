@@ -10,8 +10,8 @@ from rabbet._openai.chunks import write_logprob_columns
 from rabbet._openai.values import Json, invalid
 from rabbet._server.api import Context, Encoder
 from rabbet._server.body import check_limit
+from rabbet._server.generation.options import choice_options, completion_options, response_schema
 from rabbet._server.openai.choices import ChoicesEncoder
-from rabbet._server.openai.options import choice_options, completion_options, response_schema
 from rabbet._server.settings import MAX_CHOICES
 
 _MAX_PROMPT_CHOICES = 4 * MAX_CHOICES  # clients send prompts in batches of 20

@@ -17,8 +17,8 @@ from rabbet._core.misspellings import refuse_misspellings
 from rabbet._openai.values import Json, invalid
 from rabbet._server.api import Context, Deferred, Route
 from rabbet._server.body import check_limit
-from rabbet._server.openai.fields import MAX_FIELDS, validated
-from rabbet._server.openai.protocol import Input, Nested
+from rabbet._server.generation.fields import MAX_FIELDS, validated
+from rabbet._server.generation.protocol import Input, Nested
 
 MAX_INPUTS = 2048  # OpenAI's
 

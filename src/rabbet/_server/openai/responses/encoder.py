@@ -13,7 +13,7 @@ from rabbet._openai.chunks import write_extra_usage
 from rabbet._openai.errors import write_error
 from rabbet._openai.values import Json, without_empty
 from rabbet._server.api import HUNG_UP, Encoder, status_of
-from rabbet._server.openai.extras import call_extras, reply_extras
+from rabbet._server.generation.extras import call_extras, reply_extras
 from rabbet._server.openai.responses.inputs import Conversation, History
 from rabbet._server.openai.responses.items import Item, Reasoning, Text, new_call
 from rabbet._server.sse import frame

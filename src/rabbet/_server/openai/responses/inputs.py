@@ -1,6 +1,5 @@
 """A request's input: `Conversation` joins its items to the stored ones, and `History` reads them as messages."""
 
-import base64
 import json
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,12 +13,12 @@ from rabbet._openai.messages import content_of, read_call, read_image_url
 from rabbet._openai.values import Json, invalid, objects, optional, required
 from rabbet._server.api import HttpError
 from rabbet._server.body import check_limit, check_size
+from rabbet._server.generation.reasoning import decode_reasoning
 from rabbet._server.openai.responses.store import Encoded, Store, Transcript
 from rabbet._server.openai.responses.tools import CUSTOM_ARGUMENT, SEARCH, Tools
 from rabbet._server.settings import MAX_MESSAGES
 
 Entry = tuple[Json, str]  # an item, with its path in the request
-_REASONING_MARK = "rabbet:"
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output", "tool_search_output")
 _PREVIOUS = "previous_response_id"
@@ -227,18 +226,3 @@ def _is_in_history(item: Json) -> bool:
 
 def _is_from_assistant(item: Json) -> bool:
     return item.get("role") == "assistant" if kind_of(item) == "message" else kind_of(item) in ("reasoning", *_CALLS)
-
-
-def encode_reasoning(text: str) -> str:
-    """As `encrypted_content`, which is all that some clients send back. It is no secret."""
-    return _REASONING_MARK + base64.b64encode(text.encode(errors="replace")).decode()
-
-
-def decode_reasoning(content: str, where: str) -> str:
-    """Empty if another server wrote it."""
-    if not content.startswith(_REASONING_MARK):
-        return ""
-    try:
-        return base64.b64decode(content.removeprefix(_REASONING_MARK), validate=True).decode()
-    except ValueError as error:
-        raise invalid(where, "is damaged: send it back as it came") from error

@@ -11,7 +11,7 @@ from rabbet._core.events import Logprob
 from rabbet._json.partial import PartialParser
 from rabbet._openai.chunks import write_logprobs
 from rabbet._openai.values import Json, without_empty
-from rabbet._server.openai.responses.inputs import encode_reasoning
+from rabbet._server.generation.reasoning import encode_reasoning
 from rabbet._server.openai.responses.tools import CUSTOM_ARGUMENT, Callee
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from rabbet._constraints.matcher import BYTES
 from rabbet._core.errors import SchemaError
 from rabbet._schemas.python_types.patterns import ANY, Outline, outline
-from rabbet._server.openai.aliases import literal
+from rabbet._server.generation.aliases import literal
 
 _MAX_TOKENS = 2000  # llguidance recurses along rules, and a longer chain overflows the stack
 _MAX_PATTERN = 20_000  # characters; each mention of a rule is written out

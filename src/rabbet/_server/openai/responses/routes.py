@@ -13,9 +13,9 @@ from rabbet._core.misspellings import misplaced
 from rabbet._openai.values import Json, invalid, optional, required, without_empty
 from rabbet._schemas.schema import Schema
 from rabbet._server.api import Context, Encoder, HttpError, Route
+from rabbet._server.generation.fields import validated
+from rabbet._server.generation.options import open_chat, response_schema, schema_of, turn_options
 from rabbet._server.openai import protocol
-from rabbet._server.openai.fields import validated
-from rabbet._server.openai.options import open_chat, response_schema, schema_of, turn_options
 from rabbet._server.openai.responses.encoder import ResponseEncoder
 from rabbet._server.openai.responses.inputs import Conversation, History, kind_of
 from rabbet._server.openai.responses.items import new_id

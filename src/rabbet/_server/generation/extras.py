@@ -1,4 +1,4 @@
-"""rabbet's own fields in a response, for what OpenAI's shapes have no place for. Empty ones are left out."""
+"""rabbet's own fields in a response, for what an API's shapes have no place for. Empty ones are left out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict

@@ -16,16 +16,11 @@ from rabbet._core.misspellings import closest, misplaced, refuse_misspellings
 from rabbet._openai.values import Json, invalid
 from rabbet._server.api import Context, Deferred, Encoder, Route
 from rabbet._server.body import check_limit, without_nulls
-from rabbet._server.openai import aliases, protocol
-from rabbet._server.openai.aliases import each
+from rabbet._server.generation import aliases, protocol
+from rabbet._server.generation.aliases import each
 
 _adapter = cache(TypeAdapter[Any])
 MAX_FIELDS = 512
-_PROMPT_FIELDS: dict[type, str] = {
-    protocol.ChatRequest: "messages",
-    protocol.CompletionRequest: "prompt",
-    protocol.ResponseRequest: "input",
-}
 _TYPES = {  # by Pydantic's error, in JSON's words
     "bool_type": "true or false", "int_type": "a whole number", "string_type": "a string", "list_type": "a list",
     "dict_type": "an object", "int_parsing": "a whole number",
@@ -81,14 +76,6 @@ _INSTEAD: dict[str, Sequence[str]] = {
 # Objects in which SDKs, and other APIs, keep what goes at the top of the body here.
 _WRAPPERS = ("extra_body", "options", "parameters", "sampling_params", "generation_config", "model_kwargs", "nvext")
 _HARMLESS = ("model", "models", "speed", "prompt_id", "return_token_offsets")  # others' fields that ask for nothing
-
-
-def checked(route: Route) -> Route:
-    """With the checks, if it takes a prompt."""
-    if route.request not in _PROMPT_FIELDS:
-        return route
-    prompt_field = _PROMPT_FIELDS[route.request]
-    return with_checks(route, prompt_field, "text.format.schema" if prompt_field == "input" else "response_format")
 
 
 def with_checks(route: Route, prompt_field: str, schema_field: str) -> Route:

@@ -15,10 +15,10 @@ from rabbet._openai.messages import from_openai
 from rabbet._openai.values import Json, invalid
 from rabbet._schemas.schema import Schema
 from rabbet._server.body import check_limit, without_nulls
-from rabbet._server.openai import protocol
-from rabbet._server.openai.aliases import read_schema
-from rabbet._server.openai.fields import validated, with_field
-from rabbet._server.openai.protocol import SENTINELS, SHARED_OPTIONS, TURN_OPTIONS
+from rabbet._server.generation import protocol
+from rabbet._server.generation.aliases import read_schema
+from rabbet._server.generation.fields import validated, with_field
+from rabbet._server.generation.protocol import SENTINELS, SHARED_OPTIONS, TURN_OPTIONS
 from rabbet._server.settings import MAX_IMAGES, MAX_MESSAGES
 
 _SEED_STEP = 0xD1B54A32D192ED03  # so that a second choice is not the first one of the next seed

@@ -1,0 +1,1 @@
+"""What the APIs share of a request and its reply: the field checks, the options, and rabbet's own fields."""
