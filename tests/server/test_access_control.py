@@ -143,6 +143,19 @@ def test_only_health_and_the_playground_need_no_key(client_of):
     assert {path: client.get(path).status_code for path in expected} == expected
 
 
+def test_every_route_of_the_apis_has_the_key_check_and_the_limits(client_of):
+    client, busy, key = client_of(api_keys=(KEY,)), client_of(queue=0), {"x-api-key": KEY}
+    paths = client.get("/openapi.json", headers=key).json()["paths"]
+    routes = [(method, path) for path in paths if path.startswith("/v1/") for method in paths[path]]
+    assert {("post", f"/v1/{name}") for name in ("messages", "embeddings", "rerank")} < set(routes)
+    for method, path in routes:
+        assert outcome(client.request(method, path)) == (401, "invalid_api_key")
+        if method == "post":
+            assert client.post(path, headers=key | {"Content-Length": str(33 << 20)}).status_code == 413
+            assert "nested" in client.post(path, headers=key, content='{"a":' * 200 + "1" + "}" * 200).text
+            assert outcome(busy.post(path, json={})) == (429, "queue_full")
+
+
 def test_flags_are_spelled_as_headers_are():
     assert [read_host(text) for text in ("LLM.internal.", "fd00::1", "[fd00::1]")] == ["llm.internal", *["fd00::1"] * 2]
     origins = ["http://a.example:8080", "https://a.example:80", "tauri://localhost", "http://[::1]:5173"]

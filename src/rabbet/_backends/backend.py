@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Protocol
 from rabbet._backends.encoding import Inputs, Start, wrong_kind
 from rabbet._core.arguments import Kind, Overflow
 from rabbet._core.errors import InvalidRequest, Unsupported
-from rabbet._core.events import Event, Finish
+from rabbet._core.events import Event, Finish, Usage
 from rabbet._core.messages import Channel, Message, NamedTool, Tool
 from rabbet._core.options import Options
 from rabbet._schemas.quotes.passages import Passages
@@ -123,6 +123,10 @@ class EventQueue:
         self._waiter: asyncio.Future[None] | None = None
         self._stop: Callable[[], None] | None = None
         self.cancelled = False
+        self.prompt_usage = Usage()  # for a reader who needs it before `Finish`. A server tells it only then
+
+    def count_prompt(self, tokens: int, cached: int = 0) -> None:
+        self.prompt_usage = Usage(prompt_tokens=tokens, cached_tokens=cached)
 
     def put(self, item: Event | Exception) -> None:
         last = isinstance(item, Finish | Exception)

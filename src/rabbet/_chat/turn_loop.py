@@ -170,6 +170,11 @@ class TurnLoop:
         )
         return finish
 
+    @property
+    def prompt_usage(self) -> Usage:
+        """Of the latest generation, as far as the backend knows it yet."""
+        return self._queue.prompt_usage
+
     def cancel(self) -> None:
         self.history.abort()
         self._queue.cancel()

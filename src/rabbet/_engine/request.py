@@ -42,6 +42,7 @@ class Request:
     prompt: Sequence[int]
     images: Mapping[int, ImageChunk] = field(default_factory=dict)  # by their first placeholder token
     output_processor: OutputProcessor
+    on_start: Callable[[int], None] | None = None  # given the cached part of the prompt, on the engine's thread
     sampling: Sampling = field(default_factory=Sampling)
     next_sampling: Callable[[], Sampling] | None = None  # replaces it at each token, except for seed and bias
     max_tokens: int | None = None

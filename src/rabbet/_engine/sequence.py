@@ -61,6 +61,8 @@ class Sequence:
         if self.status is Status.WAITING:
             self._started_at = perf_counter()
             self._num_cached = len(self.request.prompt) - self.num_pending
+            if self.request.on_start:
+                self.request.on_start(self._num_cached)
             entry.reply_from = self._last_turn_start() or len(self.tokens) - 1
             self.checkpoints_due = self._plan_checkpoints() if self._runtime.capacity.needs_checkpoints else []
         self.status = Status.RUNNING

@@ -53,6 +53,8 @@ def create_app(models: Model | ModelPool, settings: Settings) -> Starlette:
 
     async def no_route(request: Request, error: Any) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path:.200}"
+        if request.url.path.startswith("/v1/v1/"):  # Anthropic's SDKs add what OpenAI's expect in the base URL
+            message += ". This client adds /v1 itself: take it off the base URL"
         return error_response(request.scope, HttpError(error.status_code, message, headers=error.headers))
 
     app = Starlette(

@@ -11,6 +11,7 @@ from support.fakes import recording_prompts
 from support.llama_source import template
 from support.requesting import CALL, HELLO, THINKER, chunks, client_of
 
+from rabbet._schemas import compiler
 from rabbet._server.app import create_app
 from rabbet._server.settings import Settings
 from rabbet.testing import scripted
@@ -99,6 +100,15 @@ def test_a_message(ask):
     }  # fmt: skip
 
 
+def test_a_stream_begins_with_the_prompts_counts():
+    model = scripted(repeat("Hi"))
+    for cached in (False, True):
+        start, *_, ending, _ = chunks(send(model, stream=True, system="Be brief. " * 20))
+        early, final = start["message"]["usage"], ending["usage"]
+        assert (early["input_tokens"] > 0, early["cache_read_input_tokens"] > 200) == (True, cached)
+        assert all(early[name] == final[name] for name in ("input_tokens", "cache_read_input_tokens"))
+
+
 def test_thinking_text_and_calls_are_blocks_in_their_order(ask):
     message = ask([f"<think>Hm.</think>Wait.\n{CALL}\n{CALL}"], **TOOLS, **THINK)
     thought, said, first, second = message["content"]
@@ -168,6 +178,27 @@ def test_a_schema_is_enforced(ask, body):
 def test_tool_choice(choice, reply, kinds):
     message = send([reply], tool_choice=choice, **TOOLS).json()
     assert [block["type"] for block in message["content"]] == kinds
+
+
+@pytest.mark.parametrize("name", ["auto", "none", "required", "any"])
+def test_a_tool_may_have_the_name_of_a_choice(ask, name):
+    body = {"tools": [MESSAGES_TIDE, MESSAGES_TIDE | {"name": name}], "tool_choice": {"type": "tool", "name": name}}
+    call = CALL.replace("tide", name)
+    assert [block["name"] for block in ask([f"{call}\n{CALL}"], **body)["content"]] == [name]
+
+
+@pytest.mark.parametrize("route", [ROUTE, f"{ROUTE}/count_tokens"])
+def test_too_many_tools_are_refused_before_any_is_compiled(route, monkeypatch):
+    model, compile_, compiled = scripted([]), compiler.compile, []
+    monkeypatch.setattr(compiler, "compile", lambda root: (compiled.append(1), compile_(root))[-1])
+    tools = [{"name": f"t{n}", "input_schema": WORD | {"title": f"{route} {n}"}} for n in range(513)]
+    error = send(model, route, tools=tools).json()["error"]
+    assert (error["param"], "512" in error["message"], len(compiled)) == ("tools", True, 0)
+
+
+def test_a_base_url_with_v1_is_named_as_the_cause():
+    response = send([], f"/v1{ROUTE}")
+    assert response.status_code == 404 and "take it off the base URL" in response.json()["error"]["message"]
 
 
 def test_thinking_is_off_unless_asked_for_and_keeps_to_its_budget():
@@ -286,6 +317,7 @@ CITED = LOG | {"citations": {"enabled": True}}
         ({"messages": [turn("user", CITED)]}, "messages[0].content[0].citations"),
         ({"messages": [*HELLO, turn("assistant", USE | {"type": "server_tool_use"})]}, "messages[1].content[0].type"),
         ({"messages": [*HELLO, turn("assistant", USE)]}, "messages"),
+        ({"messages": [*HELLO, turn("assistant", USE, USE), turn("user", result())]}, "messages[1].content[1].id"),
         ({"messages": after_call(text("Well?"))}, "messages[1].content[0]"),
         ({"messages": after_call(result(), result())}, "messages[2].content[1].tool_use_id"),
         ({"messages": after_call(result(isError=True))}, "messages[2].content[0].isError"),
@@ -300,6 +332,8 @@ CITED = LOG | {"citations": {"enabled": True}}
         ({"thinking": {"type": "on"}}, "thinking.type"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0]"),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]"),
+        ({"tools": [{"type": "mcp_toolset", "mcp_server_name": "a"}]}, "tools[0]"),
+        ({"tools": [{"input_schema": WORD}]}, "tools[0].name"),
         ({"tools": [MESSAGES_TIDE] * 2}, "tools[1]"),
         ({"tools": [{"name": "tide", "parameters": WORD}]}, "tools[0]"),
         ({"tools": [{"name": "tide", "input_schema": {"type": "array"}}]}, "tools[0].input_schema"),
@@ -356,9 +390,10 @@ def test_a_failure_in_a_stream_is_an_event_and_ends_no_block():
         ({"queue": 0}, "POST", {}, 429, "rate_limit_error"),
     ],
 )
-def test_the_servers_own_refusals_have_this_apis_shape(settings, method, headers, status, kind):
+@pytest.mark.parametrize("route", [ROUTE, f"{ROUTE}/count_tokens"])
+def test_the_servers_own_refusals_have_this_apis_shape(route, settings, method, headers, status, kind):
     client = TestClient(create_app(scripted([]), Settings(name="fake", **settings)), base_url="http://localhost")
-    response = client.request(method, f"{ROUTE}?beta=true", json={"messages": HELLO}, headers=headers)
+    response = client.request(method, f"{route}?beta=true", json={"messages": HELLO}, headers=headers)
     assert (response.status_code, response.json()["type"], response.json()["error"]["type"]) == (status, "error", kind)
 
 

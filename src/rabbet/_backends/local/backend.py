@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
+from functools import partial
 from typing import Any, BinaryIO
 
 from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Capabilities, EventQueue, Report, Turn
@@ -79,6 +80,7 @@ class LocalBackend:
             prompt=prompt.tokens,
             images=prompt.images,
             output_processor=processor,
+            on_start=partial(queue.count_prompt, len(prompt.tokens)),
             sampling=sampling,
             next_sampling=next_sampling,
             max_tokens=options.max_tokens,
@@ -92,6 +94,7 @@ class LocalBackend:
             prediction=self._predicted(options.prediction),
             background=turn.in_batch,
         )
+        queue.count_prompt(len(prompt.tokens))  # while it waits for a slot
         self._encode_images(prompt, queue)
         cancel = self._engine.submit(request)
         queue.on_cancel(cancel)

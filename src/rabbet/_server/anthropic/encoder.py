@@ -41,8 +41,9 @@ class MessageEncoder(Encoder):
         return self._heading | {"content": self._blocks} | self._ending() | self._totals()
 
     def start(self) -> list[str]:
-        """The counts are not known yet. Clients take those of `message_delta` in their place."""
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _write_usage(Usage())}
+        """Many clients read the prompt's counts only here."""
+        usage = _write_usage(self.streams[0].turn_loop.prompt_usage)
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return _frames([{"type": "message_start", "message": self._heading | empty}])
 
     def encode(self, index: int, event: Event) -> list[str]:

@@ -97,7 +97,9 @@ class History:
     def _call(self, block: Json, where: str) -> ToolCall:
         if "input" not in block:
             raise invalid(f"{where}.input", "is required")
-        self._waiting[call_id := required(block, "id", str, where)] = where
+        if (call_id := required(block, "id", str, where)) in self._waiting:
+            raise invalid(f"{where}.id", f"is also that of {self._waiting[call_id]}: each tool_use needs its own")
+        self._waiting[call_id] = where
         return read_call(call_id, required(block, "name", str, where), block["input"], f"{where}.input")
 
     def _question(self, blocks: list[Entry]) -> list[Message]:

@@ -2,12 +2,14 @@
 
 import json
 
+from rabbet._chat.tools import MAX_TOOLS
 from rabbet._core.errors import InvalidRequest, SchemaError
 from rabbet._core.messages import Tool
 from rabbet._openai.tools import checked_name, checked_parameters, read_function
-from rabbet._openai.values import Json, invalid, objects, optional, required
+from rabbet._openai.values import Json, invalid, objects, optional
 from rabbet._schemas.arguments import arguments_of
 from rabbet._server.anthropic import protocol
+from rabbet._server.body import check_limit
 from rabbet._server.generation.fields import validated, with_field
 
 
@@ -22,7 +24,7 @@ class Tools:
         searched = any(_is_search(tool) for tool, _ in given)
         for tool, where in given:
             if not _is_search(tool):
-                if required(tool, "name", str, where) in self._declared:
+                if isinstance(tool.get("name"), str) and tool["name"] in self._declared:
                     raise InvalidRequest(f"two tools are named {tool['name']:.140}", where)
                 name = self._declare(tool, where)
                 if searched or not optional(tool, "defer_loading", bool, where):
@@ -51,6 +53,7 @@ class Tools:
         return f"The tool {name} can now be called."
 
     def offered(self) -> list[Tool]:
+        check_limit("tools", len(self._offered), MAX_TOOLS, "tools")  # before any is compiled
         return [_read(*entry) for name, entry in self._declared.items() if name in self._offered]
 
     def _declare(self, tool: Json, where: str) -> str:
