@@ -371,5 +371,5 @@ def test_a_bad_body_is_refused(content, status, cause):
 
 def test_an_unknown_route_is_an_error_in_the_same_shape():
     client = client_of(noise())
-    assert "/v1/embeddings" in client.post("/v1/embeddings").json()["error"]["message"]
+    assert "/v1/moderations" in client.post("/v1/moderations").json()["error"]["message"]
     assert client.get("/v1/chat/completions").status_code == 405
