@@ -96,3 +96,26 @@ def test_a_failure_of_the_rows_is_raised():
 
     with pytest.raises(LookupError, match="broke"):
         asyncio.run(texts(echo_model().chat().map(rows())))
+
+
+def test_results_come_while_the_next_row_is_awaited_and_leaving_ends_the_wait():
+    async def main():
+        queue, ended, seen = asyncio.Queue(), asyncio.Event(), []
+
+        async def rows():
+            try:
+                while True:
+                    yield await queue.get()
+            finally:
+                ended.set()
+
+        queue.put_nowait("First")
+        async for row_id, reply in rabbet.testing.scripted(["a", "b", "c"]).chat().map(rows()):
+            seen.append((row_id, reply.text))
+            if len(seen) == 3:
+                break
+            queue.put_nowait("Next")
+        await ended.wait()
+        return seen
+
+    assert asyncio.run(asyncio.wait_for(main(), 30)) == [(0, "a"), (1, "b"), (2, "c")]

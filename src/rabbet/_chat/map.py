@@ -7,7 +7,7 @@ for each row, and none wakes for a token, which would take a core from the model
 import re
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import dataclass, replace
@@ -45,9 +45,17 @@ Row = str | Mapping[str, Any]
 Result = tuple[Any, Reply | RabbetError]
 Outcome = Reply | BaseException
 
+_NO_ROW = -1  # as a position
 MAX_FAILURES_IN_A_ROW = 128  # that may each be their row's fault
 # Other keys are the caller's own data. Whoever writes one of these expects it to have an effect.
 JOB_WIDE = {*Options.model_fields, "schema", "response_format", "tools"}
+
+
+@dataclass(frozen=True)
+class NextRow:
+    """Stands among the rows where one is awaited. Its source may be waiting for a result, so results go on."""
+
+    arrival: Future[Any]
 
 
 def map_rows(
@@ -55,14 +63,21 @@ def map_rows(
     backend: Backend,
     toolbox: Toolbox,
     known: int,
-    rows: Iterable[Row],
+    rows: Iterable[Row | NextRow],
     pool: "RowPool",
 ) -> Generator[Result, None, None]:
     """`turn_of` puts a row's messages after the chat's own, of which there are `known`."""
     slots = backend.capabilities.slots
     triage = _Triage(backend, turn_of)
+    position = -1
     with closing(pool):
-        for position, row in enumerate(rows):
+        for row in rows:
+            if isinstance(row, NextRow):
+                row.arrival.add_done_callback(lambda _: pool.wake())
+                while ended := pool.take(wait=True, until=row.arrival):
+                    yield from triage.sort(*ended)
+                continue
+            position += 1
             given = row.get("id") if isinstance(row, Mapping) else None
             row_id = position if given is None else given
             try:
@@ -171,19 +186,25 @@ class RowPool:
         self._check_open()
         self._report(run, self._advance(run))
 
-    def take(self, *, wait: bool) -> tuple[_Run, Outcome] | None:
+    def take(self, *, wait: bool, until: Future[Any] | None = None) -> tuple[_Run, Outcome] | None:
         """Whichever ends next."""
-        while self._runs and (wait or not self._ready.empty()):
+        while self._runs and (wait or not self._ready.empty()) and not (until and until.done()):
             position, outcome = self._ready.get()
             self._check_open()
+            if position == _NO_ROW:
+                continue
             if outcome is not None or (outcome := self._advance(self._runs[position])) is not None:
                 return self._runs.pop(position), outcome
         return None
 
+    def wake(self) -> None:
+        """Makes `take` look again, from any thread."""
+        self._ready.put((_NO_ROW, None))
+
     def close(self) -> None:
         """Stops the work, from any thread, and does not wait for a tool that is running."""
         self._closed = True
-        self._ready.put((-1, None))  # wakes `take`
+        self.wake()
         for run in self._runs.copy().values():
             run.loop.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, Generic, Self
 
-from rabbet._chat.map import Result, Row, RowPool
+from rabbet._chat.map import NextRow, Result, Row, RowPool
 from rabbet._chat.reply import Reply, T
 from rabbet._chat.waits import CallerLoop
 from rabbet._core.errors import InvalidRequest, RabbetError
@@ -23,7 +23,7 @@ class Results(Generic[T]):
     def __init__(
         self,
         rows: Iterable[Row] | AsyncIterable[Row],
-        answer: Callable[[Iterable[Row], RowPool], Generator[Result, None, None]],
+        answer: Callable[[Iterable[Row | NextRow], RowPool], Generator[Result, None, None]],
         pool: RowPool,
     ) -> None:
         self._pool = pool
@@ -76,7 +76,11 @@ class Results(Generic[T]):
         self.close()
 
 
-def _awaited(rows: AsyncIterable[Row], caller: CallerLoop) -> Iterator[Row]:
+def _awaited(rows: AsyncIterable[Row], caller: CallerLoop) -> Iterator[Row | NextRow]:
     iterator = aiter(rows)
-    while (row := caller.wait_for(anext(iterator, _END))) is not _END:
+    while True:
+        with caller.running(anext(iterator, _END)) as future:
+            yield NextRow(future)
+            if (row := future.result()) is _END:
+                return
         yield row

@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -54,14 +55,20 @@ class CallerLoop:
         _caller_loop.set(self)
 
     def wait_for(self, awaitable: Awaitable[T]) -> T:
+        with self.running(awaitable) as future:
+            return future.result()
+
+    @contextmanager
+    def running(self, awaitable: Awaitable[T]) -> Iterator[Future[T]]:
         self._futures.add(future := asyncio.run_coroutine_threadsafe(_awaited(awaitable), self._loop))
         try:
             if self._cancelled:
                 future.cancel()
-            return future.result()
+            yield future
         except CancelledError:
             raise asyncio.CancelledError from None  # which is not taken for the coroutine's own failure
         finally:
+            future.cancel()
             self._futures.discard(future)
 
     def cancel(self) -> None:
