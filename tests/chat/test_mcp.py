@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import PIL.Image
 import pytest
@@ -227,7 +228,7 @@ def test_without_the_package_the_extra_is_named(monkeypatch):
 
 
 @contextmanager
-def official_server(port=0):
+def official_server(port=0, path="mcp"):
     """The package's own server, on HTTP. Gives its URL."""
     from mcp.server.mcpserver import Context, MCPServer
 
@@ -242,14 +243,13 @@ def official_server(port=0):
         app.add_tool(lambda: "Calm.", name="wind")
         await context.notify_tools_changed()
 
-    server = uvicorn.Server(
-        uvicorn.Config(app.streamable_http_app(), log_level="critical", timeout_graceful_shutdown=0.1)
-    )
+    web = app.streamable_http_app() if path == "mcp" else app.sse_app(sse_path=f"/{path}")
+    server = uvicorn.Server(uvicorn.Config(web, log_level="critical", timeout_graceful_shutdown=0.1))
     with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/{path}"
         finally:
             server.should_exit = True
             thread.join(30)
@@ -267,6 +267,18 @@ def test_http_with_headers_changes_and_a_server_that_goes_away():
         assert event.failed and "hunter2" not in event.text
         with official_server(int(url.split(":")[2].removesuffix("/mcp"))):
             assert value(server, "tide", port="Cork")["port"] == "Cork"
+
+
+def test_the_older_transport_is_chosen_by_the_path_or_the_type(tmp_path):
+    with official_server(path="sse") as url, rabbet.mcp(url, headers={"Authorization": "k"}) as server:
+        assert value(server, "tide", port="Brest") == {"port": "Brest", "key": "k"}
+    with official_server(path="events") as url:
+        [server] = rabbet.mcp_servers(config(tmp_path, {"a": {"type": "sse", "url": url, "env": {"A": "b"}}}))
+        assert "tide" in server.tool_names
+        with pytest.raises(rabbet.BackendError, match="404") as refused, rabbet.mcp(f"{url}/sse?key=hunter2"):
+            pass
+    with server:
+        assert result(server, "tide", port="Brest").failed and "hunter2" not in str(refused.value)
 
 
 def test_a_refusal_over_http_has_its_status_and_no_secret():
@@ -298,6 +310,38 @@ def test_a_file_of_servers(tmp_path, monkeypatch, encoding):
     assert (seen["A"], seen["B"], seen["PORT"]) == ("t", "t/b", "80") and "MY_TOKEN" not in seen
 
 
+def test_the_keys_and_variables_of_editors(tmp_path, monkeypatch):
+    monkeypatch.setenv("MCP_INPUT_API_KEY", "k")
+    (tmp_path / ".vscode").mkdir()
+    (tmp_path / ".env").write_text('A="a ${b}"\n# no\nKEY=old\n', "utf-8-sig", newline="\r\n")
+    entry = ENTRY | {
+        "type": "stdio",
+        "cwd": "${workspaceFolder}",
+        "envFile": "${workspaceFolder}${/}.env",
+        "env": {"KEY": "${input:api-key}", "PLACE": "${userHome}", "RATE": 0.5, "UNSET": None},
+        "gallery": True,
+        "version": "1.0.0",
+        "dev": {"watch": "*.py"},
+        "sandboxEnabled": False,
+        "tools": ["*"],
+        "disabledTools": ["die", "gone"],
+        "excludeTools": ["hang"],
+    }
+    [server] = rabbet.mcp_servers(config(tmp_path / ".vscode", {"io.example/harbour": entry}))
+    with server:
+        facts = value(server, "facts")
+        assert server.tool_names == ["give", "refuse", "facts", "spawn", "learn"]
+    seen = [facts["env"].get(name) for name in ("A", "KEY", "PLACE", "RATE", "UNSET")]
+    assert seen == ["a ${b}", "k", str(Path.home()), "0.5", None] and facts["cwd"] == str(tmp_path.resolve())
+
+
+def test_an_entry_that_cannot_be_used_costs_only_itself(tmp_path, caplog):
+    [server] = rabbet.mcp_servers(config(tmp_path, {"a": ENTRY | {"sandboxEnabled": True}, "b": ENTRY}))
+    with server:
+        assert "b__facts" in server.tool_names
+    assert "Left out the server 'a': 'sandboxEnabled' is not supported" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("servers", "cause"),
     [
@@ -305,8 +349,13 @@ def test_a_file_of_servers(tmp_path, monkeypatch, encoding):
         ({}, "no server"),
         ({"a": {}}, "either a command or a url"),
         ({"a": {"comand": "x"}}, "did you mean command"),
-        ({"a": ENTRY | {"disabledTools": ["die"]}}, "'disabledTools' is not supported"),
-        ({"a": ENTRY | {"type": "sse"}}, "transport 'sse'"),
+        ({"a": ENTRY | {"sandboxEnabled": True}}, "'sandboxEnabled' is not supported"),
+        ({"a": ENTRY | {"enabled": False}}, "no server"),
+        ({"a": ENTRY | {"disabled": "false"}}, "true or false"),
+        ({"a": ENTRY | {"disabledTools": "die"}}, "disabledTools must be a list"),
+        ({"a": ENTRY | {"envFile": "no/such.env"}}, "cannot read the envFile"),
+        ({"a": ENTRY | {"env": {"A": "${input:no-key}"}}}, "MCP_INPUT_NO_KEY"),
+        ({"a": ENTRY | {"type": "ws"}}, "transport 'ws'"),
         ({"a": {"url": "sleep 1"}}, "begins with http"),
         ({"a": {"command": "x", "args": "y"}}, "a list"),
         ({"a": ENTRY | {"env": {"A": "${UNSET_ONE}"}}}, "'a'.*UNSET_ONE"),

@@ -50,6 +50,16 @@ def test_mistakes(piped, flags, cause):
     assert status == 1 and cause in stderr and stderr.count("\n") == 1
 
 
+def test_a_server_that_cannot_start_is_left_out_unless_it_is_the_only_one(piped, tmp_path):
+    servers = {"bad": {"command": "no-such-program"}, "good": {"command": SCRIPT[0], "args": SCRIPT[1:]}}
+    (tmp_path / "two.json").write_text(json.dumps({"mcpServers": servers}))
+    status, output, stderr = piped(["Go"], [call("good__facts"), "Done."], "--mcp", "two.json", "--yes")
+    assert (status, output) == (0, "Done.\n") and re.search("bad could not start.*left out", stderr)
+    (tmp_path / "one.json").write_text(json.dumps({"mcpServers": {"bad": servers["bad"]}}))
+    status, _, stderr = piped(["Go"], [], "--mcp", "one.json", "--yes")
+    assert status == 1 and "cannot run no-such-program" in stderr
+
+
 def test_a_person_is_asked_before_each_call(piped, tmp_path):
     def after(keys, *expected):
         os.write(ours, keys.encode())

@@ -29,6 +29,7 @@ class Url:
     name: str
     url: str
     headers: dict[str, str]
+    sse: bool  # the older transport, HTTP+SSE
 
 
 def address_of(source: Source, env: object, cwd: object, headers: object) -> Command | Url:
@@ -53,7 +54,7 @@ def _url(url: str, headers: dict[str, str]) -> Url:
     headers = {key: value.strip() for key, value in headers.items()}
     if bad := [key for key, value in headers.items() if not _HEADER.fullmatch(f"{key}:{value}")]:
         raise InvalidRequest(f"the header {bad[0]!r:.40} holds a character that HTTP does not allow", "headers")
-    return Url(name, url, headers)
+    return Url(name, url, headers, sse=parts.path.rstrip("/").endswith("/sse"))
 
 
 def _words(source: object) -> tuple[str, ...]:

@@ -60,7 +60,14 @@ class McpServer:
     `with` and `async with` wait until it is ready, and close it afterwards. It is also closed when it is dropped.
     """
 
-    def __init__(self, address: Command | Url, only: Collection[str] | None, prefix: str, timeout: float) -> None:
+    def __init__(
+        self,
+        address: Command | Url,
+        only: Collection[str] | None,
+        prefix: str,
+        timeout: float,
+        excluded: Collection[str] = (),
+    ) -> None:
         check_number("timeout", timeout, 0.001, 86400)
         if (
             isinstance(only, str)
@@ -74,6 +81,7 @@ class McpServer:
 
         self.name = address.name
         self._only, self._prefix = None if only is None else frozenset(only), prefix
+        self._excluded = frozenset(excluded)
         self._connection = Connection(address, timeout)
         self._known: tuple[Sequence[types.Tool] | None, tuple[McpTool, ...]] = None, ()
         weakref.finalize(self, self._connection.stop)
@@ -91,7 +99,8 @@ class McpServer:
             cause = f"the MCP server {self.name} has no tool {min(missing)!r:.140}: it has {names!r:.500}"
             raise InvalidRequest(cause, "only")
         if (listed := self._connection.tools) is not self._known[0]:
-            wanted = (tool for tool in listed if self._only is None or tool.name in self._only)
+            allowed = (tool for tool in listed if tool.name not in self._excluded)
+            wanted = (tool for tool in allowed if self._only is None or tool.name in self._only)
             self._known = listed, tuple(filter(None, map(self._function, wanted)))
         return self._known[1]
 

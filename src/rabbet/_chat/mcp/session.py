@@ -15,6 +15,7 @@ from typing import Any, TextIO
 import anyio
 import httpx2
 from mcp import Client, ConnectionClosedError, StdioServerParameters, stdio_client, types
+from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from rabbet._chat.mcp.address import Command, Url
@@ -103,11 +104,14 @@ class Session:
     async def _connected(self) -> AsyncIterator[Client]:
         if isinstance(address := self._address, Url):
             timeout, hooks = httpx2.Timeout(self._timeout, read=None), {"response": [self._note_status]}
-            async with (
-                httpx2.AsyncClient(headers=address.headers, timeout=timeout, event_hooks=hooks) as http,
-                self._client_on(streamable_http_client(address.url, http_client=http)) as client,
-            ):
-                yield client
+            http = httpx2.AsyncClient(headers=address.headers, timeout=timeout, event_hooks=hooks)
+            if address.sse:
+                transport = sse_client(address.url, httpx_client_factory=lambda *_, **__: http)
+                async with self._client_on(transport) as client:
+                    yield client
+            else:
+                async with http, self._client_on(streamable_http_client(address.url, http_client=http)) as client:
+                    yield client
         else:
             with self._error_log() as log:
                 async with self._client_on(stdio_client(_parameters(address), log)) as client:
@@ -172,6 +176,8 @@ class Session:
             error = error.exceptions[0]
         if isinstance(error, ConnectionClosedError):
             return "it has stopped"
+        if isinstance(error, httpx2.HTTPStatusError):  # its message quotes the URL
+            return f"HTTP {error.response.status_code} {error.response.reason_phrase}"
         cause = " ".join(str(error).split())[:1000] or type(error).__name__
         return f"{cause} (HTTP {self._refusal})" if self._refusal else cause
 

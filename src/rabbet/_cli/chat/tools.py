@@ -14,6 +14,7 @@ from rabbet._chat.mcp.config import mcp_servers
 from rabbet._chat.mcp.server import TIMEOUT, McpServer
 from rabbet._cli.chat.conversation import count
 from rabbet._cli.chat.screen import Screen
+from rabbet._core.errors import BackendError, InvalidRequest
 from rabbet._core.messages import ToolCall
 
 
@@ -23,9 +24,17 @@ def start_servers(path: Path, timeout: float | None, stack: ExitStack, screen: S
     servers = mcp_servers(path, timeout=TIMEOUT if timeout is None else timeout)
     for server in servers:
         stack.push(server)
+    ready: list[McpServer] = []
     for server in servers:
-        screen.note(f"{server.name}: {count(len(server.tool_names), 'tool')}")
-    return servers
+        try:
+            screen.note(f"{server.name}: {count(len(server.tool_names), 'tool')}")
+            ready.append(server)
+        except (BackendError, InvalidRequest) as error:  # such as one that needs a sign-in, in another app's file
+            if not ready and server is servers[-1]:
+                raise
+            server.close()
+            screen.error(f"{error}, so it is left out")
+    return ready
 
 
 class Approval:
