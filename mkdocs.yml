@@ -46,6 +46,7 @@ nav:
   - Guides:
       - guides/extract-records.md
       - guides/build-an-agent.md
+      - guides/answer-from-documents.md
       - guides/use-mcp-servers.md
       - guides/serve-apps.md
       - guides/run-a-batch.md
@@ -61,6 +62,7 @@ nav:
       - reference/reasoning.md
       - reference/documents.md
       - reference/images.md
+      - reference/embeddings.md
       - reference/caching.md
       - reference/errors.md
       - reference/testing.md

@@ -28,7 +28,7 @@ from rabbet._runtimes.llama_cpp.probe import Probe
 from rabbet._runtimes.llama_cpp.weights import Weights, sample_digest
 
 _DEFAULT_CONTEXT = 8192  # at most. A sequence takes one pass, whose buffers grow with the longest that is allowed
-_TOKENIZER_BYTES, _BYTES_PER_CHARACTER = 32 << 20, 48  # the second of its JSON, as XLM-RoBERTa's takes
+_TOKENIZER_BYTES, _BYTES_PER_CHARACTER = 32 << 20, 40  # the second of its JSON, as XLM-RoBERTa's takes
 
 
 def plan_encoder(paths: Sequence[Path], options: LoadOptions, budget: MemoryBudget = PROCESS_BUDGET) -> Plan:
