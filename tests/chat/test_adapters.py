@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from support import checkpoints
-from support.adapters import write_adapter, write_merged
+from support.adapters import write_adapter, write_gguf_adapter, write_merged
 from support.cold_logits import at_once
 from support.mock_server import Whole, mock_server, says
 from support.models import weights
@@ -16,6 +17,9 @@ from support.serving import serving
 
 import rabbet
 from rabbet._cli.app import dispatch
+from rabbet._cli.chat.conversation import Conversation
+from rabbet._cli.chat.screen import Screen
+from rabbet._core.gguf_header import read_header
 
 SMALL = {"context": 256, "threads": 1}
 # Only letters, so that a reply is text and does not end early. Few, so that rounding changes none.
@@ -82,6 +86,26 @@ def test_a_saved_cache_serves_only_the_same_adapter_whatever_its_name(tiny, mode
         assert bool(loaded.send("?", max_tokens=1).usage.cached_tokens) == is_reused
 
 
+@pytest.mark.parametrize(("saved", "resumed"), [("b", "b"), ("gone", "a"), (None, "a")])
+def test_the_chat_command_goes_on_with_a_saved_adapter_that_is_loaded(model, tmp_path, saved, resumed):
+    model.chat(adapter=saved).save(tmp_path / "chat")
+    conversation = Conversation(model, Screen(), {"adapter": "a"})
+    conversation.load(tmp_path / "chat")
+    assert conversation.chat.options["adapter"] == resumed
+
+
+def test_large_adapters_that_differ_in_one_weight_are_told_apart(tiny, tmp_path):
+    shapes = read_header(tiny.path).shapes
+    (rows, columns), rank = shapes[large := "blk.0.ffn_up.weight"], 1 << 15
+    tensors = {f"{large}.lora_a": np.zeros((rank, columns)), f"{large}.lora_b": np.zeros((rows, rank))}
+    first = write_gguf_adapter(tmp_path / "a.gguf", tensors)
+    tensors[f"{large}.lora_b"][-1, -3000] = 1  # between the samples that tell models apart
+    with rabbet.load(tiny.path, adapters={"x": first}, **SMALL) as one:
+        identity = one.backend.identity()
+    with rabbet.load(tiny.path, adapters={"x": write_gguf_adapter(tmp_path / "b.gguf", tensors)}, **SMALL) as other:
+        assert other.backend.identity() != identity
+
+
 def test_the_server_takes_a_field_or_the_adapter_as_the_model(tiny, model):
     def answer(**fields):
         return post_to(model, messages=[{"role": "user", "content": QUESTION}], **ASKED, **fields)
@@ -98,6 +122,18 @@ def test_the_server_takes_a_field_or_the_adapter_as_the_model(tiny, model):
         assert ((response := answer(**fields)).status_code, response.json()["error"]["param"]) == (400, "adapter")
     cards = client_of(model).get("/v1/models").json()["data"]
     assert [(card["id"], card.get("parent")) for card in cards] == [("fake", None), ("a", "fake"), ("b", "fake")]
+
+
+def test_a_misspelt_adapter_is_not_answered_by_the_base(tiny):
+    with rabbet.load(tiny.path, adapters={"sql-v2": tiny.adapters["a"]}, **SMALL) as model:
+        for name in ("sql-v3", "SQL-v2"):
+            refused = client_of(model).post("/v1/completions", json={"model": name, "prompt": "Hi", "max_tokens": 1})
+            assert refused.status_code == 404 and "did you mean sql-v2?" in refused.text
+        with serving(model) as url:
+            with pytest.raises(rabbet.ModelError, match="sql-v2: it has no model 'sql-v3'"):
+                rabbet.load(f"{url}/v1", name="sql-v3")
+            with rabbet.load(f"{url}/v1", name="gpt-4o") as base:
+                assert base.chat().send(QUESTION, **ASKED).text == tiny.texts[None]
 
 
 def test_a_remote_model_passes_it_on_to_rabbet(tiny, model):

@@ -112,6 +112,7 @@ def test_an_adapter_is_listed_and_chosen_like_a_model(tmp_path):
 
         assert answer("sql") == ("sql", answer("base", adapter="sql")[1]) != ("sql", answer("base")[1])
         assert ask(client, "sql", adapter="other").status_code == 400
+        assert "among base, owl (adapters: sql)" in ask(client, "legal").json()["error"]["message"]
     with pytest.raises(rabbet.InvalidRequest, match="owl is taken"):
         client_of(rabbet.ModelPool(models | {"base": models["base"] | {"adapters": {"owl": adapter}}}))
 

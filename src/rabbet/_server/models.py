@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rabbet._chat.model import Model
 from rabbet._core.errors import InvalidRequest, ModelError
+from rabbet._models.catalog import suggestion
 from rabbet._pool.pool import ModelPool, Use
 from rabbet._server.api import HttpError, Json
 from rabbet._server.settings import Settings
@@ -49,17 +50,20 @@ def pool_of(models: Model | ModelPool, settings: Settings) -> ModelPool:
 
 def find_model(pool: ModelPool, name: object) -> Choice:
     """A name is only ever compared with the pool's, so a request can neither download a model nor open a path."""
-    for base, facts in pool.describe().items():
-        if isinstance(name, str) and name in facts["adapters"]:
-            return Choice(pool.use(base), name)
+    bases = {adapter: base for base, facts in pool.describe().items() for adapter in facts["adapters"]}
+    if isinstance(name, str) and name in bases:
+        return Choice(pool.use(bases[name]), name)
     try:
         return Choice(pool.use(name if isinstance(name, str) else ""))
     except ModelError as error:
-        if len(names := pool.names) == 1:
+        # A lone model answers to any name, but it must not pass for an adapter whose name is misspelt.
+        meant = suggestion(name, bases) if isinstance(name, str) else ""
+        if len(names := pool.names) == 1 and not meant:
             return Choice(pool.use(names[0]))
         if not isinstance(name, str):
             raise InvalidRequest("model must be a string", "model") from None
-        raise HttpError(404, str(error), "model_not_found", "model") from None
+        adapters = f" (adapters: {', '.join(bases)}{meant})" if bases else ""
+        raise HttpError(404, f"{error}{adapters}", "model_not_found", "model") from None
 
 
 def choose_model(pool: ModelPool, name: object, kind: str) -> Choice:

@@ -62,7 +62,7 @@ async def discover(connection: Connection, name: str | None, overrides: Mapping[
         name = await _meant(connection, cards, name)
     # A LoRA adapter is listed like a model, with its base as its parent.
     parents = {each: parent for each, card in cards.items() if each != (parent := str(card.get("parent"))) in cards}
-    model = _chosen(connection, [each for each in cards if each not in parents or each == name], name, profile)
+    model = _chosen(connection, [each for each in cards if each not in parents or name is not None], name, profile)
     card = cards.get(model, {})
     facts = {"context": card.get("max_model_len")} | (card["meta"] if isinstance(card.get("meta"), dict) else {})
     if profile is LLAMA:

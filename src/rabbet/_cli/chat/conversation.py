@@ -74,7 +74,11 @@ class Conversation:
         self._show(self.chat.stream_again(schema=self.schema, greedy_answer=False, seed=seed))
 
     def load(self, path: Path) -> None:
-        self.chat = self._model.load_chat(path, tools=self.chat.tools, approve=self._approve, **self._flags)
+        flags = dict(self._flags)
+        first = flags.pop("adapter", None)  # the flag has to name the saved adapter too, to have it loaded
+        self.chat = self._model.load_chat(path, tools=self.chat.tools, approve=self._approve, **flags)
+        if first and self.chat.options.get("adapter") not in self._model.capabilities["adapters"]:
+            self.chat.options = {**self.chat.options, "adapter": first}
         self.file, self.unanswered = path, None
         if self._overflow:
             self.chat.settings = replace(self.chat.settings, overflow=self._overflow)
