@@ -4,7 +4,8 @@ import difflib
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 
 from rabbet._core.errors import ModelError
@@ -47,8 +48,7 @@ def matching(name: str, aliases: Mapping[str, Collection[str]]) -> list[str]:
     in_full = [key for key in aliases if wanted == plain(key)] or [key for key in aliases if wanted in aliases[key]]
     if in_full or not wanted:
         return in_full[:1]
-    forms: list[Callable[[str], Iterable[str]]] = [_short, lambda full: [_untagged(full), *_short(_untagged(full))]]
-    for form in forms:
+    for form in (_short_forms, _untagged_forms):
         if found := [key for key in aliases if any(wanted in form(full) for full in (plain(key), *aliases[key]))]:
             return found
     return []
@@ -80,6 +80,15 @@ def _short(full: str) -> tuple[str, str]:
     name, colon, tag = full.partition(":")
     name = Path(name).name
     return name + colon + tag, name.removesuffix("-gguf") + colon + tag
+
+
+# A server asks for these with every request. Only models' names are cached, and nothing of a request.
+_short_forms = cache(_short)
+
+
+@cache
+def _untagged_forms(full: str) -> tuple[str, ...]:
+    return _untagged(full), *_short(_untagged(full))
 
 
 def _untagged(full: str) -> str:

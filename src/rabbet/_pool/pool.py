@@ -115,7 +115,7 @@ class ModelPool:
 
         if not isinstance(name, str):
             raise InvalidRequest(f"a model's name must be a string, not {type(name).__name__}", "model")
-        if not (found := matches()):
+        if not (found := matches()) and self._follows_store:
             self.refresh()
             found = matches()
         if len(found) > 1:

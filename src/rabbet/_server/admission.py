@@ -83,11 +83,14 @@ class _Worker:
 
     def __init__(self, permits: threading.Semaphore) -> None:
         self._permits = permits
-        self._pool = ThreadPoolExecutor(1, "rabbet-request")
+        self._pool: ThreadPoolExecutor | None = None  # a short query needs none
         self._futures: set[Future[Any]] = set()  # those that are not done
         self._closed = False
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
+        if self._closed:
+            raise RuntimeError("the request has ended")
+        self._pool = self._pool or ThreadPoolExecutor(1, "rabbet-request")
         self._futures.add(future := self._pool.submit(self._run, work))
         future.add_done_callback(self._futures.discard)
         return future
@@ -95,8 +98,9 @@ class _Worker:
     async def close(self) -> None:
         """Waits for work that has begun, which cannot be stopped."""
         self._closed = True
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        await asyncio.gather(*map(asyncio.wrap_future, self._futures.copy()), return_exceptions=True)
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+            await asyncio.gather(*map(asyncio.wrap_future, self._futures.copy()), return_exceptions=True)
 
     def _run(self, work: Callable[[], T]) -> T:
         with self._permits:

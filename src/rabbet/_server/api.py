@@ -35,7 +35,7 @@ class Api:
 
 @dataclass(frozen=True)
 class Route:
-    """`handle` runs on a worker thread. It takes the body of a POST, and otherwise the parameters in the URL."""
+    """`handle` takes the body of a POST, and otherwise the parameters in the URL. It mostly runs on a worker thread."""
 
     method: str
     path: str
@@ -46,6 +46,7 @@ class Route:
     event: object = None  # the shape of a server-sent event's data
     looks_up: bool = False  # whether it takes an id, and so may answer 404
     queued: bool = True  # otherwise it is answered at once on the event loop, even if the queue is full
+    inline_up_to: int = -1  # bytes of a body that takes less time to handle on the event loop than a thread to start
     kind: str | None = "chat"  # of the model that answers a POST. None if it needs no model
 
     @property
@@ -79,7 +80,8 @@ class Deferred:
     """Work that is no stream. A hang-up cancels its future, whose result counts its prompt's `tokens`."""
 
     start: Callable[[], Future[Any]]
-    write: Callable[[Any], Json]
+    write: Callable[[Any], str | bytes]  # the response's JSON
+    inline: bool = False  # whether that is so short that the event loop may write it
 
 
 class Encoder(ABC):

@@ -4,11 +4,14 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from rabbet._core.errors import RabbetError
@@ -33,6 +36,8 @@ from rabbet._server.metrics import Monitor
 from rabbet._server.models import Choice, choose_model
 from rabbet._server.settings import Settings
 from rabbet._server.sse import Sender, drop_tracebacks
+
+T = TypeVar("T")
 
 _logger = logging.getLogger("rabbet.server")
 
@@ -78,16 +83,18 @@ class Endpoint:
         self, request: Request, raw: bytes, sender: Sender, received: float, in_use: AsyncExitStack
     ) -> None:
         client: Client = request.state.client
-        fields, choice = await asyncio.to_thread(self._read, request, raw)
+        inline = len(raw) <= self.route.inline_up_to
+        fields, choice = await _run(partial(self._read, request, raw), inline=inline)
         context = Context(client, self.pool)
         if choice:
             context = Context(client, self.pool, await choice.hold(in_use), choice.name)
-        result = await asyncio.to_thread(self._handle, request, context, fields)
+        result = await _run(partial(self._handle, request, context, fields), inline=inline)
         if isinstance(result, dict):
             await sender.send_json(lambda: result)
         elif isinstance(result, Deferred):
             done = await asyncio.wrap_future(result.start())
-            await sender.send_json(lambda: result.write(done))
+            body = await _run(partial(result.write, done), inline=result.inline)
+            await sender.send_response(Response(body, media_type="application/json"))
             for metrics in self.monitor.recording(client):
                 metrics.count_prompt(done.tokens)
         else:
@@ -128,6 +135,10 @@ class Endpoint:
         elif status_of(error) != HUNG_UP:
             await sender.send_response(self.api.error_response(error))
         return status_of(error)
+
+
+async def _run(work: Callable[[], T], *, inline: bool) -> T:
+    return work() if inline else await asyncio.to_thread(work)
 
 
 def _with_tenant_salt(body: Json, client: Client) -> Json:

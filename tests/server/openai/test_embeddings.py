@@ -105,3 +105,17 @@ def test_hanging_up_cancels_the_work(embedder, monkeypatch):
             connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
             assert started.wait(30)
         assert cancelled.wait(30) and work.cancelled()
+
+
+def test_a_short_query_starts_no_thread_and_a_long_request_leaves_the_event_loop(embedder, monkeypatch):
+    threads, encode = [], embedder.backend.encode
+    monkeypatch.setattr(embedder.backend, "encode", lambda i: threads.append(threading.current_thread()) or encode(i))
+    with serving(embedder) as url, openai.OpenAI(base_url=f"{url}/v1", api_key="k") as client:
+        answers = [client.embeddings.create(model="any", input=["the tide"] * count) for count in (1, 100)]
+    assert [thread.name.partition("_")[0] for thread in threads] == ["rabbet-server", "rabbet-request"]
+    np.testing.assert_allclose(answers[0].data[0].embedding, answers[1].data[99].embedding, atol=1e-2)
+
+
+def test_a_document_with_half_a_surrogate_pair_comes_back(clients):
+    body = json.dumps({"query": "tide", "documents": ["a \ud83d"], "return_documents": True})
+    assert clients[RERANK].post(RERANK, content=body).json()["results"][0]["document"] == {"text": "a \ud83d"}

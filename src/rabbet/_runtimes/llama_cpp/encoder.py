@@ -65,32 +65,21 @@ class LlamaEncoder:
             if reranks and not self.tokenizer.has_template and llama.llama_model_n_cls_out(weights.pointer) != 1:
                 raise ModelError(f"{paths[0]} is a classifier with several labels, not a reranker")
             self.batch, self.slots = batch_size(weights), SLOTS
-            self._types = _TokenTypes.of(paths) if reranks else None
             threads = options.threads or usable_cores()
             self._context = new_encoder_context(weights, plan.context, threads, reranks=reranks)
             resources.callback(llama.llama_free, self._context)
+            types = _TokenTypes.of(paths) if reranks else None
+            self._batch = resources.enter_context(closing(_Batch(llama.llama_n_ubatch(self._context), types)))
             reserved = weights.mapped_bytes + plan.footprint.compute_on(HOST)
             budget.reservations.append(reservation := lambda: reserved)
             resources.callback(budget.reservations.remove, reservation)
             self._resources = resources.pop_all()
 
     def encode(self, sequences: Sequence[Tokens]) -> Floats:
-        lengths = [len(sequence.ids) for sequence in sequences]
-        assert sum(lengths) <= llama.llama_n_ubatch(self._context)  # or llama.cpp would abort the process
-        ids = np.concatenate([sequence.ids for sequence in sequences])
-        slots = np.arange(len(sequences), dtype=np.int32)
-        arrays: dict[str, NDArray[Any]] = {
-            "pos": np.concatenate([np.arange(length, dtype=np.int32) for length in lengths]),
-            "n_seq_id": np.ones(len(ids), np.int32),
-            "seq_id": np.repeat(slots.ctypes.data + slots.itemsize * slots.astype(np.uintp), lengths),
-            "logits": np.ones(len(ids), np.int8),
-            **({"embd": self._types.embed(ids, sequences)} if self._types else {"token": ids}),
-        }
-        types = dict(llama.llama_batch._fields_)
-        pointers = {name: ctypes.cast(array.ctypes.data, types[name]) for name, array in arrays.items()}
+        batch = self._batch.fill(sequences)
         if memory := llama.llama_get_memory(self._context):  # a decoder has a KV cache
             llama.llama_memory_clear(memory, False)
-        if llama.llama_decode(self._context, llama.llama_batch(n_tokens=len(ids), **pointers)):
+        if llama.llama_decode(self._context, batch):
             raise BackendError(f"llama.cpp could not encode: {take_errors()}")
         rows = (llama.llama_get_embeddings_seq(self._context, slot) for slot in range(len(sequences)))
         return np.array([np.frombuffer(ctypes.string_at(row, 4 * self.width), np.float32) for row in rows])
@@ -99,8 +88,43 @@ class LlamaEncoder:
         release_workers()
 
     def close(self) -> None:
-        self._types = None
         self._resources.close()
+
+
+class _Batch:
+    """A `llama_batch` over arrays that every pass reuses."""
+
+    def __init__(self, size: int, types: "_TokenTypes | None") -> None:
+        self._types = types
+        self._counting = np.arange(max(size, SLOTS), dtype=np.int32)  # positions, and the ids that `seq_id` points to
+        self._address = self._counting.ctypes.data
+        self._ids, self._positions = np.zeros((2, size), np.int32)
+        self._slots = np.zeros(size, np.uintp)
+        self._arrays: dict[str, NDArray[Any]] = {}
+        self._batch = llama.llama_batch()
+        self._point(pos=self._positions, seq_id=self._slots, n_seq_id=np.ones(size, np.int32))
+        self._point(logits=np.ones(size, np.int8), **({} if types else {"token": self._ids}))
+
+    def fill(self, sequences: Sequence[Tokens]) -> Any:
+        end = 0
+        for slot, sequence in enumerate(sequences):
+            start, end = end, end + len(sequence.ids)
+            assert end <= len(self._ids)  # or llama.cpp would abort the process
+            self._ids[start:end], self._positions[start:end] = sequence.ids, self._counting[: end - start]
+            self._slots[start:end] = self._address + slot * self._counting.itemsize
+        if self._types:
+            self._point(embd=self._types.embed(self._ids[:end], sequences))
+        self._batch.n_tokens = end
+        return self._batch
+
+    def close(self) -> None:
+        self._types = None  # which maps the model's file
+        self._arrays.clear()
+
+    def _point(self, **arrays: NDArray[Any]) -> None:
+        self._arrays |= arrays  # the pointers do not keep them alive
+        for name, array in arrays.items():
+            setattr(self._batch, name, ctypes.cast(array.ctypes.data, dict(self._batch._fields_)[name]))
 
 
 class _TokenTypes:

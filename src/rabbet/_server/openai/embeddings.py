@@ -1,12 +1,14 @@
 """`/v1/embeddings`, and `/v1/rerank` in the shape that Cohere, Jina, vLLM and llama-server share."""
 
 import base64
+import json
 import secrets
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, NotRequired, Required
 
 from pydantic import Field
+from pydantic_core import to_json
 from typing_extensions import TypedDict
 
 from rabbet._backends.encoding import Inputs, Outputs, Start
@@ -21,6 +23,7 @@ from rabbet._server.generation.fields import MAX_FIELDS, validated
 from rabbet._server.generation.protocol import Input, Nested
 
 MAX_INPUTS = 2048  # OpenAI's
+_QUERY_BYTES = 512  # of a body that holds a query or little more
 
 # Cohere's and NVIDIA's names
 _INPUT_TYPES: dict[str, InputType] = {"search_query": "query", "search_document": "document", "passage": "document"}
@@ -98,9 +101,10 @@ class Reranking(TypedDict):
 
 def embedding_routes() -> list[Route]:
     return [
-        Route("POST", "/v1/embeddings", _embed, EmbeddingRequest, EmbeddingList, "Embeds texts", kind="embedding"),
+        Route("POST", "/v1/embeddings", _embed, EmbeddingRequest, EmbeddingList, "Embeds texts", kind="embedding",
+              inline_up_to=_QUERY_BYTES),
         Route("POST", "/v1/rerank", _rerank, RerankRequest, Reranking, "Sorts documents by relevance", kind="reranker"),
-    ]
+    ]  # fmt: skip
 
 
 def _embed(context: Context, body: Json) -> Deferred:
@@ -111,7 +115,7 @@ def _embed(context: Context, body: Json) -> Deferred:
         raise invalid("input", f"{cause}. In LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False")
     input_type: Any = _INPUT_TYPES.get(body.get("input_type", ""), body.get("input_type"))
     inputs = embedding_inputs(texts, input_type, body.get("dimensions"), body.get("truncate", False), "input")
-    return Deferred(_prepare(context, inputs), partial(_write_embeddings, context.model_name, body))
+    return Deferred(_prepare(context, inputs), partial(_write_embeddings, context.model_name, body), len(texts) == 1)
 
 
 def _rerank(context: Context, body: Json) -> Deferred:
@@ -144,23 +148,25 @@ def _listed(texts: object, field: str) -> list[Any]:
     return texts
 
 
-def _write_embeddings(model: str, body: Json, outputs: Outputs) -> Json:
+def _write_embeddings(model: str, body: Json, outputs: Outputs) -> bytes:
+    """pydantic writes floats ten times as fast as the standard library."""
     if body.get("encoding_format") == "base64":
         vectors: list[Any] = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in outputs.rows]
     else:
         vectors = list(map(written, outputs.rows))
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-    return {"object": "list", "model": model, "data": data, "usage": _usage(outputs)}
+    return to_json({"object": "list", "model": model, "data": data, "usage": _usage(outputs)})
 
 
-def _write_ranking(model: str, body: Json, inputs: Inputs, outputs: Outputs) -> Json:
+def _write_ranking(model: str, body: Json, inputs: Inputs, outputs: Outputs) -> str:
     results = [
         {"index": each.index, "relevance_score": each.score}
         | ({"document": {"text": each.document}} if body.get("return_documents") else {})
         for each in ranking(inputs, outputs, body.get("top_n"))
     ]
     identifier = f"rerank-{secrets.token_hex(12)}"
-    return {"id": identifier, "object": "list", "model": model, "results": results, "usage": _usage(outputs)}
+    ranked = {"id": identifier, "object": "list", "model": model, "results": results, "usage": _usage(outputs)}
+    return json.dumps(ranked)  # pydantic would refuse a document with half a surrogate pair
 
 
 def _usage(outputs: Outputs) -> Json:
