@@ -12,7 +12,7 @@ from support.tiny_models import write_model
 from support.vision_checkpoints import write_idefics
 
 import rabbet
-from rabbet import BackendError, InvalidRequest, ModelError, ModelPool
+from rabbet import BackendError, InvalidRequest, ModelError, ModelPool, TemplateError
 from rabbet._models.resolve import remove, resolve
 from rabbet.testing import scripted
 
@@ -88,6 +88,16 @@ def test_an_unloaded_model_gives_its_memory_back(smollm):
 def test_a_model_that_can_never_fit_is_reported_at_once_and_without_its_folder(smollm):
     with pytest.raises(ModelError, match=r"cannot load owl: it needs \d+ MiB, and the memory budget has 100 MiB"):
         ModelPool({"owl": smollm}, memory=100 * MIB)
+
+
+def test_a_budget_is_no_more_than_the_machine_has(paths):
+    assert ModelPool(paths, memory=1 << 50, gpu_layers=0)._budget.limits.total() <= psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize("option", ["chat_template", "dialect"])
+def test_a_missing_file_is_reported_before_the_first_use(option):
+    with pytest.raises(TemplateError, match="typo"):
+        ModelPool({"a": {"model": "a.gguf", option: "typo"}})
 
 
 def test_each_model_can_have_options_of_its_own(paths, tmp_path):

@@ -1,8 +1,11 @@
 """A server with several models."""
 
+import asyncio
+import gc
 import json
 import runpy
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from pathlib import Path
@@ -12,6 +15,7 @@ import pytest
 from support.adapters import write_adapter
 from support.checkpoints import write_model as write_checkpoint
 from support.encoders import imported_bert
+from support.fakes import runtime_of
 from support.requesting import HELLO, client_of
 from support.tiny_models import write_model
 from support.vision_checkpoints import write_idefics
@@ -20,7 +24,10 @@ from support.waiting import Brake, until
 import rabbet
 from rabbet._cli import served
 from rabbet._cli.app import dispatch
+from rabbet._models import store
+from rabbet._models.resolve import remove, resolve
 from rabbet._server import serve as server
+from rabbet._server.settings import Settings
 from rabbet.testing import scripted, serve
 
 CHAT = "/v1/chat/completions"
@@ -139,6 +146,57 @@ def test_a_model_that_no_longer_loads_fails_alone_and_shows_no_folder(paths):
         assert str(paths[0].parent) not in failed.text and ask(client, "b", max_tokens=1).is_success
 
 
+@pytest.mark.parametrize("option", ["chat_template", "dialect", "projector"])
+def test_a_model_s_other_files_show_no_folder_either(paths, tmp_path, option):
+    (file := tmp_path / "own").write_text("{}" if option == "dialect" else "{{ messages[0].content }}")
+    with rabbet.ModelPool({"a": {"model": paths[0], option: str(file)}}, threads=1, context=256) as pool:
+        file.unlink()
+        failed = ask(client_of(pool), "a")
+    assert failed.status_code == 500 and "own" in failed.text and str(tmp_path) not in failed.text
+
+
+def test_a_model_that_is_gone_suggests_no_folder_of_the_machine(tmp_path):
+    first, second = (write_checkpoint(tmp_path / f"a-long-name-for-a-tuned-model-{run}") for run in "12")
+    resolve(second)
+    with rabbet.ModelPool({"a": first}, threads=1, context=128) as pool:
+        remove(str(first))
+        failed = ask(client_of(pool), "a")
+    assert "is missing" in failed.text and str(tmp_path) not in failed.text
+
+
+def test_a_store_that_can_no_longer_be_read_keeps_its_models_and_its_folder_to_itself(tmp_path):
+    for name in ("owl", "lark"):
+        resolve(write_checkpoint(tmp_path / name))
+    client = client_of(rabbet.ModelPool())
+    next(store.root().glob("*/entry.json")).write_text('{"format": 99}')
+    assert [card["id"] for card in client.get("/v1/models").json()["data"]] == ["lark", "owl"]
+    assert "among lark, owl" in ask(client, "wren").text
+
+
+def test_looking_for_new_models_holds_up_no_reply(monkeypatch):
+    def refresh():
+        with pytest.raises(RuntimeError, match="no running event loop"):
+            asyncio.get_running_loop()
+        looked.append(True)
+
+    pool, looked = rabbet.ModelPool(birds()), []
+    monkeypatch.setattr(pool, "refresh", refresh)
+    assert client_of(pool).get("/v1/models").is_success and looked
+
+
+def test_the_model_that_was_loaded_at_the_start_can_be_freed(paths, monkeypatch):
+    def announce():
+        with pool.use("a") as model:
+            vocabularies.append(weakref.ref(runtime_of(model).vocabulary))
+            assert any(each is model for each in gc.get_objects())  # which leaves out what is frozen
+
+    pool, vocabularies = rabbet.ModelPool(paths[:1], threads=1, context=128), []
+    monkeypatch.setattr(server.DrainingServer, "run", lambda *_: None)
+    monkeypatch.setattr(server.logging, "basicConfig", lambda **_: None)
+    server.serve(pool, Settings(), None, announce)
+    assert [vocabulary() for vocabulary in vocabularies] == [None]
+
+
 def test_a_reply_keeps_its_model_and_a_hang_up_leaves_the_queue(paths):
     probe = rabbet.ModelPool(paths)
     memory = int(1.5 * probe._budget._least_size(probe._members["a"].demand)[0].total())
@@ -176,6 +234,11 @@ def test_the_command_takes_several_models_and_names(command, paths):
     pool = command(paths[0], f"gpt-4o={paths[1]}", "--context=300", "--memory=64G")
     assert {name: facts["context"] for name, facts in pool.describe().items()} == {"a": 300, "gpt-4o": 300}
     assert pool._budget.limits.total() < (64 << 30) - served._FOR_REQUESTS
+
+
+def test_a_path_with_an_equals_sign_is_no_name():
+    arguments = ["~/runs/lr=0.1/a.gguf", "./lr=0.2/b.gguf"]
+    assert served.name_models(arguments, None) == dict(zip("ab", arguments, strict=True))
 
 
 def test_the_command_gives_adapters_to_the_first_model(command, paths, tmp_path):

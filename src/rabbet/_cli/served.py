@@ -26,7 +26,8 @@ def name_models(arguments: Sequence[str], name: str | None) -> dict[str, str]:
         raise InvalidRequest("--name is for one model: write NAME=MODEL to name each of several")
     models: dict[str, str] = {}
     for argument in arguments:
-        named = None if is_url(argument) or split_tag(Path(argument))[0].exists() else _NAMED.fullmatch(argument)
+        is_path = argument.startswith(("/", "./", "../", "~")) or split_tag(Path(argument))[0].exists()
+        named = None if is_path or is_url(argument) else _NAMED.fullmatch(argument)
         model = named["model"] if named else argument
         if is_url(model):
             raise InvalidRequest("serve runs models on this machine and takes no URL: point clients at that server")

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import weakref
 from collections import Counter
@@ -17,7 +18,7 @@ from rabbet._core.encoder import read_encoder_config
 from rabbet._core.errors import ModelError, RabbetError
 from rabbet._core.options import LoadOptions
 from rabbet._models.adapters import adapter_files
-from rabbet._models.files import ModelFiles, reporting_os_errors
+from rabbet._models.files import ModelFiles, reporting_os_errors, require_gguf
 
 if TYPE_CHECKING:
     from rabbet._runtimes.llama_cpp.shares import Demand, Share
@@ -92,6 +93,7 @@ class StoredMember:
     def load(self) -> None:
         planned = self._share.applied() if self._share else nullcontext()
         with self._naming_errors(), planned:
+            require_gguf(self.files.weights[0])  # for one that is gone, `load` would suggest the machine's others
             model = load(self.files.weights[0], **self._options)
         self._facts, self.model = _facts(model), model
 
@@ -118,8 +120,11 @@ class StoredMember:
                 yield
         except RabbetError as error:
             cause = str(error)
-            for path in (*self.files.paths, *self._adapters.values()):
-                cause = cause.replace(str(path), path.name)
+            given = (self._options.get(name) for name in ("projector", "chat_template", "dialect"))
+            for path in (*self.files.paths, *self._adapters.values(), *given):
+                if isinstance(path, str | os.PathLike):
+                    for written in (os.path.expanduser(path), os.fspath(path)):  # noqa: PTH111
+                        cause = cause.replace(written, Path(path).name)
             raise ModelError(f"cannot load {self.name}: {cause}") from error
 
 

@@ -13,6 +13,7 @@ from rabbet._chat.model import Model
 from rabbet._core.arguments import check_count
 from rabbet._core.errors import BackendError, InvalidRequest, ModelError
 from rabbet._core.options import LoadOptions
+from rabbet._dialects.loading import read_dialect
 from rabbet._models import catalog
 from rabbet._models.adapters import check_adapters
 from rabbet._models.files import LocalModel
@@ -20,6 +21,7 @@ from rabbet._models.names import shown_name
 from rabbet._models.resolve import resolve
 from rabbet._pool.members import Member, ReadyMember, StoredMember
 from rabbet._pool.scheduler import Lease, Scheduler
+from rabbet._templates.loading import read_templates
 
 if TYPE_CHECKING:
     from rabbet._runtimes.llama_cpp.shares import Budget, Share
@@ -64,7 +66,8 @@ class ModelPool:
         self._scheduler = Scheduler(self._budget.limits if self._budget else Counter(), ready)
         for member in self._members.values():  # so that one which cannot load is reported now
             member.plan()
-        self.refresh()
+        if self._follows_store:
+            self._members = self._stored_members()
 
     @property
     def names(self) -> list[str]:
@@ -90,13 +93,10 @@ class ModelPool:
         if not self._follows_store:
             return
         with self._refreshing:
-            members = {}
-            for name, stored in catalog.by_shown_name(catalog.local_models()).items():
-                try:
-                    members[name] = self._kept_or_new(name, stored)
-                except (ModelError, OSError) as error:  # which must not keep the others from being used
-                    _logger.warning("%s is left out: %s", name, error)
-            self._members = members
+            try:
+                self._members = self._stored_members()
+            except (ModelError, OSError) as error:
+                _logger.warning("the models stay as they were, since the store cannot be read: %s", error)
 
     def close(self) -> None:
         """Ends the replies under way, and closes every model."""
@@ -131,8 +131,21 @@ class ModelPool:
         own = dict(source) if isinstance(source, Mapping) else {"model": source}
         if not isinstance(model := own.pop("model", None), str | os.PathLike):
             raise InvalidRequest(f"{name} must be a model's name, a Model, or a dict with a name as `model`", "models")
-        options, files = self._options | _checked(own), resolve(model)
+        options = self._options | _checked(own)
+        for option, read in (("chat_template", read_templates), ("dialect", read_dialect)):
+            if option in options:  # so that a mistake is reported now
+                read(options[option])
+        files = resolve(model)
         return StoredMember(name, catalog.aliases_of(files), files, options, self._share_of)
+
+    def _stored_members(self) -> dict[str, Member]:
+        members = {}
+        for name, stored in catalog.by_shown_name(catalog.local_models()).items():
+            try:
+                members[name] = self._kept_or_new(name, stored)
+            except (ModelError, OSError) as error:  # which must not keep the others from being used
+                _logger.warning("%s is left out: %s", name, error)
+        return members
 
     def _kept_or_new(self, name: str, stored: LocalModel) -> Member:
         known = self._members.get(name)

@@ -71,8 +71,10 @@ class Endpoint:
                 metrics.count(self.route.path, status)
 
     async def _answer_at_once(self, request: Request, sender: Sender) -> None:
+        """Off the event loop, since a pool of all stored models looks for new ones on disk."""
+        context, fields = Context(request.state.client, self.pool), self._read(request, b"")[0]
         try:
-            payload = self.route.handle(Context(request.state.client, self.pool), self._read(request, b"")[0])
+            payload = await asyncio.to_thread(self.route.handle, context, fields)
         except RabbetError as error:
             await self._fail(error, sender)
         else:

@@ -39,9 +39,12 @@ def serve(models: Model | ModelPool, settings: Settings, listener: socket.socket
     pool = pool_of(models, settings)
     server = new_server(pool, settings)
     with server.capture_signals(), pool:  # signals are caught first, since one may follow the announcement at once
+        # Collections skip what start-up has made. That must not include a model that a pool may unload.
+        gc.freeze()
         if len(pool.names) == 1:
             _warm_up(pool)
-        gc.freeze()  # collections then skip what start-up made
+        if isinstance(models, Model):
+            gc.freeze()
         announce()
         server.run([listener])
     if server.cut_short:

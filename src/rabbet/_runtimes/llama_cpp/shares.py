@@ -68,12 +68,12 @@ class Share:
 
 
 class Budget:
-    """`memory` is of the system. Each GPU has what is free on it now."""
+    """`memory` is of the system, up to what that has free. Each GPU has what is free on it now."""
 
     def __init__(self, memory: int | None, *, use_gpus: bool) -> None:
         now = PROCESS_BUDGET.available(tuple(gpus()) if use_gpus else ())
         free = max(0, now.system - now.reserved)
-        system = memory or free - min(MARGIN, free // 4)
+        system = min(memory, now.system) if memory else free - min(MARGIN, free // 4)
         self._whole = FreeMemory(system, now.gpus, bounded=True, strict=memory is not None)
         self.limits = Counter({HOST: system, **{gpu.name: max(0, gpu.free - MARGIN) for gpu in now.gpus}})
         self._least: dict[Demand, tuple[Counter[str], int]] = {}
