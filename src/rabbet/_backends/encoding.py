@@ -15,7 +15,7 @@ from rabbet._engine.encoder import Floats
 T = TypeVar("T")
 U = TypeVar("U")
 
-_KINDS = {"chat": "a chat model", "embedding": "an embedding model", "reranker": "a reranker"}
+KIND_NAMES = {"chat": "a chat model", "embedding": "an embedding model", "reranker": "a reranker"}
 _TASKS = {"chat": "write text", "embedding": "embed texts", "reranker": "rerank documents"}
 _EXAMPLES = {
     "chat": "HuggingFaceTB/SmolLM3-3B",
@@ -60,8 +60,8 @@ class InputTooLong(ContextOverflow):
 
 
 def wrong_kind(kind: Kind, wanted: Kind) -> Unsupported:
-    needed = f"{_KINDS[wanted]}, such as {_EXAMPLES[wanted]}"
-    return Unsupported(f"this is {_KINDS[kind]}, which cannot {_TASKS[wanted]}: that takes {needed}")
+    needed = f"{KIND_NAMES[wanted]}, such as {_EXAMPLES[wanted]}"
+    return Unsupported(f"this is {KIND_NAMES[kind]}, which cannot {_TASKS[wanted]}: that takes {needed}")
 
 
 def check_dimensions(dimensions: int | None, width: int) -> None:

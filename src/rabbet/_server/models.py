@@ -4,14 +4,13 @@ from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
+from rabbet._backends.encoding import KIND_NAMES
 from rabbet._chat.model import Model
 from rabbet._core.errors import InvalidRequest, ModelError
 from rabbet._models.catalog import suggestion
 from rabbet._pool.pool import ModelPool, Use
 from rabbet._server.api import HttpError, Json
 from rabbet._server.settings import Settings
-
-_KINDS = {"chat": "a chat model", "embedding": "an embedding model", "reranker": "a reranker"}
 
 
 @dataclass(frozen=True)
@@ -73,9 +72,11 @@ def choose_model(pool: ModelPool, name: object, kind: str) -> Choice:
     offer = f"name one of {', '.join(suited)}" if suited else "the server has none"
     if name in (None, "") and len(kinds) != 1:
         if len(suited) != 1:
-            raise InvalidRequest(f"model is required, and must be {_KINDS[kind]}: {offer}", "model")
+            raise InvalidRequest(f"model is required, and must be {KIND_NAMES[kind]}: {offer}", "model")
         name = suited[0]
     choice = find_model(pool, name)
     if (found := kinds.get(choice.use.name, kind)) != kind:
-        raise InvalidRequest(f"{choice.name} is {_KINDS[found]}, and this route needs {_KINDS[kind]}: {offer}", "model")
+        raise InvalidRequest(
+            f"{choice.name} is {KIND_NAMES[found]}, and this route needs {KIND_NAMES[kind]}: {offer}", "model"
+        )
     return choice
