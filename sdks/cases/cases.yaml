@@ -211,6 +211,16 @@ cases:
     job: {call: send, prompt: Hi., options: {temperature: -1}}
     expect: {error: {kind: InvalidRequest, field: temperature, message: {has: temperature}}}
 
+  several choices, of which only one would be seen:
+    job: {call: send, prompt: Hi., options: {extra: {n: 2}}}
+    expect: {error: {kind: InvalidRequest, field: n}}
+
+  a value that would go on from the assistant's last message:
+    script: ["36", "365"]
+    job: {call: send, prompt: "How old?", schema: {type: integer}, tool_results: []}
+    expect: {value: 36, then: {error: {kind: InvalidRequest, field: messages}}}
+    attempts: 1
+
   a malformed schema:
     job: {call: value, prompt: Hi., schema: {type: object, properties: {age: {type: whole}}}}
     expect: {error: {kind: SchemaError, path: {has: /properties/age}}}
@@ -249,6 +259,11 @@ cases:
     wire: gateway
     job: {call: send, prompt: Hi.}
     expect: {error: {kind: ServerError, message: {has: "502"}}}
+
+  a web page at the base URL:
+    wire: page
+    job: {call: send, prompt: Hi.}
+    expect: {error: {kind: ServerError}}
 
   a stream that breaks off:
     script: [*long]

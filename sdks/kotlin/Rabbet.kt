@@ -35,6 +35,7 @@ import kotlin.time.Duration.Companion.minutes
 import kotlin.time.Duration.Companion.seconds
 import kotlinx.coroutines.channels.awaitClose
 import kotlinx.coroutines.channels.trySendBlocking
+import kotlinx.coroutines.ensureActive
 import kotlinx.coroutines.flow.Flow
 import kotlinx.coroutines.flow.callbackFlow
 import kotlinx.coroutines.flow.flow
@@ -95,7 +96,7 @@ class Rabbet(
             var attempt = Attempt(schema)
             chunks(request(history, schema, options, options.maxRetries - retries)).collect { chunk ->
                 chunk.field("usage")?.let { usage += readUsage(it) }
-                val choice = chunk.field("choices")?.asJsonArray?.find { it.field("index")?.asInt == 0 }
+                val choice = chunk.field("choices")?.asJsonArray?.firstOrNull()
                 val retry = choice?.field("retry")
                 if (retry != null) {
                     attempt = Attempt(schema)
@@ -104,7 +105,7 @@ class Rabbet(
                     attempt.add(choice).forEach { emit(it) }
                 }
             }
-            val reply = attempt.finish(usage)
+            val reply = attempt.finish(usage, options.tools)
             if (reply.problem == null || options.fallback == Fallback.RAW) {
                 reply.toolCalls.forEach { emit(Event.Call(it)) }
                 emit(Event.Done(reply))
@@ -114,12 +115,21 @@ class Rabbet(
                 throw RabbetException.InvalidOutput(reply.problem, reply.text)
             }
             emit(Event.Retry(++retries, reply.problem))
-            val refusal = "That was refused, because ${reply.problem}. Answer again, with the corrected answer alone."
-            history = history + reply.message + Message.user(refusal)
+            history = history + reply.message + correction(reply.toolCalls, reply.problem)
         }
     }
 
+    private fun correction(calls: List<ToolCall>, problem: String): List<Message> {
+        val again = "That was refused, because $problem. Answer again, with the corrected answer alone."
+        return calls.map { Message.toolResult(it, "Error: the call was not run, because $problem. Make it again.") }
+            .ifEmpty { listOf(Message.user(again)) }
+    }
+
     private fun request(messages: List<Message>, schema: Schema<*>, options: Options, retries: Int): String {
+        if (schema.json != null && messages.lastOrNull()?.role == "assistant") { // Only the value's end would come.
+            val message = "under a schema, the last message cannot be the assistant's"
+            throw RabbetException.InvalidRequest(message, "messages")
+        }
         val format = schema.json?.let { mapOf("name" to "value", "schema" to it) }
         val fields = present(
             "model" to (options.model ?: model),
@@ -135,6 +145,7 @@ class Rabbet(
             "temperature" to options.temperature,
             "seed" to options.seed,
             "stop" to options.stop.ifEmpty { null },
+            "n" to 1,
             "stream" to true,
             "stream_options" to mapOf("include_usage" to true, "include_retries" to true),
         )
@@ -150,7 +161,7 @@ class Rabbet(
         thread(isDaemon = true, name = "rabbet") {
             try {
                 post(connection, body)
-                if (isActive) readChunks(connection) { trySendBlocking(it).getOrThrow() }
+                if (isActive) readChunks(connection, ::ensureActive) { trySendBlocking(it).getOrThrow() }
                 close()
             } catch (error: IOException) {
                 close(RabbetException.ConnectionFailed("the connection to ${url.host} failed: $error", error))
@@ -352,7 +363,7 @@ private fun JsonElement.string(name: String) = (field(name) as? JsonPrimitive)?.
 private fun readUsage(usage: JsonElement) =
     Usage(usage.field("prompt_tokens")?.asInt ?: 0, usage.field("completion_tokens")?.asInt ?: 0)
 
-private fun readChunks(connection: HttpURLConnection, onChunk: (JsonElement) -> Unit) {
+private fun readChunks(connection: HttpURLConnection, ensureActive: () -> Unit, onChunk: (JsonElement) -> Unit) {
     val status = connection.responseCode
     if (status != 200 || connection.contentType?.startsWith("text/event-stream") != true) {
         val error = connection.errorStream?.reader()?.readText()?.let(::parse)?.field("error")
@@ -360,6 +371,7 @@ private fun readChunks(connection: HttpURLConnection, onChunk: (JsonElement) -> 
     }
     val data = StringBuilder()
     for (line in connection.inputStream.bufferedReader().lineSequence()) {
+        ensureActive() // Also at a keep-alive comment: `disconnect` waits for a lock that the next read may take first.
         if (line.startsWith("data:")) data.append(line, "data:".length, line.length)
         if (line.isNotEmpty() || data.isEmpty()) continue
         if (data.toString().trim() == "[DONE]") return
@@ -417,7 +429,7 @@ private class Attempt<T>(private val schema: Schema<T>) {
         }
     }
 
-    fun finish(usage: Usage): Reply<T> {
+    fun finish(usage: Usage, tools: List<Tool>): Reply<T> {
         val extra = ending ?: throw RabbetException.ServerError("the reply has no finish reason")
         val reason = extra.string("finish_reason").orEmpty()
         listOf("index", "delta", "logprobs", "finish_reason").forEach { extra.remove(it) }
@@ -425,18 +437,23 @@ private class Attempt<T>(private val schema: Schema<T>) {
             (parse("${call.arguments}") as? JsonObject)?.let { ToolCall(call.id, call.name, it) }
         }
         val message = Message("assistant", "$text", channels = channels.mapValues { "${it.value}" }, toolCalls = whole)
-        val noValue = extra.string("problem") ?: when {
+        val problem = extra.string("problem") ?: whole.firstNotNullOfOrNull { refusal(it, tools) }
+        val noValue = problem ?: when {
             reason == "length" && !extra.has("closed") -> "the reply ran out of tokens"
             calls.isNotEmpty() -> "the reply is a tool call"
             else -> null
         }
         if (noValue != null) {
             val failure = Result.failure<T>(RabbetException.InvalidOutput(noValue, message.text))
-            return Reply(message, reason, usage, extra.string("problem"), extra, failure)
+            return Reply(message, reason, usage, problem, extra, failure)
         }
         val result = schema.decode(message.text)
         return Reply(message, reason, usage, result.exceptionOrNull()?.message, extra, result)
     }
+
+    private fun refusal(call: ToolCall, tools: List<Tool>): String? =
+        tools.find { it.name == call.name }?.parameters?.decode("${call.arguments}")?.exceptionOrNull()
+            ?.let { "the call to ${call.name} is invalid: ${it.message}" }
 }
 
 // Partial values

@@ -71,7 +71,10 @@ fun optionsOf(job: JsonObject): Options {
         system = given.text("system"),
         model = given.text("model"),
         tools = job.list("tools").map {
-            Tool(it.text("name")!!, it.text("description")!!, schema<JsonObject>(it.text("parameters")))
+            val parameters = schema<JsonObject>(it.text("parameters")) { arguments ->
+                require(arguments.text("port") != "Paris") { "Paris is not by the sea" }
+            }
+            Tool(it.text("name")!!, it.text("description")!!, parameters)
         },
         toolChoice = given.text("tool_choice")?.let { choices[it] ?: ToolChoice.Named(it) },
         channels = job.list("channels").map { Channel(it.text("name")!!, it.text("opener")!!, it.text("closer")!!) },

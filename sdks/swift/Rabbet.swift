@@ -362,7 +362,7 @@ extension Rabbet {
             try await post(body(history, schema, options, options.maxRetries - retries)) { chunk in
                 usage.promptTokens += chunk["usage"]?["prompt_tokens"]?.int ?? 0
                 usage.completionTokens += chunk["usage"]?["completion_tokens"]?.int ?? 0
-                guard let choice = chunk["choices"]?.array?.first(where: { $0["index"] == 0 }) else { return }
+                guard let choice = chunk["choices"]?.array?.first else { return }
                 guard let retry = choice["retry"], retry != .null else { return attempt.add(choice, emit) }
                 attempt = Attempt(scansJSON: schema != nil)
                 retries += 1
@@ -384,6 +384,10 @@ extension Rabbet {
     }
 
     private func body(_ messages: [Message], _ schema: String?, _ options: Options, _ retries: Int) throws -> String {
+        if schema != nil && messages.last?.role == "assistant" {  // Only the value's end would come.
+            let message = "under a schema, the last message cannot be the assistant's"
+            throw RabbetError.invalidRequest(message, field: "messages")
+        }
         let format = try schema.map { object([("name", quoted("value")), ("schema", try checked($0))]) }
         var fields: Fields = [
             ("model", (options.model ?? model).map(quoted)),
@@ -399,6 +403,7 @@ extension Rabbet {
             ("temperature", try options.temperature.map(encoded)),
             ("seed", options.seed?.description),
             ("stop", list(options.stop.map(quoted))),
+            ("n", "1"),
             ("stream", "true"),
             ("stream_options", #"{"include_usage":true,"include_retries":true}"#),
         ]
@@ -769,6 +774,10 @@ private final class SchemaWriter {
         do {
             guard depth < 64 else { throw Probe.Unsupported() }  // It holds itself, and not in a container.
             let sample = try T(from: decoder)
+            // An enum that took the made-up 0 would otherwise pass for any integer.
+            if sample is any RawRepresentable, Mirror(reflecting: sample).displayStyle == .enum {
+                throw Probe.Unsupported()
+            }
             guard let schema = decoder.schema else { throw Probe.Unsupported() }
             if let name = recursive[id], !definitions.contains(where: { $0.0 == name }) {
                 definitions.append((name, object(schema)))

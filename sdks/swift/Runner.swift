@@ -35,6 +35,8 @@ struct Underivable: Codable {
     let shape: Shape
 }
 
+enum Priority: Int, Codable { case low, high }
+
 struct Refusal: LocalizedError {
     let errorDescription: String?
     init(_ reason: String) { errorDescription = reason }
@@ -126,6 +128,7 @@ struct Job {
             case "Given":
                 try await ask(Contact.self, schema) { if $0.name.isEmpty { throw Refusal("must have a name") } }
             case "Order": try await ask(Order.self)
+            case "Priority": try await ask(Priority.self)
             case "Underivable": try await ask(Underivable.self)
             case _ where schema != nil: try await ask(JSON.self, schema)
             case _ where json["call"] == "send": try await finish(client.send(messages, options: options))

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.client_scripts import ADA_TEXT, call
+from support.fakes import recording_prompts
 from support.sdk_cases import CASES, check, running
 
 from rabbet import Chat
@@ -170,6 +171,25 @@ def test_kotlin_has_defaults_and_descriptions(programs, ask, requests):
         pytest.skip("Decodable has neither")
     assert ask(['{"age": 36}'], type="Defaults") == {"value": {"age": 36, "city": "Lyon"}}
     assert requests[0]["schema"].compiled.json["properties"]["age"]["description"] == "In years."
+
+
+def test_kotlin_asks_again_for_a_call_that_its_tools_type_refuses(programs, ask):
+    if programs.runner[0] != "java":
+        pytest.skip("its tools keep only a schema's text")
+    tide = {"name": "tide", "description": "The tide.", "parameters": json.dumps(record(port={"type": "string"}))}
+    with scripted([call("tide", port="Paris"), call("tide", port="Brest")]) as model:
+        prompts = recording_prompts(model)
+        outcome = ask(model, call="stream", tools=[tide])
+    assert [event["type"] for event in outcome["events"]] == ["retry", "tool_call"]
+    assert outcome["reply"]["tool_calls"] == [{"name": "tide", "arguments": {"port": "Brest"}}]
+    assert "the call was not run, because the call to tide is invalid: Paris is not by the sea" in prompts[1]
+
+
+def test_swift_does_not_take_an_enum_for_any_integer(programs, ask):
+    if programs.runner[0] == "java":
+        pytest.skip("Kotlin lists every enum's members")
+    error = ask([], type="Priority")["error"]
+    assert error["kind"] == "SchemaError" and "CaseIterable" in error["message"]
 
 
 @pytest.mark.parametrize(

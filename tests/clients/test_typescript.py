@@ -98,13 +98,13 @@ def test_case_in_node(name, node):
 def test_what_is_typescripts_own(project, run, serve, monkeypatch):
     trip, odd_keys = '{"by": "rail", "on": "2031-05-02"}', '{"__proto__": {"a": 1}, "b": "ray"}'
     with scripted(
-        [trip, "[1, 2]", odd_keys, call("tide", port="Paris"), call("tide", port="Brest"), "On and on."]
+        [trip, "[1, 2]", odd_keys, call("tide", port="Paris"), call("tide", port="Brest"), "On and on.", "[3]"]
     ) as model:
         prompts = recording_prompts(model)
         monkeypatch.setenv("SERVER", serve(model))
         run("node", project / "package.test.js")
     assert (
-        len(prompts) == 6 and "the call was not run, because the call to tide is invalid: /port: is not" in prompts[4]
+        len(prompts) == 7 and "the call was not run, because the call to tide is invalid: /port: is not" in prompts[4]
     )
 
 

@@ -114,7 +114,8 @@ def test_a_reply_that_broke_off_is_part_of_the_history(visit):
         (BEGUN + 'data: {"error": {"message": "it broke"}}\n\n', "it broke"),
         (BEGUN, "closed before"),
     ]:
-        page.route(COMPLETIONS, lambda route, _, body=body: route.fulfill(body=body), times=1)
+        answer = {"body": body, "content_type": "text/event-stream"}
+        page.route(COMPLETIONS, lambda route, _, answer=answer: route.fulfill(**answer), times=1)
         say(page, "Hi")
         expect(page.locator(".reply").last).to_contain_text(problem)
         expect(field(page, "Message")).to_have_value("")

@@ -22,7 +22,7 @@ def listening(handler):
 
 
 def proxying(url, wire):
-    """`wire` is `split`, `cut` or `gateway`."""
+    """`wire` is `split`, `cut`, `gateway` or `page`."""
 
     class Proxy(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -33,8 +33,8 @@ def proxying(url, wire):
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
-            if wire == "gateway":
-                return self._answer(502, "text/html", [b"<h1>Bad Gateway</h1>", b""])
+            if status := {"gateway": 502, "page": 200}.get(wire):
+                return self._answer(status, "text/html", [b"<h1>Not rabbet</h1>", b""])
             headers = {"Content-Type": "application/json"}
             text = httpx.post(url + self.path, content=body, headers=headers, trust_env=False, verify=False).text
             # Without the empty chunk that ends a body, the connection just closes.

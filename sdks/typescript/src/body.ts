@@ -55,8 +55,10 @@ function writeFormat(schema: Schema) {
 
 function writeTools(tools: Tools) {
   if (Array.isArray(tools)) throw new InvalidRequest("tools is an object, with each tool under its name", "tools");
-  return Object.entries(tools).map(([name, { parameters, ...rest }]) => ({
-    type: "function",
-    function: { name, ...rest, parameters: toJsonSchema(parameters) },
-  }));
+  return Object.entries(tools).map(([name, { description, parameters, ...unknown }]) => {
+    for (const key of Object.keys(unknown)) {
+      throw new InvalidRequest(`the tool ${name} cannot have ${key}: give description and parameters`, "tools");
+    }
+    return { type: "function", function: { name, description, parameters: toJsonSchema(parameters) } };
+  });
 }

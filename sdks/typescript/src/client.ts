@@ -39,7 +39,8 @@ export class Rabbet {
     prompt: Prompt,
     options: Options<T, Input, Offered> = {},
   ): Stream<T, Input, Offered> {
-    return new Stream(this.chunks.bind(this), prompt, { ...options, model: options.model ?? this.#model });
+    const asGiven = Array.isArray(prompt) ? [...prompt] : prompt; // the caller's list may grow before it is sent
+    return new Stream(this.chunks.bind(this), asGiven, { ...options, model: options.model ?? this.#model });
   }
 
   async models(signal?: AbortSignal): Promise<ModelCard[]> {

@@ -86,7 +86,7 @@ function classify(details: ErrorDetails, response?: Response): RabbetError {
   if (code === "context_length_exceeded") return new ContextOverflow(message);
   if (code === "model_not_found") return new ModelNotFound(message);
   if (status === 401 || status === 403) return new Unauthorized(message);
-  if (status === 429 || status === 503) return new Busy(message, wait);
+  if (status === 429 || status === 503 || type === "rate_limit_error") return new Busy(message, wait);
   if (status >= 500 || type === "server_error" || !details.message) return new ServerError(message);
   return new InvalidRequest(message, field);
 }

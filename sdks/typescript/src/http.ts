@@ -21,6 +21,10 @@ export async function request(url: string, apiKey: string | undefined, init: Req
 
 /** Leaving the loop closes the connection. */
 export async function* readChunks(response: Response, signal?: AbortSignal): AsyncGenerator<Chunk, void> {
+  if (!response.headers.get("Content-Type")?.startsWith("text/event-stream")) {
+    await response.body?.cancel();
+    throw new ServerError("The server's answer is not a stream of events. Is the base URL right?");
+  }
   for await (const line of readLines(response, signal)) {
     if (!line.startsWith("data:")) continue;
     const data = line.slice("data:".length).trim();

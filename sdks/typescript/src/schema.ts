@@ -27,13 +27,23 @@ export type Checked = { value: unknown; problem?: undefined } | { value?: undefi
 export function toJsonSchema(schema: Schema): unknown {
   const standard = schema?.["~standard"];
   // Sent as JSON, an older type would pass for a schema that allows anything.
-  if (!standard && typeof (schema as JsonSchema)?.parse !== "function") return schema;
+  if (!standard && typeof (schema as JsonSchema)?.parse !== "function") {
+    JSON.stringify(schema, refuseCode);
+    return schema;
+  }
   if (!standard?.jsonSchema) throw new SchemaError("this type has no JSON Schema: use Zod 4.2 or newer, not zod/mini");
   try {
     return standard.jsonSchema.input({ target: "draft-2020-12" });
   } catch (error) {
     throw new SchemaError(`this type has no JSON Schema: ${(error as Error).message}`);
   }
+}
+
+/** As JSON, a type inside a plain object would lose its rules, and the value its check. */
+function refuseCode(key: string, value: unknown): unknown {
+  if (typeof value !== "function" && typeof (value as JsonSchema)?.parse !== "function") return value;
+  const place = key ? `its "${key}"` : "it";
+  throw new SchemaError(`a schema is one Zod type, such as z.object({…}), or all JSON, but ${place} is not JSON`);
 }
 
 /** Runs what the server cannot: a type's refinements and transforms. */

@@ -3,7 +3,7 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { InvalidOutput, InvalidRequest, JsonScanner, Rabbet, SchemaError, toolResult } from "rabbet";
+import { InvalidOutput, InvalidRequest, JsonScanner, type Message, Rabbet, SchemaError, toolResult } from "rabbet";
 import { z } from "zod";
 import * as mini from "zod/mini";
 
@@ -73,6 +73,20 @@ test("a signal's own reason is thrown, also by the reply", async () => {
   await assert.rejects(client.send("Talk.", { signal: controller.signal }), reason);
 });
 
+test("a prompt is sent as it was when it was given", async () => {
+  const messages: Message[] = [{ role: "user", content: "Count." }];
+  const stream = client.stream(messages, { schema: { type: "array", items: z.toJSONSchema(z.int()) } });
+  messages.push({ role: "assistant", content: "…" });
+  assert.deepEqual((await stream.reply()).value, [3]);
+});
+
+test("a server that turns busy inside a stream is Busy", async (context) => {
+  const event = 'data: {"error": {"message": "No room.", "type": "rate_limit_error"}}\n\n';
+  const headers = { "Content-Type": "text/event-stream" };
+  context.mock.method(globalThis, "fetch", async () => new Response(event, { headers }));
+  await assert.rejects(client.send("Hi."), { name: "Busy" });
+});
+
 test("it lists the models", async () => {
   assert.deepEqual((await client.models()).map(({ id }) => id), ["fake"]);
 });
@@ -83,13 +97,15 @@ test("a mistake is refused, and not ignored", async () => {
     ["Hi.", { maxTokens: NaN }, "max_tokens"],
     ["Hi.", { extra: { n: 2 } }, "n"],
     ["Hi.", { tools: [{ name: "tide" }] }, "tools"],
+    ["Hi.", { tools: { tide: { inputSchema: z.object({}) } } }, "tools"],
     [undefined, {}, "messages"],
     [[{ role: "assistant", content: "{" }], { schema: z.object({}) }, "messages"],
   ];
   for (const [prompt, options, field] of mistakes) {
     await assert.rejects(client.send(prompt, options), { name: "InvalidRequest", field });
   }
-  for (const schema of [z.date(), mini.string(), { parse() {} }]) {
+  const mixed = [{ name: z.string() }, { schema: z.object({}) }, { type: "array", items: z.string().min(3) }];
+  for (const schema of [z.date(), mini.string(), { parse() {} }, String, ...mixed]) {
     await assert.rejects(client.value("Hi.", schema as any), SchemaError);
   }
   for (const options of [{ baseURL: "/v1" }, { baseUrl: "localhost:8000" }, { baseUrl: "/v1" }]) {

@@ -22,7 +22,8 @@ export class Rabbet {
         return this.stream(prompt, options).reply();
     }
     stream(prompt, options = {}) {
-        return new Stream(this.chunks.bind(this), prompt, { ...options, model: options.model ?? this.#model });
+        const asGiven = Array.isArray(prompt) ? [...prompt] : prompt; // the caller's list may grow before it is sent
+        return new Stream(this.chunks.bind(this), asGiven, { ...options, model: options.model ?? this.#model });
     }
     async models(signal) {
         const response = await request(`${this.baseUrl}/models`, this.#apiKey, { signal });

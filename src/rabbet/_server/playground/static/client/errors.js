@@ -81,7 +81,7 @@ function classify(details, response) {
         return new ModelNotFound(message);
     if (status === 401 || status === 403)
         return new Unauthorized(message);
-    if (status === 429 || status === 503)
+    if (status === 429 || status === 503 || type === "rate_limit_error")
         return new Busy(message, wait);
     if (status >= 500 || type === "server_error" || !details.message)
         return new ServerError(message);

@@ -19,6 +19,10 @@ export async function request(url, apiKey, init) {
 }
 /** Leaving the loop closes the connection. */
 export async function* readChunks(response, signal) {
+    if (!response.headers.get("Content-Type")?.startsWith("text/event-stream")) {
+        await response.body?.cancel();
+        throw new ServerError("The server's answer is not a stream of events. Is the base URL right?");
+    }
     for await (const line of readLines(response, signal)) {
         if (!line.startsWith("data:"))
             continue;

@@ -3,8 +3,10 @@ import { SchemaError } from "./errors.js";
 export function toJsonSchema(schema) {
     const standard = schema?.["~standard"];
     // Sent as JSON, an older type would pass for a schema that allows anything.
-    if (!standard && typeof schema?.parse !== "function")
+    if (!standard && typeof schema?.parse !== "function") {
+        JSON.stringify(schema, refuseCode);
         return schema;
+    }
     if (!standard?.jsonSchema)
         throw new SchemaError("this type has no JSON Schema: use Zod 4.2 or newer, not zod/mini");
     try {
@@ -13,6 +15,13 @@ export function toJsonSchema(schema) {
     catch (error) {
         throw new SchemaError(`this type has no JSON Schema: ${error.message}`);
     }
+}
+/** As JSON, a type inside a plain object would lose its rules, and the value its check. */
+function refuseCode(key, value) {
+    if (typeof value !== "function" && typeof value?.parse !== "function")
+        return value;
+    const place = key ? `its "${key}"` : "it";
+    throw new SchemaError(`a schema is one Zod type, such as z.object({…}), or all JSON, but ${place} is not JSON`);
 }
 /** Runs what the server cannot: a type's refinements and transforms. */
 export async function check(schema, json) {
