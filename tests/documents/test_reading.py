@@ -66,6 +66,11 @@ def test_nothing_of_a_word_document_is_lost_or_doubled(read):
     ]
 
 
+def test_words_elements_for_a_hyphen_a_break_and_a_tab_are_read(read):
+    run = "<w:t>BP</w:t><w:noBreakHyphen/><w:t>10</w:t><w:cr/><w:t>4</w:t><w:ptab/><w:t>2</w:t>"
+    assert read("a.docx", docx(f"<w:p><w:r>{run}</w:r></w:p>")).text == "BP-10\n4\t2"
+
+
 def test_a_workbook_has_every_sheet_with_its_dates_and_formulas(read):
     times = [date(2031, 5, 1), datetime(2031, 5, 1, 14, 30), time(9, 5), timedelta(hours=30)]
     numbers = [0.1 + 0.2, (0.07, "0%"), (501, "00000"), None, True]

@@ -15,6 +15,8 @@ MAX_XML = 64 << 20  # all of it is held as a tree
 _MAX_COLUMNS = 63  # Word's own limit
 # A text box is stored twice, for new and for old programs. So is text that was moved with tracked changes.
 _REPEATS = ("{*}Fallback", "{*}moveFrom", "{*}del")
+_CHARACTERS = {b"noBreakHyphen": b"-", b"cr": b"\n", b"ptab": b"\t"}  # elements that the library would drop
+_CHARACTER = re.compile(rb"<w:(%b)\b[^<>]*/>" % b"|".join(_CHARACTERS))
 _PICTURE = re.compile(r"(?:----Image alt text---->[^<]*<)?----\S{1,500}?\.\w{3,4}----|----Image alt text---->[^<]*<")
 _NOTE_MARK = re.compile(r"----((?:foot|end)note)(\d+)----")
 _NOTE = re.compile(r"^((?:foot|end)note)(\d+)\)\s*", re.MULTILINE)
@@ -23,7 +25,7 @@ _NOTE = re.compile(r"^((?:foot|end)note)(\d+)\)\s*", re.MULTILINE)
 def read_word(package: io.BytesIO) -> Document:
     if sum(member.file_size for member in ZipFile(package).infolist()) > MAX_XML:
         raise Unreadable(f"it unpacks to more than {MAX_XML >> 20} MiB: split it")
-    with docx2python(package, duplicate_merged_cells=False) as word:
+    with docx2python(_with_characters(package), duplicate_merged_cells=False) as word:
         for file in word.docx_reader.content_files():
             _remove_repeats(file.root_element)
         headers, footers = (dict.fromkeys(_blocks(each)) for each in (word.header, word.footer))  # one for each section
@@ -35,6 +37,14 @@ def read_word(package: io.BytesIO) -> Document:
     if not _PICTURE.sub("", text).strip():
         raise Unreadable("it has no text. If its pictures are scans, save it as PDF")
     return Document(_PICTURE.sub("[picture]", text))
+
+
+def _with_characters(package: io.BytesIO) -> io.BytesIO:
+    """As text, and before the library parses the XML, since it then joins the text on either side of them."""
+    with ZipFile(package) as given, ZipFile(copy := io.BytesIO(), "w") as changed:
+        for name in given.namelist():
+            changed.writestr(name, _CHARACTER.sub(lambda at: b"<w:t>%b</w:t>" % _CHARACTERS[at[1]], given.read(name)))
+    return copy
 
 
 def _remove_repeats(root: Any) -> None:
