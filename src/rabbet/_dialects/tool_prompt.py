@@ -11,6 +11,7 @@ from rabbet._dialects.detection import Explanation
 from rabbet._dialects.dialect import FIELD, ID, INDEX, NAME, Arguments, Calls
 from rabbet._dialects.grammar.arguments import ITEM
 from rabbet._json.values import kind_of
+from rabbet._schemas.formats import with_notation_note
 from rabbet._templates.template import TemplateCapabilities, ToolPrompt
 
 _EXAMPLE = ToolCall("call00001", "tool_name", {"parameter": "value"})
@@ -28,7 +29,8 @@ def build_tool_prompt(
     has_system = any(message.role in ("system", "developer") for message in messages[:1])
     explains = explained and (explained.beside_system or not has_system)
     lists, instructs = tools and not capabilities.shows_tools, tools and not (capabilities.writes_calls or explains)
-    listed = "\n".join(json.dumps(tool.as_openai()["function"], ensure_ascii=False) for tool in tools if lists)
+    functions = (with_notation_note(tool).as_openai()["function"] for tool in tools if lists)
+    listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     usage = f"To call a tool, write:\n{_serialize(calls, [_EXAMPLE])}\nWhen you have its result, answer in plain words."
     return ToolPrompt(
         tools=f"You can call these tools:\n{listed}" if lists else "",

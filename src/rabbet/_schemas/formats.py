@@ -1,9 +1,12 @@
 """The keywords `format` and `pattern`: a regex of each format for grammars, and exact checks of a whole string."""
 
+import json
+from dataclasses import replace
 from functools import cache
 
 import jsonschema_rs
 
+from rabbet._core.messages import Tool
 from rabbet._core.salt import salted_cache
 from rabbet._schemas.python_types.checks import checked_kind, objection
 
@@ -12,6 +15,13 @@ FORMATS = frozenset({
     "uri-reference", "iri", "iri-reference", "uuid", "uri-template", "json-pointer", "relative-json-pointer", "regex",
 })  # fmt: skip
 
+# A model that starts to copy "4 March 2026" is led on by the grammar to a date that is valid and wrong, "4763-03-26".
+_NOTATIONS = {
+    "date": "dates as YYYY-MM-DD",
+    "time": "times as HH:MM:SS (24-hour)",
+    "date-time": "dates with a time as YYYY-MM-DDTHH:MM:SS (24-hour)",
+    "duration": "durations in ISO 8601 (PnDTnHnMnS)",
+}
 
 HEX = "[0-9A-Fa-f]"
 LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
@@ -129,3 +139,15 @@ def pattern_validator(pattern: str) -> jsonschema_rs.Validator:
 @cache
 def _format_validator(name: str) -> jsonschema_rs.Validator:
     return jsonschema_rs.Draft202012Validator({"format": name}, validate_formats=True)
+
+
+def notation_note(schema: object) -> str:
+    """Tells a model how to write the schema's dates, times and durations. Empty if it has none."""
+    text = json.dumps(schema)
+    notations = [notation for name, notation in _NOTATIONS.items() if f'"format": "{name}"' in text]
+    return f"In JSON, write {' and '.join(notations)}, however the text writes them." if notations else ""
+
+
+def with_notation_note(tool: Tool) -> Tool:
+    note = notation_note(tool.parameters)
+    return replace(tool, description=f"{tool.description} {note}".lstrip()) if note else tool

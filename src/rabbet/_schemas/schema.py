@@ -26,6 +26,7 @@ from rabbet._schemas.compiler import Compiled
 from rabbet._schemas.completion import Completers
 from rabbet._schemas.digits import Numbers, exact_value
 from rabbet._schemas.errors import display_path, invalid
+from rabbet._schemas.formats import notation_note
 from rabbet._schemas.gbnf.grammar import export
 from rabbet._schemas.graph.documents import checked_schema, json_text, read_file, schema_in
 from rabbet._schemas.graph.node import QUOTE, JsonSchema, descendants
@@ -188,6 +189,7 @@ class CompiledSchema:
     def instruction(self) -> str:
         shown = json.dumps(_without_default_titles(self.json), ensure_ascii=False)
         notes = _ON_QUOTES * has_quotes(self.json) + _ON_LISTS * ('"default": []' in shown)
+        notes += f"{notation}\n" if (notation := notation_note(self.json)) else ""
         return f"Answer with JSON that follows this schema:\n{shown}\n{notes}\n"
 
     @property

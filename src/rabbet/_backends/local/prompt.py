@@ -14,6 +14,7 @@ from rabbet._core.salt import current_salt
 from rabbet._core.vocabulary import Prompt, Vocabulary
 from rabbet._engine.images import ImageChunk, placeholder_tokens
 from rabbet._engine.kv.sliding_window import slide
+from rabbet._schemas.formats import with_notation_note
 from rabbet._templates.template import Conversation, Template, ToolPrompt
 
 ImageTokenizer = Callable[[Image], Sequence[int | ImageChunk]]
@@ -76,11 +77,12 @@ class PromptBuilder:
             return self.vocabulary.parse(raw.text) if raw.parse_special else (raw.text.encode(errors="replace"),)
         if not self.template:
             raise TemplateError("the model has no chat template: give one with --chat-template or chat_template=")
+        shown_tools = turn.tools if self.template.capabilities.shows_tools else ()
         conversation = Conversation(
             messages=_shown_messages(turn),
             now=turn.now,
             channels=turn.channels,
-            tools=tuple(tool.as_openai() for tool in turn.tools if self.template.capabilities.shows_tools),
+            tools=tuple(with_notation_note(tool).as_openai() for tool in shown_tools),
             tool_choice=turn.options.tool_choice,
             tool_prompt=self._tool_prompt(turn),
             thinking=None if turn.options.thinking is None else bool(turn.options.thinking),
