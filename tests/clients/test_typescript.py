@@ -103,6 +103,7 @@ def test_what_is_typescripts_own(project, run, serve, monkeypatch):
         prompts = recording_prompts(model)
         monkeypatch.setenv("SERVER", serve(model))
         run("node", project / "package.test.js")
+    assert '"rail"' in prompts[0] and "json-schema.org" not in prompts[0]  # small models copy Zod's $schema
     assert (
         len(prompts) == 7 and "the call was not run, because the call to tide is invalid: /port: is not" in prompts[4]
     )

@@ -187,7 +187,7 @@ class CompiledSchema:
 
     @cached_property
     def instruction(self) -> str:
-        shown = json.dumps(_without_default_titles(self.json), ensure_ascii=False)
+        shown = json.dumps(_without_distractions(self.json), ensure_ascii=False)
         notes = _ON_QUOTES * has_quotes(self.json) + _ON_LISTS * ('"default": []' in shown)
         notes += f"{notation}\n" if (notation := notation_note(self.json)) else ""
         return f"Answer with JSON that follows this schema:\n{shown}\n{notes}\n"
@@ -206,10 +206,12 @@ _compile = salted_cache(64)(CompiledSchema)
 _described_class = lru_cache(maxsize=64)(describe_type)  # only classes: unions in another order compare equal
 
 
-def _without_default_titles(schema: JsonSchema) -> JsonSchema:
-    """Pydantic titles the property `full_name` "Full Name", and small models take that for its value."""
+def _without_distractions(schema: JsonSchema) -> JsonSchema:
+    """Small models copy these: the title "Full Name" that Pydantic gives `full_name`, and Zod's `$schema`."""
     copy: JsonSchema = json.loads(json.dumps(schema))
     for path, place in Document(copy).places.items():
         if path and place.schema.get("title") == steps_of(path)[-1].title().replace("_", " "):
             del place.schema["title"]
+    if isinstance(copy, dict):
+        copy.pop("$schema", None)
     return copy
