@@ -45,6 +45,11 @@ def test_a_hyphen_at_the_end_of_a_line_stays(read):
     assert "AB-" in read("a.pdf", pdf(lines("The order has the code AB-\nCD and no other."))).text
 
 
+def test_an_unknown_character_does_not_join_its_neighbours(read, monkeypatch):
+    monkeypatch.setattr("pypdfium2.PdfTextPage.get_text_range", lambda _: "Total 1\ufffd5")
+    assert read("a.pdf", pdf(lines("Total 1.5"))).text == "Total 1\ufffd5"
+
+
 def test_nothing_of_a_word_document_is_lost_or_doubled(read):
     box = f"<w:txbxContent>{paragraph('In a box')}</w:txbxContent>"
     both = f"<mc:Choice><w:drawing>{box}</w:drawing></mc:Choice><mc:Fallback><w:pict>{box}</w:pict></mc:Fallback>"

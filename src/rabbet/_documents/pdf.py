@@ -22,7 +22,7 @@ _BREAK = "\n\n"
 _STAMP = 100  # characters: a scanner or a fax adds a line of text to its picture
 _EDGE, _THUMBNAIL = 2000, 200  # pixels
 _RENDERED = 16  # pages that are kept, since a part is counted before it is sent
-_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\ufffd\uffff]")
+_CONTROLS = re.compile("[\0-\x08\x0b-\x1f\uffff]")
 _pdfium = threading.Lock()  # it is not thread-safe, even across documents
 
 
@@ -79,7 +79,8 @@ def _text_of(page: Any) -> str:
     """PDFium marks a hyphen at the end of a line, and leaves the break out. It may be a real one, as in a code."""
     with closing(page.get_textpage()) as characters:
         text = characters.get_text_range()
-    return _CONTROLS.sub("", re.sub("[\x02\ufffe]", "-", text)).strip()
+    text = _CONTROLS.sub("", re.sub("[\x02\ufffe]", "-", text)).strip()
+    return text if re.search(r"[^\s\ufffd]", text) else ""  # unknown characters alone are no text
 
 
 def _is_scan(page: Any, text: str) -> bool:
