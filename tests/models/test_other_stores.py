@@ -64,7 +64,7 @@ def test_a_folder_found_by_its_short_name_is_imported_again_if_it_has_changed(tm
 def test_an_unknown_name_gets_suggestions(hub):
     hub.repos["Org/Barn-Owl-7B"] = {"o-Q8_0.gguf": b"GGUF owl"}
     weights("Org/Barn-Owl-7B")
-    for name in ("barn-ole-7b", "barn", "Org/Barn-Ole-7B", "Ogr/Barn-Owl-7B"):
+    for name in ("barn-ole-7b", "barn", "baarn", "Org/Barn-Ole-7B", "Ogr/Barn-Owl-7B"):
         assert resolve_error(name).endswith("; did you mean Org/Barn-Owl-7B:Q8_0?")
     assert "did you mean" not in resolve_error("lark") + resolve_error("Org/Barn-Owl-7B:Q2_K")
 

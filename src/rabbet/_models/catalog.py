@@ -71,8 +71,9 @@ def suggestion(name: str, names: Iterable[str]) -> str:
 
 
 def _likeness(written: str, known: str) -> float:
-    is_part = len(written) >= 4 and written in known
-    return max(difflib.SequenceMatcher(None, written, known).ratio(), _LIKENESS * is_part)
+    family = known.partition("-")[0]  # people leave out the size
+    is_part = len(written) >= 4 and (written in known or difflib.get_close_matches(written, [family], 1, _LIKENESS))
+    return max(difflib.SequenceMatcher(None, written, known).ratio(), _LIKENESS * bool(is_part))
 
 
 def _short(full: str) -> tuple[str, str]:
