@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,16 @@ from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
 from rabbet._core.encoder import TOKENIZER_JSON, EncoderConfig, read_encoder_config
-from rabbet._core.errors import BackendError, ModelError, Unsupported
+from rabbet._core.errors import BackendError, ModelError
 from rabbet._core.gguf_header import read_header
 from rabbet._core.options import LoadOptions
 from rabbet._engine.encoder import Floats, Tokens
-from rabbet._runtimes.llama_cpp.devices import gpus
 from rabbet._runtimes.llama_cpp.encoder_context import SLOTS, batch_size, new_encoder_context
 from rabbet._runtimes.llama_cpp.encoder_tokenizer import read_tokenizer
 from rabbet._runtimes.llama_cpp.library import llama, release_workers, take_errors
 from rabbet._runtimes.llama_cpp.machine import usable_cores
 from rabbet._runtimes.llama_cpp.plan import HOST, Footprint, Placement, Plan, plan_memory
-from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget
+from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, free_for, identity_of
 from rabbet._runtimes.llama_cpp.probe import Probe
 from rabbet._runtimes.llama_cpp.weights import Weights, sample_digest
 
@@ -36,16 +34,14 @@ def plan_encoder(paths: Sequence[Path], options: LoadOptions, budget: MemoryBudg
     config = read_encoder_config(paths)
     assert config
     context = min(config.max_length, options.context or _DEFAULT_CONTEXT)
-    free = budget.available(() if options.gpu_layers == 0 else tuple(gpus()))
-    if options.gpu_layers and not free.gpus:
-        raise Unsupported("gpu_layers is set, but this build of llama.cpp sees no GPU; `rabbet doctor` says why")
+    free = free_for(options, budget)
     tokenizer = _TOKENIZER_BYTES + _BYTES_PER_CHARACTER * len(config.metadata.get(TOKENIZER_JSON, ""))
 
     def measure(placement: Placement, _cells: int) -> Footprint:
         footprint = probe.encoder_footprint(placement, context, reranks=config.kind == "reranker")
         return replace(footprint, embeddings=footprint.embeddings + tokenizer)
 
-    with closing(Probe(paths, f"llama-cpp-python {version('llama-cpp-python')} {sample_digest(paths)}")) as probe:
+    with closing(Probe(paths, identity_of(sample_digest(paths)))) as probe:
         plan = plan_memory(measure, free, options.replace(context=context, cache_memory=None))
     return replace(plan, cells=context)
 

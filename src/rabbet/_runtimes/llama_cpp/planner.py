@@ -59,6 +59,19 @@ def planning_for(share: FreeMemory) -> Iterator[None]:
         _SHARE.reset(before)
 
 
+def free_for(options: LoadOptions, budget: MemoryBudget) -> FreeMemory:
+    """What the budget has free on the devices that the options allow."""
+    free = budget.available(() if options.gpu_layers == 0 else tuple(gpus()))
+    if options.gpu_layers and not free.gpus:
+        raise Unsupported("gpu_layers is set, but this build of llama.cpp sees no GPU; `rabbet doctor` says why")
+    return free
+
+
+def identity_of(files_digest: str) -> str:
+    """Measurements and saved state hold only for the same files on the same llama.cpp."""
+    return f"llama-cpp-python {version('llama-cpp-python')} {files_digest}"
+
+
 def kernel_margin(plan: Plan) -> int:
     """The most that tuning can add to a plan."""
     return int(plan.taken.total() * _EXTRA_SHARE) + _EXTRA_BYTES
@@ -83,16 +96,14 @@ class Planner:
         if projector:
             read_tiling(projector)  # to reject a bad file before anything else reads it
         self.files_digest = sample_digest([*paths, *filter(None, [projector])])
-        self.identity = f"llama-cpp-python {version('llama-cpp-python')} {self.files_digest}"
+        self.identity = identity_of(self.files_digest)
         self.default_kernel = Kernel(options.cache_type or "f16", flash=options.cache_type != "f32")
         self._options, self._projector = options, projector
         self._probe = Probe(paths, self.identity, adapters)
 
     def plans(self, budget: MemoryBudget) -> Iterator[Plan]:
         """The best plan, and then ever smaller ones, since a device can have less to give than it reports."""
-        free = budget.available(() if self._options.gpu_layers == 0 else tuple(gpus()))
-        if self._options.gpu_layers and not free.gpus:
-            raise Unsupported("gpu_layers is set, but this build of llama.cpp sees no GPU; `rabbet doctor` says why")
+        free = free_for(self._options, budget)
         free, projector = _place_projector(self._projector, free) if self._projector else (free, Counter[str]())
         yield (plan := replace(self._plan(free), projector=projector))
         with suppress(InvalidRequest):  # the options rule out a smaller one
