@@ -82,7 +82,7 @@ class LoadFlags:
         from rabbet._core.options import LoadOptions
 
         with naming_flags(_given_flags(self)):
-            LoadOptions.of({name: value for name, value in vars(self).items() if name in LoadOptions.model_fields})
+            LoadOptions.among(vars(self))
 
     def options(self) -> dict[str, Any]:
         """For `rabbet.load`."""

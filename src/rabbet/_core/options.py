@@ -67,6 +67,11 @@ class LoadOptions(_Options):
     cache_type: CacheType | None = _option("The number format of the KV cache.")
     cache_memory: int | None = _option("Bytes for the KV cache, idle chats included.", ge=1)
 
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """Like `of`, where the arguments hold others too."""
+        return cls.of({name: arguments.get(name) for name in cls.model_fields})
+
 
 class CompletionOptions(_Options):
     """The options of everything that generates. A sampling option that is `None` is left to the model."""

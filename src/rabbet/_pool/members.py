@@ -82,7 +82,7 @@ class StoredMember:
     def demand(self) -> "Demand":
         from rabbet._runtimes.llama_cpp.shares import Demand
 
-        options = LoadOptions.of({name: self._options.get(name) for name in LoadOptions.model_fields})
+        options = LoadOptions.among(self._options)
         projector = self._options["projector"] and Path(self._options["projector"]).expanduser()
         adapters = tuple(self._adapters.values())
         return Demand(self.files.weights, options, projector, adapters, self._facts["kind"] != "chat")

@@ -231,7 +231,7 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are set. Checked now, since the first load may be a long while off."""
     if unknown := options.keys() - {*_FOR_ONE_MODEL, *LoadOptions.model_fields}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    LoadOptions.of({name: options.get(name) for name in LoadOptions.model_fields})
+    LoadOptions.among(options)
     check_adapters(options.get("adapters") or {})
     return {name: value for name, value in options.items() if value is not None and value != {}}
 
