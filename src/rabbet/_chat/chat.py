@@ -1,6 +1,5 @@
 """`Chat`: where a turn begins. Its arguments are checked and become a `Turn`, which a `TurnLoop` takes to a reply."""
 
-import math
 import os
 import threading
 import weakref
@@ -24,6 +23,7 @@ from rabbet._chat.map import Row, RowPool, map_rows
 from rabbet._chat.reply import Reply, SchemaOf, T
 from rabbet._chat.results import Results
 from rabbet._chat.retry import can_enforce, with_schema_prompt
+from rabbet._chat.scoring import SCORING_OPTIONS, score_labels
 from rabbet._chat.settings import ChatSettings
 from rabbet._chat.storage import write_chat
 from rabbet._chat.stream import Stream
@@ -38,9 +38,6 @@ from rabbet._documents.document import Document
 from rabbet._documents.read import read_document
 from rabbet._openai.messages import to_openai
 from rabbet._schemas.schema import Schema, compile_schema
-
-MAX_CHOICES = 1000
-_FOR_SCORING = ("adapter", "cache_prompt", "template_variables")  # the other options shape only what is written
 
 Rows = Iterable[Row] | AsyncIterable[Row]
 
@@ -324,11 +321,11 @@ class Chat:
         cache_salt: str | None = None,
     ) -> dict[str, float]:
         """The probability of each label as the whole reply, given that it is one of them. The history is unchanged."""
-        scoring = replace(self.settings, defaults={k: v for k, v in self.options.items() if k in _FOR_SCORING})
+        scoring = replace(self.settings, defaults={k: v for k, v in self.options.items() if k in SCORING_OPTIONS})
         options = scoring.options({"thinking": False, "cache_salt": cache_salt}, has_schema=False)
         turn = self._turn([*self._messages, *user_message(text, images)], None, options)
         with salted(turn.options.cache_salt):
-            return _score_labels(self._backend, turn, choices)
+            return score_labels(self._backend, turn, choices)
 
     def to_openai(self) -> list[dict[str, Any]]:
         """The history in OpenAI's format."""
@@ -396,17 +393,3 @@ def _with_blank_results(messages: list[Message]) -> list[Message]:
 
 def _last_user(messages: Sequence[Message]) -> int | None:
     return next((index for index in reversed(range(len(messages))) if messages[index].role == "user"), None)
-
-
-def _score_labels(backend: Backend, turn: Turn, choices: Iterable[str]) -> dict[str, float]:
-    labels = [] if isinstance(choices, str) or not isinstance(choices, Iterable) else list(choices)
-    if not 0 < len(labels) <= MAX_CHOICES or not all(isinstance(label, str) and label for label in labels):
-        raise InvalidRequest(f"choices must be a list of 1 to {MAX_CHOICES} strings, none of them empty", "choices")
-    if len(set(labels)) < len(labels):
-        raise InvalidRequest("choices holds a label twice", "choices")
-    if not turn.messages:
-        raise InvalidRequest("there is no message to answer", "messages")
-    logprobs = backend.score(turn, labels)
-    best = max(logprobs)
-    weights = [math.exp(logprob - best) for logprob in logprobs]
-    return dict(zip(labels, (weight / sum(weights) for weight in weights), strict=True))
