@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rabbet._backends.local.backend import LocalBackend
 from rabbet._backends.local.encoder import EncoderBackend
@@ -25,6 +25,10 @@ from rabbet._models.names import is_url
 from rabbet._models.resolve import resolve
 from rabbet._templates.loading import load_template, read_templates
 from rabbet._templates.template import Template
+
+if TYPE_CHECKING:
+    from rabbet._runtimes.llama_cpp.plan import FreeMemory
+    from rabbet._runtimes.llama_cpp.planner import MemoryBudget
 
 _TIMEOUT = 600  # seconds
 
@@ -84,7 +88,7 @@ def load(
     remote = {"name": name, "api_key": api_key, "timeout": timeout, "capabilities": capabilities}
     _refuse(remote, "is for a server, whose URL begins with http:// or https://")
     check_adapters(adapters := {} if adapters is None else adapters)
-    return _open(model, options, chat_template, dialect, projector, adapters)
+    return load_local(model, options, chat_template, dialect, projector, adapters)
 
 
 def _refuse(options: Mapping[str, object], cause: str) -> None:
@@ -107,27 +111,30 @@ def _connect(
     return Model(RemoteBackend(read_address(url, api_key), name, timeout, overrides))
 
 
-def _open(
+def load_local(
     model: str | os.PathLike[str],
     options: LoadOptions,
     chat_template: str | os.PathLike[str] | None,
     dialect: DialectSource | None,
     projector: str | os.PathLike[str] | None,
     adapters: AdapterSources,
+    share: "FreeMemory | None" = None,
 ) -> Model:
+    """`share` is of a pool's budget, and takes the place of the memory that is free."""
     # Imported here, so that `rabbet.testing` works where the llama.cpp library does not load.
+    from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET
     from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
     source, tool_source = (None, None) if chat_template is None else read_templates(chat_template)
     described = None if dialect is None else read_dialect(dialect)
-    files = resolve(model)
+    files, budget = resolve(model), PROCESS_BUDGET.with_share(share) if share else PROCESS_BUDGET
     if config := read_encoder_config(files.weights):
         for_chats = {"chat_template": chat_template, "dialect": dialect, "projector": projector}
         _refuse(for_chats | {"adapters": adapters or None}, "is for a chat model, which this is not")
-        return _open_encoder(files.weights, config, options)
+        return _open_encoder(files.weights, config, options, budget)
     projector = files.projector if projector is None else Path(projector).expanduser()
     with adapter_files(adapters, files.weights) as paths:
-        runtime = LlamaRuntime(files.weights, options, projector, adapters=paths)
+        runtime = LlamaRuntime(files.weights, options, projector, budget, paths)
     try:
         if not source:
             tool_source = runtime.weights.metadata("tokenizer.chat_template.tool_use")
@@ -152,11 +159,11 @@ def _open(
     return Model(LocalBackend(engine, template, tokenize_image, described, identity, sampling, tool_template))
 
 
-def _open_encoder(paths: Sequence[Path], config: EncoderConfig, options: LoadOptions) -> Model:
+def _open_encoder(paths: Sequence[Path], config: EncoderConfig, options: LoadOptions, budget: "MemoryBudget") -> Model:
     from rabbet._runtimes.llama_cpp.encoder import LlamaEncoder
     from rabbet._runtimes.llama_cpp.weights import sample_digest
 
-    return Model(EncoderBackend(LlamaEncoder(paths, config, options), config, sample_digest(paths)))
+    return Model(EncoderBackend(LlamaEncoder(paths, config, options, budget), config, sample_digest(paths)))
 
 
 def _tool_template(source: str | None, vocabulary: Vocabulary) -> Template | None:

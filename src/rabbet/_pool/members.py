@@ -7,12 +7,12 @@ import platform
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rabbet._chat.load import load
+from rabbet._chat.load import load_local
 from rabbet._chat.model import Model
 from rabbet._core.encoder import read_encoder_config
 from rabbet._core.errors import ModelError, RabbetError
@@ -23,6 +23,7 @@ from rabbet._models.files import ModelFiles, reporting_os_errors, require_gguf
 if TYPE_CHECKING:
     from rabbet._runtimes.llama_cpp.shares import Demand, Share
 
+FOR_ONE_MODEL = ("chat_template", "dialect", "projector", "adapters")  # the other load options suit any
 _DESCRIBED = ("kind", "context", "images", "slots", "adapters")
 
 
@@ -91,10 +92,11 @@ class StoredMember:
         return self._share.size if self._share else Counter()
 
     def load(self) -> None:
-        planned = self._share.applied() if self._share else nullcontext()
-        with self._naming_errors(), planned:
-            require_gguf(self.files.weights[0])  # for one that is gone, `load` would suggest the machine's others
-            model = load(self.files.weights[0], **self._options)
+        path, share = self.files.weights[0], self._share.free if self._share else None
+        own: dict[str, Any] = {name: self._options.get(name) for name in FOR_ONE_MODEL}
+        with self._naming_errors():
+            require_gguf(path)  # for one that is gone, loading would suggest the machine's others
+            model = load_local(path, LoadOptions.among(self._options), **own, share=share)
         self._facts, self.model = _facts(model), model
 
     def unload(self) -> None:

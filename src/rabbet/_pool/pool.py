@@ -19,7 +19,7 @@ from rabbet._models.adapters import check_adapters
 from rabbet._models.files import LocalModel
 from rabbet._models.names import shown_name
 from rabbet._models.resolve import resolve
-from rabbet._pool.members import Member, ReadyMember, StoredMember
+from rabbet._pool.members import FOR_ONE_MODEL, Member, ReadyMember, StoredMember
 from rabbet._pool.scheduler import Lease, Scheduler
 from rabbet._templates.loading import read_templates
 
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 Source = str | os.PathLike[str]
 
-_FOR_ONE_MODEL = ("chat_template", "dialect", "projector", "adapters")
 _HELD: ContextVar[tuple[Lease, ...]] = ContextVar("leases", default=())  # by this thread or task
 _logger = logging.getLogger("rabbet.pool")
 
@@ -55,7 +54,7 @@ class ModelPool:
         check_count("memory", memory, 1)
         self._options = _checked(load_options)
         sources = {} if models is None else _named(models)
-        if len(sources) != 1 and (option := next((name for name in _FOR_ONE_MODEL if name in self._options), None)):
+        if len(sources) != 1 and (option := next((name for name in FOR_ONE_MODEL if name in self._options), None)):
             raise InvalidRequest(f"{option} is for one model, and this would give it to several", option)
         self._follows_store, self._refreshing = models is None, threading.Lock()
         self._members = {name: self._member(name, source) for name, source in sources.items()}
@@ -229,7 +228,7 @@ def _named(models: Iterable[Source] | Mapping[str, Any]) -> dict[str, Any]:
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are set. Checked now, since the first load may be a long while off."""
-    if unknown := options.keys() - {*_FOR_ONE_MODEL, *LoadOptions.model_fields}:
+    if unknown := options.keys() - {*FOR_ONE_MODEL, *LoadOptions.model_fields}:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     LoadOptions.among(options)
     check_adapters(options.get("adapters") or {})

@@ -3,8 +3,8 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import closing, suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
@@ -24,7 +24,6 @@ from rabbet._runtimes.llama_cpp.weights import sample_digest
 _FALLBACKS = (0.8, 0.7, 0.5, 0)  # each a share of the plan that failed
 _IMAGE_BATCH = 1024  # which some projectors need, as is known only once they are loaded
 _EXTRA_SHARE, _EXTRA_BYTES = 0.15, 64 << 20  # what a faster kernel may add to a plan's memory
-_SHARE: ContextVar[FreeMemory | None] = ContextVar("share", default=None)
 
 
 class MemoryBudget:
@@ -38,25 +37,21 @@ class MemoryBudget:
         # Each gives the bytes that a model holds now. No lock guards the list, as a model may close during a load.
         self.reservations: list[Callable[[], int]] = []
         self._free = free
+        self.share: FreeMemory | None = None
+
+    def with_share(self, share: FreeMemory) -> "MemoryBudget":
+        """For one model of a pool, which is planned for its share whatever is free. It still reserves here."""
+        (budget := copy(self)).share = share
+        return budget
 
     def available(self, gpus: tuple[Gpu, ...] = ()) -> FreeMemory:
         """What to plan the next model for."""
-        if share := _SHARE.get():
-            return share if gpus else replace(share, gpus=())
+        if self.share:
+            return self.share if gpus else replace(self.share, gpus=())
         return FreeMemory(self._free(), gpus, reserved=sum(each() for each in self.reservations.copy()))
 
 
 PROCESS_BUDGET = MemoryBudget()  # shared by all models that are loaded without one
-
-
-@contextmanager
-def planning_for(share: FreeMemory) -> Iterator[None]:
-    """Meanwhile this thread plans and loads models for a share of a pool's budget, whatever is free."""
-    before = _SHARE.set(share)
-    try:
-        yield
-    finally:
-        _SHARE.reset(before)
 
 
 def free_for(options: LoadOptions, budget: MemoryBudget) -> FreeMemory:

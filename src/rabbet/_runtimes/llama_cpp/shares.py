@@ -7,7 +7,7 @@ ones, such as an embedding model, between every two requests to the large one.
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._runtimes.llama_cpp.devices import gpus
 from rabbet._runtimes.llama_cpp.encoder import plan_encoder
 from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, FreeMemory, Plan
-from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, kernel_margin, plan_model, planning_for
+from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, kernel_margin, plan_model
 
 _COMPANIONS = 2
 _SHORT = 4096  # tokens: no default context is made shorter than about this for the sake of another model
@@ -37,11 +37,11 @@ class Demand:
     is_encoder: bool = False  # an embedding model or a reranker, whose plan counts all that it ever holds
 
     def plan(self, free: FreeMemory, context: int | None = None) -> Plan:
-        with planning_for(free):
-            if self.is_encoder:
-                return plan_encoder(self.paths, self.options)
-            options = self.options.replace(context=self.options.context or context)
-            return plan_model(self.paths, options, self.projector, adapters=self.adapters)
+        budget = PROCESS_BUDGET.with_share(free)
+        if self.is_encoder:
+            return plan_encoder(self.paths, self.options, budget)
+        options = self.options.replace(context=self.options.context or context)
+        return plan_model(self.paths, options, self.projector, budget, self.adapters)
 
     def overhead(self, plan: Plan) -> int:
         """What the model holds in system memory beside its plan. Tied embeddings are there twice if repacked."""
@@ -62,9 +62,6 @@ class Share:
     free: FreeMemory  # what the model is planned for
     size: Counter[str]  # the most that it then holds
     context: int
-
-    def applied(self) -> AbstractContextManager[None]:
-        return planning_for(self.free)
 
 
 class Budget:
