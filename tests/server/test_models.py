@@ -179,9 +179,11 @@ def test_looking_for_new_models_holds_up_no_reply(monkeypatch):
             asyncio.get_running_loop()
         looked.append(True)
 
-    pool, looked = rabbet.ModelPool(birds()), []
+    pool, looked = rabbet.ModelPool(), []
     monkeypatch.setattr(pool, "refresh", refresh)
-    assert client_of(pool).get("/v1/models").is_success and looked
+    assert client_of(pool).get("/v1/models").is_success and len(looked) == 1
+    unknown = client_of(pool).post("/v1/embeddings", json={"model": "wren", "input": "Hi"})
+    assert unknown.status_code == 404 and len(looked) == 2
 
 
 def test_the_model_that_was_loaded_at_the_start_can_be_freed(paths, monkeypatch):

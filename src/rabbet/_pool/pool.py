@@ -97,6 +97,10 @@ class ModelPool:
             except (ModelError, OSError) as error:
                 _logger.warning("the models stay as they were, since the store cannot be read: %s", error)
 
+    def needs_refresh(self, name: str) -> bool:
+        """Whether `use` would look for that name on disk, which takes too long for an event loop."""
+        return self._follows_store and not self._matches(name)
+
     def close(self) -> None:
         """Ends the replies under way, and closes every model."""
         self._scheduler.close()
@@ -107,17 +111,16 @@ class ModelPool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _find(self, name: str) -> Member:
-        def matches() -> list[Member]:
-            members = self._members
-            return [members[each] for each in catalog.matching(name, {n: m.aliases for n, m in members.items()})]
+    def _matches(self, name: str) -> list[Member]:
+        members = self._members
+        return [members[each] for each in catalog.matching(name, {n: m.aliases for n, m in members.items()})]
 
+    def _find(self, name: str) -> Member:
         if not isinstance(name, str):
             raise InvalidRequest(f"a model's name must be a string, not {type(name).__name__}", "model")
-        if not (found := matches()) and self._follows_store:
+        if self.needs_refresh(name):
             self.refresh()
-            found = matches()
-        if len(found) > 1:
+        if len(found := self._matches(name)) > 1:
             raise catalog.ambiguous(name, [member.name for member in found])
         if not found:
             hint = catalog.suggestion(name, self.names) if len(self.names) > 1 else ""

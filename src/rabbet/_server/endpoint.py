@@ -85,7 +85,7 @@ class Endpoint:
         self, request: Request, raw: bytes, sender: Sender, received: float, in_use: AsyncExitStack
     ) -> None:
         client: Client = request.state.client
-        inline = len(raw) <= self.route.inline_up_to
+        inline = self._is_quick(raw)
         fields, choice = await _run(partial(self._read, request, raw), inline=inline)
         context = Context(client, self.pool)
         if choice:
@@ -106,6 +106,13 @@ class Endpoint:
             await sender.send_replies(result)
             for metrics in self.monitor.recording(client):
                 metrics.observe(result.replies, result.usage)
+
+    def _is_quick(self, raw: bytes) -> bool:
+        """Whether the event loop may read the request."""
+        if len(raw) > self.route.inline_up_to:
+            return False
+        name = parse_body(raw).get("model")
+        return not self.pool.needs_refresh(name if isinstance(name, str) else "")
 
     def _read(self, request: Request, raw: bytes) -> tuple[Json, Choice | None]:
         """The request's fields, and the model that they ask for."""

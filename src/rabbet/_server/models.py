@@ -47,9 +47,9 @@ def pool_of(models: Model | ModelPool, settings: Settings) -> ModelPool:
     return pool
 
 
-def find_model(pool: ModelPool, name: object) -> Choice:
+def find_model(pool: ModelPool, described: dict[str, Json], name: object) -> Choice:
     """A name is only ever compared with the pool's, so a request can neither download a model nor open a path."""
-    bases = {adapter: base for base, facts in pool.describe().items() for adapter in facts["adapters"]}
+    bases = {adapter: base for base, facts in described.items() for adapter in facts["adapters"]}
     if isinstance(name, str) and name in bases:
         return Choice(pool.use(bases[name]), name)
     try:
@@ -67,14 +67,15 @@ def find_model(pool: ModelPool, name: object) -> Choice:
 
 def choose_model(pool: ModelPool, name: object, kind: str) -> Choice:
     """Without a name, the only model of that kind. One of another kind is refused before it takes any memory."""
-    kinds = {each: facts["kind"] for each, facts in pool.describe().items()}
+    described = pool.describe()
+    kinds = {each: facts["kind"] for each, facts in described.items()}
     suited = [each for each in kinds if kinds[each] == kind]
     offer = f"name one of {', '.join(suited)}" if suited else "the server has none"
     if name in (None, "") and len(kinds) != 1:
         if len(suited) != 1:
             raise InvalidRequest(f"model is required, and must be {KIND_NAMES[kind]}: {offer}", "model")
         name = suited[0]
-    choice = find_model(pool, name)
+    choice = find_model(pool, described, name)
     if (found := kinds.get(choice.use.name, kind)) != kind:
         raise InvalidRequest(
             f"{choice.name} is {KIND_NAMES[found]}, and this route needs {KIND_NAMES[kind]}: {offer}", "model"

@@ -15,7 +15,7 @@ def list_models(created: int, context: Context, _: Json) -> Json:
 
 
 def retrieve_model(created: int, context: Context, fields: Json) -> Json:
-    name = find_model(context.pool, fields["model"]).name
+    name = find_model(context.pool, context.pool.describe(), fields["model"]).name
     return next(card for card in _cards(created, context) if card["id"] == name)
 
 
