@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 from gguf import GGUFWriter
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from rabbet._models.importer.decoder import Sizes
 from rabbet._models.importer.source import CannotImport, Count, LayerCount, Positive, parse_settings, unsupported
 from rabbet._models.importer.tensors import Layout, StoredTensor, Tensor, take_tensors
 
@@ -38,7 +39,7 @@ _DISTILBERT_KEYS = {
 }
 
 
-class _Config(BaseModel):
+class _Config(Sizes):
     """The defaults are those of transformers."""
 
     model_type: str
@@ -77,12 +78,7 @@ class Bert:
 
     def add_hyperparameters(self, writer: GGUFWriter) -> None:
         config = self.config
-        writer.add_vocab_size(config.vocab_size)
-        writer.add_context_length(self.context)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_head_count(config.num_attention_heads)
+        config.write(writer, self.context)
         writer.add_layer_norm_eps(config.layer_norm_eps)
         writer.add_causal_attention(False)
         writer.add_token_type_count(config.type_vocab_size)

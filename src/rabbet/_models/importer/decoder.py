@@ -17,7 +17,25 @@ _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
 
 
-class Config(BaseModel):
+class Sizes(BaseModel):
+    """What every transformer's config has. Each family has defaults of its own."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: LayerCount
+    num_attention_heads: Count
+
+    def write(self, writer: GGUFWriter, context: int) -> None:
+        writer.add_vocab_size(self.vocab_size)
+        writer.add_context_length(context)
+        writer.add_embedding_length(self.hidden_size)
+        writer.add_feed_forward_length(self.intermediate_size)
+        writer.add_block_count(self.num_hidden_layers)
+        writer.add_head_count(self.num_attention_heads)
+
+
+class Config(Sizes):
     """The defaults are those of a Llama in transformers."""
 
     vocab_size: Count = 32000
@@ -110,12 +128,7 @@ def sliding_layers(config: Config, by_default: Callable[[int], bool]) -> tuple[b
 
 def add_hyperparameters(writer: GGUFWriter, model: Decoder) -> None:
     config = model.config
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(model.context)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
+    config.write(writer, model.context)
     writer.add_head_count_kv(config.kv_heads)
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)
