@@ -15,6 +15,7 @@ from rabbet._core.arguments import CacheType
 from rabbet._core.errors import BackendError, ModelError
 from rabbet._engine.kv.offload import BLOCK
 from rabbet._engine.runtime import Capacity, Costs, Feed, Logits, State
+from rabbet._runtimes.llama_cpp.lazy_clear import clearing_lazily
 from rabbet._runtimes.llama_cpp.library import capture_log, create, llama, release_workers, setup_error, take_errors
 from rabbet._runtimes.llama_cpp.weights import Weights
 
@@ -42,7 +43,7 @@ class Context:
 
     def __init__(self, weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, min_batch: int = 0) -> None:
         self.capacity = capacity
-        with capture_log() as log:
+        with capture_log() as log, clearing_lazily():
             self._context = new_context(weights, capacity, kernel, threads, min_batch)
         self._memory = llama.llama_get_memory(self._context)
         self._batch = llama.llama_batch_init(capacity.batch, 0, 1)

@@ -83,6 +83,10 @@ class Plan:
     def cache(self) -> int:
         return sum(self.footprint.cache)
 
+    def cache_on(self, device: str) -> int:
+        layers = zip(self.placement.devices(len(self.footprint.cache)), self.footprint.cache, strict=True)
+        return sum(size for where, size in layers if where == device)
+
     @property
     def taken(self) -> Counter[str]:
         """By device: the weights, the cache and the compute buffers."""

@@ -13,6 +13,7 @@ from rabbet._engine.runtime import Capacity
 from rabbet._runtimes.llama_cpp import disk_cache
 from rabbet._runtimes.llama_cpp.adapters import LlamaAdapters
 from rabbet._runtimes.llama_cpp.context import Context, capacity_of
+from rabbet._runtimes.llama_cpp.lazy_clear import IS_LAZY
 from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import usable_cores
 from rabbet._runtimes.llama_cpp.plan import HOST, Plan
@@ -111,9 +112,13 @@ class LlamaRuntime(Context):
         return tune(planner.identity, self.weights, capacity, kernels, self.threads)
 
     def _reservation(self) -> Callable[[], int]:
-        """The system reports as free mapped weights, untouched compute buffers and unfilled room for offloading."""
+        """The system reports as free mapped weights, untouched buffers and unfilled room for offloading.
+
+        How much of a buffer has been touched is not known, so all of it is reserved.
+        """
         plan, path = self.plan, self._projector_path
         projector_compute = max(0, plan.projector[HOST] - path.stat().st_size) if path else 0
         fixed = self.weights.mapped_bytes + plan.footprint.compute_on(HOST) + projector_compute
+        fixed += plan.cache_on(HOST) if IS_LAZY else 0
         offload = min(self.capacity.offload_budget, max(0, plan.left))
         return lambda: fixed + max(0, offload - self.saved_bytes())

@@ -1,0 +1,70 @@
+"""Keeps the unused part of a KV cache out of memory, on Linux.
+
+llama.cpp clears a new cache by writing to all of it, which takes seconds for a long context. The kernel can supply
+pages of zeros as they are first used instead. ggml has no option for that, so this replaces two of its functions in
+the tables of `ggml-backend-impl.h`, whose layout the pinned version fixes.
+"""
+
+import ctypes
+import mmap
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, c_int, c_size_t, c_uint8, c_void_p
+
+from rabbet._runtimes.llama_cpp.library import ggml
+
+IS_LAZY = sys.platform == "linux"  # elsewhere a dropped page need not read as zeros
+_Allocate, _Clear = CFUNCTYPE(c_void_p, c_void_p, c_size_t), CFUNCTYPE(None, c_void_p, c_uint8)
+
+
+class _BufferType(ctypes.Structure):
+    _fields_ = (("get_name", c_void_p), ("alloc_buffer", c_void_p))
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = (("other_functions", c_void_p * 9), ("clear", _Clear))
+
+
+_cpu_type = _BufferType.from_address(ggml("ggml_backend_cpu_buffer_type", c_void_p)())
+_usual_allocate = _cpu_type.alloc_buffer
+_replacing = threading.Lock()
+
+
+@contextmanager
+def clearing_lazily() -> Iterator[None]:
+    """For the buffers that ggml allocates in system memory meanwhile."""
+    with _replacing:
+        if IS_LAZY:
+            _cpu_type.alloc_buffer = ctypes.cast(_allocate_callback, c_void_p)
+        try:
+            yield
+        finally:
+            _cpu_type.alloc_buffer = _usual_allocate
+
+
+def _allocate(buffer_type: int, size: int) -> int | None:
+    buffer: int | None = _Allocate(_usual_allocate)(buffer_type, size)
+    if buffer:
+        _Buffer.from_address(buffer).clear = _clear_callback
+    return buffer
+
+
+def _clear(buffer: int, value: int) -> None:
+    """The pages at either end may hold other data too, so only those between can be dropped."""
+    start = ggml("ggml_backend_buffer_get_base", c_void_p, c_void_p)(buffer)
+    end = start + ggml("ggml_backend_buffer_get_size", c_size_t, c_void_p)(buffer)
+    first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    dropped = value == 0 and first < last and _drop_pages(first, last - first)
+    for low, high in [(start, first), (last, end)] if dropped else [(start, end)]:
+        ctypes.memset(low, value, high - low)
+
+
+def _drop_pages(address: int, size: int) -> bool:
+    """They read as zeros afterwards. False if the kernel refuses, as it does for locked memory."""
+    madvise = CFUNCTYPE(c_int, c_void_p, c_size_t, c_int)(("madvise", ctypes.CDLL(None)))
+    return not madvise(address, size, mmap.MADV_DONTNEED)
+
+
+_allocate_callback, _clear_callback = _Allocate(_allocate), _Clear(_clear)
