@@ -1,5 +1,6 @@
 """The `rabbet` command."""
 
+import gc
 import os
 import sys
 from typing import NoReturn
@@ -16,4 +17,5 @@ def main() -> NoReturn:
         status = _INTERRUPTED
     if status:
         os._exit(status)  # an orderly exit would wait for llama.cpp's batch, and flush a stream that may be broken
+    gc.freeze()  # or the interpreter would search all that was imported for garbage as it ends
     sys.exit()

@@ -1,5 +1,6 @@
 """`rabbet run`"""
 
+import gc
 import os
 import sys
 import time
@@ -17,6 +18,8 @@ from rabbet._documents.document import Document
 if TYPE_CHECKING:
     from rabbet._chat.extract import Extraction
 
+_NEW_OBJECTS = 100_000  # between garbage collections. Starting makes about as many, and hardly any of them is garbage
+
 
 @expand_flags()
 def run(
@@ -31,6 +34,7 @@ def run(
     model_flags: ModelFlags,
 ) -> None:
     """Answer one prompt."""
+    gc.set_threshold(_NEW_OBJECTS)
     from rabbet._chat.extract import after_prompt, name_pages
 
     prompt, document, is_file = _read_input(prompt, file or [])

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from typing import Any
 
 from rabbet._core.errors import ModelError
 from rabbet._core.vocabulary import Piece, Special, Vocabulary
@@ -16,6 +17,7 @@ _HTML_TAG = re.compile(
 )
 # A character that merges with nothing, so it can absorb the space that SentencePiece puts first.
 _FILLER = b"\x02"
+_LONGEST_PIECE = 1 << 16  # bytes
 
 
 class Tokenizer:
@@ -37,9 +39,9 @@ class Tokenizer:
 
     def vocabulary(self) -> Vocabulary:
         ids = range(llama.llama_vocab_n_tokens(self._pointer))
-        ends = frozenset(token for token in ids if llama.llama_vocab_is_eog(self._pointer, token))
-        buffer = ctypes.create_string_buffer(1 << 16)
-        pieces = [self._piece(token, buffer, token in ends) for token in ids]
+        is_end, pointer = _unchecked(llama.llama_vocab_is_eog), ctypes.c_void_p(self._pointer)
+        ends = frozenset(token for token in ids if is_end(pointer, token))
+        pieces = self._pieces(ids, ends)
         # llama.cpp makes every `</s>` an end token, though to Qwen and Gemma 3 it is an HTML tag, as their `<s>` is.
         for token in ends - {llama.llama_vocab_eos(self._pointer)}:
             if llama.llama_vocab_get_text(self._pointer, token) == b"</s>" and b"<s>" in pieces:
@@ -81,15 +83,33 @@ class Tokenizer:
         decoded = [pieces[token] for token in self.tokenize(text, parse_special=True)]
         return any(isinstance(piece, bytes) and piece.startswith(b" ") for piece in decoded)
 
-    def _piece(self, token: int, buffer: "ctypes.Array[ctypes.c_char]", ends: bool) -> Piece:
-        size = llama.llama_token_to_piece(self._pointer, token, buffer, len(buffer), 0, True)
-        raw = ctypes.string_at(buffer, max(size, 0))
-        flags = llama.llama_vocab_get_attr(self._pointer, token)
-        control = ends or bool(flags & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN))
-        if not control and not (flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED and _is_markup(raw)):
-            return raw
-        left, right = (bool(flags & flag) for flag in (llama.LLAMA_TOKEN_ATTR_LSTRIP, llama.LLAMA_TOKEN_ATTR_RSTRIP))
-        return Special(token, raw.decode(errors="replace"), control, left, right)
+    def _pieces(self, ids: range, ends: frozenset[int]) -> list[Piece]:
+        """Every start waits for this loop, so it does the least that it can for an ordinary token."""
+        spell, flags_of = _unchecked(llama.llama_token_to_piece), _unchecked(llama.llama_vocab_get_attr)
+        pointer = ctypes.c_void_p(self._pointer)
+        buffer: Any = ctypes.create_string_buffer(_LONGEST_PIECE)
+        pieces: list[Piece] = []
+        for token in ids:
+            size = spell(pointer, token, buffer, _LONGEST_PIECE, 0, True)
+            raw, flags = buffer[:size] if size > 0 else b"", flags_of(pointer, token)
+            is_ordinary = flags == llama.LLAMA_TOKEN_ATTR_NORMAL and token not in ends
+            pieces.append(raw if is_ordinary else _piece(token, raw, flags, token in ends))
+        return pieces
+
+
+def _unchecked(function: Any) -> Any:
+    """The same C function without declared arguments, whose conversion takes longer than the call."""
+    copy = ctypes.cast(function, type(function))
+    copy.restype = function.restype
+    return copy
+
+
+def _piece(token: int, raw: bytes, flags: int, ends: bool) -> Piece:
+    control = ends or bool(flags & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN))
+    if not control and not (flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED and _is_markup(raw)):
+        return raw
+    left, right = (bool(flags & flag) for flag in (llama.LLAMA_TOKEN_ATTR_LSTRIP, llama.LLAMA_TOKEN_ATTR_RSTRIP))
+    return Special(token, raw.decode(errors="replace"), control, left, right)
 
 
 def _is_markup(raw: bytes) -> bool:
