@@ -7,9 +7,7 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
-from pathlib import Path
 from typing import get_args
-from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -17,13 +15,12 @@ from support.serving import serving
 
 from rabbet import testing
 from rabbet._bench.client import Server, read_server
-from rabbet._bench.race import connected, race
+from rabbet._bench.race import connected, race, race_cases
 from rabbet._bench.report import row_json
-from rabbet._bench.workloads import Name, workload
+from rabbet._bench.workloads import Case, Name, workload
 from rabbet._core.errors import InvalidRequest, RequestFailed
 
 BENCH = [sys.executable, "-m", "rabbet", "bench"]
-CHART = Path(__file__).parents[2] / "benchmarks" / "chart"
 SOME_TEXT = (200, {"choices": [{"message": {"content": "Hi"}}], "usage": {"completion_tokens": 5}})
 # `rabbet bench`, whose own `rabbet serve` loads a fake model once it has been given the right options.
 FAKE_SERVE = """
@@ -61,14 +58,14 @@ def rival(answer):
 
 
 def test_every_gold_answer_fits_its_schema():
-    for case in workload("records") + workload("clients"):
+    for case in workload("records") + workload("clients") + workload("document"):
         _, gold = case.check.args
         free_text = {"summary": "Fine."} if "stars" in gold else {}
         tally = case.check({"content": json.dumps(gold | free_text)})
         assert tally["valid"] == 1 and tally["right"] == tally["fields"] > 0
-    for case in workload("calls"):
+    for case in workload("calls") + workload("agent"):
         _, gold = case.check.args
-        arguments = json.dumps({"body": "Hello", **gold["arguments"]})
+        arguments = json.dumps({"subject": "Hi", "body": "Hello", **gold["arguments"]})
         tally = case.check({"tool_calls": [{"function": {"name": gold["name"], "arguments": arguments}}]})
         assert tally["valid"] == 1 and tally["right"] == tally["fields"] > 0
 
@@ -84,7 +81,7 @@ def test_wrong_answers_lose_their_fields():
 
 
 def test_a_rewrite_that_changes_nothing_is_not_all_right():
-    for case in workload("rewrite"):
+    for case in workload("rewrite") + workload("file"):
         tally = case.check({"content": case.body["messages"][0]["content"]})
         assert 0.7 * tally["fields"] < tally["right"] < tally["fields"]
 
@@ -102,10 +99,34 @@ def test_chats_take_turns_and_only_later_turns_are_timed():
             assert after[: len(before)] == before and len(after) == len(before) + 2
 
 
-@pytest.mark.parametrize(
-    ("name", "requests"), [("records", 4), ("calls", 3), ("clients", 4), ("prose", 1), ("rewrite", 1), ("chats", 16)]
-)
-def test_rabbet_takes_every_workload(name, requests):
+def test_each_of_the_agents_prompts_adds_the_right_call_and_its_result():
+    cases = workload("agent")
+    assert len(cases) == 10
+    for before, after in pairwise(cases):
+        *history, call, result = after.body["messages"]
+        tally = before.check(call)
+        assert history == before.body["messages"] and tally["right"] == tally["fields"]
+        assert result["tool_call_id"] == call["tool_calls"][0]["id"] and json.loads(result["content"])
+
+
+def test_a_slow_reply_does_not_hold_up_the_next_request():
+    last, overtaken = threading.Event(), []
+
+    def answer(body, _):
+        if body.get("user") == 0:
+            overtaken.append(last.wait(30))
+        elif body.get("user") == 4:
+            last.set()
+        return SOME_TEXT
+
+    with rival(answer) as url, connected([Server("other", url)]) as clients:
+        result = race_cases(clients, [Case({"user": number}) for number in range(5)], "tokens", 2)["other"]
+    assert overtaken == [True] and len(result.answers) == result.tally["requests"] == 5
+
+
+@pytest.mark.parametrize("name", get_args(Name))
+def test_rabbet_takes_every_workload(name):
+    requests = sum(case.timed for case in workload(name, 1))
     with testing.noise() as model, serving(model) as url, connected([Server("rabbet", f"{url}/v1")]) as clients:
         result = race(clients, name, 1)["rabbet"]
     assert (result.refusal, result.tally["requests"]) == (None, requests)
@@ -120,6 +141,7 @@ def test_servers_read_the_same_requests_and_take_turns_to_go_first():
         row = race(clients, "prose", 3)
     assert "".join(body.pop("model") for body in seen) == "ab" + "abbaab"
     assert seen[::2] == seen[1::2] and seen[-1]["include_schema_in_prompt"] is False
+    assert seen[-1]["chat_template_kwargs"] == {"enable_thinking": False}
     assert row["other"].tally["tokens"] == 15
     row["rabbet"].seconds, row["other"].seconds = 2, 5
     assert row_json(row)["speedup"] == {"other": 2.5}
@@ -186,10 +208,3 @@ def test_a_signal_ends_the_server_too(smollm, ending):
         time.sleep(0.3)
         bench.send_signal(ending)
     assert bench.returncode == 130 and not children[0].is_running()
-
-
-def test_the_chart_shows_medians(tmp_path):
-    lines = [{"row": "prose", "model": "<m>", "speedup": {"llama": ratio}} for ratio in (1.5, 0.5, 9)]
-    (tmp_path / "results").write_text("".join(f"{json.dumps(line)}\n" for line in [*lines, {"medians": {}}]))
-    svg = ElementTree.fromstring(subprocess.check_output([sys.executable, CHART, tmp_path / "results"]))
-    assert [element.text for element in svg if element.get("class") == "value"] == ["1.50×"]

@@ -26,10 +26,14 @@ class ServerProcess:
     pid: int
 
     def peak_memory(self) -> int | None:
-        """The most bytes that it has had resident, mapped weights included. Only Linux tells."""
-        status = Path(f"/proc/{self.pid}/status")
-        found = re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes()) if status.exists() else None
-        return int(found[1]) << 10 if found else None
+        return peak_memory(self.pid)
+
+
+def peak_memory(pid: int) -> int | None:
+    """The most bytes that a process has had resident, mapped weights included. Only Linux tells."""
+    status = Path(f"/proc/{pid}/status")
+    found = re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes()) if status.exists() else None
+    return int(found[1]) << 10 if found else None
 
 
 @contextmanager

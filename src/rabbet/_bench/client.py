@@ -15,7 +15,10 @@ from rabbet._core.errors import InvalidRequest, RequestFailed
 
 _TIMEOUT = httpx2.Timeout(600, connect=10)
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_WARM_UP = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+_MALFORMED = "the reply is not a chat completion"
+WARM_UP = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+# The prompts show their schemas already, so a rabbet would read them twice. Reasoning would use up a reply's tokens.
+EXTRA_FIELDS = {"include_schema_in_prompt": False, "chat_template_kwargs": {"enable_thinking": False}}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Answer:
     message: Json
     tokens: int
     arrived: float  # by `time.perf_counter`; for a stream, when its first token did
+    completion: Json = field(default_factory=dict)  # all that the server sent, unless it streamed
 
 
 def read_server(text: str) -> Server:
@@ -55,8 +59,7 @@ def read_server(text: str) -> Server:
 class Client:
     def __init__(self, server: Server) -> None:
         self.server = server
-        # The prompts show their schemas already. Without this, a rabbet would read them twice.
-        self._extra: Json = {"include_schema_in_prompt": False}
+        self._extra: Json = EXTRA_FIELDS
         self._http = httpx2.Client(
             base_url=server.url,
             headers={"Authorization": f"Bearer {server.key}"} if server.key else None,
@@ -71,25 +74,35 @@ class Client:
     def warm_up(self) -> None:
         """Also learns whether the server is one that refuses fields it does not know."""
         try:
-            self.ask(_WARM_UP)
+            self.ask(WARM_UP)
         except RequestFailed:
             self._extra = {}
             try:
-                self.ask(_WARM_UP)
+                self.ask(WARM_UP)
             except RequestFailed as error:
                 raise RequestFailed(f"{self.server.name} does not answer a chat request: {error}") from error
 
     def ask(self, body: Json) -> Answer:
+        """Reads a stream to its end too, so that the server is idle when its rival starts."""
+        if answers := list(self.answers(body)):
+            return answers[0]
+        raise RequestFailed(_MALFORMED)
+
+    def answers(self, body: Json) -> Iterator[Answer]:
+        """The whole reply, or each piece of a stream as it arrives."""
         body = {**body, **self._extra, "model": self.server.model}
         try:
             with self._http.stream("POST", "chat/completions", json=body) as response:
                 if not response.is_success:
                     raise RequestFailed(f"HTTP {response.status_code} {self._error_message(response)}")
-                return _first_token(response.iter_lines()) if body.get("stream") else _parse_completion(response.read())
+                if body.get("stream"):
+                    yield from _pieces(response.iter_lines())
+                else:
+                    yield read_completion(json.loads(response.read()))
         except httpx2.HTTPError as error:
             raise RequestFailed(str(error) or type(error).__name__) from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise RequestFailed("the reply is not a chat completion") from error
+            raise RequestFailed(_MALFORMED) from error
 
     def _error_message(self, response: httpx2.Response) -> str:
         try:
@@ -99,20 +112,16 @@ class Client:
         return " ".join((text.replace(self.server.key, "...") if self.server.key else text).split())[:200]
 
 
-def _parse_completion(content: bytes) -> Answer:
-    arrived = time.perf_counter()
-    reply = json.loads(content)
-    tokens = (reply.get("usage") or {}).get("completion_tokens", 0)
-    return Answer(dict(reply["choices"][0]["message"]), int(tokens), arrived)
+def read_completion(completion: Json) -> Answer:
+    tokens = (completion.get("usage") or {}).get("completion_tokens", 0)
+    return Answer(dict(completion["choices"][0]["message"]), int(tokens), time.perf_counter(), completion)
 
 
-def _first_token(lines: Iterator[str]) -> Answer:
-    """Reads to the end all the same, so that the server is idle when its rival starts."""
-    answers = [
+def _pieces(lines: Iterator[str]) -> Iterator[Answer]:
+    return (
         Answer(choice["delta"], 1, time.perf_counter())
         for line in lines
         if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]"
         for choice in json.loads(data)["choices"]
         if choice.get("finish_reason") or any(value for name, value in choice["delta"].items() if name != "role")
-    ]
-    return answers[0]
+    )

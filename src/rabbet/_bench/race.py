@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rabbet._bench.child import RABBET_SERVE, started
-from rabbet._bench.client import Client, Server
+from rabbet._bench.client import Answer, Client, Server
 from rabbet._bench.workloads import CLIENTS, Case, Name, workload
 from rabbet._core.errors import RequestFailed
 
 OURS = "rabbet"
 # A valid record or call is the unit of work however many tokens it takes. Free text is compared token for token.
-_UNITS = {"prose": "tokens", "rewrite": "tokens", "chats": "requests"}
+_UNITS = {"prose": "tokens", "rewrite": "tokens", "file": "tokens", "chats": "requests"}
 
 
 @dataclass
@@ -24,6 +24,13 @@ class Result:
     seconds: float = 0
     tally: Counter[str] = field(default_factory=Counter)
     refusal: str | None = None
+    answers: list[Answer] = field(default_factory=list)
+
+    def add(self, cases: Sequence[Case], answers: Sequence[Answer], seconds: float) -> None:
+        self.seconds += seconds
+        self.answers += answers
+        for case, answer in zip(cases, answers, strict=True):
+            self.tally.update(case.check(answer.message), requests=1, tokens=answer.tokens)
 
     @property
     def rate(self) -> float | None:
@@ -79,31 +86,39 @@ def connected(servers: Sequence[Server]) -> Iterator[list[Client]]:
 def race(
     clients: Sequence[Client], name: Name, size: int, advance: Callable[[int], None] = lambda requests: None
 ) -> dict[str, Result]:
-    """A server that refuses a request sits out the rest of the workload."""
-    cases, width = workload(name, size), CLIENTS if name == "clients" else 1
-    results = {client.server.name: Result(_UNITS.get(name, "valid")) for client in clients}
-    for turn, start in enumerate(range(0, len(cases), width)):
-        group, first = cases[start : start + width], turn % len(clients)
+    in_flight = CLIENTS if name == "clients" else 1
+    return race_cases(clients, workload(name, size), _UNITS.get(name, "valid"), in_flight, advance)
+
+
+def race_cases(
+    clients: Sequence[Client],
+    cases: list[Case],
+    unit: str,
+    in_flight: int,
+    advance: Callable[[int], None] = lambda requests: None,
+) -> dict[str, Result]:
+    """A turn is one request, or all of them if several are kept in flight. A server that refuses one sits out."""
+    results = {client.server.name: Result(unit) for client in clients}
+    for turn, group in enumerate([cases] if in_flight > 1 else [[case] for case in cases]):
+        first = turn % len(clients)
         for client in (*clients[first:], *clients[:first]):
             result = results[client.server.name]
             if not result.refusal:
-                _run(client, group, result)
+                _run(client, group, in_flight, result)
             advance(len(group))
     return results
 
 
-def _run(client: Client, group: list[Case], result: Result) -> None:
-    pool = ThreadPoolExecutor(len(group))
+def _run(client: Client, group: list[Case], in_flight: int, result: Result) -> None:
+    pool = ThreadPoolExecutor(in_flight)
     began = time.perf_counter()
     try:
         answers = list(pool.map(client.ask, [case.body for case in group]))
     except RequestFailed as error:
         result.refusal = str(error)
-        pool.shutdown()  # the rest of the group must not run into a rival's time
+        pool.shutdown(cancel_futures=True)  # those in flight must not run into a rival's time
         return
     finally:
-        pool.shutdown(wait=False)  # Ctrl-C must not wait for replies
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for replies
     if group[0].timed:
-        result.seconds += max(answer.arrived for answer in answers) - began
-        for case, answer in zip(group, answers, strict=True):
-            result.tally.update(case.check(answer.message), requests=1, tokens=answer.tokens)
+        result.add(group, answers, max(answer.arrived for answer in answers) - began)

@@ -9,9 +9,12 @@ from rabbet._bench.workloads import Json, Name
 _TITLES: dict[Name, str] = {
     "records": "Valid records a second",
     "calls": "Tool calls a second",
+    "agent": "Agent, steps a second",
     "clients": "Records, 4 clients",
+    "document": "Record from a document",
     "prose": "Prose, tokens a second",
     "rewrite": "Rewrite, tokens a second",
+    "file": "File, tokens a second",
     "chats": "First token, 8 chats",
 }
 
@@ -43,6 +46,8 @@ def _cell(name: Name, result: Result, ours: Result) -> str:
         return f"refused: {result.refusal}"
     if result.rate is None:
         speed = "none valid" if result.unit == "valid" else "no tokens reported"
+    elif name == "document":
+        speed = f"{1 / result.rate:,.1f} s"
     else:
         speed = f"{1000 / result.rate:,.0f} ms" if name == "chats" else f"{result.rate:,.2f}"
     if result is not ours and (ratio := ours.times_as_fast_as(result)):

@@ -15,7 +15,7 @@ from typing import Any, Literal
 import jsonschema_rs
 
 Json = dict[str, Any]
-Name = Literal["records", "calls", "clients", "prose", "rewrite", "chats"]
+Name = Literal["records", "calls", "agent", "clients", "document", "prose", "rewrite", "file", "chats"]
 MAX_SIZE = 4
 CLIENTS = 4
 _CHAT_OWNERS = ("Alice", "Bruno", "Chen", "Dara", "Emil", "Farah", "Gita", "Hans")
@@ -32,7 +32,7 @@ class Case:
 
 
 def workload(name: Name, size: int = MAX_SIZE) -> list[Case]:
-    """The cases in the order to send them. Their cost grows in step with `size`, from 1 to `MAX_SIZE`."""
+    """The cases in the order to send them. `size` is from 1 to `MAX_SIZE`, and the agent and the document ignore it."""
     match name:
         case "records":
             return [case for cases in _records() for case in cases[:size]]
@@ -40,48 +40,74 @@ def workload(name: Name, size: int = MAX_SIZE) -> list[Case]:
             return [case for cases in _records()[:size] for case in cases[-CLIENTS:]]
         case "calls":
             return _calls()[: 3 * size]
+        case "agent":
+            return _agent()
+        case "document":
+            return [_record("survey", **_read("document"))]
         case "prose":
             return [Case(_body([_user(text)], 96)) for text in _read("tasks")["prose"][:size]]
         case "rewrite":
-            return [_rewrite(**task) for task in _read("tasks")["rewrites"][:size]]
+            return [_rewrite(**task, max_tokens=128) for task in _read("tasks")["rewrites"][:size]]
+        case "file":
+            return [_rewrite(**task, max_tokens=512) for task in _read("tasks")["files"][: (size + 1) // 2]]
         case "chats":
             return _chats(size)
 
 
+def record_case(body: Json, gold: Json) -> Case:
+    return Case(body, partial(_check_record, body["response_format"]["json_schema"]["schema"], gold))
+
+
 def _records() -> list[list[Case]]:
     return [
-        [_record(name, json.loads(family["schema"]), **case) for case in family["cases"]]
+        [_record(name, family["schema"], **case) for case in family["cases"]]
         for name, family in _read("records").items()
     ]
 
 
-def _record(name: str, schema: Json, text: str, gold: Json) -> Case:
-    system = f"Extract the {name} from the user's text, as JSON that fits this schema:\n{json.dumps(schema)}"
-    shape = {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
-    body = _body([{"role": "system", "content": system}, _user(text)], 256, response_format=shape)
-    return Case(body, partial(_check_record, schema, gold))
+def _record(name: str, schema: str, text: str, gold: Json) -> Case:
+    parsed = json.loads(schema)
+    system = f"Extract the {name} from the user's text, as JSON that fits this schema:\n{json.dumps(parsed)}"
+    shape = {"type": "json_schema", "json_schema": {"name": name, "schema": parsed}}
+    return record_case(_body([{"role": "system", "content": system}, _user(text)], 256, response_format=shape), gold)
 
 
 def _calls() -> list[Case]:
     tasks = _read("tasks")
-    schemas = {name: json.loads(tool["parameters"]) for name, tool in tasks["tools"].items()}
-    tools = [
-        {"type": "function", "function": {"name": name, **tool, "parameters": schemas[name]}}
-        for name, tool in tasks["tools"].items()
-    ]
-    choice = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-    return [
-        Case(
-            _body([*tasks["example"], _user(call["text"])], 160, **choice),
-            partial(_check_call, schemas, call["gold"]),
-        )
-        for call in tasks["calls"]
-    ]
+    tools = {name: {**tool, "parameters": json.loads(tool["parameters"])} for name, tool in tasks["tools"].items()}
+    return [_call([*tasks["example"], _user(call["text"])], tools, call["gold"], 160) for call in tasks["calls"]]
 
 
-def _rewrite(task: str, text: str, changes: dict[str, str]) -> Case:
+def _agent() -> list[Case]:
+    """The past calls are scripted, so that all servers read the same prompts whatever they answer."""
+    script = _read("agent")
+    tools = {name: {**tool, "parameters": _object_of(tool["parameters"])} for name, tool in script["tools"].items()}
+    messages, cases = [{"role": "system", "content": script["system"]}, _user(script["task"])], []
+    for number, step in enumerate(script["steps"], 1):
+        cases.append(_call(messages, tools, {"name": step["name"], "arguments": step["arguments"]}, 320))
+        function = {"name": step["name"], "arguments": json.dumps(step["arguments"] | step.get("free_text", {}))}
+        call = {"id": f"call{number:05}", "type": "function", "function": function}
+        messages = [
+            *messages,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": step["result"]},
+        ]
+    return cases
+
+
+def _object_of(types: dict[str, str]) -> Json:
+    return {"type": "object", "properties": {name: {"type": types[name]} for name in types}, "required": list(types)}
+
+
+def _call(messages: list[Json], tools: dict[str, Json], gold: Json, max_tokens: int) -> Case:
+    listed = [{"type": "function", "function": {"name": name, **tool}} for name, tool in tools.items()]
+    body = _body(messages, max_tokens, tools=listed, tool_choice="required", parallel_tool_calls=False)
+    return Case(body, partial(_check_call, {name: tool["parameters"] for name, tool in tools.items()}, gold))
+
+
+def _rewrite(task: str, text: str, changes: dict[str, str], max_tokens: int) -> Case:
     wanted = re.sub(r"\w+", lambda word: changes.get(word[0], word[0]), text)
-    return Case(_body([_user(f"{task}\n\n{text}")], 128), partial(_check_rewrite, wanted))
+    return Case(_body([_user(f"{task}\n\n{text}")], max_tokens), partial(_check_rewrite, wanted))
 
 
 def _chats(size: int) -> list[Case]:
@@ -120,9 +146,12 @@ def _check_record(schema: Json, gold: Json, message: Json) -> Counter[str]:
 
 
 def _check_call(schemas: dict[str, Json], gold: Json, message: Json) -> Counter[str]:
-    """Valid is one call that fits its tool's schema. The tool's name counts as a field."""
+    """Valid is a call that fits its tool's schema. The tool's name counts as a field.
+
+    Only the first call is scored, since llama-server may allow more despite `parallel_tool_calls`.
+    """
     match message.get("tool_calls"):
-        case [{"function": {"name": str(name), "arguments": text}}] if name in schemas:
+        case [{"function": {"name": str(name), "arguments": text}}, *_] if name in schemas:
             if (arguments := _valid_value(schemas[name], text)) is not None:
                 return _score(gold, {"name": name, "arguments": arguments})
     return _score(gold, None)

@@ -24,7 +24,10 @@ def bench(
     ] = None,
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="WORKLOAD", help="records, calls, clients, prose, rewrite or chats. Repeatable."),
+        typer.Option(
+            metavar="WORKLOAD",
+            help="records, calls, agent, clients, document, prose, rewrite, file or chats. Repeatable.",
+        ),
     ] = None,
     size: Annotated[int, typer.Option(help="Up to 4, for more requests and longer chats.")] = 2,
     as_json: AsJson = False,

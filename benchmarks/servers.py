@@ -1,0 +1,45 @@
+"""How `table` and `stall` start rabbet and llama-server."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from rabbet._bench.child import RABBET_SERVE, ServerProcess, started
+from rabbet._bench.client import Client
+from rabbet._bench.race import OURS, connected
+from rabbet._models.resolve import resolve
+
+MODEL, QUICK_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_K_M", "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def parser_for(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("peer", nargs="?", help="the llama-server program; without it, rabbet runs alone")
+    parser.add_argument("--model", default=MODEL, help=f"default: {MODEL}")
+    parser.add_argument("--quick", dest="model", action="store_const", const=QUICK_MODEL, help=f"use {QUICK_MODEL}")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--context", type=int, default=8192, help="for every server")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds `gguf`, the model's file."""
+    arguments = parser.parse_args()
+    arguments.gguf = resolve(arguments.model).weights[0]
+    return arguments
+
+
+@contextmanager
+def running(
+    flags: dict[str, list[str]], arguments: argparse.Namespace
+) -> Iterator[tuple[list[Client], list[ServerProcess]]]:
+    """A fresh server for each name in `flags`, warmed up. All but rabbet are llama-servers."""
+    gguf, threads, context = str(arguments.gguf), str(arguments.threads), str(arguments.context)
+    ours = [*RABBET_SERVE, gguf, "--threads", threads, "--context", context]
+    peer = [arguments.peer, "--model", gguf, "--threads", threads, "--ctx-size", context]
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(started(name, [*(ours if name == OURS else peer), *more]))
+            for name, more in flags.items()
+        ]
+        yield stack.enter_context(connected([process.server for process in processes])), processes
