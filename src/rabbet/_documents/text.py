@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import chardet
-
 from rabbet._core.errors import InvalidRequest
 
 MAX_ROW = 64 << 20  # characters
@@ -33,6 +31,8 @@ def _is_windows(sample: bytes) -> bool:
     beyond_ascii = len(sample.translate(None, bytes(range(128))))
     if not beyond_ascii or _UTF8.search(sample) or len(_OTHER_SCRIPT.findall(sample)) > beyond_ascii // 40:
         return False
+    import chardet  # slow to import, and few files need it
+
     ranked = chardet.detect_all(
         sample,
         ignore_threshold=True,
