@@ -1,5 +1,6 @@
 import io
 import sys
+import zipfile
 from datetime import date, datetime, time, timedelta
 
 import PIL.Image
@@ -63,17 +64,85 @@ def test_nothing_of_a_word_document_is_lost_or_doubled(read):
         "<w:p><w:del><w:r><w:delText>Old</w:delText></w:r></w:del><w:ins><w:r><w:t>New</w:t></w:r></w:ins></w:p>"
         f"<w:sdt><w:sdtContent>{paragraph('Filled in')}</w:sdtContent></w:sdt>"
     )
-    notes = f'<w:footnote w:id="2">{paragraph("In May")}</w:footnote>'
+    notes = '<w:footnote w:type="separator" w:id="0"><w:p/></w:footnote>' + "".join(
+        f'<w:footnote w:id="{at}">{paragraph(text)}</w:footnote>' for at, text in enumerate(["In May", "Or June"], 2)
+    )
     document = read("a.docx", docx(body, header=paragraph("Acme"), footer=paragraph("VAT 12"), footnotes=notes))
     assert [line for line in document.text.splitlines() if line] == [
         *("Acme", "Due soon[footnote 2]", "Item | Count | Price", "Tea |  | 3", "In a box", "New", "Filled in"),
-        *("[footnote 2] In May", "VAT 12"),
+        *("[footnote 2] In May", "[footnote 3] Or June", "VAT 12"),
     ]
 
 
 def test_words_elements_for_a_hyphen_a_break_and_a_tab_are_read(read):
     run = "<w:t>BP</w:t><w:noBreakHyphen/><w:t>10</w:t><w:cr/><w:t>4</w:t><w:ptab/><w:t>2</w:t>"
     assert read("a.docx", docx(f"<w:p><w:r>{run}</w:r></w:p>")).text == "BP-10\n4\t2"
+
+
+def setting(**values):
+    return "".join(f'<w:{name} w:val="{value}"/>' for name, value in values.items())
+
+
+def test_clauses_have_the_numbers_that_word_shows(read):
+    def item(text, more="", **place):
+        return paragraph(text).replace("<w:r>", f"<w:pPr>{more}<w:numPr>{setting(**place)}</w:numPr></w:pPr><w:r>")
+
+    levels = [("upperRoman", "Part %1", ""), ("decimal", "%1.%2", "<w:isLgl/>"), ("lowerLetter", "(%3)", "")]
+    rules = "".join(
+        f'<w:lvl w:ilvl="{at}">{setting(start=1, numFmt=form, lvlText=text)}{more}</w:lvl>'
+        for at, (form, text, more) in enumerate([*levels, ("bullet", "o", "")])
+    )
+    restart = f'<w:lvlOverride w:ilvl="0">{setting(startOverride=14)}</w:lvlOverride>'
+    numbering = f'<w:abstractNum w:abstractNumId="7">{rules}</w:abstractNum>' + "".join(
+        f'<w:num w:numId="{at}">{setting(abstractNumId=7)}{own}</w:num>' for at, own in enumerate(["", "", restart], 1)
+    )
+    styles = (
+        f'<w:style w:styleId="Head"><w:pPr><w:numPr>{setting(numId=1)}</w:numPr></w:pPr></w:style>'
+        f'<w:style w:styleId="Mine">{setting(basedOn="Head")}</w:style>'
+        f'<w:style w:styleId="Loop">{setting(basedOn="Loop")}</w:style>'
+    )
+    body = [item("Scope", setting(pStyle="Mine")), *(item("a", numId=1, ilvl=depth) for depth in (1, 2, 2, 3, 1, 2))]
+    body += [item("", "<w:rPr><w:del/></w:rPr>", numId=1), item("Fees", numId=2), item("b", numId=2, ilvl=1)]
+    body += [item("Plain", setting(pStyle="Head"), numId=0), item("Too", setting(pStyle="Loop"))]
+    body += [item("Annex", numId=3), item("End", numId=3)]
+    text = read("a.docx", docx("".join(body), numbering=numbering, styles=styles)).text
+    assert [line.strip() for line in text.splitlines()] == [
+        *("Part I Scope", "1.1 a", "(a) a", "(b) a", "- a", "1.2 a", "(a) a", "Part II Fees", "2.1 b"),
+        *("Plain", "Too", "Part XIV Annex", "Part XV End"),
+    ]
+
+
+def test_a_row_stays_one_line_whatever_its_cells_hold(read):
+    def control(content):
+        return f"<w:sdt><w:sdtPr/><w:sdtContent>{content}</w:sdtContent></w:sdt>"
+
+    box = f"<w:p><w:r><w:t>Tea</w:t><w:pict><w:txbxContent>{paragraph('New')}</w:txbxContent></w:pict></w:r></w:p>"
+    cells = f"<w:tc>{box}</w:tc>{control('<w:tc>' + paragraph(2) + '</w:tc>')}<w:tc>{control(paragraph(3))}</w:tc>"
+    deleted = f"<w:tr><w:trPr><w:del/></w:trPr><w:tc>{paragraph('Gone')}</w:tc></w:tr>"
+    assert read("a.docx", docx(f"<w:tbl><w:tr>{cells}</w:tr>{deleted}</w:tbl>")).text == "Tea New | 2 | 3"
+
+
+def test_symbols_powers_and_formulas_keep_their_meaning(read):
+    signs = [("Symbol", "F0A3"), ("Symbol", "F06D"), ("Wingdings", "F0FE"), ("Webdings", "F021"), ("Arial", "00E9")]
+    symbols = "".join(f'<w:sym w:font="{font}" w:char="{code}"/>' for font, code in signs)
+    power = f"<w:r><w:t> 10</w:t></w:r><w:r><w:rPr>{setting(vertAlign='superscript')}</w:rPr><w:t>-3 </w:t></w:r>"
+    half = "<f><num><r><t>1</t></r></num><den><d><e><r><t>a</t></r></e><e><r><t>b</t></r></e></d></den></f>"
+    body = f'<w:pPr><w:tabs><w:tab/></w:tabs></w:pPr><w:r>{symbols}</w:r>{power}<oMath xmlns="math">{half}</oMath>'
+    assert read("a.docx", docx(f"<w:p>{body}</w:p>")).text == "≤μ☑\ufffdé 10⁻³ (1)/((a, b))"
+
+
+def test_smartart_is_read_and_so_is_a_document_that_declares_only_what_it_uses(read):
+    data = edited(docx(paragraph("Staff")), "word/document.xml", lambda xml: xml.replace(b"xmlns:r=", b"xmlns:x="))
+    with zipfile.ZipFile(file := io.BytesIO(data), "a") as package:
+        package.writestr("word/diagrams/data1.xml", "<data><p><t>A</t><t>da</t></p><p/><p><t>Bo</t></p></data>")
+    assert read("a.docx", file.getvalue()).text == "Staff\n\n[Diagram: Ada; Bo]"
+
+
+def test_a_cell_that_is_merged_over_rows_stands_in_each(read):
+    merges = b'</sheetData><mergeCells><mergeCell ref="A1:B3"/><mergeCell ref="D1:D2"/></mergeCells>'
+    data = xlsx(A=[["Ada", None, 1, "=1+1"], [None, None, 2], [], [None, None, 3]])
+    data = edited(data, SHEET, lambda xml: xml.replace(b"</sheetData>", merges))
+    assert read("a.xlsx", data).text == "Sheet: A\nAda |  | 1 | =1+1\nAda |  | 2 | =1+1\n |  | 3"
 
 
 def test_a_workbook_has_every_sheet_with_its_dates_and_formulas(read):

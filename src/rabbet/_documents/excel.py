@@ -3,7 +3,8 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
@@ -11,8 +12,10 @@ from itertools import groupby
 from typing import Any
 from zipfile import ZipFile
 
-import openpyxl
+from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import is_datetime
+from openpyxl.utils import column_index_from_string
 
 from rabbet._documents.document import Document, Span, Unreadable
 from rabbet._documents.text import MAX_ROW, TOO_LONG
@@ -22,6 +25,7 @@ Cell = str | int | float | bool | None
 MAX_CELLS = 10_000_000  # with the empty ones between them
 _TOP = 10  # rows, among which the names of the columns are looked for
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]")
+_MERGE = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})"')
 _LITERAL = re.compile(r'"[^"]*"|\\.|_.')  # in a number format
 _ESCAPE = re.compile("_x(00[01][0-9A-F])_")  # of a control character
 
@@ -41,10 +45,8 @@ def sheet_rows(package: io.BytesIO) -> Iterator[SheetRow]:
     """Of all sheets, without empty rows. A formula gives the result that was saved with it, or else its own text."""
     archive = ZipFile(package)
     has_formulas = any(_FORMULA.search(archive.read(name)) for name in archive.namelist() if "worksheets/" in name)
-    formulas, seen = _rows(package, data_only=False), 0  # openpyxl gives either these or their results
+    formulas = _rows(package, data_only=False)  # openpyxl gives either these or their results
     for sheet, number, row in _rows(package, data_only=True):
-        if (seen := seen + len(row) + 1) > MAX_CELLS:
-            raise Unreadable(f"it has more than {MAX_CELLS:,} cells: split it")
         cells = list(map(_value, row))
         written = next(formulas)[2] if has_formulas else ()
         uncomputed = [at for at, cell in enumerate(written) if cell.data_type == "f" and _lacks_result(row[at])]
@@ -58,10 +60,31 @@ def sheet_rows(package: io.BytesIO) -> Iterator[SheetRow]:
 
 def _rows(package: io.BytesIO, *, data_only: bool) -> Iterator[tuple[str, int, Any]]:
     own = io.BytesIO(package.getvalue())  # with a position of its own
-    with closing(openpyxl.load_workbook(own, read_only=True, data_only=data_only, keep_links=False)) as workbook:
+    (reader := ExcelReader(own, read_only=True, data_only=data_only, keep_links=False)).read()
+    parts, seen = {sheet.name: part.target for sheet, part in reader.parser.find_sheets()}, 0
+    with closing(reader.wb) as workbook:
         for sheet in workbook.worksheets:
             sheet.reset_dimensions()  # some programs declare a sheet smaller than it is
-            yield from ((sheet.title, number, row) for number, row in enumerate(sheet.iter_rows(), 1))
+            for number, row in _filled_down(sheet.iter_rows(), reader.archive.read(parts[sheet.title])):
+                if (seen := seen + len(row) + 1) > MAX_CELLS:
+                    raise Unreadable(f"it has more than {MAX_CELLS:,} cells: split it")
+                yield sheet.title, number, row
+
+
+def _filled_down(rows: Iterable[Sequence[Any]], xml: bytes) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Numbers the rows, and repeats a cell that is merged over several. openpyxl, as it streams, leaves those out."""
+    merges = defaultdict[int, dict[int, int]](dict)  # the last row, by the first row and column
+    for column, top, bottom in (found.groups() for found in _MERGE.finditer(xml)):
+        merges[int(top)][column_index_from_string(column.decode()) - 1] = int(bottom)
+    del xml
+    above: dict[int, tuple[Any, int]] = {}  # a cell and its last row, by column
+    for number, row in enumerate(rows, 1):
+        if above and any(cell.value is not None for cell in row):
+            above = {at: merged for at, merged in above.items() if number <= merged[1]}
+            cells = dict(enumerate(row)) | {at: cell for at, (cell, _) in above.items()}
+            row = [cells.get(at, EMPTY_CELL) for at in range(max(cells) + 1)]
+        above |= {at: (row[at], last) for at, last in merges.pop(number, {}).items() if at < len(row)}
+        yield number, row
 
 
 def _lacks_result(cell: Any) -> bool:
