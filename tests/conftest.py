@@ -31,6 +31,7 @@ def no_other_stores(tmp_path, monkeypatch):
     """Hides the models that other programs have downloaded on this machine."""
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.delenv("LMSTUDIO_HOME", raising=False)
     monkeypatch.setattr(other_stores, "_OLLAMA_SERVICE", tmp_path / "service")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
 

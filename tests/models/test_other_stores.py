@@ -83,13 +83,34 @@ def test_ollama_s_models_go_by_its_names(tmp_path, capsys, monkeypatch):
     assert listed(capsys) == dict.fromkeys(names, "Ollama")
     assert [weights(name)[0] for name in names] == [each["model"] for each in (pulled, own, small, owl)]
     assert resolve("owl3.2").projector == owl["projector"] and weights("ada/lark") == (own["model"],)
+    in_ollama("registry.ollama.ai/library/tuned/base", model=b"GGUF a")
+    assert "has an adapter" in resolve_error("tuned") and "not one GGUF" in resolve_error("owl:cloud")
+    assert weights("tuned:base") == (owl["model"],)
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "moved"))
     in_ollama("registry.ollama.ai/library/wren/7b", tmp_path / "moved", model=b"GGUF g")
     assert list(listed(capsys)) == ["wren:7b"]
 
 
-@pytest.mark.parametrize("place", [".lmstudio/models", ".cache/lm-studio/models", "pointed/models", "chosen"])
-def test_lm_studio_s_models_are_found_wherever_it_keeps_them(place, tmp_path, capsys):
+def test_ollama_s_newer_layout_wins_and_gives_the_build_for_llama_cpp(capsys):
+    root, listing, files = Path.home() / ".ollama/models", [], {}
+    for runner, form in [("mlx", "safetensors"), ("ggml", "gguf"), ("llamacpp", "gguf")]:
+        files[runner] = in_ollama("registry.ollama.ai/library/owl/7b", model=f"GGUF {runner}".encode())["model"]
+        manifest = (root / "manifests/registry.ollama.ai/library/owl/7b").read_bytes()
+        put(root / f"blobs/sha256-{(digest := hashlib.sha256(manifest).hexdigest())}", manifest)
+        listing.append({"digest": f"sha256:{digest}", "runner": runner, "format": form})
+    in_ollama("registry.ollama.ai/library/owl/7b", model=b"GGUF stale")
+    put(root / "manifests-v2/ollama.com/library/owl/7b", json.dumps({"manifests": listing}).encode())
+    put(root / "manifests-v2/ollama.com/ada/lark/latest", manifest)
+    assert list(listed(capsys)) == ["ada/lark:latest", "owl:7b"]
+    assert weights("owl:7b") == weights("lark") == (files["llamacpp"],)
+    (root / f"blobs/sha256-{digest}").unlink()
+    assert weights("owl:7b") == (files["ggml"],)
+
+
+@pytest.mark.parametrize(
+    "place", [".lmstudio/models", ".cache/lm-studio/models", "pointed/models", "set/models", "chosen"]
+)
+def test_lm_studio_s_models_are_found_wherever_it_keeps_them(place, monkeypatch, capsys):
     home, folder = Path.home(), Path.home() / place / "Org/Owl-GGUF"
     parts = tuple(put(folder / f"owl-Q8_0-0000{part}-of-00002.gguf", b"GGUF") for part in (1, 2))
     put(folder / "owl-F16-00001-of-00002.gguf", b"GGUF")
@@ -97,6 +118,9 @@ def test_lm_studio_s_models_are_found_wherever_it_keeps_them(place, tmp_path, ca
     projector = write_projector(folder / "mmproj-F16.gguf", "gemma3")
     if place == "pointed/models":
         put(home / ".lmstudio-home-pointer", f"{home / 'pointed'}\r\n".encode())
+    if place == "set/models":
+        monkeypatch.setenv("LMSTUDIO_HOME", str(home / "set"))
+    (home / ".lmstudio").mkdir(exist_ok=True)
     if place == "chosen":
         put(home / ".lmstudio/settings.json", json.dumps({"downloadsFolder": str(home / place)}).encode())
     assert listed(capsys) == {"Org/Owl-GGUF:Q8_0": "LM Studio"}

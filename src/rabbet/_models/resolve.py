@@ -84,6 +84,9 @@ def _by_short_name(name: str | os.PathLike[str]) -> LocalModel | None:
         return None
     models = {model.name: model for model in catalog.local_models()}
     found = catalog.matching(name, {each: model.aliases for each, model in models.items()})
+    # Or another of its tags would answer in its place.
+    if all(models[each].program == other_stores.OLLAMA for each in found) and (cause := other_stores.passed_over(name)):
+        raise ModelError(f"{name} is a model of Ollama's that rabbet cannot use as it is: {cause}")
     if len(found) > 1:
         raise catalog.ambiguous(name, found)
     return models[found[0]] if found else None
