@@ -48,6 +48,14 @@ def test_what_is_no_row_s_fault_stops_the_job(job, embedder):
     assert not job.rows()
 
 
+def test_rows_of_text_without_a_prompt_get_a_hint(job):
+    for row, has_hint in [({"Text": "a"}, True), ({"title": "a"}, False), ({"text": "a", "prompt": 1}, False)]:
+        job.write(row)
+        with pytest.raises(rabbet.InvalidRequest, match="no row of") as refused:
+            job.run()
+        assert ("add --embed" in str(refused.value)) == has_hint
+
+
 def test_the_command_writes_a_table(tiny_embedder, embedder, tmp_path, capsys):
     (source := tmp_path / "in.csv").write_text("title,body\ntide,at 6\n")
     command = ["batch", str(tiny_embedder), str(source), str(tmp_path / "out.parquet"), "--threads=1"]

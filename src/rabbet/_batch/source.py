@@ -133,7 +133,14 @@ class Source:
     def unusable(self, problem: str) -> InvalidRequest:
         guessed = self.reader_type is JsonLinesReader and self.path.suffix.lower() not in (".jsonl", ".ndjson", ".json")
         how = " (read as JSON Lines, since its name does not end in .csv, .tsv, .xlsx or .parquet)" * guessed
-        return InvalidRequest(f"no row of {self.path}{how} can be used; {problem}")
+        return InvalidRequest(f"no row of {self.path}{how} can be used; {problem}{self._advice_for_texts()}")
+
+    def _advice_for_texts(self) -> str:
+        names = list(next((record.fields for record in self.records() if not record.problem), ()))
+        is_asked = self._template or any(matching_names(names, name) for name in ("prompt", "messages", "body"))
+        if is_asked or not matching_names(names, "text"):
+            return ""
+        return ". To embed each text, add --embed. To ask about it, add a prompt, as in --prompt 'Summarise: {text}'"
 
     def changed(self) -> InvalidRequest:
         return InvalidRequest(f"{self.path} changed while the job ran: the same command goes on with it as it is")
