@@ -124,6 +124,30 @@ def test_the_server_takes_a_field_or_the_adapter_as_the_model(tiny, model):
     assert [(card["id"], card.get("parent")) for card in cards] == [("fake", None), ("a", "fake"), ("b", "fake")]
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "used"),
+    [
+        ({"adapter": "a"}, {}, "a"),
+        ({"model": "a"}, {}, "a"),
+        ({"model": "any", "adapter": "a"}, {"model": "any"}, "a"),
+        ({"adapter": "a"}, {"adapter": "b"}, "b"),
+        ({"adapter": "a"}, {"model": "b"}, "b"),
+        ({"adapter": "a"}, {"adapter": ""}, None),
+        ({"model": "a"}, {"model": "fake"}, None),
+    ],
+)
+def test_a_response_keeps_the_adapter_of_the_previous_one(model, first, then, used):
+    client = client_of(model)
+
+    def answer(**fields):
+        return client.post("/v1/responses", json={"input": QUESTION, **ASKED, **fields}).json()
+
+    previous = answer(**first)["id"]
+    followed, named = (answer(previous_response_id=previous, **each) for each in (then, {"adapter": used or ""}))
+    assert followed.get("adapter") == used
+    assert followed["output"][0]["content"] == named["output"][0]["content"]
+
+
 def test_a_misspelt_adapter_is_not_answered_by_the_base(tiny):
     with rabbet.load(tiny.path, adapters={"sql-v2": tiny.adapters["a"]}, **SMALL) as model:
         for name in ("sql-v3", "SQL-v2"):
@@ -183,6 +207,19 @@ def test_a_batch_job_goes_on_only_with_the_same_adapter(tiny, tmp_path, capsys):
     assert tiny.texts["a"] in (written := files[1].read_text())
     assert [command(tiny, "batch", *files, *flags) for flags in ([retrained], [])] == [1, 1]
     assert not command(tiny, "batch", *files, same) and files[1].read_text() == written
+
+
+def test_a_batch_in_openai_s_format_uses_the_adapter_unless_a_body_chooses(tiny, tmp_path):
+    files, asked = (tmp_path / "in.jsonl", tmp_path / "out.jsonl"), [{"role": "user", "content": QUESTION}]
+    bodies = [{"model": "gpt-4o"}, {"model": "a"}, {"adapter": None}, {"adapter": ""}, {"adapter": "b"}]
+    rows = ({"custom_id": f"r{at}", "body": {"messages": asked, **ASKED, **body}} for at, body in enumerate(bodies))
+    files[0].write_text("\n".join(map(json.dumps, rows)))
+    arguments = ["batch", str(tiny.path), *map(str, files), "--threads=1"]
+    assert dispatch([*arguments, f"--adapter={tiny.adapters['a']}"]) == 3
+    *answered, refused = (json.loads(line)["response"]["body"] for line in files[1].read_text().splitlines())
+    assert [body["choices"][0]["message"]["content"] for body in answered] == [tiny.texts[x] for x in (*"aaa", None)]
+    assert refused["error"]["param"] == "adapter"
+    assert dispatch(arguments) == 1
 
 
 def test_eval_compares_an_adapter_with_its_base(tiny, tmp_path, capsys):

@@ -92,7 +92,8 @@ def run_job(
             if progress.done < progress.rows:
                 reporter.update(progress)
                 if isinstance(source, RequestSource):
-                    ask: Ask = partial(responses, model, name or saved.model, _answered_row(source, index))
+                    adapter, answered = settings.options.get("adapter"), _answered_row(source, index)
+                    ask: Ask = partial(responses, model, name or saved.model, adapter, answered)
                 elif settings.embedding:
                     ask = partial(embeddings, model, settings.embedding)
                 elif model.capabilities["kind"] == "embedding":
@@ -138,7 +139,7 @@ def _open_source(path: Path, output: Output, settings: Settings, saved: SavedJob
         raise InvalidRequest(f"--part-size and --skip-scans are for a document or a folder, which {path} is not")
     if settings.prompt is not None or not has_requests(source):
         return source
-    if given := settings.given():
+    if given := [each for each in settings.given() if each != "adapter"]:
         cause = f"{path} is in OpenAI's batch format, where each line says how it is answered"
         raise InvalidRequest(f"{cause}: give no {' and no '.join(given)}")
     if output.is_table:

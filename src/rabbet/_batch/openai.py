@@ -3,7 +3,8 @@
 import asyncio
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -43,8 +44,10 @@ class RequestSource(Source):
         return {"response": None, "error": {"code": "invalid_request", "message": problem}}
 
 
-def responses(model: Model, name: str, answered: Row | None, rows: Iterable[tuple[Entry, Row]]) -> Results:
-    """The fields of each row's line, as they are ready.
+def responses(
+    model: Model, name: str, adapter: str | None, answered: Row | None, rows: Iterable[tuple[Entry, Row]]
+) -> Results:
+    """The fields of each row's line, as they are ready. `adapter` is for the bodies that choose none.
 
     After a server error, a row that has been `answered` is sent again. If that fails too, the backend is down, which
     ends the job and marks no row.
@@ -55,12 +58,13 @@ def responses(model: Model, name: str, answered: Row | None, rows: Iterable[tupl
     window = 2 * model.capabilities["slots"]
     transport = httpx2.ASGITransport(create_app(model, Settings(name=name, queue=window, store=0)))
     client = httpx2.AsyncClient(transport=transport, base_url="http://localhost", trust_env=False)
+    send = partial(_send, client, partial(_with_adapter, adapter, model.capabilities["adapters"]))
     waiting, running = iter(rows), dict[asyncio.Task[Fields], tuple[Entry, Row]]()
     undecided: list[tuple[Entry, Fields]] = []
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # which cancels what is left
         while len(undecided) < MAX_FAILURES_IN_A_ROW:
             for entry, row in islice(waiting, window - len(running)):
-                running[runner.get_loop().create_task(_send(client, row))] = entry, row
+                running[runner.get_loop().create_task(send(row))] = entry, row
             if not running:
                 break
             done, _ = runner.run(asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))
@@ -72,7 +76,7 @@ def responses(model: Model, name: str, answered: Row | None, rows: Iterable[tupl
                     answered = answered if fields["error"] else row
                     yield entry, fields
             if undecided and answered:
-                if runner.run(_send(client, answered))["error"]:
+                if runner.run(send(answered))["error"]:
                     break
                 yield from undecided
                 undecided.clear()
@@ -93,9 +97,17 @@ def _request(record: Record) -> tuple[str, str]:
     return f"/v1{route[1]}", dumps(json.loads(record.line, parse_float=Written)["body"])  # with its digits and NaNs
 
 
-async def _send(client: httpx2.AsyncClient, row: Row) -> Fields:
+def _with_adapter(adapter: str | None, loaded: Sequence[str], content: str) -> str:
+    if not adapter:
+        return content
+    body = json.loads(content, parse_float=Written)
+    has_chosen = body.get("adapter") is not None or body.get("model") in loaded
+    return content if has_chosen else dumps(body | {"adapter": adapter})
+
+
+async def _send(client: httpx2.AsyncClient, complete: Callable[[str], str], row: Row) -> Fields:
     assert row.request
-    (url, content), headers = row.request, {"Content-Type": "application/json"}
+    url, content, headers = row.request[0], complete(row.request[1]), {"Content-Type": "application/json"}
     while (response := await client.post(url, content=content, headers=headers)).status_code == _BUSY:
         await asyncio.sleep(0.1)  # until the other bodies take less memory
     body = json.loads(response.content, parse_float=Written)

@@ -24,6 +24,7 @@ SENTINELS: dict[str, dict[object, object]] = {
     "max_tokens": {-1: None, -2: None},
     "top_k": {-1: 0},
     "grammar": {"": None},
+    "adapter": {"": None},  # rabbet's own, for where one would be inherited
 }
 
 

@@ -284,6 +284,7 @@ class Response(Extras):
     incomplete_details: Json | None
     reasoning: dict[Literal["effort", "summary"], Effort | None]
     store: bool
+    adapter: NotRequired[str]
     skipped: NotRequired[list[str]]
     channels: NotRequired[dict[str, str]]
 

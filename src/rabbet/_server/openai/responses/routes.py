@@ -54,6 +54,7 @@ def response_routes(settings: Settings) -> list[Route]:
 
 
 def _create(store: Store, context: Context, body: Json) -> Encoder:
+    body = _with_previous_adapter(store, context, body)
     conversation = Conversation(store, body, context.client.name)
     chat, options, history = _prepare(context.model, body, conversation)
     heading = {
@@ -68,6 +69,7 @@ def _create(store: Store, context: Context, body: Json) -> Encoder:
         "text": _text(body),
         "store": conversation.stores,
         "tools": history.tools.served,
+        **without_empty({"adapter": body.get("adapter")}),
         **without_empty({"skipped": [*_skipped(body), *history.tools.skipped, *history.skipped]}),
     }
     return ResponseEncoder(chat.stream(**options), body, heading, conversation, history)
@@ -76,6 +78,13 @@ def _create(store: Store, context: Context, body: Json) -> Encoder:
 def _count(store: Store, context: Context, body: Json) -> Json:
     chat, options, _ = _prepare(context.model, body, Conversation(store, body, context.client.name))
     return {"object": "response.input_tokens", "input_tokens": chat.count_tokens(**options)}
+
+
+def _with_previous_adapter(store: Store, context: Context, body: Json) -> Json:
+    """A conversation keeps its weights, unless the request names an adapter or another model."""
+    previous = store.response(body.get("previous_response_id", "")) or {}
+    same_model = not body.get("model") or context.model_name == previous.get("model")
+    return {"adapter": previous["adapter"]} | body if "adapter" in previous and same_model else body
 
 
 def _prepare(model: Model, body: Json, conversation: Conversation) -> tuple[Chat, Json, History]:
