@@ -141,13 +141,13 @@ def test_forced_tokens_ride_along(witness, assert_cold):
 
 
 @every_family
-def test_a_rejected_draft_leaves_nothing_behind(witness, assert_cold):
+def test_a_rejected_draft_leaves_nothing_behind(witness, assert_cold, loaded):
     options = OPTIONS | {"max_tokens": 40}
     text = witness.model().chat(system=SYSTEM).send("Go", **options).text
     model = witness.model()
     reply = model.chat(system=SYSTEM).send("Go", prediction=f"{text[:20]}WRONG{text[25:]}", **options)
     runtime = runtime_of(model)
-    if runtime.capacity.recurrent:  # such state cannot take a wrong guess back
+    if loaded.name == "recurrent":  # llama.cpp cannot roll Mamba back
         assert not reply.usage.drafted_tokens and not runtime.steps_back()
     else:
         assert reply.usage.drafted_tokens and any(ord("W") in last.tokens for last, _ in runtime.steps_back())

@@ -1,24 +1,26 @@
 """GGUFs with the dimensions of real models, in four bits. Their weights are a hole in the file."""
 
 import math
+from functools import partial
 
 import gguf
 import numpy as np
 
 _Q4, _F32 = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.F32
+_TIED = ("gemma4-31b", "qwen3.5-0.8b", "lfm2-350m")
 
 
-def write_large_model(name, folder):
+def write_large_model(name, folder, add_tokenizer=lambda writer, tokens: writer.add_tokenizer_model("none")):
     architecture, tokens, describe = LARGE[name]
     keys, tensors = describe()
     writer = gguf.GGUFWriter(path := folder / f"{name}.gguf", architecture)
     for key, value in (keys | {"attention.layer_norm_rms_epsilon": 1e-6, "vocab_size": tokens}).items():
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
         add(f"{architecture}.{key}", value)
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer, tokens)
     width, size = keys["embedding_length"], 0
-    ends = {"token_embd": (tokens, width), "output_norm": (width,)}
-    for tensor, shape in (ends | ({} if architecture == "gemma4" else {"output": (tokens, width)}) | tensors).items():
+    ends = {"token_embd": (tokens, width), "token_embd_norm" if architecture == "lfm2" else "output_norm": (width,)}
+    for tensor, shape in (ends | ({} if name in _TIED else {"output": (tokens, width)}) | tensors).items():
         kind = _Q4 if len(shape) > 1 and shape[-1] % 256 == 0 else _F32
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         length = math.prod(shape) // block * block_bytes
@@ -72,15 +74,28 @@ def _qwen3_30b_a3b():
     return _keys(48, 2048, 6144, 32, 4, 128, 40960) | mixture, _numbered([block] * 48)
 
 
-def _qwen35_9b():
-    state = {"conv_kernel": 4, "inner_size": 4096, "state_size": 128, "time_step_rank": 32, "group_count": 16}
-    keys = _keys(32, 4096, 12288, 16, 4, 256, 262144) | {f"ssm.{key}": value for key, value in state.items()}
+def _qwen35(layers, width, hidden, heads, kv_heads, value_heads):
+    inner = 128 * value_heads
+    mixed = 4096 + inner  # queries, keys and values
+    state = {"conv_kernel": 4, "inner_size": inner, "state_size": 128, "time_step_rank": value_heads, "group_count": 16}
+    keys = _keys(layers, width, hidden, heads, kv_heads, 256, 262144)
+    keys |= {f"ssm.{key}": value for key, value in state.items()}
     keys |= {"rope.dimension_sections": [11, 11, 10, 0], "rope.dimension_count": 64, "full_attention_interval": 4}
-    recurrent = {"attn_norm": (4096,), "attn_qkv": (8192, 4096), "attn_gate": (4096, 4096), "ssm_conv1d": (8192, 4)}
-    recurrent |= {"ssm_dt.bias": (32,), "ssm_a": (32,), "ssm_beta": (32, 4096), "ssm_alpha": (32, 4096)}
-    recurrent |= {"ssm_norm": (128,), "ssm_out": (4096, 4096)}
-    blocks = [recurrent] * 3 + [_attention(4096, 16, 4, 256, gated=True)]
-    return keys, _numbered([block | _feed_forward(4096, 12288, "post_attention_norm") for block in blocks] * 8)
+    recurrent = {"attn_norm": (width,), "attn_qkv": (mixed, width), "attn_gate": (inner, width)}
+    recurrent |= {"ssm_conv1d": (mixed, 4), "ssm_dt.bias": (value_heads,), "ssm_a": (value_heads,)}
+    recurrent |= {"ssm_beta": (value_heads, width), "ssm_alpha": (value_heads, width)}
+    recurrent |= {"ssm_norm": (128,), "ssm_out": (width, inner)}
+    blocks = [recurrent] * 3 + [_attention(width, heads, kv_heads, 256, gated=True)]
+    rest = _feed_forward(width, hidden, "post_attention_norm")
+    return keys, _numbered([block | rest for block in blocks] * (layers // 4))
+
+
+def _lfm2_350m():
+    kv_heads = [8 * (layer in (2, 5, 8, 10, 12, 14)) for layer in range(16)]
+    convolution = {"attn_norm": (1024,), "shortconv.conv": (1024, 3)}
+    convolution |= {"shortconv.in_proj": (3072, 1024), "shortconv.out_proj": (1024, 1024)}
+    blocks = [(_attention(1024, 16, 8, 64) if each else convolution) | _feed_forward(1024, 4608) for each in kv_heads]
+    return _keys(16, 1024, 4608, 16, kv_heads, 64, 128000) | {"shortconv.l_cache": 3}, _numbered(blocks)
 
 
 def _gemma4_31b():
@@ -96,6 +111,8 @@ def _gemma4_31b():
 LARGE = {
     "qwen3-14b": ("qwen3", 151936, _qwen3_14b),
     "qwen3-30b-a3b": ("qwen3moe", 151936, _qwen3_30b_a3b),
-    "qwen3.5-9b": ("qwen35", 248320, _qwen35_9b),
+    "qwen3.5-0.8b": ("qwen35", 248320, partial(_qwen35, 24, 1024, 3584, 8, 2, 16)),
+    "qwen3.5-9b": ("qwen35", 248320, partial(_qwen35, 32, 4096, 12288, 16, 4, 32)),
+    "lfm2-350m": ("lfm2", 65536, _lfm2_350m),
     "gemma4-31b": ("gemma4", 262144, _gemma4_31b),
 }

@@ -56,6 +56,7 @@ class Capacity:
     costs: Costs
     window: int = 0  # how far back a sliding-window model sees; 0 for all the way
     recurrent: bool = False
+    rollback: int = 0  # recurrent state can be rewound into the last feed, if that had at most one token more than this
     separate: bool = False  # whether each slot must have all of the cells to itself
 
     @property
@@ -70,6 +71,14 @@ class Capacity:
         It takes a copy of the window. Windows have a pool of their own, but never a larger one than `cells`.
         """
         return self.window if self.window * (self.slots + 1) + self.batch > self.cells else 0
+
+    def draft_limit(self, pending: int, sequences: int) -> int:
+        """The longest draft that could be rolled back, after so many pending tokens in a pass of so many sequences."""
+        if not self.recurrent:
+            return self.batch
+        if self.window and sequences > 1:  # the others could recycle cells that it goes back to, and nothing would tell
+            return 0
+        return max(0, self.rollback + 1 - pending)
 
 
 @dataclass(frozen=True)

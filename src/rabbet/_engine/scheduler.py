@@ -141,8 +141,8 @@ class Scheduler:
         self._runtime = runtime
         self._cache = cache
         self._adapters = adapters
-        self._proposers = [] if runtime.capacity.recurrent else proposers  # such state cannot roll a draft back
-        self._generator = TokenGenerator(runtime.capacity.costs, self._proposers)
+        self._proposers = [] if runtime.capacity.recurrent and not runtime.capacity.rollback else proposers
+        self._generator = TokenGenerator(runtime.capacity, self._proposers)
         self._image_queue: list[Sequence] = []  # the running ones, in the order in which their images are prefilled
 
     @property
@@ -225,8 +225,7 @@ class Scheduler:
             room = min(room, len(queue) + decode_tokens + capacity.batch // 4)  # a long pass would stall their streams
         size = min(room, sum(sequence.num_pending for sequence in queue))
         shares = prefill_shares(max(0, room - len(queue)) // 2, ready)
-        for proposer in self._proposers:
-            proposer.prepare(queue)
+        self._generator.prepare(queue)
         batch: Batch = {}
         for position, sequence in enumerate(queue, 1):
             shares.pop(sequence, None)

@@ -1,23 +1,31 @@
 """Grows a sequence: builds its part of a pass, then samples from the logits and verifies what was drafted."""
 
+from collections import Counter
 from itertools import accumulate, chain
 
 from rabbet._constraints.decoder import DeadEnd
-from rabbet._engine.runtime import Costs, Feed, Logits
+from rabbet._engine.runtime import Capacity, Feed, Logits
 from rabbet._engine.sequence import Sequence
 from rabbet._engine.speculative.proposer import Budget, Proposer, draft
 
 
 class TokenGenerator:
-    def __init__(self, costs: Costs, proposers: list[Proposer]) -> None:
-        self._costs = costs
+    def __init__(self, capacity: Capacity, proposers: list[Proposer]) -> None:
+        self._capacity = capacity
         self._proposers = proposers
+        self._by_pending = Counter[int]()  # how many sequences of the coming pass have each number of pending tokens
 
     def start(self, sequence: Sequence) -> None:
         """A reply may begin with forced tokens, which then join the prefill."""
         for proposer in self._proposers:
             proposer.reset(sequence)
         self._extend(sequence, None)
+
+    def prepare(self, sequences: list[Sequence]) -> None:
+        """Once a step, with every sequence of the coming pass."""
+        self._by_pending = Counter(sequence.num_pending for sequence in sequences)
+        for proposer in self._proposers:
+            proposer.prepare(sequences)
 
     def feed(self, sequence: Sequence, budget: Budget) -> Feed:
         """The pending tokens that fit. If all do, a draft may follow, and logits are wanted after each part."""
@@ -123,8 +131,20 @@ class TokenGenerator:
         """Runs of tokens to verify. With logprobs every token needs its logits, and so is a run of its own."""
         if forced := sequence.backlog:
             return [[token] for token in forced[: min(budget.tokens, budget.rows)]]
-        runs = draft(self._proposers, sequence, budget, self._costs)
+        if self._capacity.recurrent:
+            budget = self._recurrent_budget(sequence.num_pending, budget)
+        runs = draft(self._proposers, sequence, budget, self._capacity.costs)
         return runs if sequence.request.logprobs is None else [[token] for run in runs for token in run][: budget.rows]
+
+    def _recurrent_budget(self, pending: int, budget: Budget) -> Budget:
+        """Only feeds of one length share a pass of such a model, and a feed with a draft runs alone."""
+        capacity, equals = self._capacity, self._by_pending[pending]
+        return budget._replace(
+            tokens=min(budget.tokens, capacity.draft_limit(pending, budget.batch_sequences)),
+            batch_tokens=pending,
+            batch_sequences=equals,
+            split_cost=max(0, 1 - capacity.costs.token) * (1 - 1 / equals),
+        )
 
     def _roll_back(self, sequence: Sequence) -> bool:
         if rolled_back := sequence.roll_back():

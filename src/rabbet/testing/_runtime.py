@@ -18,6 +18,7 @@ class FakeRuntime:
         self.batches: list[int] = []  # the number of tokens in each forward pass
         self.replies: dict[int, tuple[LogitsFunction, int]] = {}  # by slot, with the position where the reply begins
         self._slots: defaultdict[int, list[int]] = defaultdict(list)  # -1 where a position is missing
+        self._earliest: dict[int, int] = {}  # the position to which a slot's recurrent state can be rewound
 
     @property
     def fingerprint(self) -> str:
@@ -32,10 +33,13 @@ class FakeRuntime:
         self.batches.append(sum(len(feed.tokens) for feed in feeds))
         assert self.batches[-1] <= self.capacity.batch, "the batch is too large"
         assert sum(len(feed.outputs) for feed in feeds) <= self.capacity.outputs, "too many logits are asked for"
+        short = (feed for feed in feeds if len(feed.tokens) <= self.capacity.rollback + 1)
+        self._earliest = {feed.slot: feed.position + 1 for feed in short}
         return [self._forward(feed) for feed in feeds]
 
     def rewind(self, slot: int, position: int) -> bool:
-        if self.capacity.recurrent and 0 < position < len(self._slots[slot]):
+        earliest = self._earliest.pop(slot, len(self._slots[slot]))
+        if self.capacity.recurrent and 0 < position < earliest:
             return False
         del self._slots[slot][position:]
         return True
@@ -57,6 +61,7 @@ class FakeRuntime:
         return np.array(cells, np.int32).reshape(-1).view(np.uint8)
 
     def restore(self, slot: int, state: State, *, checkpoint: bool = False) -> bool:
+        self._earliest.pop(slot, None)
         numbers = state.view(np.int32).tolist()
         cells = dict(zip(numbers[::2], numbers[1::2], strict=True))
         self._slots[slot] = [cells.get(position, -1) for position in range(max(cells, default=-1) + 1)]

@@ -24,6 +24,7 @@ class Budget(NamedTuple):
     rows: int  # of logits
     batch_tokens: int  # that are in the pass anyway
     batch_sequences: int  # that share its cost
+    split_cost: float = 0  # of having a draft at all, where that takes the sequence out of a shared pass
 
 
 class Proposer:
@@ -89,7 +90,7 @@ def _best_length(runs: list[Run], budget: Budget, costs: Costs) -> int:
             spent += (1 - chance) * (costs.token * len(tokens) + costs.row)
             if spent > remaining[start] + 1:
                 break
-            if (cost := spent + tiling[size] + chance * remaining[end + 1]) < remaining[start]:
+            if (cost := spent + budget.split_cost + tiling[size] + chance * remaining[end + 1]) < remaining[start]:
                 remaining[start], length = cost, end - start
     return length
 

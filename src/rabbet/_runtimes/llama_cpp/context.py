@@ -49,6 +49,7 @@ class Context:
         self._batch = llama.llama_batch_init(capacity.batch, 0, 1)
         self._vocabulary_size = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(weights.pointer))
         self._saved_sizes: dict[int, int] = {}  # of the saved states that are still in use
+        self._rewindable: set[int] = set()  # slots whose earlier recurrent states are those of their last feed
         # llama.cpp reports a window's size, but not whether it slides or starts afresh at each multiple of that.
         self._chunked = weights.metadata("general.architecture") == "llama4"
         self._unified = _has_unified_cache(weights, log)
@@ -57,6 +58,18 @@ class Context:
             raise ModelError("this build of llama.cpp does not say that chats can share its cache")
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
+        drafted = [feed for feed in feeds if len(feed.outputs) > 1 and len(feed.tokens) <= self.capacity.rollback + 1]
+        if not drafted or len(feeds) == 1:
+            return self._forward(feeds)
+        # To run sequences together llama.cpp moves their recurrent states about, and leaves the earlier ones behind.
+        # So drafts run last, and alone.
+        logits = {}
+        for group in filter(None, [[feed for feed in feeds if feed not in drafted], *([feed] for feed in drafted)]):
+            for feed, rows in zip(group, self._forward(group), strict=True):
+                logits[feed.slot] = [row.copy() for row in rows]
+        return [logits[feed.slot] for feed in feeds]
+
+    def _forward(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         # Over either limit, llama.cpp would abort the process.
         assert sum(len(feed.tokens) for feed in feeds) <= self.capacity.batch
         assert sum(len(feed.outputs) for feed in feeds) <= self.capacity.outputs
@@ -68,6 +81,10 @@ class Context:
                 batch.n_seq_id[size], batch.seq_id[size][0], batch.logits[size] = 1, feed.slot, index in feed.outputs
                 size += 1
         batch.n_tokens = size
+        if len(feeds) > 1 or self.capacity.window:
+            self._rewindable.clear()
+        if len(feeds) == 1:
+            self._rewindable.add(feeds[0].slot)
         if code := llama.llama_decode(self._context, batch):
             raise BackendError(f"llama.cpp could not decode: {'its cache is full' if code == 1 else take_errors()}")
         return [[self._logits(row) for row in feed_rows] for feed_rows in rows]
@@ -77,6 +94,11 @@ class Context:
         return _floats_at(address, self._vocabulary_size)
 
     def rewind(self, slot: int, position: int) -> bool:
+        # llama.cpp would also go back to recurrent states that are stale, or another sequence's.
+        is_stale = self.capacity.recurrent and slot not in self._rewindable
+        if is_stale and 0 < position <= llama.llama_memory_seq_pos_max(self._memory, slot):
+            return False
+        self._rewindable.discard(slot)
         if not llama.llama_memory_seq_rm(self._memory, slot, position, -1):
             return False
         window = self.capacity.window
@@ -94,8 +116,10 @@ class Context:
         if self.capacity.needs_checkpoints:
             start = end = -1  # some models abort on a range, even one that holds everything
         llama.llama_memory_seq_cp(self._memory, source, target, start, end)
-        # llama.cpp never recycles the cells of a window while they are shared, so the target gets its own.
-        return not self.capacity.window or self.restore(target, self.save(source, checkpoint=True), checkpoint=True)
+        # llama.cpp never recycles the cells of a window while they are shared, and shares recurrent state as it was
+        # before a rewind. So the target gets its own.
+        copies = self.capacity.window or self.capacity.rollback
+        return not copies or self.restore(target, self.save(source, checkpoint=True), checkpoint=True)
 
     def state_size(self, slot: int) -> int:
         return int(llama.llama_state_seq_get_size_ext(self._context, slot, 0))
@@ -121,6 +145,7 @@ class Context:
 
     def restore(self, slot: int, state: State, *, checkpoint: bool = False) -> bool:
         flags = _state_flags(checkpoint)
+        self._rewindable.discard(slot)
         if llama.llama_state_seq_set_data_ext(self._context, _address(state), len(state), slot, flags):
             return True
         take_errors()  # or they would be given as the cause of the next failure
@@ -141,7 +166,7 @@ class Context:
             self._context = None
 
 
-def capacity_of(weights: Weights, *, context: int, cells: int) -> Capacity:
+def capacity_of(weights: Weights, *, context: int, cells: int, rollback: int = 0) -> Capacity:
     """Without room for offloading, and with typical costs."""
     model, on_gpu = weights.pointer, bool(weights.placement.runs)
     recurrent = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
@@ -158,6 +183,7 @@ def capacity_of(weights: Weights, *, context: int, cells: int) -> Capacity:
         costs=_GPU_COSTS if on_gpu else _CPU_COSTS,
         window=window,
         recurrent=recurrent,
+        rollback=rollback,
         separate=separate,
     )
 
@@ -170,6 +196,7 @@ def new_context(weights: Weights, capacity: Capacity, kernel: Kernel, threads: i
     params.n_batch = params.n_ubatch = batch
     params.n_outputs_max = capacity.outputs
     params.n_seq_max = capacity.slots + 1
+    params.n_rs_seq = capacity.rollback
     params.n_threads = params.n_threads_batch = threads
     params.type_k = _GGML_TYPES["bf16" if kernel.bf16_keys else kernel.cache_type]
     params.type_v = _GGML_TYPES[kernel.cache_type]

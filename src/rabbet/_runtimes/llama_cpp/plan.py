@@ -36,6 +36,7 @@ class Footprint:
     compute: Mapping[str, int]  # by device, for the placement that it was measured with
     trained_context: int
     slots: int
+    rollback: int = 0  # tokens. `cache` has a copy of the recurrent state for each
 
     def compute_on(self, device: str) -> int:
         return self.compute.get(device, max(self.compute.values()))
@@ -63,6 +64,7 @@ class FreeMemory:
     reserved: int = 0  # of `system`, for other models. Defaults leave it alone, but what a user asks for may take it
     bounded: bool = False  # whether this is a share of a pool's budget, which even the latest chat must stay within
     strict: bool = False  # whether a user set that budget. Weights are then not mapped, or repacked ones count twice
+    frugal: bool = False  # whether to leave out what only adds speed, to learn the least that a model needs
 
     def without(self, size: int, gpu: Gpu | None) -> "FreeMemory":
         """Once `size` is taken on that GPU, or else of system memory."""

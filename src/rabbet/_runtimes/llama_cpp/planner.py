@@ -16,8 +16,9 @@ from rabbet._runtimes.llama_cpp.context import Kernel
 from rabbet._runtimes.llama_cpp.devices import gpus
 from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import Gpu, free_memory
-from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, FreeMemory, Plan, plan_memory
+from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, Footprint, FreeMemory, Plan, plan_memory
 from rabbet._runtimes.llama_cpp.probe import Probe, projector_size
+from rabbet._runtimes.llama_cpp.rollback import with_rollback
 from rabbet._runtimes.llama_cpp.vision import read_tiling
 from rabbet._runtimes.llama_cpp.weights import sample_digest
 
@@ -100,7 +101,10 @@ class Planner:
         """The best plan, and then ever smaller ones, since a device can have less to give than it reports."""
         free = free_for(self._options, budget)
         free, projector = _place_projector(self._projector, free) if self._projector else (free, Counter[str]())
-        yield (plan := replace(self._plan(free), projector=projector))
+        plan = replace(self._plan(free), projector=projector)
+        if not free.frugal and (drafting := self._with_rollback(plan)) is not plan:
+            yield drafting
+        yield plan
         with suppress(InvalidRequest):  # the options rule out a smaller one
             for share in _FALLBACKS:
                 smaller = self._plan(plan.free_for_share(share))
@@ -110,11 +114,18 @@ class Planner:
                     yield (plan := replace(smaller, projector=projector))
 
     def _plan(self, free: FreeMemory) -> Plan:
-        min_batch = _IMAGE_BATCH if self._projector and free.gpus else 0
-        return plan_memory(partial(self._probe.footprint, self.default_kernel, min_batch), free, self._options)
+        return plan_memory(self._measure(free), free, self._options)
+
+    def _with_rollback(self, plan: Plan) -> Plan:
+        measure = partial(self._measure(plan.free), plan.placement, plan.cells)
+        return with_rollback(plan, measure, self._options.cache_memory)
+
+    def _measure(self, free: FreeMemory) -> Callable[..., Footprint]:
+        return partial(self._probe.footprint, self.default_kernel, _IMAGE_BATCH if self._projector and free.gpus else 0)
 
     def with_kernel(self, plan: Plan, kernel: Kernel, min_batch: int) -> Plan:
-        return replace(plan, footprint=self._probe.footprint(kernel, min_batch, plan.placement, plan.cells))
+        footprint = self._probe.footprint(kernel, min_batch, plan.placement, plan.cells, plan.footprint.rollback)
+        return replace(plan, footprint=footprint)
 
     def other_kernels(self, plan: Plan, min_batch: int) -> list[Kernel]:
         """Those without flash attention that the options allow, llama.cpp accepts and memory has room for.

@@ -3,6 +3,7 @@
 Its function for that returns a C++ map, so the sizes are read from its log, whose wording the pinned version fixes.
 """
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_void_p
@@ -27,7 +28,9 @@ _EMBEDDINGS = re.compile(r"(per_layer_)?token_embd\.|position_embd\.|token_types
 _LAYER = re.compile(r"load_tensors: layer +\d+ assigned")
 _UNUSED = re.compile(r"model has unused tensor (\S+)")
 _CACHE_LAYER = re.compile(r"\w+[:,] layer +(\d+): dev = ")
-_CACHE_SIZE = re.compile(r"\w+:(?: .* layers = \d+,)? size = +([\d.,]+) MiB")
+_CACHE_SIZE = re.compile(r"\w+: size = +([\d.,]+) MiB")
+# DeepSeek V4's compressor logs a size only if it is allocated. It has two float32 tensors of this shape in each layer.
+_COMPRESSOR = re.compile(r"\w+: .* state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+)")
 _COMPUTE = re.compile(r"\w+: +(\S+) compute buffer size = +([\d.,]+) MiB")
 
 
@@ -40,9 +43,12 @@ class Probe:
         self._footprints: dict[str, Footprint] = {}
         self._weights: Weights | None = None
 
-    def footprint(self, kernel: Kernel, min_batch: int, placement: Placement, cells: int) -> Footprint:
-        key = repr((self._identity, kernel, min_batch, placement, cells))
-        return self._cached(key, partial(self._measure, kernel, min_batch, placement, cells))
+    def footprint(
+        self, kernel: Kernel, min_batch: int, placement: Placement, cells: int, rollback: int = 0
+    ) -> Footprint:
+        """It has no rollback unless the model is recurrent, and llama.cpp can roll that architecture back."""
+        key = repr((self._identity, kernel, min_batch, placement, cells, rollback))
+        return self._cached(key, partial(self._measure, kernel, min_batch, placement, cells, rollback))
 
     def encoder_footprint(self, placement: Placement, max_length: int, *, reranks: bool) -> Footprint:
         def measure() -> Footprint:
@@ -65,15 +71,20 @@ class Probe:
             self._weights.close()
             self._weights = None
 
-    def _measure(self, kernel: Kernel, min_batch: int, placement: Placement, cells: int) -> Footprint:
+    def _measure(
+        self, kernel: Kernel, min_batch: int, placement: Placement, cells: int, rollback: int = 0
+    ) -> Footprint:
         weights = self._load(placement)
         weights.check_generates_text()
-        capacity = capacity_of(weights, context=cells, cells=cells)
+        capacity = capacity_of(weights, context=cells, cells=cells, rollback=rollback)
         with capture_log() as log:
-            llama.llama_free(new_context(weights, capacity, kernel, 1, min_batch))
+            context = new_context(weights, capacity, kernel, 1, min_batch)
+            rollback = llama.llama_n_rs_seq(context) if capacity.recurrent else 0
+            llama.llama_free(context)
         footprint = self._read(weights, log, capacity.slots, (_CACHE_LAYER, _CACHE_SIZE, _COMPUTE))
         extra = _adapter_compute(self._adapters, weights, max(capacity.batch, min_batch), capacity.outputs)
-        return replace(footprint, compute={device: size + extra for device, size in footprint.compute.items()})
+        compute = {device: size + extra for device, size in footprint.compute.items()}
+        return replace(footprint, compute=compute, rollback=rollback)
 
     def _read(self, weights: Weights, log: list[str], slots: int, expected: Sequence[re.Pattern[str]]) -> Footprint:
         layers = sum(1 for line in weights.log if _LAYER.match(line))
@@ -169,6 +180,11 @@ def _cache_by_layer(log: list[str], layers: int) -> list[int]:
         elif found := _CACHE_SIZE.match(line):
             for layer in members:
                 sizes[layer] += logged_bytes(found[1]) // len(members)
+            members = []
+        elif found := _COMPRESSOR.match(line):
+            *shape, rollback = map(int, found.groups())
+            for layer in members:
+                sizes[layer] += 8 * math.prod(shape) * (1 + rollback)
             members = []
     return sizes
 

@@ -80,7 +80,9 @@ class LlamaRuntime(Context):
                 resources.callback(self.projector.close)
             min_batch = self.projector.min_batch if self.projector else 0
 
-            capacity = capacity_of(self.weights, context=plan.context, cells=plan.cells)
+            capacity = capacity_of(
+                self.weights, context=plan.context, cells=plan.cells, rollback=plan.footprint.rollback
+            )
             tuning = self._tune(plan, planner, capacity, min_batch) or Tuning(planner.default_kernel, capacity.costs)
             self.kernel = tuning.kernel
             self.plan = plan = planner.with_kernel(plan, self.kernel, min_batch)

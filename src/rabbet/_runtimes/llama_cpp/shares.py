@@ -101,7 +101,7 @@ class Budget:
     def _least_size(self, model: Demand) -> tuple[Counter[str], int]:
         """With a short context and room for one such idle chat; and the overhead within that."""
         if model not in self._least:
-            plan = model.plan(replace(self._whole, system=_PLENTY), _SHORT)
+            plan = model.plan(replace(self._whole, system=_PLENTY, frugal=True), _SHORT)
             idle = (plan.cache + plan.footprint.compute_on(HOST)) * min(_SHORT, plan.cells) // plan.cells
             overhead = model.overhead(plan)
             self._least[model] = plan.charged + Counter({HOST: overhead + idle * (not model.is_encoder)}), overhead
