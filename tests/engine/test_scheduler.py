@@ -176,14 +176,14 @@ def test_closing_answers_what_is_under_way_and_refuses_the_rest():
         generate(engine, b"c")
 
 
-def test_beside_a_reply_under_way_a_prompt_is_prefilled_in_small_chunks():
-    engine = engine_on(runtime=GatedRuntime, costs=Costs.linear(1))
+def test_beside_a_reply_under_way_a_prompt_is_prefilled_in_small_passes_of_whole_tiles():
+    engine = engine_on(runtime=GatedRuntime, batch=64, costs=Costs.linear(1))
     reply = start(engine, b"q", max_tokens=5)
     engine.runtime.arrived.acquire()
     long = start(engine, b"x" * 200, max_tokens=1)
     engine.runtime.gate.release(1000)
     reply.wait(), long.wait()
-    assert max(engine.runtime.batches[:5]) < 16 and engine.runtime.batches[5] == 32
+    assert engine.runtime.batches[:6] == [1, 32, 32, 32, 32, 64]
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,14 @@ from rabbet._constraints.matcher import Matchers
 from rabbet._core.options import Sampling
 from rabbet._engine.request import Request
 from rabbet._engine.runtime import Costs
+from rabbet._engine.speculative.proposer import Run
+from rabbet._engine.speculative.selection import Budget, select
 from rabbet.testing._logits import scripted_logits
 
 REPLIES = 1000
 CHI_SQUARE_LIMIT = 54.1  # passed by chance once in a thousand times, with 26 degrees of freedom
+# From 8 tokens on, a kernel computes whole tiles.
+STAIRS = Costs(passes=(1, 1.7, 2.4, 3, 3.6, 4.3, 5, *[8] * 9, *[12] * 16), token=0.25, row=0)
 PEOPLE = [
     ("Ada Moreau", "Lyon"),
     ("Bruno Keller", "Graz"),
@@ -95,8 +99,34 @@ def test_drafts_are_as_long_as_their_cost_allows():
 
 
 def test_costs_repeat_by_the_tile_beyond_those_measured():
-    costs = Costs(passes=(1, 1.2, 2, 2), token=0.25, row=0)
-    assert [costs.of(tokens) for tokens in (1, 3, 4, 5, 7, 8, 9)] == [1, 2, 2, 2, 3, 3, 3]
+    assert [STAIRS.of(tokens) for tokens in (1, 8, 16, 17, 32, 33, 48, 49)] == [1, 8, 8, 12, 12, 16, 16, 20]
+
+
+def test_a_copy_fills_the_tiles_that_it_pays_for():
+    text = " ".join(f"word{number * number}" for number in range(60))
+    engine = engine_on(scripted_logits([text]), batch=128, outputs=64, costs=STAIRS)
+    generate(engine, f"Copy: {text}\n".encode())
+    *passes, _ = engine.runtime.batches[4:]  # after the prompt, and but for the reply's end
+    assert {size % 16 for size in passes if size > 7} == {0}
+    assert sum(map(STAIRS.of, passes)) < 0.5 * len(text)
+
+
+class Decoding:
+    is_decoding, num_pending = True, 1
+
+
+def test_the_room_in_a_pass_goes_to_the_likeliest_runs_of_any_sequence():
+    unsure, sure = Decoding(), Decoding()
+    drafts = {unsure: [Run([1], 0.6)] * 14, sure: [Run([2], 0.99)] * 13}
+    selected = select(drafts, Budget(size=2, displaceable=0, tokens=126, rows=62), STAIRS)
+    assert selected == {sure: drafts[sure], unsure: drafts[unsure][:1]}
+
+
+@pytest.mark.parametrize(("chance", "runs"), [(0.95, 3), (0.1, 0)])
+def test_only_a_likely_draft_displaces_prefill(chance, runs):
+    drafts = {(reply := Decoding()): [Run([1], chance)] * 3}
+    selected = select(drafts, Budget(size=48, displaceable=20, tokens=0, rows=63), STAIRS)
+    assert len(selected.get(reply, [])) == runs
 
 
 def test_a_copy_is_taken_up_again_at_once_after_an_edit():

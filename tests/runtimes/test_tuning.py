@@ -1,9 +1,11 @@
 """What is measured on the user's machine, and when."""
 
+import math
 import signal
 import threading
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -112,6 +114,34 @@ def test_a_refused_kernel_leaves_the_others_to_be_measured(tmp_path):
     usual, mixed = Kernel("f16", flash=True), Kernel("f16", flash=False, bf16_keys=True)
     with closing(Weights([write_model("deepseek2", tmp_path)])) as weights:
         assert tuning.measure(weights, capacity, [usual, mixed], 1, threading.Event()).kernel == usual
+
+
+@pytest.mark.parametrize(("speed", "repacked"), [(1.3, True), (1.05, False), (0.8, False)])
+def test_weights_are_repacked_only_where_that_is_clearly_faster(speed, repacked, measurements, monkeypatch, tmp_path):
+    loads, load = [], Weights.__init__
+
+    def noting(self, *arguments, repack=True, **options):
+        load(self, *arguments, repack=repack, **options)
+        loads.append(repack)
+
+    monkeypatch.setattr(Weights, "__init__", noting)
+    monkeypatch.setattr(Weights, "repacked", property(lambda weights: weights._params.use_extra_bufts))
+    monkeypatch.setattr(tuning._PassTimer, "seconds", lambda _, size, rows=1: size / 1000 / (speed if loads[-1] else 1))
+    settings(path := write_model("plain", tmp_path))
+    assert loads[-3:] == [True, False, repacked]
+    loads.clear()
+    settings(path)
+    assert loads == [repacked]
+
+
+def test_costs_keep_the_steps_of_a_kernel_that_computes_whole_tiles():
+    def seconds(tokens, rows=1):
+        return 0.01 * (rows - 1) + (0.1 * tokens if tokens < 8 else 0.3 + 0.4 * math.ceil(tokens / 16))
+
+    deep = {size: seconds(size) + 0.001 * size * (tuning._DEEP - tuning._SHALLOW) for size in (1, 16)}
+    costs = tuning._costs(SimpleNamespace(seconds=seconds), deep)
+    assert [costs.of(size) for size in range(1, 200)] == pytest.approx([10 * seconds(size) for size in range(1, 200)])
+    assert (costs.row, costs.cell) == pytest.approx((0.1, 0.01))
 
 
 def test_a_second_load_asks_llama_cpp_nothing_about_memory(offered, monkeypatch, tmp_path):

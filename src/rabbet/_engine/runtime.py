@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rabbet._core.vocabulary import Vocabulary
 from rabbet._engine.images import ImageChunk
 
-TILE = 4  # kernels work on up to this many tokens at once, so beyond a few the costs repeat with that period
+TILE = 16  # kernels work on up to this many tokens at once, and a part of a tile can cost as much as a whole one
 _SATURATED = 0.8
 
 
@@ -20,9 +20,10 @@ _SATURATED = 0.8
 class Costs:
     """The time that a forward pass takes, where one of a single token takes 1."""
 
-    passes: tuple[float, ...]  # of 1, 2, ... tokens, with one row of logits; at least a tile's worth
+    passes: tuple[float, ...]  # of 1, 2, ... tokens, with one row of logits; beyond them the last tile repeats
     token: float  # each token beyond those
     row: float  # each further row of logits
+    cell: float = 0  # what a cell adds to each token of other sequences, where attention does not skip it
 
     @classmethod
     def linear(cls, token: float, row: float = 0) -> "Costs":
@@ -35,6 +36,14 @@ class Costs:
     def is_saturated(self, tokens: int) -> bool:
         """Whether a pass of this size goes mostly on its tokens, so that a larger one would save little."""
         return tokens > 0 and tokens * self.token >= _SATURATED * self.of(tokens)
+
+    def is_worth_joining(self, cells: int, tokens: int, sequences: int) -> bool:
+        """Whether tokens get cheaper if one more sequence, with so many cells, joins passes of so many of each.
+
+        It shares what a pass costs beyond its tokens, but all then attend over its cells.
+        """
+        overhead = max(0, self.of(2 * TILE) - 2 * TILE * self.token)
+        return self.cell * cells <= overhead / tokens / (sequences + 1)
 
 
 Logits = NDArray[np.float32]

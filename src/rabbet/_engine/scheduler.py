@@ -10,13 +10,15 @@ from typing import TypeVar
 from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, RabbetError, RequestFailed
 from rabbet._core.salt import salted
 from rabbet._engine.adapters import Adapters, AdapterSchedule
-from rabbet._engine.fairness import Loads, prefill_shares, rotated
+from rabbet._engine.chunks import Chunks
+from rabbet._engine.fairness import Loads, rotated
 from rabbet._engine.kv.cache import KVCache, PrefixMatch
 from rabbet._engine.kv.snapshot import Snapshot
 from rabbet._engine.request import Owner, Request
 from rabbet._engine.runtime import Feed, Logits, Runtime
 from rabbet._engine.sequence import Sequence, Status
-from rabbet._engine.speculative.proposer import Budget, Proposer
+from rabbet._engine.speculative.proposer import Proposer
+from rabbet._engine.speculative.selection import Drafts, select, select_apart
 from rabbet._engine.token_generator import TokenGenerator
 
 T = TypeVar("T")
@@ -142,7 +144,7 @@ class Scheduler:
         self._cache = cache
         self._adapters = adapters
         self._proposers = [] if runtime.capacity.recurrent and not runtime.capacity.rollback else proposers
-        self._generator = TokenGenerator(runtime.capacity, self._proposers)
+        self._generator = TokenGenerator(runtime.capacity.costs, self._proposers)
         self._image_queue: list[Sequence] = []  # the running ones, in the order in which their images are prefilled
 
     @property
@@ -183,7 +185,7 @@ class Scheduler:
             if not (match := self._match_or_defer(sequence)):
                 deferred.add(sequence)
                 continue
-            if has_slot and self._has_cells_for(sequence, match):
+            if has_slot and self._has_cells_for(sequence):
                 self._start(sequence, match)
             elif victim := loads.victim_for(sequence):
                 self._preempt(victim)
@@ -196,15 +198,20 @@ class Scheduler:
         """Its longest cached prefix. None if it does better to wait, in which case it holds up no other."""
         if sequence.request.background and self._is_saturated(sequence.owner):
             return None
-        if not (sequence.request.reuse or sequence.status is Status.PREEMPTED):
-            return PrefixMatch()
-        match = self._cache.match(sequence.tokens, *sequence.owner.scope)
-        return None if self._is_being_prefilled(sequence, match) else match
+        if sequence.cells_needed and self._would_slow_others(sequence):  # matching at every step would be slow
+            return None
+        match = PrefixMatch()
+        if sequence.request.reuse or sequence.status is Status.PREEMPTED:
+            match = self._cache.match(sequence.tokens, *sequence.owner.scope)
+            if self._is_being_prefilled(sequence, match):
+                return None
+        sequence.cells_needed = self._cache.cells_needed(sequence.tokens, match)
+        sequence.num_uncached = len(sequence.tokens) - match.covered
+        return None if self._would_slow_others(sequence) else match
 
-    def _has_cells_for(self, sequence: Sequence, match: PrefixMatch) -> bool:
+    def _has_cells_for(self, sequence: Sequence) -> bool:
         reserved = sum(other.num_pending + _HEADROOM for other in self.running)
-        needed = self._cache.cells_needed(sequence.tokens, match)
-        return not self.running or needed + reserved <= self._cache.free_cells()
+        return not self.running or sequence.cells_needed + reserved <= self._cache.free_cells()
 
     def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
         self.waiting.remove(sequence)
@@ -216,28 +223,31 @@ class Scheduler:
         self._update(sequence)
 
     def _build_batch(self) -> Batch:
-        """Sequences with fewest pending tokens go first, but half of the room is set aside for long prompts."""
         capacity = self._runtime.capacity
         ready = [sequence for sequence in self._sharing_passes(self._adapters.active) if not sequence.next_image]
-        queue = sorted(ready, key=lambda sequence: sequence.num_pending)
-        room, rows = min(capacity.batch, self._cache.free_cells()), capacity.outputs
-        if decode_tokens := sum(sequence.num_pending for sequence in queue if sequence.is_decoding):
-            room = min(room, len(queue) + decode_tokens + capacity.batch // 4)  # a long pass would stall their streams
-        size = min(room, sum(sequence.num_pending for sequence in queue))
-        shares = prefill_shares(max(0, room - len(queue)) // 2, ready)
-        self._generator.prepare(queue)
-        batch: Batch = {}
-        for position, sequence in enumerate(queue, 1):
-            shares.pop(sequence, None)
-            behind = len(queue) - position  # each of them is owed its share, one token more, and one row of logits
-            tokens = room - behind - sum(shares.values())
-            budget = Budget(tokens, rows - behind, batch_tokens=size, batch_sequences=len(queue))
-            with self._isolated(sequence):
-                batch[sequence] = feed = self._generator.feed(sequence, budget)
-                size += max(0, len(feed.tokens) - sequence.num_pending)
-                room, rows = room - len(feed.tokens), rows - len(feed.outputs)
+        chunks = Chunks(ready, capacity, self._cache.free_cells())
+        for proposer in self._proposers:
+            proposer.prepare(ready)
+        choose = select_apart if capacity.recurrent else select
+        drafts = choose(self._propose(chunks, len(ready)), chunks.budget, capacity.costs)
+        sizes = chunks.sizes_beside(sum(len(run.tokens) for runs in drafts.values() for run in runs))
+        batch = {
+            sequence: self._generator.feed(sequence, size, drafts.get(sequence, []))
+            for sequence, size in sizes.items()
+            if sequence.status is Status.RUNNING
+        }
         self._adapters.charge(capacity.costs.of(sum(len(feed.tokens) for feed in batch.values())) if batch else 0)
         return batch
+
+    def _propose(self, chunks: Chunks, sequences: int) -> Drafts:
+        """Proposing takes time too, so each goes no further than twice its share of the rows."""
+        drafts, budget = Drafts(), chunks.budget
+        for sequence in chunks.whole:
+            limit = self._runtime.capacity.draft_limit(sequence.num_pending, sequences)
+            rows = min(budget.rows, 2 * budget.rows // len(chunks.whole))
+            with self._isolated(sequence):
+                drafts[sequence] = self._generator.propose(sequence, budget.tokens + budget.displaceable, rows, limit)
+        return drafts
 
     def _sharing_passes(self, adapter: str | None) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.owner.adapter == adapter]
@@ -301,6 +311,22 @@ class Scheduler:
         background = [sequence for sequence in self._sharing_passes(owner.adapter) if sequence.request.background]
         tokens = sum(sequence.num_pending + sequence.num_drafted for sequence in background)
         return any(each.owner == owner for each in background) and self._runtime.capacity.costs.is_saturated(tokens)
+
+    def _would_slow_others(self, sequence: Sequence) -> bool:
+        """Whether all would end later if it started now. If so, it waits for its owner's earlier requests.
+
+        It waits neither for later ones, which could go on for ever, nor for the prefill of a longer prompt.
+        """
+        capacity, cells = self._runtime.capacity, sequence.cells_needed + _HEADROOM
+        sharing = self._sharing_passes(sequence.owner.adapter)
+        ahead = [each for each in sharing if each.arrival < sequence.arrival and each.num_pending <= cells]
+        if not any(each.owner == sequence.owner for each in ahead):
+            return False
+        tokens = min(capacity.batch, sum(each.num_pending + each.num_drafted for each in ahead))
+        # Its prefill attends over their cells too, and gains nothing. That is spread over a short reply.
+        theirs = sum(each.cells_needed + len(each.appended) for each in ahead) // len(ahead)
+        cells += theirs * sequence.num_uncached // _HEADROOM
+        return not capacity.costs.is_worth_joining(cells, tokens, len(ahead))
 
     def _is_being_prefilled(self, sequence: Sequence, match: PrefixMatch) -> bool:
         """Whether a running sequence is about to compute much of this prompt, which can then be shared."""

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import takewhile
+from itertools import count, takewhile
 from time import perf_counter
 
 from rabbet._constraints.decoder import ConstrainedDecoder, DeadEnd
@@ -15,6 +15,8 @@ from rabbet._engine.request import Request
 from rabbet._engine.runtime import Logits, Runtime
 from rabbet._engine.sampler import Sampler, Scores, score
 from rabbet._engine.token_buffer import TokenBuffer
+
+_arrivals = count()
 
 
 class Status(Enum):
@@ -36,6 +38,8 @@ class Sequence:
         self.request = request
         self.owner = request.owner
         self.status = Status.WAITING
+        self.arrival = next(_arrivals)
+        self.cells_needed = self.num_uncached = 0  # to start, as of when its prompt was last matched
         self.tokens = prompt  # what the model sees: the prompt and then the reply, less what a sliding window drops
         self.entry = CacheEntry(prompt)  # the KV state of `tokens`; it has no slot unless the sequence is running
         self.sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed, request.next_sampling)

@@ -1,19 +1,18 @@
 """Grows a sequence: builds its part of a pass, then samples from the logits and verifies what was drafted."""
 
-from collections import Counter
 from itertools import accumulate, chain
 
 from rabbet._constraints.decoder import DeadEnd
-from rabbet._engine.runtime import Capacity, Feed, Logits
+from rabbet._engine.runtime import Costs, Feed, Logits
 from rabbet._engine.sequence import Sequence
-from rabbet._engine.speculative.proposer import Budget, Proposer, draft
+from rabbet._engine.speculative.proposer import Proposer, Run
+from rabbet._engine.speculative.selection import take_runs
 
 
 class TokenGenerator:
-    def __init__(self, capacity: Capacity, proposers: list[Proposer]) -> None:
-        self._capacity = capacity
+    def __init__(self, costs: Costs, proposers: list[Proposer]) -> None:
+        self._costs = costs
         self._proposers = proposers
-        self._by_pending = Counter[int]()  # how many sequences of the coming pass have each number of pending tokens
 
     def start(self, sequence: Sequence) -> None:
         """A reply may begin with forced tokens, which then join the prefill."""
@@ -21,19 +20,23 @@ class TokenGenerator:
             proposer.reset(sequence)
         self._extend(sequence, None)
 
-    def prepare(self, sequences: list[Sequence]) -> None:
-        """Once a step, with every sequence of the coming pass."""
-        self._by_pending = Counter(sequence.num_pending for sequence in sequences)
-        for proposer in self._proposers:
-            proposer.prepare(sequences)
+    def propose(self, sequence: Sequence, tokens: int, rows: int, rollback: int) -> list[Run]:
+        """A draft from the first proposer that has one, within those limits and what can be rolled back."""
+        if min(tokens := min(tokens, sequence.room - 1), rows) < 1:
+            return []
+        if forced := sequence.backlog:  # they wait for their logprobs
+            return [Run([token], 1) for token in forced[: min(tokens, rows)]]
+        for proposer in self._proposers if (tokens := min(tokens, rollback)) else ():
+            with sequence.decoder.lookahead() as lookahead:
+                if runs := take_runs(proposer.propose(sequence, lookahead), tokens, rows, self._costs):
+                    return runs if sequence.request.logprobs is None else _token_by_token(runs)[:rows]
+        return []
 
-    def feed(self, sequence: Sequence, budget: Budget) -> Feed:
-        """The pending tokens that fit. If all do, a draft may follow, and logits are wanted after each part."""
-        tokens = sequence.next_chunk(budget.tokens)
+    def feed(self, sequence: Sequence, size: int, draft: list[Run]) -> Feed:
+        """So many pending tokens. If that is all, the draft follows, and logits are wanted after each part."""
+        tokens, runs = sequence.next_chunk(size), [run.tokens for run in draft]
         if len(tokens) < sequence.num_pending:
             return Feed(*sequence.next_position, tokens)
-        left = min(budget.tokens - len(tokens), sequence.room - 1)
-        runs = self._draft(sequence, budget._replace(tokens=left, rows=budget.rows - 1))
         sequence.num_drafted = sum(map(len, runs))
         outputs = list(accumulate(map(len, runs), initial=len(tokens) - 1))
         return Feed(*sequence.next_position, [*tokens, *chain.from_iterable(runs)], outputs)
@@ -125,29 +128,13 @@ class TokenGenerator:
             tokens = sequence.decoder.forced()
         return tokens[: sequence.room]
 
-    # Rarer cases: drafts and rollback
-
-    def _draft(self, sequence: Sequence, budget: Budget) -> list[list[int]]:
-        """Runs of tokens to verify. With logprobs every token needs its logits, and so is a run of its own."""
-        if forced := sequence.backlog:
-            return [[token] for token in forced[: min(budget.tokens, budget.rows)]]
-        if self._capacity.recurrent:
-            budget = self._recurrent_budget(sequence.num_pending, budget)
-        runs = draft(self._proposers, sequence, budget, self._capacity.costs)
-        return runs if sequence.request.logprobs is None else [[token] for run in runs for token in run][: budget.rows]
-
-    def _recurrent_budget(self, pending: int, budget: Budget) -> Budget:
-        """Only feeds of one length share a pass of such a model, and a feed with a draft runs alone."""
-        capacity, equals = self._capacity, self._by_pending[pending]
-        return budget._replace(
-            tokens=min(budget.tokens, capacity.draft_limit(pending, budget.batch_sequences)),
-            batch_tokens=pending,
-            batch_sequences=equals,
-            split_cost=max(0, 1 - capacity.costs.token) * (1 - 1 / equals),
-        )
-
     def _roll_back(self, sequence: Sequence) -> bool:
         if rolled_back := sequence.roll_back():
             for proposer in self._proposers:
                 proposer.reset(sequence)
         return rolled_back
+
+
+def _token_by_token(runs: list[Run]) -> list[Run]:
+    """With logprobs every token needs its logits, and so is a run of its own."""
+    return [Run([token], 1 if index else run.chance) for run in runs for index, token in enumerate(run.tokens)]

@@ -59,7 +59,7 @@ def candidates(state: ReplyState, search: TextSearch, statistics: Statistics) ->
     found = [_usual(state, statistics)]
     if state.expected:
         token = search.first_token(state.expected)
-        found.append(None if token is None else Candidate(token, 0.85, ("expected", state.key)))
+        found.append(None if token is None else Candidate(token, 0.85, ("expected", ("expected", token), state.key)))
     elif not state.tokens:
         found.append(_opening(state, search, statistics))
     elif state.copy_at is None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rabbet._core.options import LoadOptions
@@ -18,7 +19,7 @@ from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import usable_cores
 from rabbet._runtimes.llama_cpp.plan import HOST, Plan
 from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, Planner
-from rabbet._runtimes.llama_cpp.tuning import Tuning, tune
+from rabbet._runtimes.llama_cpp.tuning import Tuning, should_repack, tune
 from rabbet._runtimes.llama_cpp.vision import Projector
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
 from rabbet._runtimes.llama_cpp.weights import Weights
@@ -62,9 +63,7 @@ class LlamaRuntime(Context):
 
     def _load(self, plan: Plan, planner: Planner, budget: MemoryBudget) -> None:
         with ExitStack() as resources:
-            # Mapped weights that do not fit are paged. For a repacked copy of them the process would be killed.
-            weights = Weights(self._paths, plan.placement, repack=plan.left >= 0, mapped=not plan.free.strict)
-            self.weights = resources.enter_context(closing(weights))
+            self.weights = resources.enter_context(closing(self._load_weights(plan, planner)))
             self.adapters = LlamaAdapters(self.weights, self._adapter_paths) if self._adapter_paths else None
             tokenizer = resources.enter_context(closing(Tokenizer(self.weights)))
             self.vocabulary = tokenizer.vocabulary()
@@ -104,6 +103,14 @@ class LlamaRuntime(Context):
             budget.reservations.append(self.reservation)
             resources.callback(budget.reservations.remove, self.reservation)
             self._resources = resources.pop_all()
+
+    def _load_weights(self, plan: Plan, planner: Planner) -> Weights:
+        load = partial(Weights, self._paths, plan.placement, mapped=not plan.free.strict)
+        # Mapped weights that do not fit are paged. For a repacked copy of them the process would be killed.
+        repack = plan.left >= 0
+        if repack and disk_cache.enabled() and not plan.placement.runs:
+            repack = should_repack(planner.identity, lambda repack: load(repack=repack), self.threads)
+        return load(repack=repack)
 
     def _tune(self, plan: Plan, planner: Planner, capacity: Capacity, min_batch: int) -> Tuning | None:
         if not disk_cache.enabled():

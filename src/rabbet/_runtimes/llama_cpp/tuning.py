@@ -1,4 +1,4 @@
-"""Times a model's forward passes once on this machine, to choose an attention kernel and to learn what passes cost."""
+"""Times a model once on this machine, to choose a weight layout and an attention kernel, and to learn pass costs."""
 
 import threading
 import time
@@ -8,24 +8,30 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import psutil
 from rich.console import Console
 
 from rabbet._core.errors import BackendError, ModelError
 from rabbet._engine.runtime import TILE, Capacity, Costs, Feed
 from rabbet._runtimes.llama_cpp import disk_cache
-from rabbet._runtimes.llama_cpp.context import Context, Kernel
+from rabbet._runtimes.llama_cpp.context import Context, Kernel, capacity_of
 from rabbet._runtimes.llama_cpp.library import create
 from rabbet._runtimes.llama_cpp.weights import Weights
 
 K = TypeVar("K")
+T = TypeVar("T")
 
 _SEED = 16  # tokens whose KV cache is repeated to make a history
-_KERNEL_DEPTH, _COST_DEPTH = 896, 192  # tokens of history
-_PASS_MIX = {1: 8, TILE: 4, 64: 1}  # how often a pass of each size comes up in a turn, in proportion
-_SLOW_PASS = 0.5  # seconds, after which no larger pass is timed
+_DEEP, _SHALLOW = 1904, 192  # tokens of history
+_PASS_MIX = {1: 40, 4: 8, TILE: 4, 64: 6}  # how often a pass of each size comes up in a turn, in proportion
+# Costs rise evenly between these sizes. They jump where a kernel changes, and where a tile begins or is full.
+_COST_SIZES = (1, 2, 3, 4, 5, 7, 8, 9, TILE - 1, TILE, TILE + 1, 2 * TILE - 1, 2 * TILE)
+_SLOW_PASS = 1.5  # seconds, after which no larger pass of the mix is timed
 _ROUNDS, _ROUNDS_SECONDS = 4, 3.0  # each timing is repeated so often, or for so long
+_COSTS_SECONDS = 12.0  # longer for the costs, since one that is off would be avoided or sought for good
 _CLEAR_WIN = 0.97
+_REPACKED_WIN = 0.92  # which must also make up for a slower load, and for memory that no other process can share
 _LOAD_SAMPLES, _LOAD_SAMPLE_SECONDS = 5, 0.1
 _TOLERATED_LOAD = 0.3  # of a core, that other programs may take from the timed threads
 
@@ -36,24 +42,34 @@ class Tuning:
     costs: Costs
 
 
+def should_repack(identity: str, load: Callable[[bool], Weights], threads: int) -> bool:
+    """Whether llama.cpp's own layout of the weights is faster. As in llama.cpp, it is used unless timed to be slower.
+
+    It is for small passes, but rules out the tiled kernel, which on some CPUs is faster for large ones.
+    """
+    run = partial(_is_repacking_faster, load, threads)
+    key = repr((identity, threads))
+    return disk_cache.cached("layouts", key, bool, lambda: _if_undisturbed(run, threads)) is not False
+
+
 def tune(identity: str, weights: Weights, capacity: Capacity, kernels: Sequence[Kernel], threads: int) -> Tuning | None:
     """From the disk cache if this setup has been timed before. None if the machine is too busy for timing."""
-    key = repr((identity, weights.placement, weights.repacked, kernels, threads))
+    key = repr((identity, weights.placement, weights.repacked, kernels, threads, capacity.rollback))
     run = partial(measure, weights, capacity, kernels, threads)
     return disk_cache.cached("speeds", key, Tuning, lambda: _if_undisturbed(run, threads))
 
 
-def _if_undisturbed(run: Callable[[threading.Event], Tuning], threads: int) -> Tuning | None:
+def _if_undisturbed(run: Callable[[threading.Event], T], threads: int) -> T | None:
     if not any(_is_quiet(threads) for _ in range(_LOAD_SAMPLES)):
         return None
     began, spare, stop = time.perf_counter(), _idle_seconds() + time.process_time(), threading.Event()
     try:
         with Console(stderr=True).status("Measuring the model on this machine, once"):
             # On a thread of its own, whose OpenMP workers end with it.
-            tuning = create(run, stop, free=lambda _: None, abort=stop.set)
+            result = create(run, stop, free=lambda _: None, abort=stop.set)
     except (ModelError, BackendError):  # the real context may still work, and otherwise says what is wrong
         return None
-    return tuning if _had_cores(threads, _idle_seconds() + time.process_time() - spare, began) else None
+    return result if _had_cores(threads, _idle_seconds() + time.process_time() - spare, began) else None
 
 
 def _is_quiet(threads: int) -> bool:
@@ -72,27 +88,47 @@ def _idle_seconds() -> float:
     return times.idle + float(getattr(times, "iowait", 0) + getattr(times, "steal", 0))
 
 
+def _is_repacking_faster(load: Callable[[bool], Weights], threads: int, stop: threading.Event) -> bool:
+    """One layout is loaded at a time, since memory may not hold both."""
+    kernel, times = Kernel("f16", flash=True), []
+    for repack in (True, False):
+        with closing(load(repack)) as weights:
+            if repack and not weights.repacked:  # this CPU has no layout of its own for the model's types
+                return True
+            capacity = capacity_of(weights, context=_DEEP, cells=_DEEP)
+            with _timer(weights, capacity, kernel, threads, _SHALLOW, stop) as timer:
+                times.append(_mix_times({kernel: timer})[kernel])
+    repacked, plain = ([each[size] * _PASS_MIX[size] for size in min(times, key=len)] for each in times)
+    return sum(repacked) < _REPACKED_WIN * sum(plain)
+
+
 def measure(
     weights: Weights, capacity: Capacity, kernels: Sequence[Kernel], threads: int, stop: threading.Event
 ) -> Tuning:
     """The first kernel is chosen unless another works and is clearly faster. Setting `stop` ends this early."""
-
-    @contextmanager
-    def timer_for(kernel: Kernel, depth: int) -> Iterator[_PassTimer]:
-        small = replace(capacity, cells=_KERNEL_DEPTH + 128, slots=1, outputs=4 * TILE)
-        with closing(Context(weights, small, kernel, threads)) as context:
-            yield _PassTimer(context, depth, stop)
-
+    timer_for = partial(_timer, weights, capacity, threads=threads, stop=stop)
     kernel, *others = kernels
+    deep: dict[int, float] = {}
     if others:
         with ExitStack() as stack:
-            timers = {kernel: stack.enter_context(timer_for(kernel, _KERNEL_DEPTH))}
+            timers = {kernel: stack.enter_context(timer_for(kernel, depth=_DEEP))}
             for other in others:
                 with suppress(ModelError, BackendError):
-                    timers[other] = stack.enter_context(timer_for(other, _KERNEL_DEPTH))
-            kernel = _fastest(timers)
-    with timer_for(kernel, _COST_DEPTH) as timer:
-        return Tuning(kernel, _costs(timer))
+                    timers[other] = stack.enter_context(timer_for(other, depth=_DEEP))
+            times = _mix_times(timers)
+        kernel = _fastest(times)
+        deep = {} if kernel.flash else times[kernel]  # flash attention skips the cells of other sequences
+    with timer_for(kernel, depth=_SHALLOW) as timer:
+        return Tuning(kernel, _costs(timer, deep))
+
+
+@contextmanager
+def _timer(
+    weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, depth: int, stop: threading.Event
+) -> Iterator["_PassTimer"]:
+    small = replace(capacity, cells=depth + max(_PASS_MIX), slots=1, outputs=TILE)
+    with closing(Context(weights, small, kernel, threads)) as context:
+        yield _PassTimer(context, depth, stop)
 
 
 class _PassTimer:
@@ -118,31 +154,40 @@ class _PassTimer:
         return took
 
 
-def _fastest(timers: Mapping[Kernel, _PassTimer]) -> Kernel:
-    totals = dict.fromkeys(timers, 0.0)
-    for size, share in _PASS_MIX.items():
-        times = _best_times({kernel: partial(timer.seconds, size) for kernel, timer in timers.items()})
-        totals = {kernel: totals[kernel] + share * times[kernel] for kernel in times}
-        if min(times.values()) >= _SLOW_PASS:
+def _mix_times(timers: Mapping[Kernel, _PassTimer]) -> dict[Kernel, dict[int, float]]:
+    """For each kernel, the seconds by the size of the pass."""
+    times: dict[Kernel, dict[int, float]] = {kernel: {} for kernel in timers}
+    for size in _PASS_MIX:
+        best = _best_times({kernel: partial(timer.seconds, size) for kernel, timer in timers.items()})
+        for kernel in timers:
+            times[kernel][size] = best[kernel]
+        if min(best.values()) >= _SLOW_PASS:
             break
+    return times
+
+
+def _fastest(times: Mapping[Kernel, Mapping[int, float]]) -> Kernel:
+    totals = {kernel: sum(_PASS_MIX[size] * each[size] for size in each) for kernel, each in times.items()}
     default, best = next(iter(totals)), min(totals, key=totals.__getitem__)
     return best if totals[best] < _CLEAR_WIN * totals[default] else default
 
 
-def _costs(timer: _PassTimer) -> Costs:
-    listed, many = 2 * TILE, 4 * TILE
-    shapes = [*((size, 1) for size in range(1, listed + 1)), (many, 1), (many, many)]
-    times = _best_times({shape: partial(timer.seconds, *shape) for shape in shapes})
+def _costs(timer: _PassTimer, deep: Mapping[int, float]) -> Costs:
+    """`deep` has the times after a long history, if other sequences' cells cost as much as a sequence's own."""
+    shapes = [*((size, 1) for size in (*_COST_SIZES, 4 * TILE)), (TILE, TILE)]
+    times = _best_times({shape: partial(timer.seconds, *shape) for shape in shapes}, _COSTS_SECONDS)
     # llama.cpp reuses its graph while the shape stays the same, as it does in plain decoding.
     one = times[1, 1] = min(times[1, 1], *(timer.seconds(1) for _ in range(_ROUNDS)))
-    token = max(0, times[many, 1] - times[TILE, 1]) / (many - TILE)
-    row = max(0, times[many, many] - times[many, 1]) / (many - 1)
-    return Costs(tuple(times[size, 1] / one for size in range(1, listed + 1)), token / one, row / one)
+    passes = np.interp(range(1, 2 * TILE + 1), _COST_SIZES, [times[size, 1] / one for size in _COST_SIZES])
+    token = max(0, times[4 * TILE, 1] - times[TILE, 1]) / (3 * TILE)
+    row = max(0, times[TILE, TILE] - times[TILE, 1]) / (TILE - 1)
+    cell = max(0, sum(deep[size] - times[size, 1] for size in deep)) / (sum(deep) or 1) / (_DEEP - _SHALLOW)
+    return Costs(tuple(passes.tolist()), token / one, row / one, cell / one)
 
 
-def _best_times(timings: Mapping[K, Callable[[], float]]) -> dict[K, float]:
+def _best_times(timings: Mapping[K, Callable[[], float]], seconds: float = _ROUNDS_SECONDS) -> dict[K, float]:
     """Taking turns, so that a disturbance hits all alike. It can only make a pass slower, so the least time counts."""
-    best, deadline = dict.fromkeys(timings, float("inf")), time.perf_counter() + _ROUNDS_SECONDS
+    best, deadline = dict.fromkeys(timings, float("inf")), time.perf_counter() + seconds
     for _ in range(_ROUNDS):
         best = {key: min(best[key], timing()) for key, timing in timings.items()}
         if time.perf_counter() > deadline:

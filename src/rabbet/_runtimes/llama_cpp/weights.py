@@ -32,6 +32,7 @@ SAMPLING_KEYS = {
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
 _BUFFER = re.compile(r"load_tensors: +(\S+) model buffer size = +([\d.,]+) MiB")
+_REPACKED = re.compile("REPACK|AMX|KLEIDIAI|SPACEMIT")
 # How llama.cpp words the ways in which a file can end early.
 _CUT = re.compile("file bounds|failed to read|unexpectedly reached|exceeds remaining|end of file")
 _PULL = "`rabbet pull OWNER/REPOSITORY`"
@@ -54,7 +55,7 @@ class Weights:
         mapped: bool = True,
         overrides: Mapping[str, str | int] | None = None,
     ) -> None:
-        self.placement, self.repacked, self._path = placement, repack, paths[0]
+        self.placement, self._path = placement, paths[0]
         self._params = params = _model_parameters(placement)  # whose arrays llama.cpp goes on pointing to
         if not (allocate and mapped):
             params.no_alloc, params.load_mode = not allocate, llama.LLAMA_LOAD_MODE_NONE
@@ -75,6 +76,11 @@ class Weights:
             )
         if not self.pointer:
             raise _load_error(paths[0], take_errors())
+
+    @property
+    def repacked(self) -> bool:
+        """Whether llama.cpp has copied some tensors into a layout for this CPU."""
+        return any(_REPACKED.search(found[1]) for found in map(_BUFFER.match, self.log) if found)
 
     @property
     def mapped_bytes(self) -> int:

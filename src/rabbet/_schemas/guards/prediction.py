@@ -74,11 +74,17 @@ def _between(at: "Tracker") -> bytes:
     if frame.lead is None and not (frame.parent or at.gap) and frame.keys:
         lead = b"\n" + at.indent  # or the token with the brace would have had the quote too
     elif frame.lead is None and not lead.startswith(at.gap):
-        lead = at.gap + b" " * (b"\n" in at.gap and b"\t" not in at.gap and not at.gap.endswith(b"  "))
+        lead = at.gap + _rest_of_indent(at)
     if at.expects == "key":
         key = _next_key(frame, "")
         return b"" if key is None else lead + _member(at, frame.context, frame.lead or lead, key)
     return lead + _opening(at, at.shape, lead, 0) if at.expects == "value" else b""
+
+
+def _rest_of_indent(at: "Tracker") -> bytes:
+    """Indents are even, and tokenizers leave the last space of one to the token after it."""
+    _, line_break, begun = at.gap.rpartition(b"\n")
+    return b"" if not line_break or b"\t" in begun else b" " * (len(begun) % 2) if begun else at.indent
 
 
 def _after_member(at: "Tracker", frame: Frame[Shape] | None) -> bytes:
