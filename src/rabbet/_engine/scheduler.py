@@ -12,6 +12,7 @@ from rabbet._core.salt import salted
 from rabbet._engine.adapters import Adapters, AdapterSchedule
 from rabbet._engine.chunks import Chunks
 from rabbet._engine.fairness import Loads, rotated
+from rabbet._engine.kv.branches import WORTH_SHARING, prompts_of
 from rabbet._engine.kv.cache import KVCache, PrefixMatch
 from rabbet._engine.kv.snapshot import Snapshot
 from rabbet._engine.request import Owner, Request
@@ -25,7 +26,6 @@ T = TypeVar("T")
 Batch = dict[Sequence, Feed]
 
 _HEADROOM = 64  # cells kept free for each running sequence, so that admitting one does not preempt another at once
-_WORTH_WAITING = 32  # tokens of a common prefix
 
 
 class Engine:
@@ -49,7 +49,7 @@ class Engine:
         """Queues a request, from any thread. Calling the result cancels it within one step."""
         self.validate(request)
         sequence = Sequence(request, self.cache.new_buffer(request.prompt), self.runtime)
-        self._post(lambda: self.scheduler.waiting.append(sequence))
+        self._post(lambda: self.scheduler.add(sequence))
         return sequence.cancelled.set  # not the sequence, whose KV state the caller would then keep alive
 
     def step(self) -> None:
@@ -165,6 +165,11 @@ class Scheduler:
 
     # Before the pass
 
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+        for other in self.running:
+            other.mark_branch(prompts_of([sequence.entry], other.owner))
+
     def schedule(self) -> Batch:
         self._drop_cancelled()
         deferred: set[Sequence] = set()
@@ -216,9 +221,12 @@ class Scheduler:
     def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        queued = (other.entry for other in self.waiting)
+        others = prompts_of([*self._cache.running, *self._cache.idle, *queued], sequence.owner)
         entry = self._cache.allocate(sequence.tokens, match, sequence.owner)
         with self._isolated(sequence):
             sequence.start(entry)
+            sequence.mark_branch(others)
             self._generator.start(sequence)
         self._update(sequence)
 
@@ -332,10 +340,10 @@ class Scheduler:
         """Whether a running sequence is about to compute much of this prompt, which can then be shared."""
         for other in self.running:
             computed = other.entry.num_computed
-            is_prefilling = other.num_pending >= _WORTH_WAITING or any(at > computed for at in other.checkpoints_due)
+            is_prefilling = other.num_pending >= WORTH_SHARING or any(at > computed for at in other.checkpoints_due)
             if is_prefilling and other.owner.scope == sequence.owner.scope:
                 theirs, ours = other.tokens.common_prefixes(sequence.tokens)
-                if theirs[-1] > computed and ours[-1] >= match.covered + _WORTH_WAITING:
+                if theirs[-1] > computed and ours[-1] >= match.covered + WORTH_SHARING:
                     return True
         return False
 

@@ -9,6 +9,7 @@ from time import perf_counter
 from rabbet._constraints.decoder import ConstrainedDecoder, DeadEnd
 from rabbet._core.events import Dropped, Finish, FinishReason, Timings, Usage
 from rabbet._engine.images import ImageChunk
+from rabbet._engine.kv.branches import Prompts, best_branch, shared_lengths
 from rabbet._engine.kv.cache import CacheEntry
 from rabbet._engine.kv.sliding_window import slide
 from rabbet._engine.request import Request
@@ -41,7 +42,7 @@ class Sequence:
         self.arrival = next(_arrivals)
         self.cells_needed = self.num_uncached = 0  # to start, as of when its prompt was last matched
         self.tokens = prompt  # what the model sees: the prompt and then the reply, less what a sliding window drops
-        self.entry = CacheEntry(prompt)  # the KV state of `tokens`; it has no slot unless the sequence is running
+        self.entry = CacheEntry(prompt, owner=self.owner)  # the KV state of `tokens`, with a slot only while it runs
         self.sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed, request.next_sampling)
         self.decoder = ConstrainedDecoder(runtime.vocabulary, request.matcher, request.guard_plan)
         self.appended: list[TokenInfo] = []  # for each of the decoder's tokens that has been appended to `tokens`
@@ -194,6 +195,18 @@ class Sequence:
     def is_checkpoint_due(self) -> bool:
         length = self.entry.num_computed
         return length in self.checkpoints_due and length not in self.entry.checkpoints
+
+    def mark_branch(self, others: Prompts) -> None:
+        """Plans a checkpoint where its prompt branches from theirs, unless it is past that place."""
+        if not (self._runtime.capacity.needs_checkpoints and self.request.reuse) or self.is_decoding:
+            return
+        entry = self.entry
+        lengths = (at for at in shared_lengths(self.tokens, others) if entry.num_computed <= at < entry.reply_from)
+        if at := best_branch(lengths, {*entry.checkpoints, *self.checkpoints_due}):
+            self.checkpoints_due = sorted({*self.checkpoints_due, at})
+            # The earlier of two serves more prompts, so it is the one to keep unless the later saves twice as much.
+            earlier, later = sorted((entry.branch, at))
+            entry.branch = earlier if 2 * earlier > later else later
 
     def _plan_checkpoints(self) -> list[int]:
         """Where the request asks, at the last turn, which templates rewrite, and at the end, to regenerate from."""

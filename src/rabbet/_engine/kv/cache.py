@@ -41,6 +41,7 @@ class CacheEntry:
     blocks: list[Block] = field(default_factory=list)  # the offloaded state
     checkpoints: dict[int, State] = field(default_factory=dict)  # by length, for models that overwrite old state
     shared: list[Cells] = field(default_factory=list)  # of a prefix that other entries computed
+    branch: int = 0  # the checkpoint after which other prompts differ, which is never dropped
     reply_from: int = 0  # where the prompt's last turn begins
     num_reused: int = 0  # tokens that it found in the cache
     multi_turn: bool = False  # whether it is a later turn of a conversation
@@ -162,6 +163,7 @@ class KVCache:
             return False
         entry.blocks = [] if whole else clip(cached.blocks, length)
         entry.checkpoints = {at: state for at, state in cached.checkpoints.items() if at <= length}
+        entry.branch = cached.branch if cached.branch <= length else 0
         return True
 
     # After each pass, and when a sequence finishes
@@ -209,7 +211,7 @@ class KVCache:
         entry.checkpoints[entry.num_computed] = self._runtime.save(entry.slot, checkpoint=True)
         if len(entry.checkpoints) > _MAX_CHECKPOINTS:
             # The first ends the system prompt, and the last are this turn's. Of the rest, the least useful goes.
-            older = sorted(entry.checkpoints)[:-_TURN_CHECKPOINTS]
+            older = sorted(entry.checkpoints.keys() - {entry.branch})[:-_TURN_CHECKPOINTS]
             del entry.checkpoints[min((end - start, end) for start, end in pairwise(older))[1]]
         self._trim()
 
@@ -306,7 +308,7 @@ class KVCache:
 
         if entry.slot is not None and is_over_budget():
             entry.blocks = []
-        lengths = sorted(entry.checkpoints)
+        lengths = sorted(entry.checkpoints.keys() - {entry.branch})
         # The latest also keeps what lets its last message be edited and its system prompt be shared.
         for length in lengths[1:-_TURN_CHECKPOINTS] if entry.key is self._latest else lengths[: 1 - _TURN_CHECKPOINTS]:
             if is_over_budget():
