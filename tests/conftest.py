@@ -7,6 +7,7 @@ import signal
 os.environ.setdefault("GOMP_SPINCOUNT", "300")
 # What is measured varies from run to run, and with it how a real model's sums are rounded.
 os.environ["RABBET_TUNE"] = "0"
+os.environ["RABBET_PREFIX_CACHE"] = "0"  # or jobs would leave files in the user's own cache
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin too, in each program that a test starts
 
 import pytest

@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -11,20 +11,21 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Protocol
 
+from rabbet._backends.local.backend import LocalBackend
 from rabbet._batch.answers import Fields
 from rabbet._batch.embeddings import embeddings
 from rabbet._batch.export import Export
-from rabbet._batch.index import Entry, Index, Results
+from rabbet._batch.index import Entry, Index
 from rabbet._batch.openai import RequestSource, has_requests, responses
 from rabbet._batch.output import Output
+from rabbet._batch.prefix import Ask, SharedText, with_prefix_cache
 from rabbet._batch.records import FolderReader
 from rabbet._batch.replies import replies
 from rabbet._batch.settings import FORMAT, SavedJob, Settings
 from rabbet._batch.source import Id, Row, Source
 from rabbet._chat.model import Model
 from rabbet._core.errors import InvalidRequest, RabbetError
-
-Ask = Callable[[Iterable[tuple[Entry, Row]]], Results]
+from rabbet._engine.kv.prefix_files import PrefixFiles
 
 
 @dataclass
@@ -65,10 +66,12 @@ def run_job(
     *,
     retry_failed: bool = False,
     name: str | None = None,
+    prefix_files: PrefixFiles | None = None,
 ) -> Progress:
     """Whatever can be refused is, before the model is loaded and before any answer is touched.
 
-    `name` is the model's, as responses in OpenAI's format show it.
+    `name` is the model's, as responses in OpenAI's format show it. `prefix_files` keeps the state of what the rows
+    share for other runs.
     """
     if input_path.exists() and output_path.exists() and input_path.samefile(output_path):
         raise InvalidRequest(f"{output_path} is the input: name another output")
@@ -76,8 +79,9 @@ def run_job(
     with _explain_disk_errors(output), closing(Index()) as index:
         source = _open_source(input_path, output, settings, _saved_job(output, settings))
         export = Export(output, source) if output.is_table else None
-        _read_input(source, index, with_extra=not export)  # after those checks, since it may take minutes
-        for note in source.notes:
+        shared = SharedText(settings)
+        _read_input(source, index, shared, with_extra=not export)  # after those checks, since it may take minutes
+        for note in source.notes + ([] if settings.embedding else shared.advice()):
             reporter.note(note)
         with output.locked():
             saved = _saved_job(output, settings)
@@ -101,6 +105,8 @@ def run_job(
                 else:
                     now = None if model.capabilities["server"] else saved.now
                     ask = partial(replies, model.chat(system=settings.system, now=now), settings)
+                if prefix_files and isinstance(model.backend, LocalBackend):
+                    ask = with_prefix_cache(ask, model.backend, prefix_files, shared, reporter.note)
                 _answer_pending(ask, source, index, output, progress, reporter)
                 index.pair(output.read())
             if index.count_paired()[0] < index.size:
@@ -147,9 +153,10 @@ def _open_source(path: Path, output: Output, settings: Settings, saved: SavedJob
     return RequestSource(path, id_field="custom_id")
 
 
-def _read_input(source: Source, index: Index, *, with_extra: bool) -> None:
+def _read_input(source: Source, index: Index, shared: SharedText, *, with_extra: bool) -> None:
     for record in source.records():
-        index.add(source.row(record), source.extra_fields(record) if with_extra else {})
+        index.add(row := source.row(record), source.extra_fields(record) if with_extra else {})
+        shared.add(row)
     if not index.size:
         raise InvalidRequest(f"{source.path} has no rows")
     if problem := index.first_problem():

@@ -32,6 +32,13 @@ def batch(
         str | None, typer.Option(metavar="TEMPLATE", help="Makes each row's prompt, as in 'Summarise: {text}'.")
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Ask again for the rows that failed.")] = False,
+    prefix_cache: Annotated[
+        bool,
+        typer.Option(
+            envvar="RABBET_PREFIX_CACHE",
+            help="Keep the KV cache of what all rows begin with in $RABBET_HOME/prefixes, for later runs.",
+        ),
+    ] = True,
     embed: Annotated[bool, typer.Option("--embed", help="Embed each row's text, or its --prompt.")] = False,
     input_type: Annotated[InputType | None, typer.Option(help="With --embed: which of the model's prompts.")] = None,
     dimensions: Annotated[int | None, typer.Option(min=1, help="With --embed: the values to keep of a vector.")] = None,
@@ -46,6 +53,8 @@ def batch(
     from rabbet._batch.job import run_job
     from rabbet._batch.settings import Embedding, Settings
     from rabbet._cli.python_schema import ImportedSchema
+    from rabbet._core.home import home
+    from rabbet._engine.kv.prefix_files import PrefixFiles
 
     schema, options = flags.validate()
     document_flags.validate(has_schema=schema is not None)
@@ -64,9 +73,11 @@ def batch(
     )
     name = None if is_url(model_flags.model) else Path(model_flags.model).name
     paths = source.expanduser(), output.expanduser()
-    reporter = ProgressLine()
+    reporter, files = ProgressLine(), PrefixFiles(home() / "prefixes") if prefix_cache else None
     try:
-        progress = run_job(model_flags.load, *paths, settings, reporter, retry_failed=retry_failed, name=name)
+        progress = run_job(
+            model_flags.load, *paths, settings, reporter, retry_failed=retry_failed, name=name, prefix_files=files
+        )
     finally:
         reporter.clear()
     reporter.note(progress.describe())

@@ -1,7 +1,8 @@
 """Answers turns with a model in this process: a `Turn` becomes the engine's `Request`."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from functools import partial
@@ -12,6 +13,7 @@ from rabbet._backends.encoding import Inputs, Start, wrong_kind
 from rabbet._backends.generation_config import plan_sampling, with_effort
 from rabbet._backends.local.output_plan import OutputPlanner
 from rabbet._backends.local.output_processor import ReplyProcessor
+from rabbet._backends.local.prefix_cache import PrefixCache, SharedMessages
 from rabbet._backends.local.prompt import ImageTokenizer, PromptBuilder, TokenizedPrompt
 from rabbet._backends.local.scoring import label_logprobs
 from rabbet._core.errors import ContextOverflow
@@ -20,6 +22,7 @@ from rabbet._core.options import Options
 from rabbet._core.salt import current_salt
 from rabbet._core.vocabulary import Special
 from rabbet._dialects.dialect import Dialect
+from rabbet._engine.kv.prefix_files import PrefixFiles
 from rabbet._engine.kv.snapshot import read_snapshot, write_snapshot
 from rabbet._engine.request import Owner, Request
 from rabbet._engine.scheduler import Engine
@@ -58,6 +61,7 @@ class LocalBackend:
         )
         self._identity = identity or engine.runtime.fingerprint
         self._engine = engine
+        self._prefix_cache: PrefixCache | None = None
         self._sampling = sampling or {}  # the model's own
         self._vocabulary = vocabulary = engine.runtime.vocabulary
 
@@ -76,6 +80,8 @@ class LocalBackend:
         plan = planner.plan(turn, prompt.tokens, _token_limit(prompt, builder.context))
         processor = ReplyProcessor(self._vocabulary, plan, prompt, queue, drops_space=self._opens_text(prompt.tokens))
         sampling, next_sampling = plan_sampling(turn, self._sampling, plan.parser)
+        shared = self._prefix_cache.restore(builder, prompt) if self._prefix_cache else []
+        needs_checkpoints = self._engine.runtime.capacity.needs_checkpoints
         request = Request(
             prompt=prompt.tokens,
             images=prompt.images,
@@ -87,7 +93,7 @@ class LocalBackend:
             logprobs=options.logprobs,
             matcher=plan.matcher,
             guard_plan=plan.guard_plan,
-            boundaries=builder.checkpoints(prompt) if self._engine.runtime.capacity.needs_checkpoints else (),
+            boundaries=[*builder.checkpoints(prompt), *shared] if needs_checkpoints else (),
             window_head=prompt.head,
             reuse=options.cache_prompt,
             owner=_owner(turn),
@@ -130,6 +136,15 @@ class LocalBackend:
             snapshot, adapters = found
             for adapter in adapters:
                 self._engine.adopt(snapshot, current_salt(), adapter)
+
+    @contextmanager
+    def caching_prefixes(self, files: PrefixFiles, shared: SharedMessages) -> Iterator[PrefixCache]:
+        """For a job that has the model to itself: meanwhile, what its turns share is looked for in the files."""
+        self._prefix_cache = PrefixCache(self._engine, files, shared)
+        try:
+            yield self._prefix_cache
+        finally:
+            self._prefix_cache = None
 
     def warm_up(self) -> None:
         for _, planner in {self._plain, self._with_tools}:

@@ -95,7 +95,14 @@ class PromptBuilder:
         if prompt.head is not None and prompt.dropped:
             return [prompt.head]
         users = [index for index, message in enumerate(prompt.turn.messages) if message.role == "user"]
-        return [self._shared_length(prompt, index) for index in {*users[:1], *users[-1:]}]
+        return [self._length_before(prompt, index) for index in {*users[:1], *users[-1:]}]
+
+    def shared_length(self, prompt: TokenizedPrompt, begun: Turn) -> int:
+        """How much of the prompt is also that of `begun`, however the text of its last message goes on."""
+        *earlier, last = begun.messages
+        probes = (replace(begun, messages=(*earlier, replace(last, content=last.text + text))) for text in "AB")
+        columns = zip(prompt.tokens, *(self.tokenize(probe).tokens for probe in probes), strict=False)
+        return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
     def _drop_turns(self, turn: Turn, limit: int, *, step: int) -> TokenizedPrompt:
         sizes = [self._size_of(index, message) for index, message in enumerate(turn.messages)]
@@ -107,7 +114,7 @@ class PromptBuilder:
         context = self.context
         near = self._drop_turns(turn, _NEAR * context, step=_NEAR * context // 2)
         opening = next((index for index, message in enumerate(near.turn.messages) if not is_instruction(message)), 0)
-        head = max(self._shared_length(near, opening), min(_SINKS, context // 4))
+        head = max(self._length_before(near, opening), min(_SINKS, context // 4))
         while head < len(near.tokens) and near.tokens[head - 1] < 0 and near.tokens[head] < 0:  # an image stays whole
             head += 1
         if head > context // 2:
@@ -127,12 +134,10 @@ class PromptBuilder:
         )
         return tokens + sum(self._cells_in(index, message))
 
-    def _shared_length(self, prompt: TokenizedPrompt, index: int) -> int:
+    def _length_before(self, prompt: TokenizedPrompt, index: int) -> int:
         """How much of the prompt stays the same whatever a user says in place of the message at `index`."""
-        turn = prompt.turn
-        probes = (replace(turn, messages=(*turn.messages[:index], Message("user", text))) for text in "AB")
-        columns = zip(prompt.tokens, *(self.tokenize(probe).tokens for probe in probes), strict=False)
-        return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
+        begun = replace(prompt.turn, messages=(*prompt.turn.messages[:index], Message("user")))
+        return self.shared_length(prompt, begun)
 
     def _check_images(self, messages: Sequence[Message]) -> None:
         """Refuses far too many, before all their pixels are held at once."""
