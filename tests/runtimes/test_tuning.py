@@ -116,8 +116,8 @@ def test_a_refused_kernel_leaves_the_others_to_be_measured(tmp_path):
         assert tuning.measure(weights, capacity, [usual, mixed], 1, threading.Event()).kernel == usual
 
 
-@pytest.mark.parametrize(("speed", "repacked"), [(1.3, True), (1.05, False), (0.8, False)])
-def test_weights_are_repacked_only_where_that_is_clearly_faster(speed, repacked, measurements, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("speed", "repacked"), [(1.3, True), (0.99, True), (0.8, False)])
+def test_weights_are_repacked_unless_that_is_clearly_slower(speed, repacked, measurements, monkeypatch, tmp_path):
     loads, load = [], Weights.__init__
 
     def noting(self, *arguments, repack=True, **options):

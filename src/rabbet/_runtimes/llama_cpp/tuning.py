@@ -10,7 +10,6 @@ from typing import TypeVar
 
 import numpy as np
 import psutil
-from rich.console import Console
 
 from rabbet._core.errors import BackendError, ModelError
 from rabbet._engine.runtime import TILE, Capacity, Costs, Feed
@@ -24,14 +23,13 @@ T = TypeVar("T")
 
 _SEED = 16  # tokens whose KV cache is repeated to make a history
 _DEEP, _SHALLOW = 1904, 192  # tokens of history
-_PASS_MIX = {1: 40, 4: 8, TILE: 4, 64: 6}  # how often a pass of each size comes up in a turn, in proportion
+_PASS_MIX = {1: 100, 4: 8, TILE: 4, 64: 6}  # how often a pass of each size comes up in a turn, in proportion
 # Costs rise evenly between these sizes. They jump where a kernel changes, and where a tile begins or is full.
 _COST_SIZES = (1, 2, 3, 4, 5, 7, 8, 9, TILE - 1, TILE, TILE + 1, 2 * TILE - 1, 2 * TILE)
 _SLOW_PASS = 1.5  # seconds, after which no larger pass of the mix is timed
-_ROUNDS, _ROUNDS_SECONDS = 4, 3.0  # each timing is repeated so often, or for so long
+_ROUNDS, _ROUNDS_SECONDS = 4, 1.5  # each timing is repeated so often, or for so long
 _COSTS_SECONDS = 12.0  # longer for the costs, since one that is off would be avoided or sought for good
 _CLEAR_WIN = 0.97
-_REPACKED_WIN = 0.92  # which must also make up for a slower load, and for memory that no other process can share
 _LOAD_SAMPLES, _LOAD_SAMPLE_SECONDS = 5, 0.1
 _TOLERATED_LOAD = 0.3  # of a core, that other programs may take from the timed threads
 
@@ -43,11 +41,11 @@ class Tuning:
 
 
 def should_repack(identity: str, load: Callable[[bool], Weights], threads: int) -> bool:
-    """Whether llama.cpp's own layout of the weights is faster. As in llama.cpp, it is used unless timed to be slower.
+    """Weights are repacked, as in llama.cpp, unless a typical turn is timed to be clearly faster without.
 
-    It is for small passes, but rules out the tiled kernel, which on some CPUs is faster for large ones.
+    Repacking speeds up small passes. But it rules out the tiled kernel, which on some CPUs is far faster for prefill.
     """
-    run = partial(_is_repacking_faster, load, threads)
+    run = partial(_measure_layouts, load, threads)
     key = repr((identity, threads))
     return disk_cache.cached("layouts", key, bool, lambda: _if_undisturbed(run, threads)) is not False
 
@@ -62,6 +60,8 @@ def tune(identity: str, weights: Weights, capacity: Capacity, kernels: Sequence[
 def _if_undisturbed(run: Callable[[threading.Event], T], threads: int) -> T | None:
     if not any(_is_quiet(threads) for _ in range(_LOAD_SAMPLES)):
         return None
+    from rich.console import Console  # slow to import, and most loads measure nothing
+
     began, spare, stop = time.perf_counter(), _idle_seconds() + time.process_time(), threading.Event()
     try:
         with Console(stderr=True).status("Measuring the model on this machine, once"):
@@ -88,8 +88,8 @@ def _idle_seconds() -> float:
     return times.idle + float(getattr(times, "iowait", 0) + getattr(times, "steal", 0))
 
 
-def _is_repacking_faster(load: Callable[[bool], Weights], threads: int, stop: threading.Event) -> bool:
-    """One layout is loaded at a time, since memory may not hold both."""
+def _measure_layouts(load: Callable[[bool], Weights], threads: int, stop: threading.Event) -> bool:
+    """Whether to repack. One layout is loaded at a time, since memory may not hold both."""
     kernel, times = Kernel("f16", flash=True), []
     for repack in (True, False):
         with closing(load(repack)) as weights:
@@ -99,7 +99,7 @@ def _is_repacking_faster(load: Callable[[bool], Weights], threads: int, stop: th
             with _timer(weights, capacity, kernel, threads, _SHALLOW, stop) as timer:
                 times.append(_mix_times({kernel: timer})[kernel])
     repacked, plain = ([each[size] * _PASS_MIX[size] for size in min(times, key=len)] for each in times)
-    return sum(repacked) < _REPACKED_WIN * sum(plain)
+    return sum(plain) >= _CLEAR_WIN * sum(repacked)
 
 
 def measure(
