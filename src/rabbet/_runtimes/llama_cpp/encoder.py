@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 
 from rabbet._core.encoder import TOKENIZER_JSON, EncoderConfig, read_encoder_config
 from rabbet._core.errors import BackendError, ModelError
-from rabbet._core.gguf_header import read_header
+from rabbet._core.gguf_header import Header, read_header
 from rabbet._core.options import LoadOptions
 from rabbet._engine.encoder import Floats, Tokens
+from rabbet._runtimes.llama_cpp.encoder_bert import BertPasses, is_plain_bert
 from rabbet._runtimes.llama_cpp.encoder_context import SLOTS, batch_size, new_encoder_context
 from rabbet._runtimes.llama_cpp.encoder_tokenizer import read_tokenizer
-from rabbet._runtimes.llama_cpp.library import llama, release_workers, take_errors
+from rabbet._runtimes.llama_cpp.library import ggml, llama, release_workers, take_errors
 from rabbet._runtimes.llama_cpp.machine import usable_cores
 from rabbet._runtimes.llama_cpp.plan import HOST, Footprint, Placement, Plan, plan_memory
 from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, free_for, identity_of
@@ -55,30 +56,31 @@ class LlamaEncoder:
         reranks = config.kind == "reranker"
         with budget.loading, ExitStack() as resources:
             self.plan = plan = plan_encoder(paths, options, budget)
-            weights = resources.enter_context(closing(Weights(paths, plan.placement, repack=plan.left >= 0)))
+            bert = None if reranks else _plain_bert(paths, plan)
+            # For a plain BERT, llama.cpp only checks the tensors and reads the vocabulary.
+            weights = Weights(paths, plan.placement, allocate=not bert, repack=plan.left >= 0)
+            resources.callback(weights.close)
             self.tokenizer = resources.enter_context(closing(read_tokenizer(weights, config)))
             self.width = 1 if reranks else int(llama.llama_model_n_embd_out(weights.pointer))
             if reranks and not self.tokenizer.has_template and llama.llama_model_n_cls_out(weights.pointer) != 1:
                 raise ModelError(f"{paths[0]} is a classifier with several labels, not a reranker")
             self.batch, self.slots = batch_size(weights), SLOTS
             threads = options.threads or usable_cores()
-            self._context = new_encoder_context(weights, plan.context, threads, reranks=reranks)
-            resources.callback(llama.llama_free, self._context)
-            types = _TokenTypes.of(paths) if reranks else None
-            self._batch = resources.enter_context(closing(_Batch(llama.llama_n_ubatch(self._context), types)))
+            self._passes: BertPasses | _ContextPasses
+            if bert:
+                self._passes = BertPasses(paths[0], bert, threads)
+            else:
+                types = _TokenTypes.of(paths) if reranks else None
+                context = new_encoder_context(weights, plan.context, threads, reranks=reranks)
+                self._passes = _ContextPasses(context, types, self.width)
+            resources.callback(self._passes.close)
             reserved = weights.mapped_bytes + plan.footprint.compute_on(HOST)
             budget.reservations.append(reservation := lambda: reserved)
             resources.callback(budget.reservations.remove, reservation)
             self._resources = resources.pop_all()
 
     def encode(self, sequences: Sequence[Tokens]) -> Floats:
-        batch = self._batch.fill(sequences)
-        if memory := llama.llama_get_memory(self._context):  # a decoder has a KV cache
-            llama.llama_memory_clear(memory, False)
-        if llama.llama_decode(self._context, batch):
-            raise BackendError(f"llama.cpp could not encode: {take_errors()}")
-        rows = (llama.llama_get_embeddings_seq(self._context, slot) for slot in range(len(sequences)))
-        return np.array([np.frombuffer(ctypes.string_at(row, 4 * self.width), np.float32) for row in rows])
+        return self._passes.encode(sequences)
 
     def rest(self) -> None:
         release_workers()
@@ -87,11 +89,20 @@ class LlamaEncoder:
         self._resources.close()
 
 
-class _Batch:
-    """A `llama_batch` over arrays that every pass reuses."""
+def _plain_bert(paths: Sequence[Path], plan: Plan) -> Header | None:
+    """Only llama.cpp's own graph can use a second device, such as a GPU or a BLAS library."""
+    if len(paths) > 1 or ggml("ggml_backend_dev_count", ctypes.c_size_t)() > 1:
+        return None
+    header = read_header(paths[0])
+    return header if header and is_plain_bert(header, plan.context) else None
 
-    def __init__(self, size: int, types: "_TokenTypes | None") -> None:
-        self._types = types
+
+class _ContextPasses:
+    """Runs a llama.cpp context, on a `llama_batch` over arrays that every pass reuses."""
+
+    def __init__(self, context: Any, types: "_TokenTypes | None", width: int) -> None:
+        self._context, self._types, self._width = context, types, width
+        size = llama.llama_n_ubatch(context)
         self._counting = np.arange(max(size, SLOTS), dtype=np.int32)  # positions, and the ids that `seq_id` points to
         self._address = self._counting.ctypes.data
         self._ids, self._positions = np.zeros((2, size), np.int32)
@@ -101,7 +112,21 @@ class _Batch:
         self._point(pos=self._positions, seq_id=self._slots, n_seq_id=np.ones(size, np.int32))
         self._point(logits=np.ones(size, np.int8), **({} if types else {"token": self._ids}))
 
-    def fill(self, sequences: Sequence[Tokens]) -> Any:
+    def encode(self, sequences: Sequence[Tokens]) -> Floats:
+        self._fill(sequences)
+        if memory := llama.llama_get_memory(self._context):  # a decoder has a KV cache
+            llama.llama_memory_clear(memory, False)
+        if llama.llama_decode(self._context, self._batch):
+            raise BackendError(f"llama.cpp could not encode: {take_errors()}")
+        rows = (llama.llama_get_embeddings_seq(self._context, slot) for slot in range(len(sequences)))
+        return np.array([np.frombuffer(ctypes.string_at(row, 4 * self._width), np.float32) for row in rows])
+
+    def close(self) -> None:
+        llama.llama_free(self._context)
+        self._types = None  # which maps the model's file
+        self._arrays.clear()
+
+    def _fill(self, sequences: Sequence[Tokens]) -> None:
         end = 0
         for slot, sequence in enumerate(sequences):
             start, end = end, end + len(sequence.ids)
@@ -111,11 +136,6 @@ class _Batch:
         if self._types:
             self._point(embd=self._types.embed(self._ids[:end], sequences))
         self._batch.n_tokens = end
-        return self._batch
-
-    def close(self) -> None:
-        self._types = None  # which maps the model's file
-        self._arrays.clear()
 
     def _point(self, **arrays: NDArray[Any]) -> None:
         self._arrays |= arrays  # the pointers do not keep them alive

@@ -1,0 +1,63 @@
+"""The graph that rabbet builds for a plain BERT, against llama.cpp's own."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from support.encoders import MAX_LENGTH, pipeline_files, rewrite_gguf, write_bert
+from support.models import weights
+
+from rabbet._core.encoder import read_encoder_config
+from rabbet._core.errors import BackendError
+from rabbet._core.gguf_header import read_header
+from rabbet._core.options import LoadOptions
+from rabbet._engine.encoder import Tokens
+from rabbet._runtimes.llama_cpp import encoder
+from rabbet._runtimes.llama_cpp.encoder_bert import BertPasses, is_plain_bert
+from rabbet._runtimes.llama_cpp.planner import MemoryBudget
+
+# Shapes come again after the compute buffer has moved, and the same size comes with other boundaries.
+PASSES = [[1], [7], [3, 4], [7], [MAX_LENGTH] * 5, [7], [5, 2], [1], [1] * 32, [MAX_LENGTH], [3, 4]]
+
+
+def load(path, budget=None):
+    config = read_encoder_config([path])
+    return closing(encoder.LlamaEncoder([path], config, LoadOptions(threads=1), budget or MemoryBudget()))
+
+
+@pytest.mark.parametrize(
+    ("family", "pooling"), [("bert", "mean_tokens"), ("distilbert", "cls_token"), ("xlm-roberta", "lasttoken")]
+)
+def test_every_pass_gives_what_llama_cpp_gives(family, pooling, tmp_path, monkeypatch):
+    [path] = weights(write_bert(tmp_path / "m", family, files=pipeline_files(pooling)))
+    header = read_header(path)
+    assert is_plain_bert(header, MAX_LENGTH)
+    monkeypatch.setattr(encoder, "is_plain_bert", lambda *_: False)
+    random = np.random.default_rng(0)
+    with load(path) as theirs, closing(BertPasses(path, header, threads=1)) as ours:
+        for lengths in PASSES:
+            sequences = [Tokens(random.integers(20, size=length, dtype=np.int32)) for length in lengths]
+            np.testing.assert_allclose(ours.encode(sequences), theirs.encode(sequences), atol=0.02)
+
+
+def test_a_file_with_anything_unusual_is_left_to_llama_cpp(tmp_path):
+    [path] = weights(folder := write_bert(tmp_path / "m"))
+    unusual = [
+        *weights(f"{folder}:BF16"),
+        rewrite_gguf(path, tmp_path / "no-bias.gguf", without=("blk.0.ffn_up.bias",)),
+        rewrite_gguf(path, tmp_path / "grouped.gguf", edit=lambda writer: writer.add_head_count_kv(1)),
+    ]
+    assert not any(is_plain_bert(read_header(each), MAX_LENGTH) for each in unusual)
+    assert not is_plain_bert(read_header(path), 1 << 20)
+
+
+def test_a_token_without_an_embedding_is_an_error_and_no_crash(tmp_path):
+    with load(*weights(write_bert(tmp_path / "m"))) as runtime, pytest.raises(BackendError):
+        runtime.encode([Tokens(np.array([1 << 20], np.int32))])
+
+
+def test_the_mapped_weights_are_reserved(tmp_path):
+    [path], budget = weights(write_bert(tmp_path / "m")), MemoryBudget()
+    with load(path, budget) as runtime:
+        reserved = budget.available().reserved - runtime.plan.footprint.compute_on("CPU")
+    assert reserved == pytest.approx(sum(read_header(path).tensors.values()), rel=0.1)
