@@ -181,7 +181,9 @@ class Use:
     async def __aenter__(self) -> Model:
         lease = self._acquire()
         try:
-            await asyncio.wrap_future(lease.granted)
+            if not lease.granted.done():  # or even a loaded model would cost turns of the loop
+                await asyncio.wrap_future(lease.granted)
+            lease.granted.result()
             return self._model()
         except BaseException:
             self._release()

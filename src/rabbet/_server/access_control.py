@@ -109,7 +109,8 @@ def network_of(peer: tuple[str, int] | None) -> str:
 
 def _program_of(scope: Scope) -> str:
     """On loopback all have one address. A program can lie in these, but then takes no more than it could without."""
-    sent = [Headers(scope=scope).get(name) for name in ("user-agent", "authorization", "x-api-key", "x-forwarded-for")]
+    headers = Headers(scope=scope)
+    sent = [headers.get(name) for name in ("user-agent", "authorization", "x-api-key", "x-forwarded-for")]
     return " " + hashlib.sha256(ascii(sent).encode()).hexdigest()
 
 

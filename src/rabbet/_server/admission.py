@@ -63,10 +63,13 @@ class Quota:
         share = self._limit / (len(self.held) + (client not in self.held))
         if self.held.total() + amount > self._limit * (2 if self.held[client] < share else 1):
             raise HttpError(429, self._message, "queue_full", headers={"Retry-After": "1"})
-        self.held += Counter({client: amount})
+        if amount:
+            self.held[client] += amount
 
     def release(self, client: str, amount: int) -> None:
-        self.held -= Counter({client: amount})  # which forgets a client that holds nothing
+        self.held[client] -= amount
+        if not self.held[client]:
+            del self.held[client]
 
 
 class RequestExecutor(ThreadPoolExecutor):

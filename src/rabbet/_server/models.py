@@ -56,7 +56,7 @@ def find_model(pool: ModelPool, described: dict[str, Json], name: object) -> Cho
         return Choice(pool.use(name if isinstance(name, str) else ""))
     except ModelError as error:
         # A lone model answers to any name, but it must not pass for an adapter whose name is misspelt.
-        meant = suggestion(name, bases) if isinstance(name, str) else ""
+        meant = suggestion(name, bases) if isinstance(name, str) and bases else ""
         if len(names := pool.names) == 1 and not meant:
             return Choice(pool.use(names[0]))
         if not isinstance(name, str):
