@@ -75,6 +75,7 @@ nav:
       - reference/models.md
       - reference/importing.md
       - reference/adapters.md
+      - reference/draft-models.md
       - reference/loading.md
       - reference/pools.md
       - reference/remote.md

@@ -19,8 +19,12 @@ from rabbet._core.options import LoadOptions
 from rabbet._core.vocabulary import Vocabulary
 from rabbet._dialects.loading import DialectSource, read_dialect
 from rabbet._engine.scheduler import Engine
+from rabbet._engine.speculative.draft_model import DraftModel
+from rabbet._engine.speculative.drafting import DraftProposer
 from rabbet._engine.speculative.ngram import NgramProposer
+from rabbet._engine.speculative.proposer import Proposer
 from rabbet._models.adapters import AdapterSources, adapter_files, check_adapters
+from rabbet._models.draft import check_draft, draft_files
 from rabbet._models.names import is_url
 from rabbet._models.resolve import resolve
 from rabbet._templates.loading import load_template, read_templates
@@ -29,6 +33,7 @@ from rabbet._templates.template import Template
 if TYPE_CHECKING:
     from rabbet._runtimes.llama_cpp.plan import FreeMemory
     from rabbet._runtimes.llama_cpp.planner import MemoryBudget
+    from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 _TIMEOUT = 600  # seconds
 
@@ -42,6 +47,7 @@ def load(
     dialect: DialectSource | None = None,
     projector: str | os.PathLike[str] | None = None,
     adapters: AdapterSources | None = None,
+    draft: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     gpu_layers: int | None = None,
     cache_type: CacheType | None = None,
@@ -63,6 +69,7 @@ def load(
         dialect: How the model writes reasoning and tool calls, in place of what is detected from its template.
         projector: The GGUF that lets the model read images.
         adapters: LoRA adapters by name, each a GGUF, a PEFT folder or a repository. The option `adapter` chooses one.
+        draft: A much smaller model with the same vocabulary, for speculative decoding. It is named as `model` is.
         threads: CPU threads.
         gpu_layers: Layers to put on the GPU: -1 for all, and 0 for none.
         cache_type: The precision of the KV cache.
@@ -83,12 +90,15 @@ def load(
     )
     if is_url(model):
         local = {"chat_template": chat_template, "dialect": dialect, "projector": projector, "adapters": adapters}
-        _refuse(local | dict(options), "is for a model on this machine: a server has its own setting")
+        _refuse(
+            local | {"draft": draft} | dict(options), "is for a model on this machine: a server has its own setting"
+        )
         return _connect(str(model), name, api_key, timeout, capabilities)
     remote = {"name": name, "api_key": api_key, "timeout": timeout, "capabilities": capabilities}
     _refuse(remote, "is for a server, whose URL begins with http:// or https://")
     check_adapters(adapters := {} if adapters is None else adapters)
-    return load_local(model, options, chat_template, dialect, projector, adapters)
+    check_draft(draft)
+    return load_local(model, options, chat_template, dialect, projector, adapters, draft)
 
 
 def _refuse(options: Mapping[str, object], cause: str) -> None:
@@ -118,6 +128,7 @@ def load_local(
     dialect: DialectSource | None,
     projector: str | os.PathLike[str] | None,
     adapters: AdapterSources,
+    draft: str | os.PathLike[str] | None,
     share: "FreeMemory | None" = None,
 ) -> Model:
     """`share` is of a pool's budget, and takes the place of the memory that is free."""
@@ -129,12 +140,12 @@ def load_local(
     described = None if dialect is None else read_dialect(dialect)
     files, budget = resolve(model), PROCESS_BUDGET.with_share(share) if share else PROCESS_BUDGET
     if config := read_encoder_config(files.weights):
-        for_chats = {"chat_template": chat_template, "dialect": dialect, "projector": projector}
+        for_chats = {"chat_template": chat_template, "dialect": dialect, "projector": projector, "draft": draft}
         _refuse(for_chats | {"adapters": adapters or None}, "is for a chat model, which this is not")
         return _open_encoder(files.weights, config, options, budget)
     projector = files.projector if projector is None else Path(projector).expanduser()
     with adapter_files(adapters, files.weights) as paths:
-        runtime = LlamaRuntime(files.weights, options, projector, budget, paths)
+        runtime = LlamaRuntime(files.weights, options, projector, budget, paths, draft_files(draft))
     try:
         if not source:
             tool_source = runtime.weights.metadata("tokenizer.chat_template.tool_use")
@@ -155,8 +166,16 @@ def load_local(
     shapes_replies = (runtime.files_digest, source, described, *filter(None, [tool_source]), *digests)
     identity = hashlib.sha256(ascii(shapes_replies).encode()).hexdigest()
     sampling = runtime.weights.sampling()
-    engine = Engine(runtime, [NgramProposer(runtime.vocabulary)], runtime.adapters)
+    engine = Engine(runtime, _proposers(runtime), runtime.adapters)
     return Model(LocalBackend(engine, template, tokenize_image, described, identity, sampling, tool_template))
+
+
+def _proposers(runtime: "LlamaRuntime") -> list[Proposer]:
+    ngram = NgramProposer(runtime.vocabulary)
+    if not (draft := runtime.draft):
+        return [ngram]
+    model = DraftModel(draft, draft.costs_beside(runtime.weights, runtime.capacity.costs))
+    return [DraftProposer(model, runtime, ngram), ngram]
 
 
 def _open_encoder(paths: Sequence[Path], config: EncoderConfig, options: LoadOptions, budget: "MemoryBudget") -> Model:

@@ -42,6 +42,7 @@ def bench(
     from rabbet._bench.client import read_server
     from rabbet._bench.race import measure
     from rabbet._bench.workloads import MAX_SIZE, Name, workload
+    from rabbet._models.draft import check_draft, draft_files
     from rabbet._models.resolve import resolve
 
     if is_url(model_flags.model):
@@ -51,7 +52,9 @@ def bench(
         check_choice("--only", name, get_args(Name))
     names = [name for name in get_args(Name) if not only or name in only]
     rivals = [read_server(text) for text in against or ()]
+    check_draft(model_flags.draft)
     resolve(model_flags.model)  # here, where a download can show its progress
+    draft_files(model_flags.draft)
     for name in {"SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():  # these too must end the child
         if signal.getsignal(signal.Signals[name]) is not signal.SIG_IGN:
             signal.signal(signal.Signals[name], signal.default_int_handler)

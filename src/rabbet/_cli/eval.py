@@ -116,7 +116,7 @@ def _rival(first: ModelFlags, text: str) -> ModelFlags:
     from rabbet._bench.client import read_server
 
     rival = replace(first, chat_template=None, dialect=None, projector=None, name=None, api_key=None, capability=None)
-    rival = replace(rival, adapter=None)
+    rival = replace(rival, adapter=None, draft=None)
     if not is_url(text):
         return replace(rival, model=text)
     server = read_server(text)

@@ -70,6 +70,9 @@ class LoadFlags:
     dialect: Annotated[Path | None, typer.Option(help="The model's syntax for reasoning and calls, as JSON.")] = None
     projector: Annotated[Path | None, typer.Option(help="The GGUF that lets the model see images.")] = None
     adapter: _Adapters = None
+    draft: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A much smaller model of the family, for speculative decoding.")
+    ] = None
     threads: Annotated[int | None, typer.Option(help="Default: the cores that this process may use.")] = None
     gpu_layers: Annotated[int | None, typer.Option(help="Layers on the GPU, -1 for all. Default: what fits.")] = None
     cache_type: Annotated[CacheType | None, typer.Option(help="The precision of the attention cache.")] = None

@@ -41,8 +41,8 @@ def open_models(models: dict[str, str], memory: int | None, flags: LoadFlags) ->
         if len(models) == 1 and memory is None:
             return rabbet.load(*models.values(), **flags.options())
         options, sources = flags.options(), dict[str, Any](models)
-        for name in list(models)[:1]:  # adapters are the first model's
-            sources[name] = {"model": models[name], "adapters": options.pop("adapters")}
+        for name in list(models)[:1]:  # adapters and a draft model are the first model's
+            sources[name] = {"model": models[name], "adapters": options.pop("adapters"), "draft": options.pop("draft")}
         pool = rabbet.ModelPool(sources or None, memory=_for_models(memory), **options)
     if not pool.names:
         raise InvalidRequest("there is no model to serve: name one, or get one with `rabbet pull`")

@@ -24,6 +24,7 @@ class Costs:
     token: float  # each token beyond those
     row: float  # each further row of logits
     cell: float = 0  # what a cell adds to each token of other sequences, where attention does not skip it
+    seconds: float = 0  # that 1 stands for, if it was measured
 
     @classmethod
     def linear(cls, token: float, row: float = 0) -> "Costs":
@@ -32,6 +33,9 @@ class Costs:
     def of(self, tokens: int) -> float:
         beyond = TILE * max(0, math.ceil((tokens - len(self.passes)) / TILE))
         return self.passes[tokens - beyond - 1] + beyond * self.token
+
+    def scaled(self, factor: float) -> "Costs":
+        return Costs(tuple(factor * each for each in self.passes), factor * self.token, factor * self.row)
 
     def is_saturated(self, tokens: int) -> bool:
         """Whether a pass of this size goes mostly on its tokens, so that a larger one would save little."""

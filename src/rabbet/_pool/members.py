@@ -18,12 +18,13 @@ from rabbet._core.encoder import read_encoder_config
 from rabbet._core.errors import ModelError, RabbetError
 from rabbet._core.options import LoadOptions
 from rabbet._models.adapters import adapter_files
+from rabbet._models.draft import draft_files
 from rabbet._models.files import ModelFiles, reporting_os_errors, require_gguf
 
 if TYPE_CHECKING:
     from rabbet._runtimes.llama_cpp.shares import Demand, Share
 
-FOR_ONE_MODEL = ("chat_template", "dialect", "projector", "adapters")  # the other load options suit any
+FOR_ONE_MODEL = ("chat_template", "dialect", "projector", "adapters", "draft")  # the other load options suit any
 _DESCRIBED = ("kind", "context", "images", "slots", "adapters")
 
 
@@ -63,7 +64,9 @@ class StoredMember:
         self.model: Model | None = None
         weakref.finalize(self, (converted := ExitStack()).close)  # adapters are converted once, for every load
         self._adapters = converted.enter_context(adapter_files(options.get("adapters", {}), files.weights))
+        self._draft = draft_files(options.get("draft"))
         self._options = {"projector": files.projector, **options, "adapters": self._adapters}
+        self._options["draft"] = next(iter(self._draft), None)
         self._share_of = share_of
         self.file_size = files.size
         with self._naming_errors():
@@ -86,7 +89,7 @@ class StoredMember:
         options = LoadOptions.among(self._options)
         projector = self._options["projector"] and Path(self._options["projector"]).expanduser()
         adapters = tuple(self._adapters.values())
-        return Demand(self.files.weights, options, projector, adapters, self._facts["kind"] != "chat")
+        return Demand(self.files.weights, options, projector, adapters, self._facts["kind"] != "chat", self._draft)
 
     def plan(self) -> Counter[str]:
         return self._share.size if self._share else Counter()
@@ -123,7 +126,7 @@ class StoredMember:
         except RabbetError as error:
             cause = str(error)
             given = (self._options.get(name) for name in ("projector", "chat_template", "dialect"))
-            for path in (*self.files.paths, *self._adapters.values(), *given):
+            for path in (*self.files.paths, *self._draft, *self._adapters.values(), *given):
                 if isinstance(path, str | os.PathLike):
                     for written in (os.path.expanduser(path), os.fspath(path)):  # noqa: PTH111
                         cause = cause.replace(written, Path(path).name)

@@ -16,6 +16,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._dialects.loading import read_dialect
 from rabbet._models import catalog
 from rabbet._models.adapters import check_adapters
+from rabbet._models.draft import check_draft
 from rabbet._models.files import LocalModel
 from rabbet._models.names import shown_name
 from rabbet._models.resolve import resolve
@@ -237,6 +238,7 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     LoadOptions.among(options)
     check_adapters(options.get("adapters") or {})
+    check_draft(options.get("draft"))
     return {name: value for name, value in options.items() if value is not None and value != {}}
 
 

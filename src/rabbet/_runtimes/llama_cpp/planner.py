@@ -14,9 +14,10 @@ from rabbet._core.errors import InvalidRequest, ModelError, Unsupported
 from rabbet._core.options import LoadOptions
 from rabbet._runtimes.llama_cpp.context import Kernel
 from rabbet._runtimes.llama_cpp.devices import gpus
+from rabbet._runtimes.llama_cpp.draft import DraftProbe
 from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import Gpu, free_memory
-from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, Footprint, FreeMemory, Plan, plan_memory
+from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, Footprint, FreeMemory, Placement, Plan, plan_memory
 from rabbet._runtimes.llama_cpp.probe import Probe, projector_size
 from rabbet._runtimes.llama_cpp.rollback import with_rollback
 from rabbet._runtimes.llama_cpp.vision import read_tiling
@@ -79,15 +80,21 @@ def plan_model(
     projector: Path | None = None,
     budget: MemoryBudget = PROCESS_BUDGET,
     adapters: Sequence[Path] = (),
+    draft: Sequence[Path] = (),
 ) -> Plan:
     """What loading would take now (`total`), and whether there is room for it (`fits`). No weights are loaded."""
-    with closing(Planner(paths, options, projector, adapters)) as planner:
+    with closing(Planner(paths, options, projector, adapters, draft)) as planner:
         return next(planner.plans(budget))
 
 
 class Planner:
     def __init__(
-        self, paths: Sequence[Path], options: LoadOptions, projector: Path | None, adapters: Sequence[Path] = ()
+        self,
+        paths: Sequence[Path],
+        options: LoadOptions,
+        projector: Path | None,
+        adapters: Sequence[Path] = (),
+        draft: Sequence[Path] = (),
     ) -> None:
         if projector:
             read_tiling(projector)  # to reject a bad file before anything else reads it
@@ -96,6 +103,7 @@ class Planner:
         self.default_kernel = Kernel(options.cache_type or "f16", flash=options.cache_type != "f32")
         self._options, self._projector = options, projector
         self._probe = Probe(paths, self.identity, adapters)
+        self.draft = DraftProbe(draft, identity_of(sample_digest(draft)), self.default_kernel) if draft else None
 
     def plans(self, budget: MemoryBudget) -> Iterator[Plan]:
         """The best plan, and then ever smaller ones, since a device can have less to give than it reports."""
@@ -121,10 +129,16 @@ class Planner:
         return with_rollback(plan, measure, self._options.cache_memory)
 
     def _measure(self, free: FreeMemory) -> Callable[..., Footprint]:
-        return partial(self._probe.footprint, self.default_kernel, _IMAGE_BATCH if self._projector and free.gpus else 0)
+        return partial(self._footprint, self.default_kernel, _IMAGE_BATCH if self._projector and free.gpus else 0)
+
+    def _footprint(
+        self, kernel: Kernel, min_batch: int, placement: Placement, cells: int, rollback: int = 0
+    ) -> Footprint:
+        footprint = self._probe.footprint(kernel, min_batch, placement, cells, rollback)
+        return self.draft.added_to(footprint, placement, cells) if self.draft else footprint
 
     def with_kernel(self, plan: Plan, kernel: Kernel, min_batch: int) -> Plan:
-        footprint = self._probe.footprint(kernel, min_batch, plan.placement, plan.cells, plan.footprint.rollback)
+        footprint = self._footprint(kernel, min_batch, plan.placement, plan.cells, plan.footprint.rollback)
         return replace(plan, footprint=footprint)
 
     def other_kernels(self, plan: Plan, min_batch: int) -> list[Kernel]:
@@ -145,6 +159,8 @@ class Planner:
 
     def close(self) -> None:
         self._probe.close()
+        if self.draft:
+            self.draft.close()
 
 
 def _place_projector(path: Path, free: FreeMemory) -> tuple[FreeMemory, Counter[str]]:

@@ -14,6 +14,7 @@ from rabbet._engine.runtime import Capacity
 from rabbet._runtimes.llama_cpp import disk_cache
 from rabbet._runtimes.llama_cpp.adapters import LlamaAdapters
 from rabbet._runtimes.llama_cpp.context import Context, capacity_of
+from rabbet._runtimes.llama_cpp.draft import DraftRuntime
 from rabbet._runtimes.llama_cpp.lazy_clear import IS_LAZY
 from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import usable_cores
@@ -36,11 +37,12 @@ class LlamaRuntime(Context):
         projector: Path | None = None,
         budget: MemoryBudget = PROCESS_BUDGET,
         adapters: Mapping[str, Path] | None = None,
+        draft: Sequence[Path] = (),
     ) -> None:
         self._paths, self._options, self._projector_path = paths, options, projector
         self._adapter_paths = adapters = adapters or {}
         self.threads = options.threads or usable_cores()
-        with closing(Planner(paths, options, projector, list(adapters.values()))) as planner, budget.loading:
+        with closing(Planner(paths, options, projector, list(adapters.values()), draft)) as planner, budget.loading:
             self.files_digest = planner.files_digest
             plans = planner.plans(budget)
             plan = next(plans)
@@ -57,6 +59,11 @@ class LlamaRuntime(Context):
     def prefill_image(self, slot: int, position: int, chunk: ImageChunk) -> None:
         assert self.projector
         self.projector.prefill(self._context, slot, position, chunk, self.capacity.batch)
+
+    def warm_up(self) -> None:
+        super().warm_up()
+        if self.draft:
+            self.draft.warm_up()
 
     def close(self) -> None:
         self._resources.close()
@@ -95,6 +102,11 @@ class LlamaRuntime(Context):
                 offload_limit=plan.offload_limit(self._options.cache_memory),
                 one_shot_budget=_ONE_SHOT_TOKENS * plan.cache // (plan.cells + BLOCK),
             )
+            self.draft: DraftRuntime | None = None
+            if planner.draft:
+                self.draft = DraftRuntime(planner.draft, plan, capacity, self.vocabulary, self.threads)
+                resources.callback(self.draft.close)
+                capacity = self.draft.rest_of(capacity)
             super().__init__(self.weights, capacity, self.kernel, self.threads, min_batch)
             resources.callback(super().close)
             if self.adapters:
@@ -127,7 +139,8 @@ class LlamaRuntime(Context):
         """
         plan, path = self.plan, self._projector_path
         projector_compute = max(0, plan.projector[HOST] - path.stat().st_size) if path else 0
-        fixed = self.weights.mapped_bytes + plan.footprint.compute_on(HOST) + projector_compute
+        models: list[LlamaRuntime | DraftRuntime] = [self, *filter(None, [self.draft])]
+        fixed = sum(each.weights.mapped_bytes for each in models) + plan.footprint.compute_on(HOST) + projector_compute
         fixed += plan.cache_on(HOST) if IS_LAZY else 0
-        offload = min(self.capacity.offload_budget, max(0, plan.left))
-        return lambda: fixed + max(0, offload - self.saved_bytes())
+        offload = min(sum(each.capacity.offload_budget for each in models), max(0, plan.left))
+        return lambda: fixed + max(0, offload - sum(each.saved_bytes() for each in models))

@@ -35,13 +35,14 @@ class Demand:
     projector: Path | None = None
     adapters: tuple[Path, ...] = ()
     is_encoder: bool = False  # an embedding model or a reranker, whose plan counts all that it ever holds
+    draft: tuple[Path, ...] = ()
 
     def plan(self, free: FreeMemory, context: int | None = None) -> Plan:
         budget = PROCESS_BUDGET.with_share(free)
         if self.is_encoder:
             return plan_encoder(self.paths, self.options, budget)
         options = self.options.replace(context=self.options.context or context)
-        return plan_model(self.paths, options, self.projector, budget, self.adapters)
+        return plan_model(self.paths, options, self.projector, budget, self.adapters, self.draft)
 
     def overhead(self, plan: Plan) -> int:
         """What the model holds in system memory beside its plan. Tied embeddings are there twice if repacked."""
@@ -53,8 +54,9 @@ class Demand:
 
     @cached_property
     def _vocabulary_size(self) -> int:
-        header = read_header(self.paths[0])
-        return header.array_lengths.get("tokenizer.ggml.tokens", 0) if header else 0
+        """With that of the draft model."""
+        headers = filter(None, map(read_header, [self.paths[0], *self.draft[:1]]))
+        return sum(header.array_lengths.get("tokenizer.ggml.tokens", 0) for header in headers)
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,7 @@ def _costs(timer: _PassTimer, deep: Mapping[int, float]) -> Costs:
     token = max(0, times[4 * TILE, 1] - times[TILE, 1]) / (3 * TILE)
     row = max(0, times[TILE, TILE] - times[TILE, 1]) / (TILE - 1)
     cell = max(0, sum(deep[size] - times[size, 1] for size in deep)) / (sum(deep) or 1) / (_DEEP - _SHALLOW)
-    return Costs(tuple(passes.tolist()), token / one, row / one, cell / one)
+    return Costs(tuple(passes.tolist()), token / one, row / one, cell / one, seconds=one)
 
 
 def _best_times(timings: Mapping[K, Callable[[], float]], seconds: float = _ROUNDS_SECONDS) -> dict[K, float]:
