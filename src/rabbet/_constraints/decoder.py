@@ -148,6 +148,10 @@ class ConstrainedDecoder:
     def backtrack(self) -> None:
         """For when the mask allows no token."""
         position = len(self.tokens)
+        if self.matcher and self.matcher.overloaded:  # going back would turn a valid answer into another
+            self._cause = "the grammar has too many choices at one place"
+            self._retry(None)
+            return
         if position in self._bans and self._make_exhaustive(position):
             return
         self._cause = (self.matcher and self.matcher.error) or self._cause

@@ -1,7 +1,10 @@
 """llguidance's matcher, which gives the token masks and forced tokens of a grammar."""
 
-from collections.abc import Sequence
-from functools import cache
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +19,11 @@ Mask = NDArray[np.bool_]
 
 _SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens; no UTF-8 text holds this byte
 _ITEMS_IN_ROW = 20_000  # an optional property takes four of the parser's, so the default allows only 500 of them
+_ITEMS_IN_STEP = 250_000  # for a mask, which builds about 55 rows where a key may begin
 _FUEL_PER_BYTE = 4  # of a grammar: the lexer needs more for a long list of words
+_SHALLOW = 1000  # lines of a grammar, which llguidance compiles by recursing along its rules
+_DEEP_STACK = 64 << 20  # bytes
+_stack_size_lock = threading.Lock()
 
 
 class Matcher:
@@ -37,6 +44,11 @@ class Matcher:
     @property
     def error(self) -> str:
         return _first_cause(self._matcher.get_error())
+
+    @property
+    def overloaded(self) -> bool:
+        """It failed because the parser had too many choices to follow, and not because the text has no way on."""
+        return "Too many items" in self._matcher.get_error()
 
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy(), self.vocabulary)
@@ -78,7 +90,8 @@ class Matchers:
         return Matcher(self._compiled(grammar).deep_copy(), self.vocabulary)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer(), grammar, log_level=0, limits=_limits(grammar))
+        build = partial(LLMatcher, self._tokenizer(), grammar, log_level=0, limits=_limits(grammar))
+        matcher = build() if grammar.count("\n") < _SHALLOW else _on_deep_stack(build)
         if matcher.is_error():
             raise SchemaError(f"the schema cannot be enforced: {_first_cause(matcher.get_error())}")
         return matcher
@@ -105,11 +118,24 @@ def common_prefix_length(one: bytes, other: bytes) -> int:
     return length - ((int.from_bytes(one[:length]) ^ int.from_bytes(other[:length])).bit_length() + 7) // 8
 
 
+def _on_deep_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
+    """An overflow of the stack would end the process."""
+    with ThreadPoolExecutor(1, "rabbet-grammar") as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(_DEEP_STACK)
+            try:
+                built = pool.submit(copy_context().run, build)
+            finally:
+                threading.stack_size(usual)
+        return built.result()
+
+
 def _limits(grammar: str) -> LLParserLimits:
     usual, fuel = LLParserLimits(), _FUEL_PER_BYTE * len(grammar)
     return LLParserLimits(
         verbose_errors=False,
         max_items_in_row=_ITEMS_IN_ROW,
+        step_max_items=_ITEMS_IN_STEP,
         initial_lexer_fuel=max(usual.initial_lexer_fuel, fuel),
         step_lexer_fuel=max(usual.step_lexer_fuel, fuel),
     )

@@ -43,6 +43,11 @@ class Layout:
         """Whether the model knows of tools that it must not call."""
         return self.choice == "none" and bool(self.triggers)
 
+    @property
+    def calls_begin_like_objects(self) -> bool:
+        """Then the key in their markup is read together with a JSON answer's first."""
+        return any(trigger.markup.lstrip("[ ").startswith("{") for trigger in self.allowed_triggers)
+
     @cached_property
     def triggers(self) -> tuple[Trigger, ...]:
         return tuple(trigger for calls in self.dialect.calls if self.tools for trigger in self._triggers(calls))

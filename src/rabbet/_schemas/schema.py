@@ -136,6 +136,11 @@ class Decoder:
         return answer_rule(self.shape)
 
     @cached_property
+    def rule_with_whole_keys(self) -> str:
+        """Slower for a large object, but it may stand beside other rules for keys. See `llguidance.keys`."""
+        return answer_rule(self.shape, whole_keys=True)
+
+    @cached_property
     def guard(self) -> Tracker:
         return guards.start(self.compiled.root, self.compiled.guarded, self.shape)
 

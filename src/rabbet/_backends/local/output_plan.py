@@ -98,6 +98,8 @@ class OutputPlanner:
             answer=answer,
             answers_in_json=decoder is not None,
         )
+        if decoder and layout.calls_begin_like_objects:
+            layout = replace(layout, answer=decoder.rule_with_whole_keys)
         # A model that is kept from its usual fence gives other answers.
         openers = [*(channel.opener for channel in channels), *(trigger.markup for trigger in layout.triggers)]
         clashes = any(opener.startswith("`") for opener in openers)

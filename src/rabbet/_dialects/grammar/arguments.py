@@ -11,6 +11,7 @@ from rabbet._json.values import Kind
 from rabbet._schemas.compiler.rules import Array, Constant, Number, Object, Option, Rule, Text, Words
 from rabbet._schemas.llguidance import strings
 from rabbet._schemas.llguidance.grammar import NUMBER, Form, JsonGrammar
+from rabbet._schemas.llguidance.keys import cuts_at
 from rabbet._schemas.separators import SEPARATED
 from rabbet._schemas.shapes import Shape, kind_of
 
@@ -27,7 +28,7 @@ class ArgumentRules(JsonGrammar):
     """Keys and values in a row, in JSON's, Python's or the fenced notation, or between tags."""
 
     def __init__(self, rules: Rules, calls: Calls) -> None:
-        super().__init__(rules)
+        super().__init__(rules, whole_keys=calls.arguments.notation != "json")  # nested keys are cut only as JSON's
         self._rules = rules
         self._syntax = syntax = calls.arguments
         self._bare = BareRules(rules, calls)
@@ -39,9 +40,8 @@ class ArgumentRules(JsonGrammar):
         after_value = self._bare.after_value if syntax.bare_strings else literal
         separator, closer = after_value(syntax.separator), after_value(syntax.closer)
         form = Form(literal(syntax.opener), literal(syntax.empty), separator, closer, bare_key, self._argument)
-        ways = [
-            way for each in shape.objects for way in self.object(each, shape, self._form() if syntax.is_json else form)
-        ]
+        form, cuts = self._form() if syntax.is_json else form, cuts_at(shape)
+        ways = [way for each in shape.objects for way in self.object(each, shape, form, cuts)]
         self.finish()
         return self._rules.any_of(ways)
 
@@ -164,7 +164,8 @@ class ElementRules(JsonGrammar):
 
         opener = self._tag('"<"')
         form = Form(opener, '""', opener, '""', partial(_element_key, beside_items=takes_items(shape)), value)
-        return self.object(replace(option, named=named, required=option.required - {*left_out(shape)}), shape, form)
+        option = replace(option, named=named, required=option.required - {*left_out(shape)})
+        return self.object(option, shape, form, cuts={})
 
     def _items(self, option: Array, shape: Shape) -> list[str]:
         def item(index: int) -> str:

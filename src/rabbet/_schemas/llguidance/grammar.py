@@ -1,12 +1,16 @@
 """Rules as a grammar for llguidance, which takes a valid value in any order of keys and any spelling."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from rabbet._constraints.lark import Lark
 from rabbet._schemas import regex
 from rabbet._schemas.compiler.rules import MAX_TRACKED, Array, Constant, Number, Object, Option, Rule, Text, Words
 from rabbet._schemas.llguidance import strings
+from rabbet._schemas.llguidance.keys import Cuts, cuts_at
 from rabbet._schemas.separators import SEPARATED
 from rabbet._schemas.shapes import Shape
 
@@ -28,12 +32,18 @@ class Form:
     closer: str
     key: Callable[[Text | Words], str]  # a terminal
     value: Callable[[Rule, Shape, bool], str]  # from a key's end on; the flag is whether `null` leaves the key out
+    quoting: strings.Quoting = "raw"  # of a key that is cut
 
 
-def answer_rule(shape: Shape) -> str:
+class _Member(NamedTuple):
+    parts: tuple[str, ...]  # of its key
+    value: str  # a rule
+
+
+def answer_rule(shape: Shape, *, whole_keys: bool = False) -> str:
     """A grammar of its own for a whole JSON text, which stands in another as one rule."""
     lark = Lark()
-    grammar = JsonGrammar(lark, generating=shape.generating)
+    grammar = JsonGrammar(lark, generating=shape.generating, whole_keys=whole_keys)
     value = grammar.value(shape.rules[0], shape)
     # Only what follows a bare number ends it, and a model may want that to be a new line.
     separated = grammar.separated(shape.rules[0], shape)
@@ -46,8 +56,9 @@ def answer_rule(shape: Shape) -> str:
 class JsonGrammar:
     """While `generating`, an object that lists its properties gets only those. Other notations are subclasses."""
 
-    def __init__(self, lark: Lark, *, generating: bool = True) -> None:
+    def __init__(self, lark: Lark, *, generating: bool = True, whole_keys: bool = False) -> None:
         self._lark = lark
+        self._cuts: Callable[[Shape], Cuts] = (lambda _: {}) if whole_keys else cache(cuts_at)
         self._generating = generating
         self._gap = GAP if generating else _ANY_GAP
         self._names: dict[object, str] = {}
@@ -56,7 +67,7 @@ class JsonGrammar:
     def value(self, rule: Rule, shape: Shape) -> str:
         """A name that `finish` defines. The shape is that of the place where the rule stands."""
         alike = not any(isinstance(option, Array | Object) for option in rule.options)
-        inside = shape if shape.lenient_inside and not alike else None
+        inside = shape if not alike and (shape.lenient_inside or self._cuts(shape)) else None
         key = tuple(rule.options) if alike else rule, shape.takes_quoted, shape.near_texts, inside
         return self._later(key, (way for option in rule.options for way in self.ways(option, shape)))
 
@@ -76,7 +87,7 @@ class JsonGrammar:
         inside = shape if shape.lenient_inside else STRICT
         match option:
             case Object():
-                return self.object(option, inside, self._form())
+                return self.object(option, inside, self._form(), self._cuts(shape))
             case Array():
                 return self._array(option, inside)
             case Number():
@@ -93,40 +104,79 @@ class JsonGrammar:
             return []
         return [f"{self._lark.terminal(f'/{NUMBER}/')} {self._lark.terminal(_GROUP)}+"]
 
-    def object(self, option: Object, shape: Shape, form: Form) -> list[str]:
-        """Each named key has a bit, which is set once it has been written. The required ones come first."""
+    def object(self, option: Object, shape: Shape, form: Form, cuts: Cuts) -> list[str]:
+        """The first named keys have a bit each, which is set once it is written. The required ones come first."""
         lark, needed = self._lark, min(len(option.required), MAX_TRACKED)
         # A key that only another branch allows may still be left out by a `null`.
         keys = [key for key, rule in option.named.items() if rule.options or shape.drops_null(key)]
         keys.sort(key=lambda key: key not in option.required)
-        values = {
-            key: form.value(option.named[key], shape.member(key), key not in option.required and shape.drops_null(key))
+        named = [
+            _Member(
+                cuts.get(key, (key,)),
+                form.value(option.named[key], shape.member(key), key not in option.required and shape.drops_null(key)),
+            )
             for key in keys
-        }
-        tracked, free = keys[:MAX_TRACKED], self._free_members(option, shape, form)
-        # A guard sees to it that the keys beyond those are not repeated.
-        groups: dict[str, list[str]] = {}
-        for key in keys[MAX_TRACKED:]:
-            groups.setdefault(values[key], []).append(key)
-        free += [f"{lark.terminal(form.key(Words(tuple(group))))} {value}" for value, group in groups.items()]
+        ]
+        # A guard sees to it that the keys without a bit are not repeated.
+        tracked, free = named[:MAX_TRACKED], self._free_members(option, shape, form)
+        free += self._any_member(named[MAX_TRACKED:], form)
         empty = [form.empty] if not (option.required or option.least) else []
         if option.most == 0 or not (tracked or free):
             return empty or [lark.terminal("/a/ & /b/")]
+        run = self._run_of(free, form.separator) if free else ""
+        if not tracked:
+            return [f"{form.opener} {run} {form.closer}", *empty]
         member, rest = lark.new_name(), lark.new_name()
         room = _fewer(needed, len(tracked), None if option.most is None else option.most - needed)
         members = [
-            f"{lark.terminal(form.key(Words((key,))))} {values[key]} {rest}::set_bit({bit})"
+            f"{self._whole_key(parts, form)} {value} {rest}::set_bit({bit})"
             + _only_if(f"bit_clear({bit})", *(room if bit >= needed else ()))
-            for bit, key in enumerate(tracked)
+            for bit, (parts, value) in enumerate(tracked)
         ]
-        lark.define(f"{member}::_", [*members, *(f"{each} {rest}::_" for each in free)])
+        lark.define(f"{member}::_", members)
         most = len(tracked) if option.most is None else min(option.most, len(tracked))
         more = [] if free else _fewer(0, len(tracked), most)
         enough = [f"is_ones([0:{needed}])"] if needed else []
         if option.least > max(1, len(option.required)):
             enough += [f"not({few})" for few in _fewer(0, len(tracked), option.least)]
-        lark.define(f"{rest}::_", [f"{form.separator} {member}::_{_only_if(*more)}", form.closer + _only_if(*enough)])
-        return [f"{form.opener} {member}::0x0", *empty]
+        onward = [f"{form.separator} {member}::_{_only_if(*more)}", form.closer + _only_if(*enough)]
+        starts = [f"{form.opener} {member}::0x0"]
+        if run:
+            lark.define(f"{(after_run := lark.new_name())}::_", onward)
+            onward.append(f"{form.separator} {run} {after_run}::_")
+            starts.append(f"{form.opener} {run} {after_run}::0x0")
+        lark.define(f"{rest}::_", onward)
+        return [*starts, *empty]
+
+    def _run_of(self, members: list[str], separator: str) -> str:
+        """It recurses to the left, or each member would cost the parser as much as all that came before."""
+        run, member = self._lark.new_name(), self._lark.any_of(members)
+        self._lark.define(run, [member, f"{run} {separator} {member}"])
+        return run
+
+    def _any_member(self, members: list[_Member], form: Form, level: int = 0) -> list[str]:
+        """From this part of their keys on. Keys that end here and have the same value are one lexeme."""
+        ending, going_on = defaultdict[str, list[str]](list), defaultdict[str, list[_Member]](list)
+        for member in members:
+            if len(member.parts) == level + 1:
+                ending[member.value].append(member.parts[level])
+            else:
+                going_on[member.parts[level]].append(member)
+        ways = [f"{self._key_part(parts, form, level, last=True)} {value}" for value, parts in ending.items()]
+        for part, group in going_on.items():
+            rest = self._lark.any_of(self._any_member(group, form, level + 1))
+            ways.append(f"{self._key_part([part], form, level, last=False)} {rest}")
+        return ways
+
+    def _whole_key(self, parts: Sequence[str], form: Form) -> str:
+        return " ".join(self._key_part([part], form, at, last=at == len(parts) - 1) for at, part in enumerate(parts))
+
+    def _key_part(self, texts: list[str], form: Form, level: int, *, last: bool) -> str:
+        lark, words = self._lark, Words(tuple(texts))
+        if last and not level:
+            return lark.terminal(form.key(words))
+        part = lark.terminal(strings.listed(lark, words, form.quoting, opens=not level, closes=last))
+        return part if last else lark.any_of([part])  # each mention of a terminal would take a symbol
 
     def _free_members(self, option: Object, shape: Shape, form: Form) -> list[str]:
         if option.listed and self._generating:
@@ -168,7 +218,7 @@ class JsonGrammar:
             ways += self.separated(rule, shape) + ([self._null()] if droppable else [])
             return f"{colon} {self._lark.any_of(ways)}"
 
-        return Form(opener, f'{opener} "}}"', comma, closer, self._key, value)
+        return Form(opener, f'{opener} "}}"', comma, closer, self._key, value, "json")
 
     def _null(self) -> str:
         return self._lark.terminal(f"/{self._word(None)}/")

@@ -1,6 +1,8 @@
 """Terminals for the strings of a rule, in every way that a notation can spell their characters."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from os.path import commonprefix
 from typing import Literal
 
 from rabbet._constraints.lark import Lark
@@ -29,6 +31,7 @@ _QUOTES: dict[Quoting, str] = {"json": '"', "python'": "'", 'python"': '"', "raw
 _ALL = Characters(((0, LAST),))
 _NOTHING = r"[^\x00-\x{10FFFF}]"
 _MAX_COUNTED, _MAX_COUNTED_GROUPS = 32, 4  # repetitions that may hold a closing tag
+_TRIE_DEPTH = 12  # llguidance limits how deep parentheses nest
 _SURROGATES = ((0xD800, 0xDFFF),)
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 
@@ -52,12 +55,12 @@ def loses_counts(text: Text) -> bool:
     return bool(text.patterns or text.excluded) and any(_uncounted(tree) != tree for tree in with_lengths(text))
 
 
-def listed(lark: Lark, words: Words, quoting: Quoting) -> str:
+def listed(lark: Lark, words: Words, quoting: Quoting, *, opens: bool = True, closes: bool = True) -> str:
     """As `terminal`, with a terminal for each letter, which is several times quicker to compile."""
-    quote = f"/{_QUOTES[quoting]}/"
+    quote = f"/{_QUOTES[quoting]}/" if _QUOTES[quoting] else ""
     letters = {letter: lark.terminal(f"/{_letter(letter, quoting)}/") for letter in sorted({*"".join(words.values)})}
-    spelled = (" ".join(map(letters.__getitem__, word)) or '""' for word in words.values)
-    return f"({quote} ({' | '.join(spelled)}) {quote})"
+    spelled = _trie(sorted(words.values), lambda text: " ".join(map(letters.__getitem__, text)) or '""')
+    return f"({quote * opens} ({spelled}) {quote * closes})"
 
 
 def any_character(quoting: Quoting) -> str:
@@ -116,7 +119,19 @@ def _enclosed(inside: str, quoting: Quoting) -> str:
 
 
 def _any_word(words: Iterable[str], quoting: Quoting) -> str:
-    return "|".join("".join(_letter(letter, quoting) for letter in word) for word in words)
+    return _trie(sorted(words), lambda text: "".join(_letter(letter, quoting) for letter in text))
+
+
+def _trie(words: Sequence[str], spell: Callable[[str], str], depth: int = _TRIE_DEPTH) -> str:
+    """Any of the sorted words, each common prefix spelled once, or the lexer would try every word at every byte."""
+    if not depth:
+        return "|".join(map(spell, words))
+    branches = []
+    for _, alike in groupby(words, lambda word: word[:1]):
+        prefix = commonprefix(group := list(alike))  # noqa: RUF071
+        rests = [word[len(prefix) :] for word in group]
+        branches.append(spell(prefix) + (f"({_trie(rests, spell, depth - 1)})" if len(rests) > 1 else ""))
+    return "|".join(branches)
 
 
 @salted_cache(8192)
