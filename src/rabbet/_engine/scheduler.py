@@ -20,6 +20,7 @@ from rabbet._engine.runtime import Feed, Logits, Runtime
 from rabbet._engine.sequence import Sequence, Status
 from rabbet._engine.speculative.proposer import Proposer
 from rabbet._engine.speculative.selection import Drafts, select, select_apart
+from rabbet._engine.throttle import Throttle
 from rabbet._engine.token_generator import TokenGenerator
 
 T = TypeVar("T")
@@ -145,6 +146,7 @@ class Scheduler:
         self._adapters = adapters
         self._proposers = [] if runtime.capacity.recurrent and not runtime.capacity.rollback else proposers
         self._generator = TokenGenerator(runtime.capacity.costs, self._proposers)
+        self._throttle = Throttle()
         self._image_queue: list[Sequence] = []  # the running ones, in the order in which their images are prefilled
 
     @property
@@ -233,6 +235,7 @@ class Scheduler:
     def _build_batch(self) -> Batch:
         capacity = self._runtime.capacity
         ready = [sequence for sequence in self._sharing_passes(self._adapters.active) if not sequence.next_image]
+        ready = self._throttle.admitted(ready)
         chunks = Chunks(ready, capacity, self._cache.free_cells())
         for proposer in self._proposers:
             proposer.prepare(ready)
@@ -264,7 +267,7 @@ class Scheduler:
 
     def postprocess(self, batch: Batch, logits: list[list[Logits]]) -> None:
         for (sequence, feed), rows in zip(batch.items(), logits, strict=True):
-            with self._isolated(sequence):
+            with self._isolated(sequence), self._throttle.charging(sequence):
                 self._generator.generate(sequence, feed, rows)
             self._update(sequence)
 
@@ -301,6 +304,7 @@ class Scheduler:
             self.waiting = rotated(self.waiting, sequence.owner)
             self._image_queue = [other for other in self._image_queue if other is not sequence]
         sequence.status = status
+        self._throttle.release(sequence)
         for proposer in self._proposers:
             with suppress(Exception):  # the queues and the cache must stay in step, and drafts only affect speed
                 proposer.release(sequence)
