@@ -102,7 +102,8 @@ def test_clauses_have_the_numbers_that_word_shows(read):
         f'<w:style w:styleId="Loop">{setting(basedOn="Loop")}</w:style>'
     )
     body = [item("Scope", setting(pStyle="Mine")), *(item("a", numId=1, ilvl=depth) for depth in (1, 2, 2, 3, 1, 2))]
-    body += [item("", "<w:rPr><w:del/></w:rPr>", numId=1), item("Fees", numId=2), item("b", numId=2, ilvl=1)]
+    body += [item("", "<w:rPr><w:del/></w:rPr>", numId=1), "<w:bookmarkEnd/>"]
+    body += [item("Fees", numId=2), item("b", numId=2, ilvl=1)]
     body += [item("Plain", setting(pStyle="Head"), numId=0), item("Too", setting(pStyle="Loop"))]
     body += [item("Annex", numId=3), item("End", numId=3)]
     text = read("a.docx", docx("".join(body), numbering=numbering, styles=styles)).text
@@ -131,6 +132,19 @@ def test_symbols_powers_and_formulas_keep_their_meaning(read):
     assert read("a.docx", docx(f"<w:p>{body}</w:p>")).text == "≤μ☑\ufffdé 10⁻³ (1)/((a, b))"
 
 
+def test_text_that_is_typed_in_a_symbol_font_reads_as_it_is_shown(read):
+    font = '<w:rPr><w:rFonts w:ascii="Symbol"/></w:rPr>'
+    body = f"<w:p><w:r>{font}<w:t>\uf0a3\uf0205 m</w:t></w:r><w:r><w:t>g, 5 mg</w:t></w:r></w:p>"
+    assert read("a.docx", docx(body)).text == "≤ 5 μg, 5 mg"
+
+
+@pytest.mark.parametrize(("before", "encoding"), [("", "utf-16"), (" " * 50_000, "utf-8")], ids=["utf-16", "late"])
+@pytest.mark.parametrize("part", ["word/document.xml", "word/other.bin", SHEET])
+def test_entities_are_refused_wherever_they_are_declared(read, before, encoding, part):
+    with pytest.raises(rabbet.InvalidRequest, match="DOCTYPE"):
+        read("a.docx", archive({part: f'{before}<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>'.encode(encoding)}))
+
+
 def test_smartart_is_read_and_so_is_a_document_that_declares_only_what_it_uses(read):
     data = edited(docx(paragraph("Staff")), "word/document.xml", lambda xml: xml.replace(b"xmlns:r=", b"xmlns:x="))
     with zipfile.ZipFile(file := io.BytesIO(data), "a") as package:
@@ -143,6 +157,13 @@ def test_a_cell_that_is_merged_over_rows_stands_in_each(read):
     data = xlsx(A=[["Ada", None, 1, "=1+1"], [None, None, 2], [], [None, None, 3]])
     data = edited(data, SHEET, lambda xml: xml.replace(b"</sheetData>", merges))
     assert read("a.xlsx", data).text == "Sheet: A\nAda |  | 1 | =1+1\nAda |  | 2 | =1+1\n |  | 3"
+
+
+def test_a_row_of_formulas_under_a_merged_cell_has_it_too(read):
+    merges = b'</sheetData><mergeCells><mergeCell ref="A1:A2"/><mergeCell ref="D1:D2"/></mergeCells>'
+    data = xlsx(A=[["Ada", 1, None, "=1+1"], [None, "=2+2"]], B=[[None, 5]])
+    data = edited(data, SHEET, lambda xml: xml.replace(b"</sheetData>", merges))
+    assert read("a.xlsx", data).text == "Sheet: A\nAda | 1 |  | =1+1\nAda | =2+2 |  | =1+1\n\nSheet: B\n | 5"
 
 
 def test_a_workbook_has_every_sheet_with_its_dates_and_formulas(read):
@@ -180,6 +201,7 @@ REFUSED = {
     "slides.pptx": (lambda: archive({"ppt/presentation.xml": ""}), "of another kind"),
     "bomb.docx": (lambda: docx(" " * (8 << 20)), "unpacks to 8 MiB"),
     "entities.docx": (lambda: archive({"word/document.xml": '<!DOCTYPE a [<!ENTITY b "c">]><a/>'}), "DOCTYPE"),
+    "mixed.docx": (lambda: docx(paragraph("Terms:") + "<w:altChunk/>"), "in another format"),
     "wide.docx": (lambda: docx('<w:gridSpan w:val="999999999"/>'), "spans more than"),
 }
 

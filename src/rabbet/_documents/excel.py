@@ -4,15 +4,14 @@ import io
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 from itertools import groupby
 from typing import Any
 from zipfile import ZipFile
 
-from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.styles.numbers import is_datetime
 from openpyxl.utils import column_index_from_string
@@ -21,6 +20,7 @@ from rabbet._documents.document import Document, Span, Unreadable
 from rabbet._documents.text import MAX_ROW, TOO_LONG
 
 Cell = str | int | float | bool | None
+Merges = dict[int, int]  # of the merged cells that begin in a row, the last row by the column
 
 MAX_CELLS = 10_000_000  # with the empty ones between them
 _TOP = 10  # rows, among which the names of the columns are looked for
@@ -42,49 +42,59 @@ class SheetRow:
 
 
 def sheet_rows(package: io.BytesIO) -> Iterator[SheetRow]:
-    """Of all sheets, without empty rows. A formula gives the result that was saved with it, or else its own text."""
+    """Of all sheets, without empty rows. A cell that is merged over several rows is repeated in each."""
+    above: dict[int, tuple[SheetRow, int]] = {}  # by column, the row where a merged cell begins, and its last
+    seen = 0
+    for row, merges in _saved_rows(package):
+        if row.number == 1:
+            above = {}
+        if above and any(cell is not None for cell in row.cells):
+            above = {at: (first, last) for at, (first, last) in above.items() if row.number <= last}
+            row.cells.extend([None] * (max(above, default=-1) + 1 - len(row.cells)))
+            for at, (first, _) in above.items():
+                row.cells[at] = first.cells[at]
+            row = replace(row, uncomputed=(*row.uncomputed, *(at for at in above if at in above[at][0].uncomputed)))
+        if (seen := seen + len(row.cells) + 1) > MAX_CELLS:
+            raise Unreadable(f"it has more than {MAX_CELLS:,} cells: split it")
+        while row.cells and row.cells[-1] is None:
+            row.cells.pop()
+        if row.cells:
+            above |= {at: (row, last) for at, last in merges.items() if at < len(row.cells)}
+            yield row
+
+
+def _saved_rows(package: io.BytesIO) -> Iterator[tuple[SheetRow, Merges]]:
+    """A formula gives the result that was saved with it, or else its own text."""
     archive = ZipFile(package)
     has_formulas = any(_FORMULA.search(archive.read(name)) for name in archive.namelist() if "worksheets/" in name)
     formulas = _rows(package, data_only=False)  # openpyxl gives either these or their results
-    for sheet, number, row in _rows(package, data_only=True):
+    for sheet, number, row, merges in _rows(package, data_only=True):
         cells = list(map(_value, row))
         written = next(formulas)[2] if has_formulas else ()
         uncomputed = [at for at, cell in enumerate(written) if cell.data_type == "f" and _lacks_result(row[at])]
         for at in uncomputed:
             cells[at] = getattr(written[at].value, "text", written[at].value)
-        while cells and cells[-1] is None:
-            cells.pop()
-        if cells:
-            yield SheetRow(sheet, number, cells, tuple(uncomputed))
+        yield SheetRow(sheet, number, cells, tuple(uncomputed)), merges
 
 
-def _rows(package: io.BytesIO, *, data_only: bool) -> Iterator[tuple[str, int, Any]]:
+def _rows(package: io.BytesIO, *, data_only: bool) -> Iterator[tuple[str, int, Any, Merges]]:
     own = io.BytesIO(package.getvalue())  # with a position of its own
     (reader := ExcelReader(own, read_only=True, data_only=data_only, keep_links=False)).read()
-    parts, seen = {sheet.name: part.target for sheet, part in reader.parser.find_sheets()}, 0
+    parts = {sheet.name: part.target for sheet, part in reader.parser.find_sheets()}
     with closing(reader.wb) as workbook:
         for sheet in workbook.worksheets:
             sheet.reset_dimensions()  # some programs declare a sheet smaller than it is
-            for number, row in _filled_down(sheet.iter_rows(), reader.archive.read(parts[sheet.title])):
-                if (seen := seen + len(row) + 1) > MAX_CELLS:
-                    raise Unreadable(f"it has more than {MAX_CELLS:,} cells: split it")
-                yield sheet.title, number, row
+            merges = _merges(reader.archive.read(parts[sheet.title]))
+            for number, row in enumerate(sheet.iter_rows(), 1):
+                yield sheet.title, number, row, merges.pop(number, {})
 
 
-def _filled_down(rows: Iterable[Sequence[Any]], xml: bytes) -> Iterator[tuple[int, Sequence[Any]]]:
-    """Numbers the rows, and repeats a cell that is merged over several. openpyxl, as it streams, leaves those out."""
-    merges = defaultdict[int, dict[int, int]](dict)  # the last row, by the first row and column
+def _merges(xml: bytes) -> dict[int, Merges]:
+    """By their first row. openpyxl, as it streams, leaves them out."""
+    merges = defaultdict[int, Merges](dict)
     for column, top, bottom in (found.groups() for found in _MERGE.finditer(xml)):
         merges[int(top)][column_index_from_string(column.decode()) - 1] = int(bottom)
-    del xml
-    above: dict[int, tuple[Any, int]] = {}  # a cell and its last row, by column
-    for number, row in enumerate(rows, 1):
-        if above and any(cell.value is not None for cell in row):
-            above = {at: merged for at, merged in above.items() if number <= merged[1]}
-            cells = dict(enumerate(row)) | {at: cell for at, (cell, _) in above.items()}
-            row = [cells.get(at, EMPTY_CELL) for at in range(max(cells) + 1)]
-        above |= {at: (row[at], last) for at, last in merges.pop(number, {}).items() if at < len(row)}
-        yield number, row
+    return merges
 
 
 def _lacks_result(cell: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import re
+from contextlib import suppress
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from rabbet._documents.document import Unreadable
@@ -11,9 +12,8 @@ MAX_UNPACKED = 256 << 20
 MAX_MEMBERS = 10_000
 MAX_RATIO = 200  # real files have 5 to 50
 _SMALL = 4 << 20  # unpacked, and so harmless at any ratio
-_PROLOGUE = 4096
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")  # the name of a stream
-_NO_TEXT = re.compile(r"(^|/)(media|embeddings|fonts)/")
+_NO_TEXT = re.compile(r"(^|/)(media|embeddings|fonts)/|\.x?html?$")
 
 
 def unpack(data: bytes) -> io.BytesIO:
@@ -35,7 +35,17 @@ def unpack(data: bytes) -> io.BytesIO:
                 raise Unreadable("it is an archive that is encrypted, or packed as no office program would")
             with packed.open(member) as file:
                 content = file.read(sizes[name])  # without a count, all is inflated, whatever size was declared
-            if b"<!DOCTYPE" in content[:_PROLOGUE] and name.endswith((".xml", ".rels")):
+            if _has_doctype(content):
                 raise Unreadable("its XML has a DOCTYPE, which no office program writes")
             unpacked.writestr(name, content)
     return package
+
+
+def _has_doctype(content: bytes) -> bool:
+    """It could declare entities. Only a parser finds it in any encoding, and a part may have any name."""
+    from lxml import etree
+
+    with suppress(etree.XMLSyntaxError):  # not every part is XML
+        for _, root in etree.iterparse(io.BytesIO(content), events=["start"], resolve_entities=False):
+            return bool(root.getroottree().docinfo.doctype)
+    return False

@@ -13,11 +13,14 @@ _STRICT = b"http://purl.oclc.org/ooxml/wordprocessingml/main"  # the same elemen
 _EXPECTED = {"r": "http://schemas.openxmlformats.org/officeDocument/2006/relationships"}  # even where it is not used
 # A text box is stored twice, for new and for old programs. So is text that was moved with tracked changes.
 _REPEATS = ("{*}Fallback", f"{W}moveFrom", f"{W}del")
-_NO_TEXT = [W + name for name in ("tabs", "sdtPr", "sdtEndPr", "commentRangeStart", "commentRangeEnd")]
+_RANGES = ("bookmark", "commentRange", "moveFromRange", "moveToRange")  # whose ends can stand between paragraphs
+_NO_TEXT = [f"{W}tabs", f"{W}sdtPr", f"{W}sdtEndPr", *(W + name + end for name in _RANGES for end in ("Start", "End"))]
 # Around a cell or within one, these would end its row.
 _WRAPPERS = [W + name for name in ("sdt", "sdtContent", "customXml")]
 _CHARACTERS = {f"{W}noBreakHyphen": "-", f"{W}cr": "\n", f"{W}ptab": "\t"}
 _SUPERSCRIPTS = "//w:r[w:rPr/w:vertAlign/@w:val = 'superscript']/w:t"
+_IN_FONT = "//w:r[w:rPr/w:rFonts/@w:ascii = $font]/w:t"
+_PREFIXES = {"w": W.strip("{}")}
 _RAISED = str.maketrans("0123456789+-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")
 _MATH = {"num": "({})/", "den": "({})", "sup": "^({})", "sub": "_({})", "deg": "[{}]", "rad": "√({})"}
 # What these fonts show for a Latin-1 character.
@@ -39,8 +42,11 @@ def simplified(xml: bytes, numbering: Numbering) -> bytes:
     root = parse(xml)
     if any(int(width) > _MAX_COLUMNS for span in root.iter(f"{W}gridSpan") for width in span.values()):
         raise Unreadable(f"it is damaged: a cell spans more than {_MAX_COLUMNS} columns")
+    if root.find(f".//{W}altChunk") is not None:
+        raise Unreadable("some of its text is in another format, such as HTML: open it in Word, and save it again")
+    etree.strip_elements(root, *_NO_TEXT)
     _accept_changes(root)
-    etree.strip_elements(root, *_REPEATS, *_NO_TEXT)
+    etree.strip_elements(root, *_REPEATS)
     etree.strip_tags(root, *_WRAPPERS)
     _spell_out(root)
     _label_notes(root)
@@ -70,9 +76,13 @@ def _accept_changes(root: Any) -> None:
 
 
 def _spell_out(root: Any) -> None:
+    for font in _SYMBOLS:  # or 5 μg would be 5 mg
+        for text in root.xpath(_IN_FONT, font=font, namespaces=_PREFIXES):
+            text.text = "".join(_typed(font, character) for character in text.text or "")
     for element in [*root.iter(*_CHARACTERS, f"{W}sym")]:
-        element.tag, element.text = f"{W}t", _CHARACTERS.get(element.tag) or _symbol(element)
-    for text in root.xpath(_SUPERSCRIPTS, namespaces={"w": W.strip("{}")}):  # or 10³ would be 103
+        font, code = element.get(f"{W}font", ""), int(element.get(f"{W}char", "FFFD"), 16)
+        element.tag, element.text = f"{W}t", _CHARACTERS.get(element.tag) or _symbol(font, code)
+    for text in root.xpath(_SUPERSCRIPTS, namespaces=_PREFIXES):  # or 10³ would be 103
         if re.fullmatch(r"[\d+−\- ]+", text.text or ""):
             text.text = text.text.translate(_RAISED)
     for formula in [*root.iter("{*}oMath")]:
@@ -92,11 +102,15 @@ def _label_notes(root: Any) -> None:
         etree.strip_tags(root, W + kind)
 
 
-def _symbol(element: Any) -> str:
-    font, code = element.get(f"{W}font", ""), int(element.get(f"{W}char", "FFFD"), 16)
+def _typed(font: str, character: str) -> str:
+    """Word stores such a font's characters as Latin-1 or from U+F000 on, and other programs as what they mean."""
+    return _symbol(font, ord(character)) if ord(character) >> 8 == 0xF0 else character.translate(_SYMBOLS[font])
+
+
+def _symbol(font: str, code: int) -> str:
     if font not in _SYMBOLS and code < 0xD800 and "dings" not in font:
         return chr(max(code, ord(" ")))
-    if font == "Symbol" and (same := chr(code & 0xFF)) in "0123456789+=<>()[]/.,%":
+    if font == "Symbol" and (same := chr(code & 0xFF)) in " 0123456789+=<>()[]/.,%":
         return same
     return chr(_SYMBOLS.get(font, {}).get(code & 0xFF, 0xFFFD))
 
