@@ -12,7 +12,7 @@ from rabbet._runtimes.llama_cpp.context import Context, Kernel, capacity_of
 from rabbet._runtimes.llama_cpp.library import llama
 from rabbet._runtimes.llama_cpp.weights import Weights
 
-PROMPT, PASSES = 128, 8
+PROMPT, PROMPTS, PASSES = 128, 2, 8
 READ_BYTES, READS = 1 << 30, 5
 
 
@@ -26,7 +26,7 @@ def measure(gguf: Path, threads: int) -> dict[str, float]:
             for flash in (True, False):
                 with closing(Context(weights, capacity, Kernel("f16", flash), threads)) as context:
                     one_pass = min(one_pass, *(pass_seconds(context, 1) for _ in range(PASSES)))
-                    prompt_token = min(prompt_token, pass_seconds(context, PROMPT) / PROMPT)
+                    prompt_token = min(prompt_token, *(pass_seconds(context, PROMPT) / PROMPT for _ in range(PROMPTS)))
     return {
         "prompt_token_ms": round(1000 * prompt_token, 3),
         "pass_ms": round(1000 * one_pass, 3),

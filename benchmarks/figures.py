@@ -53,12 +53,14 @@ def comparison(results: dict[str, Result]) -> dict:
 def limit(ours: Result, same_work: list[Result], cpu: dict, speedup: float | None, *, predictable: bool) -> dict:
     """The least time for rabbet's replies, if it read as few prompt tokens as any server did for the same work.
 
-    A `predictable` reply could be processed as fast as a prompt. Any other takes a pass for each token.
+    A `predictable` reply could be processed as fast as a prompt. Any other takes a pass for each token. The last token
+    of a reply is never processed.
     """
     counts = [profile(result.answers).get("prefill_tokens") for result in same_work if not result.refusal]
     if not ours.rate or not any(counts):
         return {}
     reply_token_ms = cpu["prompt_token_ms" if predictable else "pass_ms"]
-    seconds = (min(filter(None, counts)) * cpu["prompt_token_ms"] + ours.tally["tokens"] * reply_token_ms) / 1000
+    reply_tokens = ours.tally["tokens"] - ours.tally["requests"]
+    seconds = (min(filter(None, counts)) * cpu["prompt_token_ms"] + reply_tokens * reply_token_ms) / 1000
     share = seconds / ours.seconds
     return {"limit_seconds": round(seconds, 3), "share": share, "limit_speedup": speedup and speedup / share}

@@ -1,15 +1,22 @@
 """How `table` and `stall` start rabbet and llama-server."""
 
 import argparse
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
 
 from rabbet._bench.child import RABBET_SERVE, ServerProcess, started
 from rabbet._bench.client import Client
 from rabbet._bench.race import OURS, connected
+from rabbet._core.options import LoadOptions
 from rabbet._models.resolve import resolve
+from rabbet._runtimes.llama_cpp import disk_cache
+from rabbet._runtimes.llama_cpp.context import capacity_of
+from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 MODEL, QUICK_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_K_M", "HuggingFaceTB/SmolLM2-360M-Instruct"
+TUNING_LOADS = 3  # a measurement that other programs disturb is dropped, and made again by the next load
 
 
 def parser_for(description: str) -> argparse.ArgumentParser:
@@ -27,6 +34,18 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     arguments = parser.parse_args()
     arguments.gguf = resolve(arguments.model).weights[0]
     return arguments
+
+
+def tune(arguments: argparse.Namespace) -> dict:
+    """The settings that rabbet will run with. A server that had to measure them would count that in its peak memory."""
+    options = LoadOptions(threads=arguments.threads, context=arguments.context)
+    for _ in range(TUNING_LOADS):
+        with closing(LlamaRuntime([arguments.gguf], options)) as runtime:
+            costs, general = runtime.capacity.costs, capacity_of(runtime.weights, context=1, cells=1).costs
+            settings = {"repacked": runtime.weights.repacked, "kernel": str(runtime.kernel), "costs": asdict(costs)}
+    if costs == general and disk_cache.enabled():
+        sys.exit("the machine is too busy to time the model: end other programs, or set RABBET_TUNE=0 to race untuned")
+    return settings
 
 
 @contextmanager

@@ -1,17 +1,20 @@
 import json
 import subprocess
 import sys
+from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from support.serving import serving
+from support.tiny_models import write_model
 
 from rabbet import testing
 from rabbet._bench.client import Server, read_completion
 from rabbet._bench.race import Result, connected, race
 from rabbet._bench.workloads import Case
+from rabbet._runtimes.llama_cpp import tuning
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -23,7 +26,7 @@ def figures(monkeypatch):
 
 
 def one_reply(seconds, *, cached):
-    usage = {"prompt_tokens": 100, "completion_tokens": 20, "prompt_tokens_details": {"cached_tokens": cached}}
+    usage = {"prompt_tokens": 100, "completion_tokens": 21, "prompt_tokens_details": {"cached_tokens": cached}}
     completion = {"choices": [{"message": {}}], "usage": usage, "timings": {"prompt_ms": 1, "predicted_ms": 1}}
     (result := Result("tokens")).add([Case({})], [read_completion(completion)], seconds)
     return result
@@ -44,6 +47,23 @@ def test_a_profile_accounts_for_all_of_rabbets_tokens(figures):
     profile = figures.profile(result.answers)
     assert profile["forced"] + profile["accepted"] + profile["passes"] == result.tally["tokens"]
     assert 0 < profile["prefill_tokens"] < profile["prompt_tokens"]
+
+
+def test_a_race_does_not_begin_until_rabbet_is_tuned(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    tune, arguments = (
+        import_module("servers").tune,
+        Namespace(gguf=write_model("plain", tmp_path), threads=1, context=512),
+    )
+    untuned = tune(arguments)
+    monkeypatch.delenv("RABBET_TUNE")
+    monkeypatch.setenv("RABBET_HOME", str(tmp_path))
+    monkeypatch.setattr(tuning, "_LOAD_SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(tuning, "_had_cores", lambda *_: False)
+    with pytest.raises(SystemExit, match="too busy"):
+        tune(arguments)
+    monkeypatch.setattr(tuning, "_had_cores", lambda *_: True)
+    assert tune(arguments)["costs"] != untuned["costs"]
 
 
 def test_the_chart_and_the_report_show_medians(tmp_path):

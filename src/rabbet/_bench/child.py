@@ -43,12 +43,16 @@ def started(name: str, command: Sequence[str]) -> Iterator[ServerProcess]:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     keyless = {variable: value for variable, value in os.environ.items() if variable != "RABBET_API_KEY"}
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
+    with (
+        tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log,
+        # A new client for each poll would take a tenth of a core, while rabbet may be timing the model.
+        httpx2.Client(base_url=url, timeout=1, trust_env=False, headers={"Connection": "close"}) as http,
+    ):
         process = subprocess.Popen(
             [*command, "--port", str(port)], stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=keyless
         )
         try:
-            while not _is_healthy(url):
+            while not _is_healthy(http):
                 if process.poll() is not None:
                     log.seek(0)
                     cause = log.read().strip().rpartition("\n")[2].removeprefix("rabbet: ")
@@ -60,8 +64,8 @@ def started(name: str, command: Sequence[str]) -> Iterator[ServerProcess]:
             process.wait()
 
 
-def _is_healthy(url: str) -> bool:
+def _is_healthy(http: httpx2.Client) -> bool:
     try:
-        return httpx2.get(f"{url}/health", timeout=1, trust_env=False).is_success
+        return http.get("/health").is_success
     except httpx2.HTTPError:
         return False
