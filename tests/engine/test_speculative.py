@@ -88,6 +88,22 @@ def test_a_reply_that_must_be_repeatable_uses_no_other_s_statistics(options):
     assert last > 0.8 * first
 
 
+def test_the_way_that_replies_usually_begin_is_drafted_with_the_prompt():
+    engine = engine_on(scripted_logits([f"Sure: {letter}" for letter in "abcdefgh"]), batch=128)
+    passes = []
+    for number in range(8):
+        engine.runtime.batches.clear()
+        generate(engine, b"%d" % number)
+        passes.append(len(engine.runtime.batches))
+    assert (passes[0], passes[-1]) == (8, 2)
+
+
+def test_an_indent_is_drafted_in_the_tokens_that_the_model_writes():
+    guard = rabbet.Schema(PERSON).compiled.decoder(lenient=True).guard
+    likely = [guard.feed(b"{\n" + b" " * spaces).likely for spaces in range(4)]
+    assert [text.removesuffix(b'"name": "') for text in likely] == [b"  ", b" ", b"", b" "]
+
+
 def test_drafts_are_as_long_as_their_cost_allows():
     text = "The quick brown fox jumps over a lazy dog, and then it naps until dusk."
     passes = []

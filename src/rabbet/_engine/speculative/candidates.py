@@ -72,6 +72,13 @@ def candidates(state: ReplyState, search: TextSearch, statistics: Statistics) ->
     return [candidate for candidate in found if candidate]
 
 
+def usual_start(start: Hashable, statistics: Statistics) -> Candidate | None:
+    """The token that mostly came after this start of a reply, as a call's markup or a code fence does."""
+    if not (usual := statistics.next_tokens.get(start)):
+        return None
+    return Candidate(usual.token, _USUAL_PRIORS[usual.streak], (("start", usual.streak), (start, usual.token)))
+
+
 def _usual(state: ReplyState, statistics: Statistics) -> Candidate | None:
     """The token that mostly came at this point of this field."""
     if state.tokens >= USUAL_TOKENS or not (usual := statistics.next_tokens.get(state.key)):

@@ -1,14 +1,14 @@
 """Drafts without a model: by prompt lookup, from the caller's prediction, and from what a field held before."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import reduce
 
 from rabbet._constraints.lookahead import Lookahead
 from rabbet._core.vocabulary import Vocabulary
 from rabbet._engine.sequence import Sequence, Status
 from rabbet._engine.speculative.acceptance import Statistics, StatisticsBySalt
-from rabbet._engine.speculative.candidates import USUAL_TOKENS, ReplyState, candidates
+from rabbet._engine.speculative.candidates import USUAL_TOKENS, ReplyState, candidates, usual_start
 from rabbet._engine.speculative.prediction import Alignment, Prediction
 from rabbet._engine.speculative.proposer import Proposer, Run
 from rabbet._engine.speculative.search import TextSearch
@@ -20,6 +20,7 @@ _MARKUP_CHANCE = 0.9
 _LONG_COPY = 8  # tokens
 _EDIT = 32  # bytes
 _WORDS = re.compile(rb"[\w -]*")
+_Start = tuple[Hashable, ...]  # the kind of request, and the reply's tokens so far; empty after the first few
 
 
 class NgramProposer(Proposer):
@@ -44,7 +45,8 @@ class NgramProposer(Proposer):
         predicted = TextSearch(tokens.with_ids(request.prediction), encode, 0) if request.prediction else None
         # What the cache lacked is this request's own text, where its values are likeliest to be.
         cursor = tokens.offsets[sequence.entry.num_computed]
-        self._trackers[sequence] = _Tracker(self._vocabulary, search, statistics, cursor, predicted)
+        kind = bool(request.matcher), bool(request.guard_plan and request.guard_plan.opening)
+        self._trackers[sequence] = _Tracker(self._vocabulary, search, statistics, cursor, predicted, kind)
 
     def release(self, sequence: Sequence) -> None:
         tracker = self._trackers.pop(sequence, None) if sequence.status is Status.FINISHED else None
@@ -59,23 +61,32 @@ class _Tracker:
     """Follows one reply: which field it is in, and where it is copying from."""
 
     def __init__(
-        self, vocabulary: Vocabulary, search: TextSearch, shared: Statistics, cursor: int, predicted: TextSearch | None
+        self,
+        vocabulary: Vocabulary,
+        search: TextSearch,
+        shared: Statistics,
+        cursor: int,
+        predicted: TextSearch | None,
+        kind: Hashable,
     ) -> None:
         self._vocabulary = vocabulary
         self._search = search
         self._shared = shared
         self._own = Statistics()  # for free text, which may be a copy in one reply and not in the next
         self._state = ReplyState(cursor)
+        self._start: _Start = (kind,)
         self._prediction, self._alignment = predicted and Prediction(predicted), Alignment()
 
     def propose(self, lookahead: Lookahead, markup: list[int]) -> Iterator[Run]:
         """Chains the likeliest candidates that the grammar allows. `markup` is what the dialect usually has next."""
-        state, prediction, alignment = self._state, self._prediction, self._alignment
+        state, prediction, alignment, start = self._state, self._prediction, self._alignment, self._start
         while True:
             state = _expecting(state, lookahead.likely_text())
             statistics = self._statistics(state)
             found = candidates(state, self._search, statistics)
             rated = [(statistics.rates.chance(each.prior, each.keys), each.token) for each in found]
+            if start and (usual := usual_start(start, self._shared)):
+                rated.append((self._shared.rates.chance(usual.prior, usual.keys), usual.token))
             if prediction and (predicted := prediction.candidate(alignment)):
                 rated.append(predicted)
             if markup:
@@ -87,7 +98,7 @@ class _Tracker:
             if lookahead.finished:  # a reply's last tokens need no pass
                 return
             yield Run(run, best[0])
-            state = self._after(state, run[0])
+            state, start = self._after(state, run[0]), _extended(start, run)
             for token in run[1:]:
                 state = self._after(_expecting(state, state.expected or self._piece(token)), token)
             if prediction:
@@ -97,6 +108,11 @@ class _Tracker:
     def observe(self, token: int, expected: bytes, *, sampled: bool) -> None:
         """Records which candidates would have been accepted, drafted or not, and moves past the token."""
         state, piece = self._state, self._piece(token)
+        if self._start and sampled and token not in self._vocabulary.ends:
+            if usual := usual_start(self._start, self._shared):
+                self._shared.rates.record(usual.keys, usual.token == token)
+            self._shared.next_tokens.add(self._start, token)
+        self._start = _extended(self._start, [token])
         if self._prediction:
             if sampled:
                 self._prediction.record(self._alignment, token)
@@ -132,7 +148,7 @@ class _Tracker:
         return state
 
     def reset(self, search: TextSearch) -> None:
-        self._search = search
+        self._search, self._start = search, ()
         self._state = ReplyState(min(self._state.cursor, search.prompt_end), self._state.field)
         self._alignment = Alignment(None, 0, self._alignment.left)
 
@@ -177,6 +193,10 @@ class _Tracker:
     def _piece(self, token: int) -> bytes:
         piece = self._vocabulary.pieces[token]
         return piece if isinstance(piece, bytes) else NOT_TEXT
+
+
+def _extended(start: _Start, tokens: list[int]) -> _Start:
+    return (*start, *tokens) if start and len(start) + len(tokens) <= USUAL_TOKENS else ()
 
 
 def _expecting(state: ReplyState, expected: bytes) -> ReplyState:
