@@ -124,6 +124,13 @@ def test_a_request_that_would_slow_others_waits_for_none_that_came_after_it():
     assert 40 < long.passes < 150
 
 
+def test_a_reply_whose_window_slides_does_not_pause_for_earlier_ones():
+    slow = (0, b"a", {"max_tokens": 550, "owner": GREEDY})
+    sliding = (1, b"x" * 570, {"max_tokens": 60, "owner": GREEDY, "window_head": 4})
+    roomy = ROOMY | {"context": 600, "costs": replace(ATTENDING, cell=0.0004)}
+    assert run(slow, sliding, **roomy)[-1].passes < 200
+
+
 def test_one_client_s_images_do_not_hold_up_another_s():
     prefilled = []
 

@@ -327,12 +327,13 @@ class Scheduler:
     def _would_slow_others(self, sequence: Sequence) -> bool:
         """Whether all would end later if it started now. If so, it waits for its owner's earlier requests.
 
-        It waits neither for later ones, which could go on for ever, nor for the prefill of a longer prompt.
+        It waits neither for later ones, which could go on for ever, nor for the prefill of a longer prompt. Nor does a
+        reply that has begun.
         """
         capacity, cells = self._runtime.capacity, sequence.cells_needed + _HEADROOM
         sharing = self._sharing_passes(sequence.owner.adapter)
         ahead = [each for each in sharing if each.arrival < sequence.arrival and each.num_pending <= cells]
-        if not any(each.owner == sequence.owner for each in ahead):
+        if sequence.status is Status.PREEMPTED or not any(each.owner == sequence.owner for each in ahead):
             return False
         tokens = min(capacity.batch, sum(each.num_pending + each.num_drafted for each in ahead))
         # Its prefill attends over their cells too, and gains nothing. That is spread over a short reply.

@@ -109,7 +109,7 @@ def measure(
     timer_for = partial(_timer, weights, capacity, threads=threads, stop=stop)
     kernel, *others = kernels
     deep: dict[int, float] = {}
-    if others:
+    if others or not kernel.flash:
         with ExitStack() as stack:
             timers = {kernel: stack.enter_context(timer_for(kernel, depth=_DEEP))}
             for other in others:
