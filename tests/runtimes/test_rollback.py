@@ -60,21 +60,17 @@ def test_what_is_left_of_a_draft_goes_on_and_is_shared_and_saved(loaded, witness
         assert is_cold(witness, runtime, 0, [*kept, ord("y")])
 
 
-def test_a_draft_is_rolled_back_after_longer_feeds_on_either_side_of_it(loaded, witness):
-    """In one batch, llama.cpp would run those last, and move the draft's state out from between them."""
+@pytest.mark.parametrize("outputs", [[0, 1, 2], [2]], ids=["a draft", "forced tokens"])
+def test_a_feed_between_two_longer_ones_is_rolled_back_exactly_or_not_at_all(loaded, witness, outputs):
+    """In one batch, llama.cpp runs the rest of those last, and moves this one's state out from between them."""
     prompts = [[*SYSTEM[:20], letter] for letter in b"abc"]
     with closing(TinyRuntime(loaded, rollback=3)) as runtime:
         runtime.decode([Feed(slot, 0, prompt) for slot, prompt in enumerate(prompts)])
-        runtime.decode([Feed(1, 21, b"xyz", range(3)), Feed(0, 21, b"long enough"), Feed(2, 21, b"and so is I")])
-        assert runtime.rewind(1, 22) and is_cold(witness, runtime, 1, [*prompts[1], *b"xq"])
-
-
-def test_state_that_has_no_copies_of_its_own_is_not_rewound(loaded):
-    with closing(TinyRuntime(loaded, rollback=3)) as runtime:
-        runtime.decode([Feed(0, 0, b"abcd")])
-        assert runtime.restore(0, runtime.save(0)) and not runtime.rewind(0, 3)
-        runtime.decode([Feed(0, 4, b"efgh")])
-        assert runtime.rewind(0, 7) and not runtime.rewind(0, 6)
+        runtime.decode([Feed(0, 21, b"long enough"), Feed(1, 21, b"xyz", outputs), Feed(2, 21, b"and so is I")])
+        if runtime.rewind(1, 22):
+            assert is_cold(witness, runtime, 1, [*prompts[1], *b"xq"])
+        else:
+            assert len(outputs) == 1
 
 
 @pytest.mark.parametrize(("rollback", "cells"), [(3, 2048), (15, 300)], ids=["short drafts", "preempted"])

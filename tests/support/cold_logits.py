@@ -65,8 +65,8 @@ class TinyRuntime(Context):
 class Witness:
     """Makes models on one file's weights, and keeps the logits that they write from, by the tokens that led to them."""
 
-    def __init__(self, loaded, monkeypatch):
-        self.loaded = loaded
+    def __init__(self, loaded, monkeypatch, proposers=lambda runtime: [NgramProposer(runtime.vocabulary)]):
+        self.loaded, self._proposers = loaded, proposers
         self.seen = []
         self._models = []
         append_next = TokenGenerator._append_next
@@ -79,7 +79,7 @@ class Witness:
 
     def model(self, **capacity):
         runtime = TinyRuntime(self.loaded, **capacity)
-        engine = Engine(runtime, [NgramProposer(runtime.vocabulary)])
+        engine = Engine(runtime, self._proposers(runtime))
         self._models.append(Model(LocalBackend(engine, load_template(CHATML, runtime.vocabulary))))
         return self._models[-1]
 

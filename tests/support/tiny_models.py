@@ -17,13 +17,15 @@ LAYERS, WINDOW = 3, 64
 CHUNK = 8192  # Llama 4's, which no key can change
 CONTROL_TOKENS = ["<|im_start|>", "<|im_end|>"]
 TOKENS = 256 + len(CONTROL_TOKENS)
-_M_ROPE = [3, 3, 2, 0]  # how a head is divided among time, rows and columns
+M_ROPE = [3, 3, 2, 0]  # how a head is divided among time, rows and columns
 _SIGMOID, _SQRT_SOFTPLUS = 2, 4  # ways to weigh experts
 
 
 def write_model(kind: str, folder: Path, *, context: int = 8192) -> Path:
-    architecture, add_layers = MODELS[kind]
-    path = folder / f"{kind}.gguf"
+    return write_layers(folder / f"{kind}.gguf", *MODELS[kind], context=context)
+
+
+def write_layers(path, architecture, add_layers, *, context=8192):
     writer = Writer(path, architecture)
     writer.add_context_length(context)
     writer.add_embedding_length(WIDTH)
@@ -69,7 +71,7 @@ def _llama(writer, *, normed=False):
 
 
 def _qwen3_vl(writer):
-    writer.keys("rope", dimension_sections=_M_ROPE)
+    writer.keys("rope", dimension_sections=M_ROPE)
     _llama(writer, normed=True)
 
 
@@ -83,7 +85,7 @@ def _qwen3_moe(writer):
 def _qwen35(writer):
     """An attention layer, with positions in several dimensions (M-RoPE), between two recurrent ones."""
     writer.keys(full_attention_interval=2)
-    writer.keys("rope", dimension_sections=_M_ROPE)
+    writer.keys("rope", dimension_sections=M_ROPE)
     writer.keys("ssm", conv_kernel=layers.CONVOLUTION, inner_size=WIDTH, state_size=HEAD)
     writer.keys("ssm", time_step_rank=HEADS, group_count=HEADS)
     for layer, block in enumerate(_blocks(writer)):

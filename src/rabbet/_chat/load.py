@@ -24,7 +24,7 @@ from rabbet._engine.speculative.drafting import DraftProposer
 from rabbet._engine.speculative.ngram import NgramProposer
 from rabbet._engine.speculative.proposer import Proposer
 from rabbet._models.adapters import AdapterSources, adapter_files, check_adapters
-from rabbet._models.draft import check_draft, draft_files
+from rabbet._models.draft import MTP, check_draft, draft_files
 from rabbet._models.names import is_url
 from rabbet._models.resolve import resolve
 from rabbet._templates.loading import load_template, read_templates
@@ -70,6 +70,7 @@ def load(
         projector: The GGUF that lets the model read images.
         adapters: LoRA adapters by name, each a GGUF, a PEFT folder or a repository. The option `adapter` chooses one.
         draft: A much smaller model with the same vocabulary, for speculative decoding. It is named as `model` is.
+            Or `"mtp"`, for the model's own multi-token prediction head.
         threads: CPU threads.
         gpu_layers: Layers to put on the GPU: -1 for all, and 0 for none.
         cache_type: The precision of the KV cache.
@@ -145,7 +146,7 @@ def load_local(
         return _open_encoder(files.weights, config, options, budget)
     projector = files.projector if projector is None else Path(projector).expanduser()
     with adapter_files(adapters, files.weights) as paths:
-        runtime = LlamaRuntime(files.weights, options, projector, budget, paths, draft_files(draft))
+        runtime = LlamaRuntime(files.weights, options, projector, budget, paths, draft_files(draft), draft == MTP)
     try:
         if not source:
             tool_source = runtime.weights.metadata("tokenizer.chat_template.tool_use")
@@ -172,6 +173,8 @@ def load_local(
 
 def _proposers(runtime: "LlamaRuntime") -> list[Proposer]:
     ngram = NgramProposer(runtime.vocabulary)
+    if head := runtime.head_drafter():
+        return [DraftProposer(head, runtime, ngram), ngram]
     if not (draft := runtime.draft):
         return [ngram]
     model = DraftModel(draft, draft.costs_beside(runtime.weights, runtime.capacity.costs))

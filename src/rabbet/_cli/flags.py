@@ -71,7 +71,8 @@ class LoadFlags:
     projector: Annotated[Path | None, typer.Option(help="The GGUF that lets the model see images.")] = None
     adapter: _Adapters = None
     draft: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A much smaller model of the family, for speculative decoding.")
+        str | None,
+        typer.Option(metavar="MODEL", help="A much smaller model to draft tokens, or mtp for its own head."),
     ] = None
     threads: Annotated[int | None, typer.Option(help="Default: the cores that this process may use.")] = None
     gpu_layers: Annotated[int | None, typer.Option(help="Layers on the GPU, -1 for all. Default: what fits.")] = None

@@ -8,6 +8,8 @@ from rabbet._core.errors import InvalidRequest
 from rabbet._models.names import is_url
 from rabbet._models.resolve import resolve
 
+MTP = "mtp"  # in place of a name: the model's own multi-token prediction head
+
 
 def check_draft(name: object) -> None:
     """What can be told before anything is downloaded."""
@@ -20,8 +22,8 @@ def check_draft(name: object) -> None:
 
 
 def draft_files(name: str | os.PathLike[str] | None) -> tuple[Path, ...]:
-    """Its weights, downloaded and imported if need be."""
-    if name is None:
+    """Its weights, downloaded and imported if need be. A head has no files of its own."""
+    if name is None or name == MTP:
         return ()
     if read_encoder_config(weights := resolve(name).weights):
         raise InvalidRequest("draft must be a model that writes text, not an embedding model or a reranker", "draft")

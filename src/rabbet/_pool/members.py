@@ -18,7 +18,7 @@ from rabbet._core.encoder import read_encoder_config
 from rabbet._core.errors import ModelError, RabbetError
 from rabbet._core.options import LoadOptions
 from rabbet._models.adapters import adapter_files
-from rabbet._models.draft import draft_files
+from rabbet._models.draft import MTP, draft_files
 from rabbet._models.files import ModelFiles, reporting_os_errors, require_gguf
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class StoredMember:
         self._adapters = converted.enter_context(adapter_files(options.get("adapters", {}), files.weights))
         self._draft = draft_files(options.get("draft"))
         self._options = {"projector": files.projector, **options, "adapters": self._adapters}
-        self._options["draft"] = next(iter(self._draft), None)
+        self._options["draft"] = next(iter(self._draft), options.get("draft"))
         self._share_of = share_of
         self.file_size = files.size
         with self._naming_errors():
@@ -89,7 +89,8 @@ class StoredMember:
         options = LoadOptions.among(self._options)
         projector = self._options["projector"] and Path(self._options["projector"]).expanduser()
         adapters = tuple(self._adapters.values())
-        return Demand(self.files.weights, options, projector, adapters, self._facts["kind"] != "chat", self._draft)
+        is_encoder, mtp = self._facts["kind"] != "chat", self._options["draft"] == MTP
+        return Demand(self.files.weights, options, projector, adapters, is_encoder, self._draft, mtp)
 
     def plan(self) -> Counter[str]:
         return self._share.size if self._share else Counter()

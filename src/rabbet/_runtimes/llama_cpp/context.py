@@ -17,6 +17,7 @@ from rabbet._engine.kv.offload import BLOCK
 from rabbet._engine.runtime import Capacity, Costs, Feed, Logits, State
 from rabbet._runtimes.llama_cpp.lazy_clear import clearing_lazily
 from rabbet._runtimes.llama_cpp.library import capture_log, create, llama, release_workers, setup_error, take_errors
+from rabbet._runtimes.llama_cpp.mtp import Head
 from rabbet._runtimes.llama_cpp.weights import Weights
 
 _KV_STREAMS = re.compile(r"llama_kv_cache: size = .*/(\d+) seqs")
@@ -53,9 +54,17 @@ class Context:
         # llama.cpp reports a window's size, but not whether it slides or starts afresh at each multiple of that.
         self._chunked = weights.metadata("general.architecture") == "llama4"
         self._unified = _has_unified_cache(weights, log)
-        if not self._unified and not capacity.needs_checkpoints:  # only whole sequences could be shared
+        self.head: Head | None = None
+        try:
+            if not self._unified and not capacity.needs_checkpoints:  # only whole sequences could be shared
+                raise ModelError("this build of llama.cpp does not say that chats can share its cache")
+            if weights.mtp:
+                with clearing_lazily():
+                    context = new_context(weights, capacity, kernel, threads, of_head=True)
+                self.head = Head(context, self._context, weights)
+        except BaseException:
             Context.close(self)
-            raise ModelError("this build of llama.cpp does not say that chats can share its cache")
+            raise
 
     def decode(self, feeds: Sequence[Feed]) -> list[list[Logits]]:
         drafted = [feed for feed in feeds if len(feed.outputs) > 1 and len(feed.tokens) <= self.capacity.rollback + 1]
@@ -87,6 +96,8 @@ class Context:
             self._rewindable.add(feeds[0].slot)
         if code := llama.llama_decode(self._context, batch):
             raise BackendError(f"llama.cpp could not decode: {'its cache is full' if code == 1 else take_errors()}")
+        if self.head:
+            self.head.follow(feeds)
         return [[self._logits(row) for row in feed_rows] for feed_rows in rows]
 
     def _logits(self, row: int) -> Logits:
@@ -101,6 +112,8 @@ class Context:
         self._rewindable.discard(slot)
         if not llama.llama_memory_seq_rm(self._memory, slot, position, -1):
             return False
+        if self.head:
+            self.head.rewind(slot, position)
         window = self.capacity.window
         if not position or not window or self.capacity.recurrent:
             return True
@@ -116,21 +129,30 @@ class Context:
         if self.capacity.needs_checkpoints:
             start = end = -1  # some models abort on a range, even one that holds everything
         llama.llama_memory_seq_cp(self._memory, source, target, start, end)
+        if self.head:
+            self.head.share(source, target, start, end)
         # llama.cpp never recycles the cells of a window while they are shared, and shares recurrent state as it was
         # before a rewind. So the target gets its own.
         copies = self.capacity.window or self.capacity.rollback
         return not copies or self.restore(target, self.save(source, checkpoint=True), checkpoint=True)
 
     def state_size(self, slot: int) -> int:
-        return int(llama.llama_state_seq_get_size_ext(self._context, slot, 0))
+        return sum(llama.llama_state_seq_get_size_ext(context, slot, 0) for context in self._saved_contexts(False))
 
     def save(self, slot: int, *, checkpoint: bool = False) -> State:
         """The bytes are in llama.cpp's private layout, so nothing but `restore` may interpret them."""
-        flags = _state_flags(checkpoint)
-        state = self._new_state(llama.llama_state_seq_get_size_ext(self._context, slot, flags))
-        if llama.llama_state_seq_get_data_ext(self._context, _address(state), len(state), slot, flags) != len(state):
-            raise BackendError(f"llama.cpp could not save its state: {take_errors()}")
+        flags, contexts = _state_flags(checkpoint), self._saved_contexts(checkpoint)
+        sizes = [llama.llama_state_seq_get_size_ext(context, slot, flags) for context in contexts]
+        rest = state = self._new_state(sum(sizes))
+        for context, size in zip(contexts, sizes, strict=True):
+            if llama.llama_state_seq_get_data_ext(context, _address(rest), size, slot, flags) != size:
+                raise BackendError(f"llama.cpp could not save its state: {take_errors()}")
+            rest = rest[size:]
         return state
+
+    def _saved_contexts(self, checkpoint: bool) -> list[Any]:
+        """Those whose states are saved, one after the other. A head overwrites nothing, so no checkpoint has it."""
+        return [self._context, self.head.context] if self.head and not checkpoint else [self._context]
 
     def _new_state(self, size: int) -> State:
         """In pages of its own, which go back to the system as soon as it is dropped. The heap would keep them."""
@@ -145,11 +167,14 @@ class Context:
 
     def restore(self, slot: int, state: State, *, checkpoint: bool = False) -> bool:
         flags = _state_flags(checkpoint)
-        self._rewindable.discard(slot)
-        if llama.llama_state_seq_set_data_ext(self._context, _address(state), len(state), slot, flags):
-            return True
-        take_errors()  # or they would be given as the cause of the next failure
-        return False
+        if self.head and not checkpoint:
+            self.head.rewind(slot, 0)
+        for context in self._saved_contexts(checkpoint):
+            if not (read := llama.llama_state_seq_set_data_ext(context, _address(state), len(state), slot, flags)):
+                take_errors()  # or they would be given as the cause of the next failure
+                return False
+            state = state[read:]
+        return True
 
     def warm_up(self) -> None:
         size, scratch = min(self.capacity.outputs, self.capacity.context), self.capacity.slots
@@ -161,6 +186,8 @@ class Context:
 
     def close(self) -> None:
         if self._context:
+            if self.head:
+                self.head.close()
             llama.llama_batch_free(self._batch)
             llama.llama_free(self._context)
             self._context = None
@@ -188,7 +215,9 @@ def capacity_of(weights: Weights, *, context: int, cells: int, rollback: int = 0
     )
 
 
-def new_context(weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, min_batch: int = 0) -> Any:
+def new_context(
+    weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, min_batch: int = 0, *, of_head: bool = False
+) -> Any:
     batch = max(capacity.batch, min_batch)
     params = llama.llama_context_default_params()
     # An offloaded block is restored whole, and then trimmed.
@@ -197,6 +226,8 @@ def new_context(weights: Weights, capacity: Capacity, kernel: Kernel, threads: i
     params.n_outputs_max = capacity.outputs
     params.n_seq_max = capacity.slots + 1
     params.n_rs_seq = capacity.rollback
+    if of_head:
+        params.ctx_type, params.n_rs_seq, params.n_outputs_max = llama.LLAMA_CONTEXT_TYPE_MTP, 0, params.n_seq_max
     params.n_threads = params.n_threads_batch = threads
     params.type_k = _GGML_TYPES["bf16" if kernel.bf16_keys else kernel.cache_type]
     params.type_v = _GGML_TYPES[kernel.cache_type]

@@ -62,7 +62,7 @@ class DraftRuntime(Context):
 
     def __init__(self, probe: DraftProbe, plan: Plan, target: Capacity, vocabulary: Vocabulary, threads: int) -> None:
         if target.recurrent and not target.rollback:
-            cause = "it is recurrent, and llama.cpp cannot roll its state back, or memory is too short for that"
+            cause = "it is recurrent, and llama.cpp cannot roll its state back"
             raise InvalidRequest(f"draft cannot be used with this model: {cause}", "draft")
         footprint = probe.footprint(plan.placement, plan.cells)
         probe.close()

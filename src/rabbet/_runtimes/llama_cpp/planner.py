@@ -17,9 +17,10 @@ from rabbet._runtimes.llama_cpp.devices import gpus
 from rabbet._runtimes.llama_cpp.draft import DraftProbe
 from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import Gpu, free_memory
+from rabbet._runtimes.llama_cpp.mtp import check_head
 from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, Footprint, FreeMemory, Placement, Plan, plan_memory
 from rabbet._runtimes.llama_cpp.probe import Probe, projector_size
-from rabbet._runtimes.llama_cpp.rollback import with_rollback
+from rabbet._runtimes.llama_cpp.rollback import SHORTEST, with_rollback
 from rabbet._runtimes.llama_cpp.vision import read_tiling
 from rabbet._runtimes.llama_cpp.weights import sample_digest
 
@@ -81,9 +82,10 @@ def plan_model(
     budget: MemoryBudget = PROCESS_BUDGET,
     adapters: Sequence[Path] = (),
     draft: Sequence[Path] = (),
+    mtp: bool = False,
 ) -> Plan:
     """What loading would take now (`total`), and whether there is room for it (`fits`). No weights are loaded."""
-    with closing(Planner(paths, options, projector, adapters, draft)) as planner:
+    with closing(Planner(paths, options, projector, adapters, draft, mtp)) as planner:
         return next(planner.plans(budget))
 
 
@@ -95,14 +97,18 @@ class Planner:
         projector: Path | None,
         adapters: Sequence[Path] = (),
         draft: Sequence[Path] = (),
+        mtp: bool = False,
     ) -> None:
+        if mtp:
+            check_head(paths)
         if projector:
             read_tiling(projector)  # to reject a bad file before anything else reads it
         self.files_digest = sample_digest([*paths, *filter(None, [projector])])
-        self.identity = identity_of(self.files_digest)
+        self.identity = identity_of(self.files_digest) + " mtp" * mtp
         self.default_kernel = Kernel(options.cache_type or "f16", flash=options.cache_type != "f32")
         self._options, self._projector = options, projector
-        self._probe = Probe(paths, self.identity, adapters)
+        self._probe = Probe(paths, self.identity, adapters, mtp=mtp)
+        self._least_rollback = SHORTEST if draft or mtp else 0  # drafts that were asked for come before context
         self.draft = DraftProbe(draft, identity_of(sample_digest(draft)), self.default_kernel) if draft else None
 
     def plans(self, budget: MemoryBudget) -> Iterator[Plan]:
@@ -110,7 +116,7 @@ class Planner:
         free = free_for(self._options, budget)
         free, projector = _place_projector(self._projector, free) if self._projector else (free, Counter[str]())
         plan = replace(self._plan(free), projector=projector)
-        if not free.frugal and (drafting := self._with_rollback(plan)) is not plan:
+        if not free.frugal and (drafting := self._with_rollback(plan)) != plan:
             yield drafting
         yield plan
         with suppress(InvalidRequest):  # the options rule out a smaller one
@@ -134,7 +140,7 @@ class Planner:
     def _footprint(
         self, kernel: Kernel, min_batch: int, placement: Placement, cells: int, rollback: int = 0
     ) -> Footprint:
-        footprint = self._probe.footprint(kernel, min_batch, placement, cells, rollback)
+        footprint = self._probe.footprint(kernel, min_batch, placement, cells, max(rollback, self._least_rollback))
         return self.draft.added_to(footprint, placement, cells) if self.draft else footprint
 
     def with_kernel(self, plan: Plan, kernel: Kernel, min_batch: int) -> Plan:

@@ -37,9 +37,12 @@ _COMPUTE = re.compile(r"\w+: +(\S+) compute buffer size = +([\d.,]+) MiB")
 class Probe:
     """`identity` names the files. Results are cached under it, so that later loads need not ask."""
 
-    def __init__(self, paths: Sequence[Path], identity: str, adapters: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, paths: Sequence[Path], identity: str, adapters: Sequence[Path] = (), *, mtp: bool = False
+    ) -> None:
         self._paths, self._identity = paths, f"{identity} {sample_digest(adapters)}" if adapters else identity
         self._adapters = list(filter(None, map(read_header, adapters)))
+        self._mtp = mtp
         self._footprints: dict[str, Footprint] = {}
         self._weights: Weights | None = None
 
@@ -81,6 +84,8 @@ class Probe:
             context = new_context(weights, capacity, kernel, 1, min_batch)
             rollback = llama.llama_n_rs_seq(context) if capacity.recurrent else 0
             llama.llama_free(context)
+            if self._mtp:
+                llama.llama_free(new_context(weights, capacity, kernel, 1, of_head=True))
         footprint = self._read(weights, log, capacity.slots, (_CACHE_LAYER, _CACHE_SIZE, _COMPUTE))
         extra = _adapter_compute(self._adapters, weights, max(capacity.batch, min_batch), capacity.outputs)
         compute = {device: size + extra for device, size in footprint.compute.items()}
@@ -124,10 +129,11 @@ class Probe:
         if self._weights and self._weights.placement == placement:
             return self._weights
         self.close()
+        load = partial(Weights, self._paths, placement, allocate=False, mtp=self._mtp)
         try:
-            self._weights = Weights(self._paths, placement, allocate=False, overrides=self._without_vocabulary())
+            self._weights = load(overrides=self._without_vocabulary())
         except ModelError:
-            self._weights = Weights(self._paths, placement, allocate=False)
+            self._weights = load()
         return self._weights
 
     def _without_vocabulary(self) -> dict[str, str | int]:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from rabbet._runtimes.llama_cpp.plan import Footprint, Plan
 
-_LENGTHS = (3, 7, 15, 31)  # with the token before a draft, whole tiles
+SHORTEST = 3
+_LENGTHS = (SHORTEST, 7, 15, 31)  # with the token before a draft, whole tiles
 _OF_WEIGHTS, _ALWAYS = 1 / 3, 64 << 20  # what the copies may take
 _OF_ROOM = 1 / 4
 

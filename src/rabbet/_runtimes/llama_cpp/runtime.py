@@ -18,6 +18,7 @@ from rabbet._runtimes.llama_cpp.draft import DraftRuntime
 from rabbet._runtimes.llama_cpp.lazy_clear import IS_LAZY
 from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import usable_cores
+from rabbet._runtimes.llama_cpp.mtp import HeadDrafter, relative_cost
 from rabbet._runtimes.llama_cpp.plan import HOST, Plan
 from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, Planner
 from rabbet._runtimes.llama_cpp.tuning import Tuning, should_repack, tune
@@ -38,11 +39,16 @@ class LlamaRuntime(Context):
         budget: MemoryBudget = PROCESS_BUDGET,
         adapters: Mapping[str, Path] | None = None,
         draft: Sequence[Path] = (),
+        mtp: bool = False,
     ) -> None:
+        self._mtp = mtp
         self._paths, self._options, self._projector_path = paths, options, projector
         self._adapter_paths = adapters = adapters or {}
         self.threads = options.threads or usable_cores()
-        with closing(Planner(paths, options, projector, list(adapters.values()), draft)) as planner, budget.loading:
+        with (
+            closing(Planner(paths, options, projector, list(adapters.values()), draft, mtp)) as planner,
+            budget.loading,
+        ):
             self.files_digest = planner.files_digest
             plans = planner.plans(budget)
             plan = next(plans)
@@ -59,6 +65,11 @@ class LlamaRuntime(Context):
     def prefill_image(self, slot: int, position: int, chunk: ImageChunk) -> None:
         assert self.projector
         self.projector.prefill(self._context, slot, position, chunk, self.capacity.batch)
+
+    def head_drafter(self) -> HeadDrafter | None:
+        if not self.head:
+            return None
+        return HeadDrafter(self.head, self.capacity.costs.scaled(relative_cost(self.weights, self.plan.footprint)))
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -117,7 +128,7 @@ class LlamaRuntime(Context):
             self._resources = resources.pop_all()
 
     def _load_weights(self, plan: Plan, planner: Planner) -> Weights:
-        load = partial(Weights, self._paths, plan.placement, mapped=not plan.free.strict)
+        load = partial(Weights, self._paths, plan.placement, mapped=not plan.free.strict, mtp=self._mtp)
         # Mapped weights that do not fit are paged. For a repacked copy of them the process would be killed.
         repack = plan.left >= 0
         if repack and disk_cache.enabled() and not plan.placement.runs:

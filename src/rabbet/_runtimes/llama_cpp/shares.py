@@ -36,13 +36,14 @@ class Demand:
     adapters: tuple[Path, ...] = ()
     is_encoder: bool = False  # an embedding model or a reranker, whose plan counts all that it ever holds
     draft: tuple[Path, ...] = ()
+    mtp: bool = False
 
     def plan(self, free: FreeMemory, context: int | None = None) -> Plan:
         budget = PROCESS_BUDGET.with_share(free)
         if self.is_encoder:
             return plan_encoder(self.paths, self.options, budget)
         options = self.options.replace(context=self.options.context or context)
-        return plan_model(self.paths, options, self.projector, budget, self.adapters, self.draft)
+        return plan_model(self.paths, options, self.projector, budget, self.adapters, self.draft, self.mtp)
 
     def overhead(self, plan: Plan) -> int:
         """What the model holds in system memory beside its plan. Tied embeddings are there twice if repacked."""

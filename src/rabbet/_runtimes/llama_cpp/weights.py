@@ -53,15 +53,17 @@ class Weights:
         allocate: bool = True,
         repack: bool = True,
         mapped: bool = True,
+        mtp: bool = False,
         overrides: Mapping[str, str | int] | None = None,
     ) -> None:
         self.placement, self._path = placement, paths[0]
+        self.mtp = mtp  # whether the MTP head is loaded, and every context runs it
         self._params = params = _model_parameters(placement)  # whose arrays llama.cpp goes on pointing to
         if not (allocate and mapped):
             params.no_alloc, params.load_mode = not allocate, llama.LLAMA_LOAD_MODE_NONE
         if overrides:
             params.kv_overrides = _metadata_overrides(overrides)
-        params.vocab_only, params.use_extra_bufts = vocabulary_only, repack
+        params.vocab_only, params.use_extra_bufts, params.load_mtp = vocabulary_only, repack, mtp
         aborted = threading.Event()
         params.progress_callback = llama.llama_progress_callback(lambda *_: not aborted.is_set())
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
