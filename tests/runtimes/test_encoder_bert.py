@@ -18,6 +18,7 @@ from rabbet._runtimes.llama_cpp.planner import MemoryBudget
 
 # Shapes come again after the compute buffer has moved, and the same size comes with other boundaries.
 PASSES = [[1], [7], [3, 4], [7], [MAX_LENGTH] * 5, [7], [5, 2], [1], [1] * 32, [MAX_LENGTH], [3, 4]]
+DIVIDED = [[9, 30, 4, 21, 12, 3], [15, 16, 15, 15]]  # between two threads
 
 
 def load(path, budget=None):
@@ -34,8 +35,8 @@ def test_every_pass_gives_what_llama_cpp_gives(family, pooling, tmp_path, monkey
     assert is_plain_bert(header, MAX_LENGTH)
     monkeypatch.setattr(encoder, "is_plain_bert", lambda *_: False)
     random = np.random.default_rng(0)
-    with load(path) as theirs, closing(BertPasses(path, header, threads=1)) as ours:
-        for lengths in PASSES:
+    with load(path) as theirs, closing(BertPasses(path, header, threads=2)) as ours:
+        for lengths in PASSES + DIVIDED:
             sequences = [Tokens(random.integers(20, size=length, dtype=np.int32)) for length in lengths]
             np.testing.assert_allclose(ours.encode(sequences), theirs.encode(sequences), atol=0.02)
 
@@ -51,9 +52,11 @@ def test_a_file_with_anything_unusual_is_left_to_llama_cpp(tmp_path):
     assert not is_plain_bert(read_header(path), 1 << 20)
 
 
-def test_a_token_without_an_embedding_is_an_error_and_no_crash(tmp_path):
-    with load(*weights(write_bert(tmp_path / "m"))) as runtime, pytest.raises(BackendError):
-        runtime.encode([Tokens(np.array([1 << 20], np.int32))])
+@pytest.mark.parametrize("tokens", [[1 << 20], [1 << 20, 5, 5, 5], [5, 1 << 20, 5, 5]])
+def test_a_token_without_an_embedding_is_an_error_on_any_thread(tokens, tmp_path):
+    [path] = weights(write_bert(tmp_path / "m"))
+    with closing(BertPasses(path, read_header(path), threads=2)) as passes, pytest.raises(BackendError):
+        passes.encode([Tokens(np.full(30, token, np.int32)) for token in tokens])
 
 
 def test_the_mapped_weights_are_reserved(tmp_path):

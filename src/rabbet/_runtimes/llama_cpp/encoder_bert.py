@@ -5,7 +5,9 @@ that is much of the work.
 """
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -32,6 +34,8 @@ _MODULES = (*_ATTENTION, "attn_output", "attn_output_norm", "ffn_up", "ffn_down"
 _TYPES = "token_types.weight"
 _CPU = 0  # ggml's type of device
 _KEPT_GRAPHS = 32
+_LEAST_PART = 24  # tokens, since each thread reads all the weights for its part
+_EVENNESS = 0.85  # the smallest part, as a share of the largest
 _TENSORS_PER_LAYER = 32  # at most
 _TENSOR_BYTES = 512  # at most, with its place in a graph's lists
 # What ggml's functions for building a graph take after the context. Each gives a pointer.
@@ -75,22 +79,75 @@ class _Graph:
 
 
 class BertPasses:
-    """llama.cpp must have checked the shapes of the file's tensors, since ggml aborts on a wrong one."""
+    """llama.cpp must have checked the shapes of the file's tensors, since ggml aborts on a wrong one.
+
+    Threads that share a graph meet after each operation, so all stall while the server or a client takes a core from
+    one. A pass of many short sequences is therefore divided, and each thread runs a graph of its own.
+    """
 
     def __init__(self, path: Path, header: Header, threads: int) -> None:
-        self._metadata, self._vocabulary_size = header.metadata, header.places["token_embd.weight"].rows
+        with ExitStack() as resources:
+            weights = resources.enter_context(closing(_MappedWeights(path, header))).tensors
+            self._together = resources.enter_context(closing(_Runner(header, weights, threads, _KEPT_GRAPHS)))
+            self._apart = [resources.enter_context(closing(_Runner(header, weights, 1, 0))) for _ in range(threads)]
+            self.close = resources.pop_all().close
+
+    def encode(self, sequences: Sequence[Tokens]) -> Floats:
+        parts = _divide([len(sequence.ids) for sequence in sequences], len(self._apart))
+        if not parts:
+            return self._together.encode(sequences)
+        first, *others = ([sequences[index] for index in part] for part in parts)
+        running = list(map(_start, self._apart[1:], others))
+        try:
+            rows = [self._apart[0].encode(first), *(each.result() for each in running)]
+        finally:
+            wait(running)  # since the next pass uses the same runners
+        return np.concatenate(rows)[np.argsort(np.concatenate(parts))]
+
+
+def _start(runner: "_Runner", sequences: Sequence[Tokens]) -> Future[Floats]:
+    """Not in an executor, which would refuse once the program's main thread has ended."""
+
+    def run() -> None:
+        try:
+            rows.set_result(runner.encode(sequences))
+        except Exception as error:
+            rows.set_exception(error)
+
+    rows: Future[Floats] = Future()
+    threading.Thread(target=run, name="rabbet-encoder-part", daemon=True).start()
+    return rows
+
+
+def _divide(lengths: Sequence[int], threads: int) -> list[list[int]]:
+    """For each thread, the indexes of its sequences. Empty if those are few, or the parts would be small or uneven."""
+    if threads == 1 or len(lengths) < 2 * threads:
+        return []
+    parts: list[list[int]] = [[] for _ in range(threads)]
+    sizes = [0] * threads
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        parts[least := sizes.index(min(sizes))].append(index)
+        sizes[least] += lengths[index]
+    return parts if min(sizes) >= max(_LEAST_PART, _EVENNESS * max(sizes)) else []
+
+
+class _Runner:
+    """Builds graphs, and computes one at a time."""
+
+    def __init__(self, header: Header, weights: Mapping[str, Tensor], threads: int, kept_graphs: int) -> None:
+        self._metadata, self._weights = header.metadata, weights
+        self._vocabulary_size = header.places["token_embd.weight"].rows
         self._width: int = header.metadata["bert.embedding_length"]
         self._layers: int = header.metadata["bert.block_count"]
-        self._graph = lru_cache(_KEPT_GRAPHS)(self._new_graph)
-        with ExitStack() as resources:
-            self._weights = resources.enter_context(closing(_MappedWeights(path, header))).tensors
-            self._backend = _cpu_backend(threads)
-            resources.callback(ggml("ggml_backend_free", None, c_void_p), self._backend)
-            buffer_type = ggml("ggml_backend_cpu_buffer_type", c_void_p)()
-            self._allocator = ggml("ggml_gallocr_new", c_void_p, c_void_p)(buffer_type)
-            resources.callback(ggml("ggml_gallocr_free", None, c_void_p), self._allocator)
-            resources.callback(self._graph.cache_clear)
-            self.close = resources.pop_all().close
+        self._graph = lru_cache(kept_graphs)(self._new_graph)
+        self._backend = _cpu_backend(threads)
+        buffer_type = ggml("ggml_backend_cpu_buffer_type", c_void_p)()
+        self._allocator = ggml("ggml_gallocr_new", c_void_p, c_void_p)(buffer_type)
+
+    def close(self) -> None:
+        self._graph.cache_clear()
+        ggml("ggml_gallocr_free", None, c_void_p)(self._allocator)
+        ggml("ggml_backend_free", None, c_void_p)(self._backend)
 
     def encode(self, sequences: Sequence[Tokens]) -> Floats:
         graph = self._graph(sum(len(sequence.ids) for sequence in sequences), len(sequences) > 1)
