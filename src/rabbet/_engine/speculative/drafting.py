@@ -28,6 +28,7 @@ _PRICE_SPAN = 4  # runs
 _SCOPES = 256  # whose history is kept
 _USUAL_STEPS = 48  # in a reply, to start from
 _STEPS_DECAY = 0.7  # at each reply
+_RECENT_DECAY = 0.7  # at each run
 _logger = logging.getLogger("rabbet.engine")
 
 
@@ -67,6 +68,7 @@ class _Reply:
     steps: int = 0  # at which drafting would have paid
     length: int = 0  # of the reply at the last step
     paid: float = 0  # of the history's missed gain, for a prefill that may take several steps
+    recent_chance: float = 0.7  # of its latest runs, since easy text comes in stretches
     rival_chance: float = 0
     runs: list[Run] = field(default_factory=list)
     unchecked: deque[tuple[int, int | None]] = field(default_factory=deque)  # draft tokens; if not forced, with a level
@@ -214,6 +216,7 @@ class DraftProposer(Proposer):
         if lookahead.finished:  # a reply's last tokens need no pass
             return False
         reply.runs.append(Run([token, *forced], reply.calibration.chances()[level]))
+        reply.recent_chance += (1 - _RECENT_DECAY) * (reply.runs[-1].chance - reply.recent_chance)
         draft.tokens += reply.runs[-1].tokens
         return True
 
@@ -231,8 +234,7 @@ class DraftProposer(Proposer):
         if calibration.expected_gain(reward, draft.deficit + self._price(count)) > step:
             return True
         # Costs rise in steps, so a token that is too dear alone may pay together with the next few.
-        usual = calibration.expected_gain(1, 0)
-        rewards = accumulate(reward * usual**more for more in range(1, _PRICE_SPAN + 1))
+        rewards = accumulate(reward * reply.recent_chance**more for more in range(1, _PRICE_SPAN + 1))
         return any(
             each > draft.deficit + self._price(count, more) + more * step for more, each in enumerate(rewards, 1)
         )
