@@ -2,6 +2,7 @@
 
 import csv
 import json
+import subprocess
 import sys
 from datetime import date
 from pathlib import Path
@@ -200,3 +201,10 @@ def test_only_the_command_line_imports_a_file(command):
     command("batch", "m", "in.jsonl", "out.jsonl")
     assert json.loads(Path("out.jsonl").read_text())["response"]["status_code"] == 400
     assert not Path("imported").exists()
+
+
+def test_a_file_that_a_python_schema_leaves_open_is_written(tmp_path):
+    code = "log = open('log.txt', 'w')\ndef note(): log.write('seen')\nnote()\nA = int\n"
+    (tmp_path / "logs.py").write_text(code)
+    subprocess.run([sys.executable, "-m", "rabbet", "schema", "logs.py:A"], cwd=tmp_path, check=True)
+    assert (tmp_path / "log.txt").read_text() == "seen"

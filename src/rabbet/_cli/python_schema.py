@@ -1,6 +1,8 @@
 """`--schema models.py:Invoice`. This runs the user's code, so only the command line does it, and never the server."""
 
 import ast
+import atexit
+import gc
 import hashlib
 import re
 import sys
@@ -55,6 +57,7 @@ def _import(file: Path) -> tuple[ModuleType, str]:
     module.__file__, module.__package__ = str(path), package
     sys.modules[module.__name__] = module  # where Pydantic looks names up
     sys.path.append(str(root))  # last, so that no neighbour stands in for what rabbet imports later
+    atexit.register(gc.unfreeze)  # `main` skips the last collection, which flushes files that this code leaves open
     known = set(sys.modules)
     try:
         exec(compile(source, path, "exec"), vars(module))
