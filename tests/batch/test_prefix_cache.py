@@ -195,7 +195,15 @@ def test_the_least_recently_used_files_go_first_and_old_ones_in_any_case(files):
     assert sorted(path.stem for path in files.folder.iterdir()) == ["a", "c", "d"]
     os.utime(files.folder / "c.kv", (0, 0))
     (files.folder / "d.kv").rename(files.folder / "e.kv")
+    files.evict()
     assert files.read("e") is None and not (files.folder / "c.kv").exists()
+
+
+def test_an_old_file_goes_at_a_job_that_has_no_prefix(prefilled, files):
+    assert files.write("a", snapshot())
+    os.utime(files.folder / "a.kv", (0, 0))
+    prefilled(system="Be brief.")
+    assert not list(files.folder.iterdir())
 
 
 def test_jobs_at_once_read_only_whole_files(files):

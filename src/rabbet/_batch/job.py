@@ -76,6 +76,8 @@ def run_job(
     if input_path.exists() and output_path.exists() and input_path.samefile(output_path):
         raise InvalidRequest(f"{output_path} is the input: name another output")
     output = Output(output_path)
+    if prefix_files:
+        prefix_files.evict()  # even for a job that will use none of them
     with _explain_disk_errors(output), closing(Index()) as index:
         source = _open_source(input_path, output, settings, _saved_job(output, settings))
         export = Export(output, source) if output.is_table else None

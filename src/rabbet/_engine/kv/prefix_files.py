@@ -37,7 +37,6 @@ class PrefixFiles:
                     found = read_snapshot(file, {key: key})
             if found:
                 os.utime(path)
-        self._evict(self.max_bytes)
         return found[0] if found else None
 
     def write(self, key: str, snapshot: Snapshot) -> bool:
@@ -48,11 +47,24 @@ class PrefixFiles:
             return False
         with suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._evict(self.max_bytes - size)
+            self.evict(size)
             if shutil.disk_usage(self.folder).free - size >= self.min_free:
                 self._replace(key, snapshot)
                 return True
         return False
+
+    def evict(self, needed: int = 0) -> None:
+        """Keeps the most recently used files that fit beside `needed` bytes. Others may be deleting them too."""
+        files, room = {}, self.max_bytes - needed
+        with suppress(OSError):
+            for path in self.folder.glob(f"*{_SUFFIX}"):
+                with suppress(FileNotFoundError):
+                    files[path] = path.lstat()
+        for path, status in sorted(files.items(), key=lambda each: -each[1].st_mtime):
+            room -= status.st_size
+            if room < 0 or status.st_mtime < time.time() - self.max_age:
+                with suppress(OSError):
+                    path.unlink()
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}{_SUFFIX}"
@@ -66,16 +78,3 @@ class PrefixFiles:
             Path(temporary).replace(self._path(key))
         finally:
             Path(temporary).unlink(missing_ok=True)
-
-    def _evict(self, room: int) -> None:
-        """Keeps the most recently used files that fit. Another process may be deleting them too."""
-        files = {}
-        with suppress(OSError):
-            for path in self.folder.glob(f"*{_SUFFIX}"):
-                with suppress(FileNotFoundError):
-                    files[path] = path.lstat()
-        for path, status in sorted(files.items(), key=lambda each: -each[1].st_mtime):
-            room -= status.st_size
-            if room < 0 or status.st_mtime < time.time() - self.max_age:
-                with suppress(OSError):
-                    path.unlink()
