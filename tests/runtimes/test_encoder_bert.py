@@ -1,5 +1,6 @@
 """The graph that rabbet builds for a plain BERT, against llama.cpp's own."""
 
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -64,3 +65,29 @@ def test_the_mapped_weights_are_reserved(tmp_path):
     with load(path, budget) as runtime:
         reserved = budget.available().reserved - runtime.plan.footprint.compute_on("CPU")
     assert reserved == pytest.approx(sum(read_header(path).tensors.values()), rel=0.1)
+
+
+def test_a_pass_works_after_one_that_did_not_fit_in_memory(tmp_path):
+    [path], short = weights(write_bert(tmp_path / "m")), [Tokens(np.arange(3, dtype=np.int32))] * 2
+    with closing(BertPasses(path, read_header(path), threads=1)) as passes:
+        before = passes.encode(short)
+        with pytest.raises(BackendError, match="memory"):
+            passes.encode([Tokens(np.broadcast_to(np.int32(0), 1 << 27))] * 2)  # a mask beyond any address space
+        np.testing.assert_array_equal(passes.encode(short), before)
+
+
+def test_no_part_outlasts_a_pass_whose_last_thread_does_not_start(tmp_path, monkeypatch):
+    def start_one(thread):
+        if timers:
+            raise RuntimeError("can't start new thread")
+        timers.append(threading.Timer(0.1, lambda: (began.set(), thread.run())))
+        start(timers[0])
+
+    [path], timers, began, start = weights(write_bert(tmp_path / "m")), [], threading.Event(), threading.Thread.start
+    with closing(BertPasses(path, read_header(path), threads=3)) as passes, monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start_one)
+        with pytest.raises(RuntimeError):
+            passes.encode([Tokens(np.zeros(15, np.int32))] * 6)
+        waited = began.is_set()
+        timers[0].join()
+    assert waited

@@ -97,8 +97,9 @@ class BertPasses:
         if not parts:
             return self._together.encode(sequences)
         first, *others = ([sequences[index] for index in part] for part in parts)
-        running = list(map(_start, self._apart[1:], others))
+        running: list[Future[Floats]] = []
         try:
+            running.extend(map(_start, self._apart[1:], others))  # a later thread may fail to start
             rows = [self._apart[0].encode(first), *(each.result() for each in running)]
         finally:
             wait(running)  # since the next pass uses the same runners
@@ -141,8 +142,7 @@ class _Runner:
         self._layers: int = header.metadata["bert.block_count"]
         self._graph = lru_cache(kept_graphs)(self._new_graph)
         self._backend = _cpu_backend(threads)
-        buffer_type = ggml("ggml_backend_cpu_buffer_type", c_void_p)()
-        self._allocator = ggml("ggml_gallocr_new", c_void_p, c_void_p)(buffer_type)
+        self._allocator = _new_allocator()
 
     def close(self) -> None:
         self._graph.cache_clear()
@@ -225,7 +225,9 @@ class _Runner:
         allocated = ggml("ggml_gallocr_alloc_graph", c_bool, c_void_p, c_void_p)(self._allocator, graph)
         if buffer_size(self._allocator, 0) != before:
             self._graph.cache_clear()
-        if not allocated:
+        if not allocated:  # it has lost its buffer, but would still place a smaller graph there
+            ggml("ggml_gallocr_free", None, c_void_p)(self._allocator)
+            self._allocator = _new_allocator()
             raise BackendError("there is not enough memory to encode this")
 
 
@@ -246,6 +248,10 @@ class _MappedWeights:
     def close(self) -> None:
         ggml("ggml_backend_buffer_free", None, c_void_p)(self._buffer)
         self._arrays.clear()
+
+
+def _new_allocator() -> Any:
+    return ggml("ggml_gallocr_new", c_void_p, c_void_p)(ggml("ggml_backend_cpu_buffer_type", c_void_p)())
 
 
 def _cpu_backend(threads: int) -> int:
