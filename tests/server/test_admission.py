@@ -160,6 +160,16 @@ def test_surplus_connections_give_way_to_replies_and_newcomers(monkeypatch, sent
         assert answered.recv(12) == b"HTTP/1.1 200" and ask(client, "any").is_success
 
 
+def test_of_a_burst_of_connections_the_oldest_give_way(monkeypatch):
+    monkeypatch.setattr(serve, "connection_limit", lambda _: 2)
+    with served(scripted([]), header_timeout=600) as client, ExitStack() as stack:
+        *_, last_dropped, older, newer = [stack.enter_context(connected(client)) for _ in range(12)]
+        until_closed(last_dropped)
+        for peer in (older, newer):
+            peer.sendall(HEALTH)
+            assert peer.recv(12) == b"HTTP/1.1 200"
+
+
 def test_surplus_connections_are_taken_from_the_address_with_the_most(monkeypatch):
     monkeypatch.setattr(serve, "connection_limit", lambda _: 8)
     with served(scripted(["Fine."])) as client, ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections import Counter
 from typing import Any
 
@@ -39,7 +40,7 @@ class Connection(H11Protocol):
         self._limit = limit
         self.network = ""
         self._stage: object = None
-        self.since = self.loop.time()  # when the stage began
+        self.since = time.perf_counter()  # when the stage began. uvloop's clock has only whole milliseconds
         self._read_timer: asyncio.TimerHandle | None = None
         self._write_timer: asyncio.TimerHandle | None = None
 
@@ -90,7 +91,7 @@ class Connection(H11Protocol):
         else:
             seconds = self._settings.idle_timeout
         if (stage := (self.cycle, seconds)) != self._stage:
-            self._stage, self.since = stage, self.loop.time()
+            self._stage, self.since = stage, time.perf_counter()
             _cancel(self._read_timer)
             if seconds is not None and not self.transport.is_closing():
                 self._read_timer = self.loop.call_later(seconds, self.transport.close)
