@@ -120,10 +120,8 @@ def _with_idle_room(capacity: Capacity, whole: Capacity, share: float) -> Capaci
 
 def _typical_seconds(weights: Weights) -> float:
     """Of a pass of one token, which reads each weight once, but only some of the experts."""
-    layers, size = llama.llama_model_n_layer(weights.pointer) + 1, llama.llama_model_size(weights.pointer)
-    family = weights.metadata("general.architecture")
-    used, experts = (weights.metadata(f"{family}.{key}") or "" for key in ("expert_used_count", "expert_count"))
-    if used.isdecimal() and experts.isdecimal() and int(used):
-        size *= int(used) / int(experts)
+    used, experts = weights.experts()
+    layers = llama.llama_model_n_layer(weights.pointer) + 1
+    size = llama.llama_model_size(weights.pointer) * used / experts
     on_gpu = min(1, weights.placement.layers / layers)
     return float(size * (on_gpu / _GPU_BANDWIDTH + (1 - on_gpu) / _CPU_BANDWIDTH) + layers * _LAYER_SECONDS)

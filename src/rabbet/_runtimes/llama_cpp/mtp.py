@@ -148,9 +148,8 @@ def check_head(paths: Sequence[Path]) -> None:
 
 def relative_cost(weights: Weights, footprint: Footprint) -> float:
     """Of the head's pass beside the model's, by the weights that each reads. They have the output layer in common."""
-    keys = (f"{weights.metadata('general.architecture')}.expert{key}_count" for key in ("_used", ""))
-    used, experts = (int(value) if (value := weights.metadata(key) or "").isdecimal() else 0 for key in keys)
-    unread = 1 - used / experts if experts else 0
+    used, experts = weights.experts()
+    unread = 1 - used / experts
     *layers, head, output = (
         size - unread * part for size, part in zip(footprint.weights, footprint.experts, strict=True)
     )

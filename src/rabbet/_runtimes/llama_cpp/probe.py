@@ -166,8 +166,7 @@ def _adapter_compute(adapters: list[Header], weights: Weights, batch: int, outpu
 
     It is worked out, since llama.cpp reserves for an adapter only in a real pass.
     """
-    used = weights.metadata(f"{weights.metadata('general.architecture')}.expert_used_count") or ""
-    experts = int(used) if used.isdecimal() else 1
+    experts, _ = weights.experts()
     sizes = (
         sum(shape[-2:]) * (outputs if name.startswith("output.") else batch) * (experts if len(shape) > 2 else 1)
         for header in adapters

@@ -106,6 +106,13 @@ class Weights:
         llama.llama_model_meta_val_str(self.pointer, key.encode(), buffer, size + 1)
         return buffer.value.decode(errors="replace")
 
+    def experts(self) -> tuple[int, int]:
+        """How many a token uses, and how many there are. A dense model has one."""
+        family = self.metadata("general.architecture")
+        values = (self.metadata(f"{family}.{key}") or "" for key in ("expert_used_count", "expert_count"))
+        used, count = (max(1, int(value)) if value.isdecimal() else 1 for value in values)
+        return used, count
+
     def sampling(self) -> dict[str, float]:
         """The publisher's settings, by option. One out of range, like the top-k of -1 that means none, is left out."""
         settings = {}
