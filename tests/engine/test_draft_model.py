@@ -175,6 +175,18 @@ def test_a_draft_model_that_fails_costs_only_speed(pair, caplog):
     assert together(engine, [b"p"], 40) > 0.7
 
 
+def test_a_failure_in_the_middle_of_a_lookahead_leaves_the_grammar_where_it_was(pair, caplog):
+    class FailsOnce(Proposer):
+        def propose(self, sequence, lookahead):
+            if sequence.is_decoding and not caplog.records:
+                raise RuntimeError(lookahead.take(ord("a")))
+            return []
+
+    engine, _ = pair(rival=FailsOnce())
+    reply = generate(engine, b"p", matcher=Matchers(VOCABULARY).start("start: /[abc]{30}/"))
+    assert reply.tokens == reference(b"p", 30) and len(caplog.records) == 1
+
+
 # Whether to draft
 
 

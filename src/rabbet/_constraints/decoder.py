@@ -141,9 +141,12 @@ class ConstrainedDecoder:
     @contextmanager
     def lookahead(self) -> Iterator[Lookahead]:
         """The matcher is rolled back when the block ends."""
-        yield (lookahead := self._lookahead())
-        if lookahead.taken:
-            self._rollback_matcher(lookahead.taken)
+        lookahead = self._lookahead()
+        try:
+            yield lookahead
+        finally:
+            if lookahead.taken:
+                self._rollback_matcher(lookahead.taken)
 
     def backtrack(self) -> None:
         """For when the mask allows no token."""

@@ -102,8 +102,8 @@ class DraftProposer(Proposer):
 
     def prepare(self, sequences: list[Sequence]) -> None:
         self._width = len(sequences)
-        with ExitStack() as lookaheads:
-            try:
+        try:
+            with ExitStack() as lookaheads:
                 wanted = [sequence for sequence in sequences if self._begin_step(sequence)]
                 drafts = {
                     sequence: _Draft(lookaheads.enter_context(sequence.decoder.lookahead()), self._room(sequence))
@@ -111,11 +111,11 @@ class DraftProposer(Proposer):
                 }
                 while drafts:
                     drafts = self._grow(drafts)
-            except Exception:  # here, so that the grammars are rolled back and the replies go on
-                _logger.exception("drafting failed, and is off for the replies under way")
-                for sequence in sequences:
-                    self._replies[sequence].failed = True
-                    self._drafter.release(sequence)
+        except Exception:
+            _logger.exception("drafting failed, and is off for the replies under way")
+            for sequence in sequences:
+                self._replies[sequence].failed = True
+                self._drafter.release(sequence)
 
     def propose(self, sequence: Sequence, lookahead: Lookahead) -> list[Run]:
         reply = self._replies[sequence]
