@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from support.cold_logits import Witness, guarded_reply
 from support.fake_gpu import FakeGpu
 from support.fakes import VOCABULARY, runtime_of
 from support.tiny_models import KINDS, write_model
@@ -50,6 +51,17 @@ def test_every_kind_of_model_can_draft_and_changes_no_reply(kind, plain, tmp_pat
     assert target != draft or all(reply.usage.drafted_tokens >= 25 for reply in replies)
 
 
+@pytest.mark.parametrize("kind", ["plain", "qwen3.5"])
+def test_a_guard_takes_tokens_back_while_a_model_drafts(kind, tmp_path, cheap, monkeypatch, caplog):
+    path = write_model(kind, tmp_path)
+    with (
+        rabbet.load(path, draft=path, **EXACT) as model,
+        closing(Witness(runtime_of(model), monkeypatch)) as witness,
+    ):
+        assert guarded_reply(model).usage.drafted_tokens > 5
+        assert max(witness.gaps()) < 5e-3 and "drafting failed" not in caplog.text
+
+
 def test_the_plan_holds_the_draft_model_on_the_device_of_the_output_layer(install, plain, tmp_path):
     draft, (card,) = write_model("qwen3-moe", tmp_path), install(FakeGpu("GPU0", 2 << 30))
     for layers in (0, 2):
@@ -78,6 +90,15 @@ def test_a_pool_counts_the_draft_model_in_its_targets_share(plain, tmp_path, che
             assert sizes["drafting"] - sizes["alone"] >= runtime_of(model).plan.total.total() // 2
     with pytest.raises(InvalidRequest, match="draft is for one model"):
         ModelPool({"a": plain, "b": plain}, draft=plain)
+
+
+def test_a_pool_whose_draft_model_is_gone_names_no_other_model(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr("rabbet._models.catalog.suggestion", lambda *_: "; did you mean private-model?")
+    with ModelPool({"tiny": {"model": plain, "draft": shutil.copy(plain, tmp_path / "small.gguf")}}, **EXACT) as pool:
+        (tmp_path / "small.gguf").unlink()
+        with pytest.raises(rabbet.ModelError, match=r"small\.gguf") as raised, pool.use("tiny"):
+            pass
+    assert "private-model" not in str(raised.value) and str(tmp_path) not in str(raised.value)
 
 
 def test_a_draft_model_is_weighed_by_its_measured_time_or_else_by_its_size(smollm):

@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 
 import pytest
-from support.cold_logits import PICTURE, PICTURE_TOKENS, Witness, at_once
+from support.cold_logits import PICTURE, PICTURE_TOKENS, Witness, at_once, guarded_reply
 from support.fakes import generate, runtime_of
 from support.tiny_heads import WITH_HEADS, write_with_head
 from support.tiny_models import write_model
@@ -93,6 +93,12 @@ def test_the_head_reads_the_hidden_state_of_the_token_before(kind, with_head):
     bias = {ord("h"): -100, ord("k"): 1}
     reply = model.chat().send("Go", regex="a[a-z]{16}", temperature=0, logit_bias=bias)
     assert reply.text == "abcdefgklmnopqrst" and reply.usage.drafted_tokens >= 11
+
+
+@pytest.mark.parametrize("kind", ["qwen3.5", "deepseek2"])
+def test_a_guard_takes_tokens_back_while_the_head_drafts(kind, with_head, caplog):
+    guarded_reply(model := with_head(kind, "mirrors")())
+    assert verified(model) > 5 and "drafting failed" not in caplog.text
 
 
 def test_the_head_goes_on_after_an_image(with_head):

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.cold_logits import TinyRuntime, Witness, between_passes
+from support.cold_logits import TinyRuntime, Witness, between_passes, guarded_reply
 from support.fakes import runtime_of, start
 from support.large_models import write_large_model
 from support.tiny_models import TOKENS, write_model
@@ -99,6 +99,36 @@ def test_chats_that_draft_come_and_go(witness, loaded, rollback, cells):
     assert max(len(feed.tokens) for feed, _ in drafts) <= rollback + 1
     assert any(sequences > 1 for _, sequences in drafts) == (not loaded.capacity.window)
     assert max(witness.gaps()) < ROUNDING
+
+
+def test_a_guard_takes_back_tokens_of_a_draft(witness):
+    assert guarded_reply(witness.model(rollback=15)).usage.drafted_tokens
+    assert any(tokens != witness.seen[-1][0][: len(tokens)] for tokens, _ in witness.seen)
+    assert max(witness.gaps()) < ROUNDING
+
+
+@pytest.mark.parametrize("ending", ["stopped", "cancelled"])
+def test_a_chat_goes_on_from_a_reply_that_ended_within_a_draft(witness, ending):
+    """Its state is an earlier copy, which llama.cpp has yet to move, when it is offloaded for another chat."""
+    text = start(witness.model(rollback=0).backend._engine, SYSTEM, LETTERS, max_tokens=40).wait().tokens
+    engine = witness.model(rollback=15).backend._engine
+
+    def process_token(reply, token, _):
+        reply.tokens.append(token)
+        if ending == "cancelled" and len(reply.tokens) == 20:
+            engine.scheduler.running[0].cancelled.set()
+        return ending == "cancelled" or len(reply.tokens) < 20
+
+    def begin():
+        reply = start(engine, SYSTEM, LETTERS, max_tokens=40, prediction=[*text[:20], *b"WRONG"])
+        reply.process_token = partial(process_token, reply)
+        return reply
+
+    reply = between_passes(engine, begin)[0].wait()
+    assert ord("W") in engine.runtime.passes[-1][0].tokens
+    start(engine, [*b"another chat"], LETTERS, max_tokens=3).wait()
+    later = start(engine, [*SYSTEM, *reply.tokens, END, 10], LETTERS, max_tokens=5).wait()
+    assert later.usage.cached_tokens >= len(SYSTEM) + 19 and max(witness.gaps()) < ROUNDING
 
 
 @pytest.mark.parametrize(

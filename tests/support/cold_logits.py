@@ -115,6 +115,15 @@ class Witness:
         return rows
 
 
+def guarded_reply(model):
+    """The model would repeat its first string, which a guard can tell only at its end, and then takes back."""
+    items = {"type": "string", "pattern": "^[ab][wx]{7}$"}
+    schema = {"type": "array", "items": items, "uniqueItems": True, "minItems": 4, "maxItems": 4}
+    reply = model.chat().send("Go", schema=schema, temperature=0, logit_bias={ord("a"): 50, ord("x"): 50})
+    assert len(set(reply.value)) == 4
+    return reply
+
+
 def between_passes(engine, *calls):
     """Makes the calls on the engine's thread, so that what they submit arrives at once, and the same way each time."""
     return engine.between_steps(lambda: [call() for call in calls])

@@ -99,7 +99,8 @@ class StoredMember:
         path, share = self.files.weights[0], self._share.free if self._share else None
         own: dict[str, Any] = {name: self._options.get(name) for name in FOR_ONE_MODEL}
         with self._naming_errors():
-            require_gguf(path)  # for one that is gone, loading would suggest the machine's others
+            for each in (path, *self._draft):
+                require_gguf(each)  # for one that is gone, loading would suggest the machine's others
             model = load_local(path, LoadOptions.among(self._options), **own, share=share)
         self._facts, self.model = _facts(model), model
 
