@@ -61,6 +61,16 @@ def test_keys_are_whole_where_one_may_be_free():
     assert schema.compiled.decoder().accepts(b'{"nab": null, "nnn": null}')
 
 
+def test_branches_that_reach_a_place_in_different_ways_keep_each_others_keys():
+    large, small, anything = record(KEYS), record(["name"]), {"type": "object"}
+    named = {"type": "object", "properties": {"k": large}, "additionalProperties": False}
+    objects = rabbet.Schema({"anyOf": [named, {"type": "object", "additionalProperties": small}]})
+    assert objects.compiled.decoder().accepts(b'{"k": {"naa": "none"}}')
+    later = {"type": "array", "prefixItems": [anything, anything], "items": small}
+    arrays = rabbet.Schema({"anyOf": [{"type": "array", "items": large}, later]})
+    assert arrays.compiled.decoder().accepts(b'[{}, {}, {"name": "none"}]')
+
+
 @pytest.mark.parametrize("name", [*FAMILIES[:1], CODER, GLM, M3, *FAMILIES[-2:]])
 def test_a_call_takes_many_arguments_in_any_order(name):
     model, schema = TagModel(name), record(KEYS, KEYS[5:7])

@@ -30,13 +30,20 @@ def kind_of(option: Option) -> Kind:
 class Shape:
     """`lenient` is whether near misses are taken here. Below a choice between rules none is, as it could be valid.
 
-    While `generating`, an object that lists its properties gets only those.
+    While `generating`, an object that lists its properties gets only those. If `mixed`, the grammar may use other
+    shapes at this place too.
     """
 
     def __init__(
-        self, rules: tuple[Rule, ...], *, lenient: bool, generating: bool = True, known: _Known | None = None
+        self,
+        rules: tuple[Rule, ...],
+        *,
+        lenient: bool,
+        generating: bool = True,
+        mixed: bool = False,
+        known: _Known | None = None,
     ) -> None:
-        self.rules, self.lenient, self.generating = rules, lenient, generating
+        self.rules, self.lenient, self.generating, self.mixed = rules, lenient, generating, mixed
         self.options = [option for rule in rules for option in rule.options]
         self.objects, self.arrays, self.numbers = self._all(Object), self._all(Array), self._all(Number)
         self.texts = self._all(Text)
@@ -155,9 +162,9 @@ class Shape:
         return self._shape([*(self.keys.get(key, ()) if key is not None else ()), *rules], mixed=mixed)
 
     def _shape(self, rules: list[Rule], *, mixed: bool) -> "Shape":
-        key = tuple(dict.fromkeys(rules)), self.lenient_inside and not mixed
+        key = tuple(dict.fromkeys(rules)), self.lenient_inside and not mixed, mixed
         if key not in self._known:
-            self._known[key] = Shape(key[0], lenient=key[1], generating=self.generating, known=self._known)
+            self._known[key] = Shape(key[0], lenient=key[1], generating=self.generating, mixed=mixed, known=self._known)
         return self._known[key]
 
     def _all(self, kind: type[T]) -> list[T]:

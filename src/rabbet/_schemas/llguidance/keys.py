@@ -4,7 +4,8 @@ The parser has an item for each kind of value that may follow a key, and its tim
 After a prefix, only the few keys that begin so are left.
 
 The lexer is greedy, and would run past a cut for any other lexeme that goes on from there. So the cuts belong to a
-place, and hold for every object that may stand there. There are none where a key may be free.
+place, and hold for every object that may stand there. There are none where a key may be free, or where another
+shape, which would cut its keys in its own way, may stand too.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -22,7 +23,7 @@ MAX_CUTS = 6  # in one key: each adds to the chain of rules along which llguidan
 
 
 def cuts_at(shape: Shape) -> Cuts:
-    if len(shape.keys) <= MAX_TRACKED or not shape.closed:
+    if len(shape.keys) <= MAX_TRACKED or shape.mixed or not shape.closed:
         return {}
     kinds: dict[Hashable, int] = {}
     kind_of = {
