@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 from itertools import product
 
 import pytest
@@ -115,3 +116,10 @@ def test_deeply_nested_large_objects_do_not_overflow_the_stack():
     levels = {f"d{depth}": level(depth + 1) for depth in range(250)} | {"d250": {}}
     constants = {f"c{number}": {"const": f"c{number}"} for number in range(9)}
     assert rabbet.Schema({"$ref": "#/$defs/d0", "$defs": levels | constants}).compiled.decoder().accepts(b'{"b1": 1}')
+
+
+def test_a_large_grammar_compiles_after_the_main_thread_ends_and_leaves_the_stack_size(monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)  # as Python does before it waits for other threads
+    monkeypatch.setattr(matcher, "_SHALLOW", 0)
+    assert Matchers(BYTES.vocabulary).start('start: "a"').consume(b"a")
+    assert threading.stack_size() == 0

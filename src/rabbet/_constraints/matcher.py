@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import copy_context
 from functools import cache, partial
 from types import SimpleNamespace
@@ -119,15 +119,22 @@ def common_prefix_length(one: bytes, other: bytes) -> int:
 
 
 def _on_deep_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
-    """An overflow of the stack would end the process."""
-    with ThreadPoolExecutor(1, "rabbet-grammar") as pool:
-        with _stack_size_lock:
-            usual = threading.stack_size(_DEEP_STACK)
-            try:
-                built = pool.submit(copy_context().run, build)
-            finally:
-                threading.stack_size(usual)
-        return built.result()
+    """An overflow of the stack would end the process. An executor would refuse work once the main thread has ended."""
+    built: Future[LLMatcher] = Future()
+
+    def run() -> None:
+        try:
+            built.set_result(build())
+        except BaseException as error:  # a panic is no Exception
+            built.set_exception(error)
+
+    with _stack_size_lock:
+        usual = threading.stack_size(_DEEP_STACK)
+        try:
+            threading.Thread(target=copy_context().run, args=(run,), name="rabbet-grammar").start()
+        finally:
+            threading.stack_size(usual)
+    return built.result()
 
 
 def _limits(grammar: str) -> LLParserLimits:
