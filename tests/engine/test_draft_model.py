@@ -1,6 +1,7 @@
 """Draft models on fake runtimes. One that hashes as its target does is always right, unless its cache is faulty."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from support.fakes import CAPACITY, VOCABULARY, HashingRuntime, generate, hashed
 
 from rabbet._constraints.matcher import Matchers
 from rabbet._core.options import Sampling
+from rabbet._engine import throttle
 from rabbet._engine.images import placeholder_tokens
 from rabbet._engine.request import Owner, Request
 from rabbet._engine.runtime import Costs
@@ -93,6 +95,16 @@ def test_the_distribution_of_replies_stays(pair, monkeypatch):
         drafted += replies[0].usage.drafted_tokens
     plain.close()
     assert drafted > 100
+
+
+def test_a_grammar_that_is_slow_for_drafts_sits_out_passes(pair, monkeypatch):
+    matcher, tried = Matchers(VOCABULARY).start("start: /[abc]{100}/"), []
+    monkeypatch.setattr(matcher, "allows", lambda tokens, allows=matcher.allows: tried.append(tokens) or allows(tokens))
+    monkeypatch.setattr(throttle, "time", SimpleNamespace(thread_time=lambda: len(tried), perf_counter=lambda: 0))
+    (engine, small), matchers = pair(), {b"p": matcher, b"q": None}
+    replies = engine.between_steps(lambda: [start(engine, p, max_tokens=60, matcher=m) for p, m in matchers.items()])
+    assert [reply.wait().tokens for reply in replies] == [reference(prompt, 60) for prompt in matchers]
+    assert 0 < small.widths.count(2) < CAPACITY.outputs  # they share only their first draft
 
 
 def test_drafts_keep_to_the_grammar_and_run_through_forced_tokens(pair):

@@ -20,7 +20,7 @@ from rabbet._engine.runtime import Feed, Logits, Runtime
 from rabbet._engine.sequence import Sequence, Status
 from rabbet._engine.speculative.proposer import Proposer
 from rabbet._engine.speculative.selection import Drafts, select, select_apart
-from rabbet._engine.throttle import Throttle
+from rabbet._engine.throttle import Throttle, charging
 from rabbet._engine.token_generator import TokenGenerator
 
 T = TypeVar("T")
@@ -267,7 +267,7 @@ class Scheduler:
 
     def postprocess(self, batch: Batch, logits: list[list[Logits]]) -> None:
         for (sequence, feed), rows in zip(batch.items(), logits, strict=True):
-            with self._isolated(sequence), self._throttle.charging(sequence):
+            with self._isolated(sequence), charging(sequence):
                 self._generator.generate(sequence, feed, rows)
             self._update(sequence)
 
@@ -304,7 +304,6 @@ class Scheduler:
             self.waiting = rotated(self.waiting, sequence.owner)
             self._image_queue = [other for other in self._image_queue if other is not sequence]
         sequence.status = status
-        self._throttle.release(sequence)
         for proposer in self._proposers:
             with suppress(Exception):  # the queues and the cache must stay in step, and drafts only affect speed
                 proposer.release(sequence)

@@ -52,6 +52,7 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.dead_end: DeadEnd | None = None  # set if the constraints left no way to go on
         self.num_drafted = 0  # tokens in its latest draft
+        self.debt = 0.0  # seconds, see `throttle`
         self.checkpoints_due: list[int] = []  # lengths of `tokens`
         self._rollback_limit = 0  # the reply before this has left the sliding window
         self._runtime = runtime
@@ -185,6 +186,7 @@ class Sequence:
             self.checkpoints_due = []
         self.tokens = self.tokens.with_ids(ids)
         self.entry = CacheEntry(self.tokens, reply_from=self.entry.reply_from)
+        self.debt = 0  # others may wait for the prefill with which it resumes
 
     @property
     def next_image(self) -> ImageChunk | None:

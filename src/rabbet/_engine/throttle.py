@@ -15,27 +15,23 @@ BURST = 0.1  # seconds of debt that are tolerated, as for a first mask or a garb
 SHARE = 0.2  # of the engine's time, for all debts together
 
 
+@contextmanager
+def charging(sequence: Sequence) -> Iterator[None]:
+    """For the work that extends the sequence, or adds a run to its draft."""
+    began, length = time.thread_time(), len(sequence.appended)
+    yield
+    sequence.debt += max(0, time.thread_time() - began - ALLOWANCE * max(1, len(sequence.appended) - length))
+
+
 class Throttle:
     def __init__(self) -> None:
-        self._debts: dict[Sequence, float] = {}
         self._paid_at = time.perf_counter()
-
-    @contextmanager
-    def charging(self, sequence: Sequence) -> Iterator[None]:
-        """For the work that extends the sequence."""
-        began, length = time.thread_time(), len(sequence.appended)
-        yield
-        excess = time.thread_time() - began - ALLOWANCE * max(1, len(sequence.appended) - length)
-        if excess > 0:
-            self._debts[sequence] = self._debts.get(sequence, 0) + excess
 
     def admitted(self, sequences: list[Sequence]) -> list[Sequence]:
         """Those that may join the next pass, of which there is one at least."""
-        now, debts = time.perf_counter(), self._debts
-        paid, self._paid_at = SHARE * (now - self._paid_at) / max(1, len(debts)), now
-        paid = max(paid, min((debts.get(sequence, 0) for sequence in sequences), default=0))
-        self._debts = {sequence: debt - paid for sequence, debt in debts.items() if debt > paid}
-        return [sequence for sequence in sequences if self._debts.get(sequence, 0) <= BURST]
-
-    def release(self, sequence: Sequence) -> None:
-        self._debts.pop(sequence, None)
+        now, debtors = time.perf_counter(), [sequence for sequence in sequences if sequence.debt]
+        paid, self._paid_at = SHARE * (now - self._paid_at) / max(1, len(debtors)), now
+        paid = max(paid, min((sequence.debt for sequence in sequences), default=0))
+        for sequence in debtors:
+            sequence.debt = max(0, sequence.debt - paid)
+        return [sequence for sequence in sequences if sequence.debt <= BURST]

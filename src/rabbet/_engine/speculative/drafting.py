@@ -22,6 +22,7 @@ from rabbet._engine.runtime import Costs, Logits, Runtime
 from rabbet._engine.sequence import Sequence, Status
 from rabbet._engine.speculative.calibration import Calibration, confidence_level
 from rabbet._engine.speculative.proposer import Proposer, Run
+from rabbet._engine.throttle import charging
 
 _MAX_RUNS = 15
 _PRICE_SPAN = 4  # runs
@@ -201,7 +202,7 @@ class DraftProposer(Proposer):
         growing = {}
         for sequence, logits in self._drafter.logits({each: draft.tokens for each, draft in drafts.items()}).items():
             reply, draft = self._replies[sequence], drafts[sequence]
-            with salted(sequence.owner.salt):
+            with salted(sequence.owner.salt), charging(sequence):
                 if self._add_run(reply, draft, logits) and self._is_worth_growing(reply, draft):
                     growing[sequence] = draft
         return growing
