@@ -105,6 +105,16 @@ def test_a_grammar_with_too_many_choices_is_an_error_and_never_another_answer(mo
         scripted(['{"n": "none", "a": "none"}']).chat().send("?", schema=schema, **ONCE)
 
 
+@pytest.mark.parametrize("limit", ["step_lexer_fuel", "max_lexer_states", "max_items_in_row", "step_max_items"])
+def test_each_of_llguidances_limits_is_told_from_a_text_with_no_way_on(limit, monkeypatch):
+    limits = matcher.LLParserLimits(precompute_large_lexemes=False, **{limit: 8 if "states" in limit else 3})
+    monkeypatch.setattr(matcher, "_limits", lambda _: limits)
+    grammar = 'start: "x" (a | b | "k" a | "k" b) "y"\na: /[a-m]{1,30}z/ "1"\nb: /[a-f]+q/ "2"'
+    following = Matchers(matcher.BYTES.vocabulary).start(grammar)
+    assert not all(following.mask()[byte] and following.consume([byte]) for byte in b"xaaaaaaaaaaaz1")
+    assert following.overloaded
+
+
 def test_deeply_nested_large_objects_do_not_overflow_the_stack():
     def level(inner):
         keys = [*(f"b{number}" for number in range(64)), *("a" * size + "b" for size in range(1, 8))]

@@ -1,5 +1,6 @@
 """llguidance's matcher, which gives the token masks and forced tokens of a grammar."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ _SPECIAL_MARK = b"\xff"  # how llguidance tells special tokens; no UTF-8 text ho
 _ITEMS_IN_ROW = 20_000  # an optional property takes four of the parser's, so the default allows only 500 of them
 _ITEMS_IN_STEP = 250_000  # for a mask, which builds about 55 rows where a key may begin
 _FUEL_PER_BYTE = 4  # of a grammar: the lexer needs more for a long list of words
+_OVER_A_LIMIT = re.compile("(lexer|parser) error: (too many|current row has)", re.IGNORECASE)
 _SHALLOW = 1000  # lines of a grammar, which llguidance compiles by recursing along its rules
 _DEEP_STACK = 64 << 20  # bytes
 _stack_size_lock = threading.Lock()
@@ -47,8 +49,8 @@ class Matcher:
 
     @property
     def overloaded(self) -> bool:
-        """It failed because the parser had too many choices to follow, and not because the text has no way on."""
-        return "Too many items" in self._matcher.get_error()
+        """It failed because the parser or the lexer had too many choices, and not because the text has no way on."""
+        return bool(_OVER_A_LIMIT.match(self._matcher.get_error()))
 
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy(), self.vocabulary)
