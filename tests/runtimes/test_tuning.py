@@ -116,22 +116,27 @@ def test_a_refused_kernel_leaves_the_others_to_be_measured(tmp_path):
         assert tuning.measure(weights, capacity, [usual, mixed], 1, threading.Event()).kernel == usual
 
 
-@pytest.mark.parametrize(("speed", "repacked"), [(1.3, True), (0.99, True), (0.8, False)])
-def test_weights_are_repacked_unless_that_is_clearly_slower(speed, repacked, measurements, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("small", "large", "layout"), [(1.1, 1.3, "repacked"), (1, 0.99, "repacked"), (1.2, 0.9, "both"), (1, 0.5, "plain")]
+)
+def test_the_layout_is_chosen_once_by_small_and_large_passes(small, large, layout, measurements, monkeypatch, tmp_path):
+    """The figures are the plain layout's times, as multiples of the repacked one's."""
     loads, load = [], Weights.__init__
 
     def noting(self, *arguments, repack=True, **options):
         load(self, *arguments, repack=repack, **options)
         loads.append(repack)
 
+    def seconds(timer, size, rows=1):
+        return size / 1000 * (1 if loads[-1] else small if size < 32 else large)
+
     monkeypatch.setattr(Weights, "__init__", noting)
     monkeypatch.setattr(Weights, "repacked", property(lambda weights: weights._params.use_extra_bufts))
-    monkeypatch.setattr(tuning._PassTimer, "seconds", lambda _, size, rows=1: size / 1000 / (speed if loads[-1] else 1))
+    monkeypatch.setattr(tuning._PassTimer, "seconds", seconds)
     settings(path := write_model("plain", tmp_path))
-    assert loads[-3:] == [True, False, repacked]
     loads.clear()
-    settings(path)
-    assert loads == [repacked]
+    with rabbet.load(path, threads=1, context=512) as model:
+        assert (loads, bool(runtime_of(model).weights.layouts)) == ([layout != "plain"], layout == "both")
 
 
 def test_costs_keep_the_steps_of_a_kernel_that_computes_whole_tiles():

@@ -43,7 +43,7 @@ class Context:
     """Implements the engine's `Runtime`, which documents the methods. A slot is one of llama.cpp's sequence ids."""
 
     def __init__(self, weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, min_batch: int = 0) -> None:
-        self.capacity = capacity
+        self.capacity, self._layouts = capacity, weights.layouts
         with capture_log() as log, clearing_lazily():
             self._context = new_context(weights, capacity, kernel, threads, min_batch)
         self._memory = llama.llama_get_memory(self._context)
@@ -90,6 +90,8 @@ class Context:
                 batch.n_seq_id[size], batch.seq_id[size][0], batch.logits[size] = 1, feed.slot, index in feed.outputs
                 size += 1
         batch.n_tokens = size
+        if self._layouts:
+            self._layouts.choose_for(size)
         if len(feeds) > 1 or self.capacity.window:
             self._rewindable.clear()
         if len(feeds) == 1:

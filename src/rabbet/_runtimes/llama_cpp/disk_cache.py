@@ -16,7 +16,7 @@ from rabbet._runtimes.llama_cpp.library import llama
 
 T = TypeVar("T")
 
-_FORMAT = 3  # to be raised also when contexts are set up differently, which outdates their footprints
+_FORMAT = 4  # to be raised also when contexts are set up differently, which outdates their footprints
 
 
 def enabled() -> bool:

@@ -15,13 +15,14 @@ from rabbet._runtimes.llama_cpp import disk_cache
 from rabbet._runtimes.llama_cpp.adapters import LlamaAdapters
 from rabbet._runtimes.llama_cpp.context import Context, capacity_of
 from rabbet._runtimes.llama_cpp.draft import DraftRuntime
+from rabbet._runtimes.llama_cpp.layouts import TwoLayouts
 from rabbet._runtimes.llama_cpp.lazy_clear import IS_LAZY
 from rabbet._runtimes.llama_cpp.library import AllocationError
 from rabbet._runtimes.llama_cpp.machine import usable_cores
 from rabbet._runtimes.llama_cpp.mtp import HeadDrafter, relative_cost
 from rabbet._runtimes.llama_cpp.plan import HOST, Plan
 from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, Planner
-from rabbet._runtimes.llama_cpp.tuning import Tuning, should_repack, tune
+from rabbet._runtimes.llama_cpp.tuning import Layout, Tuning, choose_layout, tune
 from rabbet._runtimes.llama_cpp.vision import Projector
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
 from rabbet._runtimes.llama_cpp.weights import Weights
@@ -81,7 +82,7 @@ class LlamaRuntime(Context):
 
     def _load(self, plan: Plan, planner: Planner, budget: MemoryBudget) -> None:
         with ExitStack() as resources:
-            self.weights = resources.enter_context(closing(self._load_weights(plan, planner)))
+            self.weights = self._load_weights(plan, planner, resources)
             self.adapters = LlamaAdapters(self.weights, self._adapter_paths) if self._adapter_paths else None
             tokenizer = resources.enter_context(closing(Tokenizer(self.weights)))
             self.vocabulary = tokenizer.vocabulary()
@@ -127,13 +128,18 @@ class LlamaRuntime(Context):
             resources.callback(budget.reservations.remove, self.reservation)
             self._resources = resources.pop_all()
 
-    def _load_weights(self, plan: Plan, planner: Planner) -> Weights:
+    def _load_weights(self, plan: Plan, planner: Planner, resources: ExitStack) -> Weights:
         load = partial(Weights, self._paths, plan.placement, mapped=not plan.free.strict, mtp=self._mtp)
         # Mapped weights that do not fit are paged. For a repacked copy of them the process would be killed.
-        repack = plan.left >= 0
-        if repack and disk_cache.enabled() and not plan.placement.runs:
-            repack = should_repack(planner.identity, lambda repack: load(repack=repack), self.threads)
-        return load(repack=repack)
+        layout: Layout = "repacked" if plan.left >= 0 else "plain"
+        if layout == "repacked" and disk_cache.enabled() and not plan.placement.runs:
+            layout = choose_layout(planner.identity, lambda repack: load(repack=repack), self.threads)
+        has_room = not plan.free.strict and plan.left >= sum(path.stat().st_size for path in self._paths)
+        if layout != "both" or not has_room:
+            return resources.enter_context(closing(load(repack=layout != "plain")))
+        weights = resources.enter_context(closing(load(mapped=False)))  # or the file would be resident twice
+        weights.layouts = TwoLayouts(weights.pointer, self._paths, self.threads)
+        return weights
 
     def _tune(self, plan: Plan, planner: Planner, capacity: Capacity, min_batch: int) -> Tuning | None:
         if not disk_cache.enabled():

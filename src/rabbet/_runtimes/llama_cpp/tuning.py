@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import psutil
@@ -20,15 +20,16 @@ from rabbet._runtimes.llama_cpp.weights import Weights
 
 K = TypeVar("K")
 T = TypeVar("T")
+Layout = Literal["repacked", "plain", "both"]  # of the weights. With too little memory for both, they are repacked
 
 _SEED = 16  # tokens whose KV cache is repeated to make a history
 _DEEP, _SHALLOW = 1904, 192  # tokens of history
 _PASS_MIX = {1: 100, 4: 8, TILE: 4, 64: 6}  # how often a pass of each size comes up in a turn, in proportion
 # Costs rise evenly between these sizes. They jump where a kernel changes, and where a tile begins or is full.
-_COST_SIZES = (1, 2, 3, 4, 5, 7, 8, 9, TILE - 1, TILE, TILE + 1, 2 * TILE - 1, 2 * TILE)
+_COST_SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 48)
 _SLOW_PASS = 1.5  # seconds, after which no larger pass of the mix is timed
 _ROUNDS, _ROUNDS_SECONDS = 4, 1.5  # each timing is repeated so often, or for so long
-_COSTS_SECONDS = 12.0  # longer for the costs, since one that is off would be avoided or sought for good
+_LAYOUT_SECONDS, _COSTS_SECONDS = 4.0, 12.0  # longer, since those timings cannot take turns with a rival
 _CLEAR_WIN = 0.97
 _LOAD_SAMPLES, _LOAD_SAMPLE_SECONDS = 5, 0.1
 _TOLERATED_LOAD = 0.3  # of a core, that other programs may take from the timed threads
@@ -40,19 +41,20 @@ class Tuning:
     costs: Costs
 
 
-def should_repack(identity: str, load: Callable[[bool], Weights], threads: int) -> bool:
-    """Weights are repacked, as in llama.cpp, unless a typical turn is timed to be clearly faster without.
+def choose_layout(identity: str, load: Callable[[bool], Weights], threads: int) -> Layout:
+    """Repacking speeds up small passes. But it rules out the tiled kernel, which can be faster for prefill.
 
-    Repacking speeds up small passes. But it rules out the tiled kernel, which on some CPUs is far faster for prefill.
+    Unless timing shows that, they are repacked, as in llama.cpp. `load` takes whether to.
     """
-    run = partial(_measure_layouts, load, threads)
-    key = repr((identity, threads))
-    return disk_cache.cached("layouts", key, bool, lambda: _if_undisturbed(run, threads)) is not False
+    run, key = partial(_measure_layouts, load, threads), repr((identity, threads))
+    return disk_cache.cached("layouts", key, Layout, lambda: _if_undisturbed(run, threads)) or "repacked"
 
 
 def tune(identity: str, weights: Weights, capacity: Capacity, kernels: Sequence[Kernel], threads: int) -> Tuning | None:
     """From the disk cache if this setup has been timed before. None if the machine is too busy for timing."""
-    key = repr((identity, weights.placement, weights.repacked, kernels, threads, capacity.rollback))
+    key = repr(
+        (identity, weights.placement, weights.repacked, bool(weights.layouts), kernels, threads, capacity.rollback)
+    )
     run = partial(measure, weights, capacity, kernels, threads)
     return disk_cache.cached("speeds", key, Tuning, lambda: _if_undisturbed(run, threads))
 
@@ -88,18 +90,20 @@ def _idle_seconds() -> float:
     return times.idle + float(getattr(times, "iowait", 0) + getattr(times, "steal", 0))
 
 
-def _measure_layouts(load: Callable[[bool], Weights], threads: int, stop: threading.Event) -> bool:
-    """Whether to repack. One layout is loaded at a time, since memory may not hold both."""
-    kernel, times = Kernel("f16", flash=True), []
+def _measure_layouts(load: Callable[[bool], Weights], threads: int, stop: threading.Event) -> Layout:
+    """One layout is loaded at a time, since memory may not hold both."""
+    times: list[dict[int, float]] = []
     for repack in (True, False):
         with closing(load(repack)) as weights:
             if repack and not weights.repacked:  # this CPU has no layout of its own for the model's types
-                return True
+                return "repacked"
             capacity = capacity_of(weights, context=_DEEP, cells=_DEEP)
-            with _timer(weights, capacity, kernel, threads, _SHALLOW, stop) as timer:
-                times.append(_mix_times({kernel: timer})[kernel])
-    repacked, plain = ([each[size] * _PASS_MIX[size] for size in min(times, key=len)] for each in times)
-    return sum(plain) >= _CLEAR_WIN * sum(repacked)
+            with _timer(weights, capacity, Kernel("f16", flash=True), threads, _SHALLOW, stop) as timer:
+                times.append(_best_times({size: partial(timer.seconds, size) for size in _PASS_MIX}, _LAYOUT_SECONDS))
+    repacked, plain = times
+    if _turn_seconds(plain) < _CLEAR_WIN * _turn_seconds(repacked):
+        return "plain"
+    return "both" if plain[max(plain)] < _CLEAR_WIN * repacked[max(plain)] else "repacked"
 
 
 def measure(
@@ -166,8 +170,12 @@ def _mix_times(timers: Mapping[Kernel, _PassTimer]) -> dict[Kernel, dict[int, fl
     return times
 
 
+def _turn_seconds(times: Mapping[int, float]) -> float:
+    return sum(_PASS_MIX[size] * seconds for size, seconds in times.items())
+
+
 def _fastest(times: Mapping[Kernel, Mapping[int, float]]) -> Kernel:
-    totals = {kernel: sum(_PASS_MIX[size] * each[size] for size in each) for kernel, each in times.items()}
+    totals = {kernel: _turn_seconds(each) for kernel, each in times.items()}
     default, best = next(iter(totals)), min(totals, key=totals.__getitem__)
     return best if totals[best] < _CLEAR_WIN * totals[default] else default
 
@@ -178,7 +186,7 @@ def _costs(timer: _PassTimer, deep: Mapping[int, float]) -> Costs:
     times = _best_times({shape: partial(timer.seconds, *shape) for shape in shapes}, _COSTS_SECONDS)
     # llama.cpp reuses its graph while the shape stays the same, as it does in plain decoding.
     one = times[1, 1] = min(times[1, 1], *(timer.seconds(1) for _ in range(_ROUNDS)))
-    passes = np.interp(range(1, 2 * TILE + 1), _COST_SIZES, [times[size, 1] / one for size in _COST_SIZES])
+    passes = np.interp(range(1, max(_COST_SIZES) + 1), _COST_SIZES, [times[size, 1] / one for size in _COST_SIZES])
     token = max(0, times[4 * TILE, 1] - times[TILE, 1]) / (3 * TILE)
     row = max(0, times[TILE, TILE] - times[TILE, 1]) / (TILE - 1)
     cell = max(0, sum(deep[size] - times[size, 1] for size in deep)) / (sum(deep) or 1) / (_DEEP - _SHALLOW)

@@ -12,6 +12,7 @@ from typing import Any
 
 from rabbet._core.errors import InvalidRequest, ModelError
 from rabbet._core.options import Options
+from rabbet._runtimes.llama_cpp.layouts import TwoLayouts
 from rabbet._runtimes.llama_cpp.library import (
     AllocationError,
     capture_log,
@@ -64,6 +65,7 @@ class Weights:
         if overrides:
             params.kv_overrides = _metadata_overrides(overrides)
         params.vocab_only, params.use_extra_bufts, params.load_mtp = vocabulary_only, repack, mtp
+        self.layouts: TwoLayouts | None = None
         aborted = threading.Event()
         params.progress_callback = llama.llama_progress_callback(lambda *_: not aborted.is_set())
         names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
@@ -89,7 +91,8 @@ class Weights:
         """Of the tensors that are used in place in the file, and not copied to a GPU or repacked."""
         buffers = filter(None, map(_BUFFER.match, self.log))
         copied = sum(logged_bytes(found[2]) for found in buffers if not found[1].endswith("_Mapped"))
-        return max(0, int(llama.llama_model_size(self.pointer)) - copied)
+        second = self.layouts.mapped_bytes if self.layouts else 0
+        return max(0, int(llama.llama_model_size(self.pointer)) - copied) + second
 
     def check_generates_text(self) -> None:
         model, architecture = self.pointer, self.metadata("general.architecture")
@@ -124,6 +127,8 @@ class Weights:
         return settings
 
     def close(self) -> None:
+        if self.layouts:
+            self.layouts.close()
         if self.pointer:
             llama.llama_model_free(self.pointer)
             self.pointer = None

@@ -1,0 +1,78 @@
+"""Weights in two layouts: repacked for small passes, and as in the file for large ones."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gguf import LlamaFileType
+from support.tiny_models import write_model
+
+from rabbet._core.gguf_header import read_header
+from rabbet._core.options import LoadOptions
+from rabbet._engine.runtime import Feed
+from rabbet._runtimes.llama_cpp import runtime
+from rabbet._runtimes.llama_cpp.quantiser import quantise
+from rabbet._runtimes.llama_cpp.weights import Weights
+
+SIZES = [40, 1, 33, 32, 4, 64]
+
+
+@pytest.fixture(scope="module", params=["plain", "qwen3-moe"])
+def path(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("layouts")
+    quantise(write_model(request.param, folder), path := folder / "q4.gguf", LlamaFileType.MOSTLY_Q4_0, lambda: None)
+    with closing(Weights([path])) as weights:
+        if not weights.repacked:
+            pytest.skip("this build of llama.cpp repacks nothing")
+    return path
+
+
+@pytest.fixture
+def load(path, monkeypatch, tmp_path):
+    monkeypatch.delenv("RABBET_TUNE")
+    monkeypatch.setenv("RABBET_HOME", str(tmp_path))
+    monkeypatch.setattr(runtime, "tune", lambda *_: None)
+
+    def load(layout, budget=runtime.PROCESS_BUDGET):
+        monkeypatch.setattr(runtime, "choose_layout", lambda *_: layout)
+        return closing(runtime.LlamaRuntime([path], LoadOptions(threads=1, context=512), budget=budget))
+
+    return load
+
+
+def logits_by_size(model):
+    found = {}
+    for size in SIZES:
+        found[size] = model.decode([Feed(0, 0, range(5, 5 + size), [size - 1])])[0][0].copy()
+        model.rewind(0, 0)
+    return found
+
+
+def test_each_pass_gives_exactly_what_its_layout_gives_alone(load):
+    with load("both") as both, load("repacked") as repacked, load("plain") as plain:
+        small, large = logits_by_size(repacked), logits_by_size(plain)
+        for size, logits in logits_by_size(both).items():
+            assert np.array_equal(logits, (large if size > 32 else small)[size])
+
+
+def test_only_large_passes_read_the_file(load, path):
+    place = read_header(path).places["blk.0.attn_q.weight"]
+    weights = np.memmap(path, np.uint8, "r+", place.offset, place.rows * place.row_bytes)
+    with load("both") as model:
+        before, original = logits_by_size(model), weights.copy()
+        weights[:] = 0
+        after = logits_by_size(model)
+        weights[:] = original
+    assert [size for size in SIZES if not np.array_equal(before[size], after[size])] == [40, 33, 64]
+
+
+def test_the_second_layout_is_reserved(load):
+    with load("both") as model:
+        assert model.weights.mapped_bytes >= model.weights.layouts.mapped_bytes > 0
+
+
+def test_there_is_no_second_layout_beyond_a_budget_that_a_user_set(load):
+    share = runtime.PROCESS_BUDGET.available()
+    with load("both", runtime.PROCESS_BUDGET.with_share(replace(share, bounded=True, strict=True))) as model:
+        assert model.weights.repacked and not model.weights.layouts
