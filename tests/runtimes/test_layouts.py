@@ -2,16 +2,19 @@
 
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from gguf import LlamaFileType
 from support.tiny_models import write_model
 
+from rabbet._core.errors import ModelError
 from rabbet._core.gguf_header import read_header
 from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._runtimes.llama_cpp import runtime
+from rabbet._runtimes.llama_cpp.library import llama
 from rabbet._runtimes.llama_cpp.quantiser import quantise
 from rabbet._runtimes.llama_cpp.weights import Weights
 
@@ -33,6 +36,7 @@ def load(path, monkeypatch, tmp_path):
     monkeypatch.delenv("RABBET_TUNE")
     monkeypatch.setenv("RABBET_HOME", str(tmp_path))
     monkeypatch.setattr(runtime, "tune", lambda *_: None)
+    monkeypatch.setattr(runtime, "has_accelerator", lambda: False)
 
     def load(layout, budget=runtime.PROCESS_BUDGET):
         monkeypatch.setattr(runtime, "choose_layout", lambda *_: layout)
@@ -76,3 +80,23 @@ def test_there_is_no_second_layout_beyond_a_budget_that_a_user_set(load):
     share = runtime.PROCESS_BUDGET.available()
     with load("both", runtime.PROCESS_BUDGET.with_share(replace(share, bounded=True, strict=True))) as model:
         assert model.weights.repacked and not model.weights.layouts
+
+
+def test_there_is_no_second_layout_in_a_build_with_blas(load, monkeypatch):
+    monkeypatch.setattr(runtime, "has_accelerator", lambda: True)
+    with load("both") as model:
+        assert model.weights.repacked and not model.weights.layouts
+
+
+def test_a_failed_search_for_the_tensors_is_an_error(load, monkeypatch):
+    monkeypatch.setattr(llama, "llama_decode", lambda *_: -1)
+    with pytest.raises(ModelError, match="cannot run the model"):
+        load("both")
+
+
+def test_an_image_gets_the_layout_for_its_own_size(load, monkeypatch):
+    with load("both") as model:
+        monkeypatch.setattr(model.weights.layouts, "choose_for", choose := Mock())
+        model.projector = Mock()
+        model.prefill_image(0, 0, Mock(cells=64))
+        choose.assert_called_once_with(64)

@@ -132,6 +132,7 @@ def test_the_layout_is_chosen_once_by_small_and_large_passes(small, large, layou
 
     monkeypatch.setattr(Weights, "__init__", noting)
     monkeypatch.setattr(Weights, "repacked", property(lambda weights: weights._params.use_extra_bufts))
+    monkeypatch.setattr("rabbet._runtimes.llama_cpp.runtime.has_accelerator", lambda: False)
     monkeypatch.setattr(tuning._PassTimer, "seconds", seconds)
     settings(path := write_model("plain", tmp_path))
     loads.clear()

@@ -9,7 +9,7 @@ import psutil
 from rabbet._runtimes.llama_cpp.library import ggml
 from rabbet._runtimes.llama_cpp.machine import Gpu
 
-_DISCRETE, _INTEGRATED = 1, 2
+_DISCRETE, _INTEGRATED, _ACCELERATOR = 1, 2, 3
 
 
 class _Properties(ctypes.Structure):
@@ -52,6 +52,11 @@ def gpus() -> list[Gpu]:
         else:
             integrated.setdefault(backend, []).append(gpu)
     return list(cards.values()) or next(iter(integrated.values()), [])
+
+
+def has_accelerator() -> bool:
+    """Whether the build has a backend such as BLAS, which takes large matrix products over from the CPU's."""
+    return _ACCELERATOR in map(ggml("ggml_backend_dev_type", c_int, c_void_p), _pointers())
 
 
 def _pointers() -> list[int]:

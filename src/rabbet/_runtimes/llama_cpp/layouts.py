@@ -99,6 +99,9 @@ def _repacked_tensors(model: object, threads: int) -> list[_Tensor]:
     params.n_threads, params.cb_eval = threads, llama.ggml_backend_sched_eval_callback(visit)
     if not (context := llama.llama_init_from_model(model, params)):
         raise setup_error("cannot set up the cache", take_errors())
-    llama.llama_decode(context, llama.llama_batch_get_one((llama.llama_token * 1)(), 1))
+    tokens = (llama.llama_token * 1)()  # which the batch points to, but does not keep alive
+    failed = llama.llama_decode(context, llama.llama_batch_get_one(tokens, 1))
     llama.llama_free(context)
+    if failed:
+        raise setup_error("cannot run the model", take_errors())
     return list(found.values())

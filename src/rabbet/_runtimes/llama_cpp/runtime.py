@@ -14,6 +14,7 @@ from rabbet._engine.runtime import Capacity
 from rabbet._runtimes.llama_cpp import disk_cache
 from rabbet._runtimes.llama_cpp.adapters import LlamaAdapters
 from rabbet._runtimes.llama_cpp.context import Context, capacity_of
+from rabbet._runtimes.llama_cpp.devices import has_accelerator
 from rabbet._runtimes.llama_cpp.draft import DraftRuntime
 from rabbet._runtimes.llama_cpp.layouts import TwoLayouts
 from rabbet._runtimes.llama_cpp.lazy_clear import IS_LAZY
@@ -65,6 +66,8 @@ class LlamaRuntime(Context):
 
     def prefill_image(self, slot: int, position: int, chunk: ImageChunk) -> None:
         assert self.projector
+        if self._layouts:
+            self._layouts.choose_for(chunk.cells)
         self.projector.prefill(self._context, slot, position, chunk, self.capacity.batch)
 
     def head_drafter(self) -> HeadDrafter | None:
@@ -135,7 +138,8 @@ class LlamaRuntime(Context):
         if layout == "repacked" and disk_cache.enabled() and not plan.placement.runs:
             layout = choose_layout(planner.identity, lambda repack: load(repack=repack), self.threads)
         has_room = not plan.free.strict and plan.left >= sum(path.stat().st_size for path in self._paths)
-        if layout != "both" or not has_room:
+        # A reused graph keeps the backends chosen for the other layout, so BLAS would read repacked weights as plain.
+        if layout != "both" or not has_room or has_accelerator():
             return resources.enter_context(closing(load(repack=layout != "plain")))
         weights = resources.enter_context(closing(load(mapped=False)))  # or the file would be resident twice
         weights.layouts = TwoLayouts(weights.pointer, self._paths, self.threads)
