@@ -13,6 +13,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._models.resolve import resolve
 from rabbet._runtimes.llama_cpp import disk_cache
 from rabbet._runtimes.llama_cpp.context import capacity_of
+from rabbet._runtimes.llama_cpp.planner import ModelParts
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 MODEL, QUICK_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_K_M", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -40,7 +41,7 @@ def tune(arguments: argparse.Namespace) -> dict:
     """The settings that rabbet will run with. A server that had to measure them would count that in its peak memory."""
     options = LoadOptions(threads=arguments.threads, context=arguments.context)
     for _ in range(TUNING_LOADS):
-        with closing(LlamaRuntime([arguments.gguf], options)) as runtime:
+        with closing(LlamaRuntime(ModelParts([arguments.gguf]), options)) as runtime:
             costs, general = runtime.capacity.costs, capacity_of(runtime.weights, context=1, cells=1).costs
             settings = {"repacked": runtime.weights.repacked, "kernel": str(runtime.kernel), "costs": asdict(costs)}
     if costs == general and disk_cache.enabled():

@@ -17,6 +17,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._runtimes.llama_cpp.library import create
 from rabbet._runtimes.llama_cpp.machine import usable_cores
+from rabbet._runtimes.llama_cpp.planner import ModelParts
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 
@@ -75,7 +76,7 @@ def test_a_gguf_without_weights_is_refused():
 
 
 def test_dropped_state_goes_back_to_the_system_at_once(smollm):
-    with closing(LlamaRuntime([smollm], LoadOptions(context=256))) as runtime:
+    with closing(LlamaRuntime(ModelParts([smollm]), LoadOptions(context=256))) as runtime:
         runtime.decode([Feed(0, 0, [1, 2, 3, 4])])
         states = [runtime.save(0) for _ in range(500)]
         half, before = 250 * states[0].nbytes, psutil.Process().memory_info().rss

@@ -13,6 +13,7 @@ import rabbet
 from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._models.adapters import adapter_files
+from rabbet._runtimes.llama_cpp.planner import ModelParts
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 TOLERANCE, CHANGE = 0.03, 0.5  # the merged weights are rounded to float16; an adapter moves logits by more than this
@@ -27,7 +28,7 @@ def base(tmp_path):
 def logits(model, adapter=None):
     options = LoadOptions(context=64, threads=1)
     with adapter_files({"a": adapter} if adapter else {}, weights(model)) as paths:
-        runtime = LlamaRuntime(weights(model), options, adapters=paths)
+        runtime = LlamaRuntime(ModelParts(weights(model), adapters=paths), options)
     with closing(runtime):
         if adapter:
             runtime.adapters.activate("a")

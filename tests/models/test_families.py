@@ -20,6 +20,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._models.importer.gemma3 import read_gemma3, read_gemma3_text
 from rabbet._models.importer.source import Source
 from rabbet._models.resolve import resolve
+from rabbet._runtimes.llama_cpp.planner import ModelParts
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 MISTRAL3 = {"model_type": "mistral3", "architectures": ["Mistral3ForConditionalGeneration"]}
@@ -50,7 +51,9 @@ def test_gemma_3_encodes_an_image_as_transformers_does(folder, prefixes):
     files = resolve(families.write_wrapped(folder, GEMMA3 | {"tokenizer": tokenizer}, prefixes))
     assert tiny_error(folder, "gemma3") < TOLERANCE
     PIL.Image.fromarray(families.PIXELS).save(file := io.BytesIO(), "PNG")
-    with closing(LlamaRuntime(files.weights, LoadOptions(context=256, threads=1), files.projector)) as runtime:
+    with closing(
+        LlamaRuntime(ModelParts(files.weights, files.projector), LoadOptions(context=256, threads=1))
+    ) as runtime:
         opener, chunk, closer = runtime.projector.preprocess(read_image(file.getvalue(), "auto"))
         chunk.encode()
     assert (opener, closer) == (3, 4)

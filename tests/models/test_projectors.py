@@ -19,6 +19,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._models.resolve import remove, resolve
 from rabbet._runtimes.llama_cpp import vision
+from rabbet._runtimes.llama_cpp.planner import ModelParts
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 
@@ -34,7 +35,9 @@ def start(files, tmp_path):
 
         def start(kind=None, *, path=files.projector):
             path = vision_checkpoints.write_projector(tmp_path / "other.gguf", kind) if kind else path
-            return stack.enter_context(closing(LlamaRuntime(files.weights, LoadOptions(context=1024, threads=1), path)))
+            return stack.enter_context(
+                closing(LlamaRuntime(ModelParts(files.weights, path), LoadOptions(context=1024, threads=1)))
+            )
 
         yield start
 

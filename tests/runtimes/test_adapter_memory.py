@@ -12,7 +12,7 @@ from rabbet._core.gguf_header import read_header
 from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._runtimes.llama_cpp.plan import HOST
-from rabbet._runtimes.llama_cpp.planner import plan_model
+from rabbet._runtimes.llama_cpp.planner import ModelParts, plan_model
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 RANK = 2048  # so that an adapter outweighs its tiny model
@@ -30,10 +30,10 @@ def test_the_plan_holds_every_adapter_and_a_gpu_changes_no_logit(install, tmp_pa
     (card,) = install(FakeGpu("GPU0", 2 << 30))
     for layers in (0, 2):
         options = LoadOptions(threads=1, context=256, gpu_layers=layers)
-        with closing(LlamaRuntime([path], options, adapters=adapters)) as runtime:
+        with closing(LlamaRuntime(ModelParts([path], adapters=adapters), options)) as runtime:
             runtime.adapters.activate("b")
             results.append(runtime.decode([Feed(0, 0, range(40), [39])])[0][0].copy())
-            added = runtime.plan.total - plan_model([path], options).total
+            added = runtime.plan.total - plan_model(ModelParts([path]), options).total
             assert added.total() >= 2 * sum(2 * values.size for values in tensors.values()) and added[HOST]
             assert runtime.plan.taken["GPU0"] == pytest.approx(card.used, rel=0.05)
     assert np.allclose(*results, atol=0.05) and not card.used

@@ -13,7 +13,7 @@ import rabbet
 from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._runtimes.llama_cpp.plan import HOST
-from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, plan_model
+from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, ModelParts, plan_model
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -25,20 +25,22 @@ def path(tmp_path):
 
 
 def load(path, budget, **options):
-    return closing(LlamaRuntime([path], LoadOptions(**{"threads": 1, "context": 512, **options}), budget=budget))
+    return closing(
+        LlamaRuntime(ModelParts([path]), LoadOptions(**{"threads": 1, "context": 512, **options}), budget=budget)
+    )
 
 
 def test_a_second_model_does_not_count_the_first_one_s_mapped_weights_as_free(smollm, install):
     """The 135M's weights take 140 MiB, and its cache and buffers 30 to 60. No idle chat is given room."""
     budget, options = MemoryBudget(lambda: 300 * MIB), {"context": 512, "cache_memory": 18 * MIB}
-    alone = plan_model([smollm], LoadOptions(**options), budget=budget)
+    alone = plan_model(ModelParts([smollm]), LoadOptions(**options), budget=budget)
     with load(smollm, budget, **options) as first:
-        beside = plan_model([smollm], LoadOptions(**options), budget=budget)
+        beside = plan_model(ModelParts([smollm]), LoadOptions(**options), budget=budget)
         mapped = first.weights.mapped_bytes
     if not mapped > 100 * MIB:
         pytest.skip("this CPU repacks Q8_0 weights, so the system counts them")
     assert alone.fits and not beside.fits and alone.spare - beside.spare >= mapped
-    assert plan_model([smollm], LoadOptions(**options), budget=budget) == alone
+    assert plan_model(ModelParts([smollm]), LoadOptions(**options), budget=budget) == alone
 
 
 def test_only_weights_that_are_used_in_place_are_reserved(path, install):
@@ -53,13 +55,13 @@ def test_only_weights_that_are_used_in_place_are_reserved(path, install):
 def test_a_default_context_is_shorter_beside_another_model(path, install, tmp_path):
     large, budget = write_large_model("qwen3-14b", tmp_path), MemoryBudget(lambda: 16 * GIB)
     with load(path, budget):
-        beside = plan_model([large], LoadOptions(), budget=budget)
-    assert beside.context < plan_model([large], LoadOptions(), budget=budget).context == 40960
+        beside = plan_model(ModelParts([large]), LoadOptions(), budget=budget)
+    assert beside.context < plan_model(ModelParts([large]), LoadOptions(), budget=budget).context == 40960
 
 
 def test_what_a_model_would_need_is_what_it_then_holds(path, install):
     budget = MemoryBudget(lambda: GIB)
-    planned = plan_model([path], LoadOptions(context=512), budget=budget)
+    planned = plan_model(ModelParts([path]), LoadOptions(context=512), budget=budget)
     assert planned.fits and planned.total[HOST] > path.stat().st_size and not budget.reservations
     with load(path, budget) as runtime:
         assert runtime.plan.total == planned.total and budget.reservations == [runtime.reservation]

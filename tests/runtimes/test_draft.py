@@ -18,7 +18,7 @@ from rabbet._core.vocabulary import Special
 from rabbet._engine.runtime import Costs
 from rabbet._runtimes.llama_cpp import context
 from rabbet._runtimes.llama_cpp.draft import DraftRuntime, common_vocabulary
-from rabbet._runtimes.llama_cpp.planner import MemoryBudget, plan_model
+from rabbet._runtimes.llama_cpp.planner import MemoryBudget, ModelParts, plan_model
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 EXACT = {"threads": 1, "context": 512, "cache_type": "f32"}
@@ -66,9 +66,12 @@ def test_the_plan_holds_the_draft_model_on_the_device_of_the_output_layer(instal
     draft, (card,) = write_model("qwen3-moe", tmp_path), install(FakeGpu("GPU0", 2 << 30))
     for layers in (0, 2):
         options, budget = LoadOptions(threads=1, context=256, gpu_layers=layers), MemoryBudget()
-        with closing(LlamaRuntime([plain], options, budget=budget, draft=[draft])) as runtime:
+        with closing(LlamaRuntime(ModelParts([plain], draft=[draft]), options, budget)) as runtime:
             whole = options.replace(gpu_layers=-1 if layers else 0)
-            assert runtime.plan.total == plan_model([plain], options).total + plan_model([draft], whole).total
+            assert (
+                runtime.plan.total
+                == plan_model(ModelParts([plain]), options).total + plan_model(ModelParts([draft]), whole).total
+            )
             assert runtime.plan.taken["GPU0"] == pytest.approx(card.used, rel=0.05)
             idle = runtime.capacity.offload_budget + runtime.draft.capacity.offload_budget
             assert idle == pytest.approx(runtime.plan.offload(None), abs=2) and budget.reservations[0]() > idle
@@ -77,7 +80,7 @@ def test_the_plan_holds_the_draft_model_on_the_device_of_the_output_layer(instal
 
 def test_both_caches_stay_within_cache_memory(plain):
     options = LoadOptions(cache_memory=4 << 20)
-    alone, both = plan_model([plain], options), plan_model([plain], options, draft=[plain])
+    alone, both = plan_model(ModelParts([plain]), options), plan_model(ModelParts([plain], draft=[plain]), options)
     assert both.cache <= 2 << 20 and both.cells < alone.cells
 
 
@@ -102,7 +105,7 @@ def test_a_pool_whose_draft_model_is_gone_names_no_other_model(plain, tmp_path, 
 
 
 def test_a_draft_model_is_weighed_by_its_measured_time_or_else_by_its_size(smollm):
-    with closing(LlamaRuntime([smollm], LoadOptions(threads=1, context=64), draft=[smollm])) as runtime:
+    with closing(LlamaRuntime(ModelParts([smollm], draft=[smollm]), LoadOptions(threads=1, context=64))) as runtime:
         draft, costs = runtime.draft, runtime.capacity.costs
         draft.capacity = replace(draft.capacity, costs=replace(costs, seconds=0.01))
         assert draft.costs_beside(runtime.weights, costs).of(1) == 1

@@ -15,6 +15,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._runtimes.llama_cpp import runtime
 from rabbet._runtimes.llama_cpp.library import llama
+from rabbet._runtimes.llama_cpp.planner import ModelParts
 from rabbet._runtimes.llama_cpp.quantiser import quantise
 from rabbet._runtimes.llama_cpp.weights import Weights
 
@@ -40,7 +41,7 @@ def load(path, monkeypatch, tmp_path):
 
     def load(layout, budget=runtime.PROCESS_BUDGET):
         monkeypatch.setattr(runtime, "choose_layout", lambda *_: layout)
-        return closing(runtime.LlamaRuntime([path], LoadOptions(threads=1, context=512), budget=budget))
+        return closing(runtime.LlamaRuntime(ModelParts([path]), LoadOptions(threads=1, context=512), budget=budget))
 
     return load
 

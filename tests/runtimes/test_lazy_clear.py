@@ -12,7 +12,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._engine.runtime import Feed
 from rabbet._runtimes.llama_cpp import lazy_clear
 from rabbet._runtimes.llama_cpp.library import ggml
-from rabbet._runtimes.llama_cpp.planner import MemoryBudget
+from rabbet._runtimes.llama_cpp.planner import MemoryBudget, ModelParts
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere llama.cpp writes the zeros")
@@ -68,7 +68,7 @@ def test_another_llama_cpp_is_left_alone(name, other, monkeypatch):
 def test_an_unused_cache_takes_no_memory_but_is_reserved(smollm):
     budget, before = MemoryBudget(), psutil.Process().memory_info()
     options = LoadOptions(threads=1, context=32768, gpu_layers=0)
-    with closing(LlamaRuntime([smollm], options, budget=budget)) as runtime:
+    with closing(LlamaRuntime(ModelParts([smollm]), options, budget=budget)) as runtime:
         after, cache = psutil.Process().memory_info(), runtime.plan.cache
         assert (after.rss - after.shared) - (before.rss - before.shared) < cache / 2
         assert budget.available().reserved >= cache + runtime.capacity.offload_budget

@@ -26,7 +26,7 @@ from rabbet._runtimes.llama_cpp import probe as probes
 from rabbet._runtimes.llama_cpp.context import Kernel, capacity_of, new_context
 from rabbet._runtimes.llama_cpp.library import AllocationError, ggml, llama
 from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, FreeMemory, Placement, plan_memory
-from rabbet._runtimes.llama_cpp.planner import MemoryBudget
+from rabbet._runtimes.llama_cpp.planner import MemoryBudget, ModelParts
 from rabbet._runtimes.llama_cpp.probe import Probe
 from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 from rabbet._runtimes.llama_cpp.weights import Weights
@@ -63,7 +63,7 @@ def test_a_plan_is_what_llama_cpp_allocates_and_a_gpu_changes_no_logit(kind, ins
     path, results = write_model(kind, tmp_path), []
     (card,) = install(FakeGpu("GPU0", 2 * GIB))
     for layers in (0, 2):
-        with closing(LlamaRuntime([path], LoadOptions(threads=1, gpu_layers=layers))) as runtime:
+        with closing(LlamaRuntime(ModelParts([path]), LoadOptions(threads=1, gpu_layers=layers))) as runtime:
             assert runtime.capacity.context == 8192
             assert runtime._unified == (kind not in ("deepseek4", "minimax-m3"))  # which is read from the log
             assert runtime.plan.taken == pytest.approx(allocated(runtime._context), rel=0.05)
@@ -108,7 +108,7 @@ def test_models_of_real_sizes_fit_each_device(name, free, cards, summary, instal
 
 def test_a_mixture_runs_on_two_gpus_with_experts_in_system_memory(install, monkeypatch, tmp_path):
     path, options = write_model("qwen3-moe", tmp_path), LoadOptions(threads=1, context=256)
-    with closing(LlamaRuntime([path], options)) as runtime:
+    with closing(LlamaRuntime(ModelParts([path]), options)) as runtime:
         expected = logits(runtime)
     cards, used = install(FakeGpu("GPU0", 2 * GIB), FakeGpu("GPU1", 2 * GIB)), []
     for host_experts in (0, 1):
@@ -117,7 +117,7 @@ def test_a_mixture_runs_on_two_gpus_with_experts_in_system_memory(install, monke
             used.append(np.array([card.used for card in cards]))
     assert list(used[0] - used[1]) == [runtime.plan.footprint.experts[0], 0] and used[1].all()
     monkeypatch.setattr("rabbet._runtimes.llama_cpp.plan._place", lambda *_: placement)
-    with closing(LlamaRuntime([path], options)) as runtime:
+    with closing(LlamaRuntime(ModelParts([path]), options)) as runtime:
         assert np.allclose(logits(runtime), expected, atol=0.05)
         assert [card.used for card in cards] == pytest.approx([runtime.plan.taken[f"GPU{n}"] for n in (0, 1)], rel=0.05)
 
@@ -140,14 +140,16 @@ def test_a_large_cache_in_system_memory_is_tried_smaller_too(install, monkeypatc
 
     contexts = []
     monkeypatch.setattr(LlamaRuntime, "_load", load)
-    LlamaRuntime([write_large_model("qwen3-14b", tmp_path)], LoadOptions(), budget=MemoryBudget(lambda: 32 * GIB))
+    LlamaRuntime(
+        ModelParts([write_large_model("qwen3-14b", tmp_path)]), LoadOptions(), budget=MemoryBudget(lambda: 32 * GIB)
+    )
     assert contexts[0] == 40960 and 8192 <= contexts[-1] < 32768
 
 
 @pytest.mark.parametrize(("free", "repacked"), [(GIB, True), (0, False)])
 def test_weights_that_do_not_fit_stay_mapped(free, repacked, install, tmp_path):
     path, budget = write_model("plain", tmp_path), MemoryBudget(lambda: free)
-    with closing(LlamaRuntime([path], LoadOptions(threads=1), budget=budget)) as runtime:
+    with closing(LlamaRuntime(ModelParts([path]), LoadOptions(threads=1), budget=budget)) as runtime:
         assert runtime.weights._params.use_extra_bufts == repacked
 
 

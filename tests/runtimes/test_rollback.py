@@ -15,7 +15,7 @@ from support.tiny_models import TOKENS, write_model
 import rabbet
 from rabbet._core.options import LoadOptions, Sampling
 from rabbet._engine.runtime import Feed
-from rabbet._runtimes.llama_cpp.planner import MemoryBudget, plan_model
+from rabbet._runtimes.llama_cpp.planner import MemoryBudget, ModelParts, plan_model
 
 KINDS = ["hybrid", "qwen3.5", "hybrid-sliding"]
 KINDS += ["glm5-next", "deepseek4"] * (os.environ.get("ALL_ARCHITECTURES") == "1")
@@ -143,5 +143,5 @@ def test_a_chat_goes_on_from_a_reply_that_ended_within_a_draft(witness, ending):
 )
 def test_a_plan_has_as_much_rollback_as_there_is_room_for(name, free, options, rollback, tmp_path):
     path, budget = write_large_model(name, tmp_path), MemoryBudget(lambda: free * GIB)
-    plan = plan_model([path], LoadOptions(gpu_layers=0, context=8192, **options), budget=budget)
+    plan = plan_model(ModelParts([path]), LoadOptions(gpu_layers=0, context=8192, **options), budget=budget)
     assert plan.footprint.rollback == rollback and plan.fits

@@ -10,6 +10,7 @@ from support.tiny_models import write_model
 from rabbet._core.options import LoadOptions
 from rabbet._runtimes.llama_cpp import planner
 from rabbet._runtimes.llama_cpp.plan import HOST
+from rabbet._runtimes.llama_cpp.planner import ModelParts
 from rabbet._runtimes.llama_cpp.shares import Budget, Demand
 
 GIB = 1 << 30
@@ -17,7 +18,7 @@ GIB = 1 << 30
 
 @pytest.fixture
 def large(tmp_path):
-    return Demand((write_large_model("qwen3-14b", tmp_path),), LoadOptions())
+    return Demand(ModelParts((write_large_model("qwen3-14b", tmp_path),)), LoadOptions())
 
 
 def test_the_default_context_is_planned_from_the_budget(large, install):
@@ -27,7 +28,10 @@ def test_the_default_context_is_planned_from_the_budget(large, install):
 
 
 def test_a_share_leaves_room_for_others_that_fit_and_for_no_others(large, install, tmp_path):
-    small, budget = Demand((write_model("plain", tmp_path),), LoadOptions()), Budget(14 * GIB, use_gpus=True)
+    small, budget = (
+        Demand(ModelParts((write_model("plain", tmp_path),)), LoadOptions()),
+        Budget(14 * GIB, use_gpus=True),
+    )
     assert budget.share(large, [small]).size + budget.share(small, [large]).size <= budget.limits
     assert budget.share(large, [large]) == budget.share(large, [])
     roomy = Budget(26 * GIB, use_gpus=True)

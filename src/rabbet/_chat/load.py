@@ -134,7 +134,7 @@ def load_local(
 ) -> Model:
     """`share` is of a pool's budget, and takes the place of the memory that is free."""
     # Imported here, so that `rabbet.testing` works where the llama.cpp library does not load.
-    from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET
+    from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, ModelParts
     from rabbet._runtimes.llama_cpp.runtime import LlamaRuntime
 
     source, tool_source = (None, None) if chat_template is None else read_templates(chat_template)
@@ -146,7 +146,8 @@ def load_local(
         return _open_encoder(files.weights, config, options, budget)
     projector = files.projector if projector is None else Path(projector).expanduser()
     with adapter_files(adapters, files.weights) as paths:
-        runtime = LlamaRuntime(files.weights, options, projector, budget, paths, draft_files(draft), draft == MTP)
+        parts = ModelParts(files.weights, projector, paths, draft_files(draft), mtp=draft == MTP)
+        runtime = LlamaRuntime(parts, options, budget)
     try:
         if not source:
             tool_source = runtime.weights.metadata("tokenizer.chat_template.tool_use")

@@ -84,13 +84,12 @@ class StoredMember:
 
     @cached_property
     def demand(self) -> "Demand":
+        from rabbet._runtimes.llama_cpp.planner import ModelParts
         from rabbet._runtimes.llama_cpp.shares import Demand
 
-        options = LoadOptions.among(self._options)
         projector = self._options["projector"] and Path(self._options["projector"]).expanduser()
-        adapters = tuple(self._adapters.values())
-        is_encoder, mtp = self._facts["kind"] != "chat", self._options["draft"] == MTP
-        return Demand(self.files.weights, options, projector, adapters, is_encoder, self._draft, mtp)
+        parts = ModelParts(self.files.weights, projector, self._adapters, self._draft, self._options["draft"] == MTP)
+        return Demand(parts, LoadOptions.among(self._options), is_encoder=self._facts["kind"] != "chat")
 
     def plan(self) -> Counter[str]:
         return self._share.size if self._share else Counter()

@@ -6,7 +6,6 @@ import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from rabbet._engine.kv.offload import BLOCK
 from rabbet._engine.runtime import Capacity, Costs, Feed, Logits, State
 from rabbet._runtimes.llama_cpp.lazy_clear import clearing_lazily
 from rabbet._runtimes.llama_cpp.library import capture_log, create, llama, release_workers, setup_error, take_errors
+from rabbet._runtimes.llama_cpp.memory_views import logits_of
 from rabbet._runtimes.llama_cpp.mtp import Head
 from rabbet._runtimes.llama_cpp.weights import Weights
 
@@ -43,7 +43,7 @@ class Context:
     """Implements the engine's `Runtime`, which documents the methods. A slot is one of llama.cpp's sequence ids."""
 
     def __init__(self, weights: Weights, capacity: Capacity, kernel: Kernel, threads: int, min_batch: int = 0) -> None:
-        self.capacity, self._layouts = capacity, weights.layouts
+        self.weights, self.capacity = weights, capacity
         with capture_log() as log, clearing_lazily():
             self._context = new_context(weights, capacity, kernel, threads, min_batch)
         self._memory = llama.llama_get_memory(self._context)
@@ -90,8 +90,7 @@ class Context:
                 batch.n_seq_id[size], batch.seq_id[size][0], batch.logits[size] = 1, feed.slot, index in feed.outputs
                 size += 1
         batch.n_tokens = size
-        if self._layouts:
-            self._layouts.choose_for(size)
+        self.weights.use_layout_for(size)
         if len(feeds) > 1 or self.capacity.window:
             self._rewindable.clear()
         if len(feeds) == 1:
@@ -100,11 +99,7 @@ class Context:
             raise BackendError(f"llama.cpp could not decode: {'its cache is full' if code == 1 else take_errors()}")
         if self.head:
             self.head.follow(feeds)
-        return [[self._logits(row) for row in feed_rows] for feed_rows in rows]
-
-    def _logits(self, row: int) -> Logits:
-        address = ctypes.addressof(llama.llama_get_logits_ith(self._context, row).contents)
-        return _floats_at(address, self._vocabulary_size)
+        return [[logits_of(self._context, row, self._vocabulary_size) for row in each] for each in rows]
 
     def rewind(self, slot: int, position: int) -> bool:
         # llama.cpp would also go back to recurrent states that are stale, or another sequence's.
@@ -246,12 +241,6 @@ def _has_unified_cache(weights: Weights, log: list[str]) -> bool:
     """Whether sequences can share cells. DeepSeek V4 ignores `kv_unified`, and only the log says so."""
     streams = {found[1] for found in map(_KV_STREAMS.match, log) if found}
     return streams == {"1"} or bool(llama.llama_model_is_recurrent(weights.pointer))
-
-
-@lru_cache(maxsize=256)
-def _floats_at(address: int, count: int) -> Logits:
-    """Cached, since a view is slow to make and each pass puts its logits in the same places."""
-    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(address))
 
 
 def _state_flags(checkpoint: bool) -> int:

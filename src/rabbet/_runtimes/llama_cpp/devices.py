@@ -59,6 +59,10 @@ def has_accelerator() -> bool:
     return _ACCELERATOR in map(ggml("ggml_backend_dev_type", c_int, c_void_p), _pointers())
 
 
+def has_only_cpu() -> bool:
+    return len(_pointers()) == 1
+
+
 def _pointers() -> list[int]:
     count = ggml("ggml_backend_dev_count", c_size_t)()
     return [ggml("ggml_backend_dev_get", c_void_p, c_size_t)(index) for index in range(count)]

@@ -1,7 +1,7 @@
 """A draft model on llama.cpp. It is planned and loaded as a part of its target, the model that it drafts for."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -71,7 +71,7 @@ class DraftRuntime(Context):
         with ExitStack() as resources:
             placement = probe.placement(plan.placement)
             weights = Weights(probe.paths, placement, repack=plan.left >= 0, mapped=not plan.free.strict)
-            self.weights = resources.enter_context(closing(weights))
+            resources.callback(weights.close)
             self.vocabulary = common_vocabulary(vocabulary, Tokenizer(weights).vocabulary())
             capacity = capacity_of(weights, context=min(plan.context, footprint.trained_context), cells=plan.cells)
             if disk_cache.enabled() and (tuning := tune(probe.identity, weights, capacity, [probe.kernel], threads)):

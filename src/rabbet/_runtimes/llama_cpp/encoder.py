@@ -16,10 +16,11 @@ from rabbet._core.errors import BackendError, ModelError
 from rabbet._core.gguf_header import Header, read_header
 from rabbet._core.options import LoadOptions
 from rabbet._engine.encoder import Floats, Tokens
+from rabbet._runtimes.llama_cpp.devices import has_only_cpu
 from rabbet._runtimes.llama_cpp.encoder_bert import BertPasses, is_plain_bert
 from rabbet._runtimes.llama_cpp.encoder_context import SLOTS, batch_size, new_encoder_context
 from rabbet._runtimes.llama_cpp.encoder_tokenizer import read_tokenizer
-from rabbet._runtimes.llama_cpp.library import ggml, llama, release_workers, take_errors
+from rabbet._runtimes.llama_cpp.library import llama, release_workers, take_errors
 from rabbet._runtimes.llama_cpp.machine import usable_cores
 from rabbet._runtimes.llama_cpp.plan import HOST, Footprint, Placement, Plan, plan_memory
 from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, free_for, identity_of
@@ -91,7 +92,7 @@ class LlamaEncoder:
 
 def _plain_bert(paths: Sequence[Path], plan: Plan) -> Header | None:
     """Only llama.cpp's own graph can use a second device, such as a GPU or a BLAS library."""
-    if len(paths) > 1 or ggml("ggml_backend_dev_count", ctypes.c_size_t)() > 1:
+    if len(paths) > 1 or not has_only_cpu():
         return None
     header = read_header(paths[0])
     return header if header and is_plain_bert(header, plan.context) else None

@@ -24,6 +24,7 @@ from rabbet._core.errors import BackendError
 from rabbet._core.gguf_header import Header
 from rabbet._engine.encoder import Floats, Tokens
 from rabbet._runtimes.llama_cpp.library import ggml
+from rabbet._runtimes.llama_cpp.memory_views import MappedFile
 
 Tensor = int  # its address
 
@@ -231,23 +232,18 @@ class _Runner:
             raise BackendError("there is not enough memory to encode this")
 
 
-class _MappedWeights:
+class _MappedWeights(MappedFile):
     def __init__(self, path: Path, header: Header) -> None:
-        data = np.memmap(path, np.uint8, "r")
-        start, place_at = data.ctypes.data, ggml("ggml_backend_tensor_alloc", c_int, c_void_p, c_void_p, c_void_p)
-        self._buffer = ggml("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)(start, len(data))
+        super().__init__(path)
+        place_at = ggml("ggml_backend_tensor_alloc", c_int, c_void_p, c_void_p, c_void_p)
         with _building(len(header.places)) as (memory, op):
             self.tensors = {
                 name: op("new_tensor_2d", place.kind, header.shapes[name][-1], place.rows)
                 for name, place in header.places.items()
             }
         for name, tensor in self.tensors.items():
-            place_at(self._buffer, tensor, start + header.places[name].offset)
-        self._arrays = [data, memory]  # the pointers do not keep them alive
-
-    def close(self) -> None:
-        ggml("ggml_backend_buffer_free", None, c_void_p)(self._buffer)
-        self._arrays.clear()
+            place_at(self.buffer, tensor, self.start + header.places[name].offset)
+        self._memory = memory  # which the tensors' pointers do not keep alive
 
 
 def _new_allocator() -> Any:

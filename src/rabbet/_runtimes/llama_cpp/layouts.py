@@ -10,11 +10,10 @@ from ctypes import c_char, c_int, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from rabbet._core.gguf_header import read_header
 from rabbet._engine.runtime import TILE
 from rabbet._runtimes.llama_cpp.library import create, ggml, llama, setup_error, take_errors
+from rabbet._runtimes.llama_cpp.memory_views import MappedFile
 
 _PLAIN_FROM = 2 * TILE + 1  # tokens. The tiled kernel unpacks every weight in each pass, which fewer do not repay
 
@@ -50,24 +49,20 @@ class TwoLayouts:
     def __init__(self, model: object, paths: Sequence[Path], threads: int) -> None:
         tensors = create(_repacked_tensors, model, threads, free=lambda _: None)
         self.mapped_bytes = 0
-        self._files = [np.memmap(path, np.uint8, "r") for path in paths]
-        self._buffers: list[int] = []
+        self._files = [MappedFile(path) for path in paths]
         self._locations: list[tuple[_Tensor, _Location, _Location]] = []  # repacked, and plain
         self._is_plain = False
         for path, file in zip(paths, self._files, strict=True):
-            header, start = read_header(path), file.ctypes.data
-            buffer = ggml("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)(start, len(file))
-            self._buffers.append(buffer)
+            header = read_header(path)
             for tensor in tensors:
                 place = header.places.get(tensor.name.decode(errors="replace")) if header else None
                 size = tensor.nb[3] * tensor.ne[3]
                 if place and (place.kind, place.rows * place.row_bytes) == (tensor.type, size):
                     repacked = _Location(tensor.buffer, tensor.data, tensor.extra)
-                    self._locations.append((tensor, repacked, _Location(buffer, start + place.offset, None)))
+                    self._locations.append((tensor, repacked, _Location(file.buffer, file.start + place.offset, None)))
                     self.mapped_bytes += size
 
     def choose_for(self, tokens: int) -> None:
-        """Before a pass of so many."""
         if (is_plain := tokens >= _PLAIN_FROM) != self._is_plain:
             for tensor, repacked, plain in self._locations:
                 tensor.buffer, tensor.data, tensor.extra = plain if is_plain else repacked
@@ -77,9 +72,8 @@ class TwoLayouts:
         """Before the model is freed."""
         self.choose_for(1)
         self._locations.clear()
-        while self._buffers:
-            ggml("ggml_backend_buffer_free", None, c_void_p)(self._buffers.pop())
-        self._files.clear()
+        while self._files:
+            self._files.pop().close()
 
 
 def _repacked_tensors(model: object, threads: int) -> list[_Tensor]:

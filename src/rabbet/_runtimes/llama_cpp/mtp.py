@@ -18,6 +18,7 @@ from rabbet._core.gguf_header import read_header
 from rabbet._engine import sequence as engine
 from rabbet._engine.runtime import Costs, Feed, Logits
 from rabbet._runtimes.llama_cpp.library import llama, take_errors
+from rabbet._runtimes.llama_cpp.memory_views import logits_of
 from rabbet._runtimes.llama_cpp.plan import Footprint
 from rabbet._runtimes.llama_cpp.weights import Weights
 
@@ -57,8 +58,7 @@ class Head:
         """Goes one token further in each slot. The logits last until the next pass."""
         self._forward(feeds, outputs=outputs)
         self._keep_hidden(self.context, feeds)
-        rows = (llama.llama_get_logits_ith(self.context, row) for row in range(len(feeds) * outputs))
-        return [np.ctypeslib.as_array(row, (self._vocabulary_size,)) for row in rows]
+        return [logits_of(self.context, row, self._vocabulary_size) for row in range(len(feeds) * outputs)]
 
     def has_hidden(self, slot: int, position: int) -> bool:
         return position in self._hidden[slot]

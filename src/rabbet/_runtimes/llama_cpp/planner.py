@@ -2,10 +2,10 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -27,6 +27,17 @@ from rabbet._runtimes.llama_cpp.weights import sample_digest
 _FALLBACKS = (0.8, 0.7, 0.5, 0)  # each a share of the plan that failed
 _IMAGE_BATCH = 1024  # which some projectors need, as is known only once they are loaded
 _EXTRA_SHARE, _EXTRA_BYTES = 0.15, 64 << 20  # what a faster kernel may add to a plan's memory
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """What is planned and loaded together, as one model."""
+
+    weights: Sequence[Path]
+    projector: Path | None = None
+    adapters: Mapping[str, Path] = field(default_factory=dict, hash=False)
+    draft: Sequence[Path] = ()  # a draft model's weights
+    mtp: bool = False  # whether the model's own head drafts
 
 
 class MemoryBudget:
@@ -75,39 +86,24 @@ def kernel_margin(plan: Plan) -> int:
     return int(plan.taken.total() * _EXTRA_SHARE) + _EXTRA_BYTES
 
 
-def plan_model(
-    paths: Sequence[Path],
-    options: LoadOptions,
-    projector: Path | None = None,
-    budget: MemoryBudget = PROCESS_BUDGET,
-    adapters: Sequence[Path] = (),
-    draft: Sequence[Path] = (),
-    mtp: bool = False,
-) -> Plan:
+def plan_model(parts: ModelParts, options: LoadOptions, budget: MemoryBudget = PROCESS_BUDGET) -> Plan:
     """What loading would take now (`total`), and whether there is room for it (`fits`). No weights are loaded."""
-    with closing(Planner(paths, options, projector, adapters, draft, mtp)) as planner:
+    with closing(Planner(parts, options)) as planner:
         return next(planner.plans(budget))
 
 
 class Planner:
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        options: LoadOptions,
-        projector: Path | None,
-        adapters: Sequence[Path] = (),
-        draft: Sequence[Path] = (),
-        mtp: bool = False,
-    ) -> None:
+    def __init__(self, parts: ModelParts, options: LoadOptions) -> None:
+        projector, draft, mtp = parts.projector, parts.draft, parts.mtp
         if mtp:
-            check_head(paths)
+            check_head(parts.weights)
         if projector:
             read_tiling(projector)  # to reject a bad file before anything else reads it
-        self.files_digest = sample_digest([*paths, *filter(None, [projector])])
+        self.files_digest = sample_digest([*parts.weights, *filter(None, [projector])])
         self.identity = identity_of(self.files_digest) + " mtp" * mtp
         self.default_kernel = Kernel(options.cache_type or "f16", flash=options.cache_type != "f32")
         self._options, self._projector = options, projector
-        self._probe = Probe(paths, self.identity, adapters, mtp=mtp)
+        self._probe = Probe(parts.weights, self.identity, list(parts.adapters.values()), mtp=mtp)
         self._least_rollback = SHORTEST if draft or mtp else 0  # drafts that were asked for come before context
         self.draft = DraftProbe(draft, identity_of(sample_digest(draft)), self.default_kernel) if draft else None
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from rabbet._core.errors import ModelError, RabbetError
 from rabbet._core.gguf_header import read_header
@@ -18,7 +17,7 @@ from rabbet._core.options import LoadOptions
 from rabbet._runtimes.llama_cpp.devices import gpus
 from rabbet._runtimes.llama_cpp.encoder import plan_encoder
 from rabbet._runtimes.llama_cpp.plan import HOST, MARGIN, FreeMemory, Plan
-from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, kernel_margin, plan_model
+from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, ModelParts, kernel_margin, plan_model
 
 _COMPANIONS = 2
 _SHORT = 4096  # tokens: no default context is made shorter than about this for the sake of another model
@@ -30,33 +29,29 @@ _PLENTY = 1 << 60
 class Demand:
     """A model as it would be loaded."""
 
-    paths: tuple[Path, ...]
+    parts: ModelParts
     options: LoadOptions
-    projector: Path | None = None
-    adapters: tuple[Path, ...] = ()
     is_encoder: bool = False  # an embedding model or a reranker, whose plan counts all that it ever holds
-    draft: tuple[Path, ...] = ()
-    mtp: bool = False
 
     def plan(self, free: FreeMemory, context: int | None = None) -> Plan:
         budget = PROCESS_BUDGET.with_share(free)
         if self.is_encoder:
-            return plan_encoder(self.paths, self.options, budget)
+            return plan_encoder(self.parts.weights, self.options, budget)
         options = self.options.replace(context=self.options.context or context)
-        return plan_model(self.paths, options, self.projector, budget, self.adapters, self.draft, self.mtp)
+        return plan_model(self.parts, options, budget)
 
     def overhead(self, plan: Plan) -> int:
         """What the model holds in system memory beside its plan. Tied embeddings are there twice if repacked."""
         if self.is_encoder:
             return 0
         tied = 0 if plan.placement.runs else plan.footprint.tied
-        images = plan.image_cache if self.projector else 0
+        images = plan.image_cache if self.parts.projector else 0
         return _PER_TOKEN * self._vocabulary_size + tied + images
 
     @cached_property
     def _vocabulary_size(self) -> int:
         """With that of the draft model."""
-        headers = filter(None, map(read_header, [self.paths[0], *self.draft[:1]]))
+        headers = filter(None, map(read_header, [self.parts.weights[0], *self.parts.draft[:1]]))
         return sum(header.array_lengths.get("tokenizer.ggml.tokens", 0) for header in headers)
 
 

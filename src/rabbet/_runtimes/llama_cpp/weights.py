@@ -57,7 +57,7 @@ class Weights:
         mtp: bool = False,
         overrides: Mapping[str, str | int] | None = None,
     ) -> None:
-        self.placement, self._path = placement, paths[0]
+        self.placement, self._paths = placement, paths
         self.mtp = mtp  # whether the MTP head is loaded, and every context runs it
         self._params = params = _model_parameters(placement)  # whose arrays llama.cpp goes on pointing to
         if not (allocate and mapped):
@@ -94,12 +94,21 @@ class Weights:
         second = self.layouts.mapped_bytes if self.layouts else 0
         return max(0, int(llama.llama_model_size(self.pointer)) - copied) + second
 
+    def add_plain_layout(self, threads: int) -> None:
+        """Beside the repacked one."""
+        self.layouts = TwoLayouts(self.pointer, self._paths, threads)
+
+    def use_layout_for(self, tokens: int) -> None:
+        """Before a pass of so many."""
+        if self.layouts:
+            self.layouts.choose_for(tokens)
+
     def check_generates_text(self) -> None:
         model, architecture = self.pointer, self.metadata("general.architecture")
         causal = self.metadata(f"{architecture}.attention.causal") != "false"
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model) or not causal:
             cause = "which does not write text token by token, and names no pooling to embed with"
-            raise ModelError(f"{self._path} is a {architecture} model, {cause}")
+            raise ModelError(f"{self._paths[0]} is a {architecture} model, {cause}")
 
     def metadata(self, key: str) -> str | None:
         size = llama.llama_model_meta_val_str(self.pointer, key.encode(), None, 0)
