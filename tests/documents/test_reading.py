@@ -79,6 +79,12 @@ def test_words_elements_for_a_hyphen_a_break_and_a_tab_are_read(read):
     assert read("a.docx", docx(f"<w:p><w:r>{run}</w:r></w:p>")).text == "BP-10\n4\t2"
 
 
+def test_an_emoji_is_read_from_what_word_stores_for_old_programs(read):
+    both = '<mc:Choice><symEx xmlns="new" char="1F44D"/></mc:Choice><mc:Fallback><w:t>👍</w:t></mc:Fallback>'
+    run = f"<w:r><w:t>Paid </w:t><mc:AlternateContent>{both}</mc:AlternateContent></w:r>"
+    assert read("a.docx", docx(f"<w:p>{run}</w:p>")).text == "Paid 👍"
+
+
 def setting(**values):
     return "".join(f'<w:{name} w:val="{value}"/>' for name, value in values.items())
 
@@ -105,11 +111,14 @@ def test_clauses_have_the_numbers_that_word_shows(read):
     body += [item("", "<w:rPr><w:del/></w:rPr>", numId=1), "<w:bookmarkEnd/>"]
     body += [item("Fees", numId=2), item("b", numId=2, ilvl=1)]
     body += [item("Plain", setting(pStyle="Head"), numId=0), item("Too", setting(pStyle="Loop"))]
-    body += [item("Annex", numId=3), item("End", numId=3)]
+    gone = item("Gone", "<w:rPr><w:del/></w:rPr>", numId=3).replace("<w:r>", "<w:del><w:r>")
+    gone = gone.replace("</w:r>", "</w:r></w:del>")
+    body += [item("Annex", numId=3), gone, gone, f"<w:tbl><w:tr><w:tc>{gone}</w:tc></w:tr></w:tbl>"]
+    body += [item("End", numId=3)]
     text = read("a.docx", docx("".join(body), numbering=numbering, styles=styles)).text
     assert [line.strip() for line in text.splitlines()] == [
         *("Part I Scope", "1.1 a", "(a) a", "(b) a", "- a", "1.2 a", "(a) a", "Part II Fees", "2.1 b"),
-        *("Plain", "Too", "Part XIV Annex", "Part XV End"),
+        *("Plain", "Too", "Part XIV Annex", "", "Part XV End"),
     ]
 
 

@@ -11,8 +11,7 @@ from rabbet._documents.word_numbering import Numbering, W
 _MAX_COLUMNS = 63  # Word's own limit
 _STRICT = b"http://purl.oclc.org/ooxml/wordprocessingml/main"  # the same elements, in "Strict Open XML"
 _EXPECTED = {"r": "http://schemas.openxmlformats.org/officeDocument/2006/relationships"}  # even where it is not used
-# A text box is stored twice, for new and for old programs. So is text that was moved with tracked changes.
-_REPEATS = ("{*}Fallback", f"{W}moveFrom", f"{W}del")
+_REMOVED = (f"{W}del", f"{W}moveFrom")  # with tracked changes
 _RANGES = ("bookmark", "commentRange", "moveFromRange", "moveToRange")  # whose ends can stand between paragraphs
 _NO_TEXT = [f"{W}tabs", f"{W}sdtPr", f"{W}sdtEndPr", *(W + name + end for name in _RANGES for end in ("Start", "End"))]
 # Around a cell or within one, these would end its row.
@@ -46,7 +45,7 @@ def simplified(xml: bytes, numbering: Numbering) -> bytes:
         raise Unreadable("some of its text is in another format, such as HTML: open it in Word, and save it again")
     etree.strip_elements(root, *_NO_TEXT)
     _accept_changes(root)
-    etree.strip_elements(root, *_REPEATS)
+    _choose_alternatives(root)
     etree.strip_tags(root, *_WRAPPERS)
     _spell_out(root)
     _label_notes(root)
@@ -63,16 +62,38 @@ def simplified(xml: bytes, numbering: Numbering) -> bytes:
 
 
 def _accept_changes(root: Any) -> None:
-    """Removes deleted rows, and joins a paragraph whose end was deleted to the next."""
-    for mark in reversed([*root.iter(f"{W}del", f"{W}moveFrom")]):
+    """Removes what was deleted, and joins a paragraph whose end was deleted to the next."""
+    for mark in reversed([*root.iter(*_REMOVED)]):
         if (settings := mark.getparent()).tag == f"{W}trPr":
             settings.getparent().clear()
         elif settings.tag == f"{W}rPr" and settings.getparent().tag == f"{W}pPr":
-            paragraph = settings.getparent().getparent()
-            if paragraph is not None and (following := paragraph.getnext()) is not None and following.tag == f"{W}p":
-                paragraph.remove(settings.getparent())
-                paragraph.tag = f"{W}customXml"  # which is unwrapped later
-                following.insert(0, paragraph)
+            if (paragraph := settings.getparent().getparent()) is not None:
+                _remove_end(paragraph, settings.getparent())
+        else:
+            settings.remove(mark)
+
+
+def _remove_end(paragraph: Any, settings: Any) -> None:
+    """Before a table or at the end of a cell there is nothing to join. If no text is left there, no number is."""
+    if (following := paragraph.getnext()) is not None and following.tag == f"{W}p":
+        paragraph.remove(settings)
+        paragraph.tag = f"{W}customXml"  # which is unwrapped later
+        following.insert(0, paragraph)
+    elif paragraph.find(f".//{W}r") is None:
+        paragraph.remove(settings)
+
+
+def _choose_alternatives(root: Any) -> None:
+    """Text boxes and emoji are stored twice, for new programs and for old. An emoji is text only to the old."""
+    for fallback in reversed([*root.iter("{*}Fallback")]):
+        choices = fallback.getparent().findall("{*}Choice")
+        is_the_text = _has_text(fallback) and not any(map(_has_text, choices))
+        for unused in choices if is_the_text else [fallback]:
+            unused.getparent().remove(unused)
+
+
+def _has_text(element: Any) -> bool:
+    return element.find(".//{*}t") is not None
 
 
 def _spell_out(root: Any) -> None:
