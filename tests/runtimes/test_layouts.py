@@ -1,5 +1,6 @@
 """Weights in two layouts: repacked for small passes, and as in the file for large ones."""
 
+import shutil
 from contextlib import closing
 from dataclasses import replace
 from unittest.mock import Mock
@@ -39,9 +40,11 @@ def load(path, monkeypatch, tmp_path):
     monkeypatch.setattr(runtime, "tune", lambda *_: None)
     monkeypatch.setattr(runtime, "has_accelerator", lambda: False)
 
-    def load(layout, budget=runtime.PROCESS_BUDGET):
+    def load(layout, budget=runtime.PROCESS_BUDGET, **options):
         monkeypatch.setattr(runtime, "choose_layout", lambda *_: layout)
-        return closing(runtime.LlamaRuntime(ModelParts([path]), LoadOptions(threads=1, context=512), budget=budget))
+        return closing(
+            runtime.LlamaRuntime(ModelParts([path]), LoadOptions(threads=1, context=512, **options), budget=budget)
+        )
 
     return load
 
@@ -83,6 +86,11 @@ def test_there_is_no_second_layout_beyond_a_budget_that_a_user_set(load):
         assert model.weights.repacked and not model.weights.layouts
 
 
+def test_there_is_no_second_layout_in_memory_that_idle_chats_may_fill(load):
+    with load("both", cache_memory=runtime.PROCESS_BUDGET.available().system) as model:
+        assert model.weights.repacked and not model.weights.layouts
+
+
 def test_there_is_no_second_layout_in_a_build_with_blas(load, monkeypatch):
     monkeypatch.setattr(runtime, "has_accelerator", lambda: True)
     with load("both") as model:
@@ -92,6 +100,18 @@ def test_there_is_no_second_layout_in_a_build_with_blas(load, monkeypatch):
 def test_a_failed_search_for_the_tensors_is_an_error(load, monkeypatch):
     monkeypatch.setattr(llama, "llama_decode", lambda *_: -1)
     with pytest.raises(ModelError, match="cannot run the model"):
+        load("both")
+
+
+def test_a_file_that_is_replaced_between_its_two_layouts_is_an_error(load, path, monkeypatch, tmp_path):
+    add = Weights.add_plain_layout
+
+    def replace_and_add(*arguments):
+        shutil.copy2(path, tmp_path / "new").replace(path)
+        add(*arguments)
+
+    monkeypatch.setattr(Weights, "add_plain_layout", replace_and_add)
+    with pytest.raises(ModelError, match="changed while it was being loaded"):
         load("both")
 
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+from rabbet._core.errors import ModelError
 from rabbet._core.options import LoadOptions
 from rabbet._engine.images import ImageChunk
 from rabbet._engine.kv.offload import BLOCK
@@ -33,6 +35,7 @@ _logger = logging.getLogger("rabbet.llama")
 class LlamaRuntime(Context):
     def __init__(self, parts: ModelParts, options: LoadOptions, budget: MemoryBudget = PROCESS_BUDGET) -> None:
         self._parts, self._options = parts, options
+        self._stamps = {path: _stamp(path) for path in parts.weights}
         self.threads = options.threads or usable_cores()
         with closing(Planner(parts, options)) as planner, budget.loading:
             self.files_digest = planner.files_digest
@@ -77,6 +80,7 @@ class LlamaRuntime(Context):
 
     def _load_parts(self, plan: Plan, planner: Planner, resources: ExitStack) -> None:
         self.weights = self._load_weights(plan, planner, resources)
+        self._check_unchanged()
         self.adapters = LlamaAdapters(self.weights, self._parts.adapters) if self._parts.adapters else None
         tokenizer = resources.enter_context(closing(Tokenizer(self.weights)))
         self.vocabulary = tokenizer.vocabulary()
@@ -101,6 +105,12 @@ class LlamaRuntime(Context):
         weights = resources.enter_context(closing(load(mapped=False)))  # or the file would be resident twice
         weights.add_plain_layout(self.threads)
         return weights
+
+    def _check_unchanged(self) -> None:
+        """Or the plan, the fingerprint or one of two layouts would be another file's."""
+        for path, stamp in self._stamps.items():
+            if _stamp(path) != stamp:
+                raise ModelError(f"{path} changed while it was being loaded: load it again")
 
     def _open_context(self, plan: Plan, planner: Planner, resources: ExitStack) -> None:
         """With the kernel that tuning chooses. The draft model's is opened too, since the two share their room."""
@@ -151,3 +161,8 @@ class LlamaRuntime(Context):
         fixed += plan.cache_on(HOST) if IS_LAZY else 0
         offload = min(sum(each.capacity.offload_budget for each in models), max(0, plan.left))
         return lambda: fixed + max(0, offload - sum(each.saved_bytes() for each in models))
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
