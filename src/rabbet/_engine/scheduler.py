@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from itertools import chain
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -12,8 +13,8 @@ from rabbet._core.salt import salted
 from rabbet._engine.adapters import Adapters, AdapterSchedule
 from rabbet._engine.chunks import Chunks
 from rabbet._engine.fairness import Loads, rotated
-from rabbet._engine.kv.branches import WORTH_SHARING, prompts_of
-from rabbet._engine.kv.cache import KVCache, PrefixMatch
+from rabbet._engine.kv.branches import WORTH_SHARING, Prompts, prompts_of
+from rabbet._engine.kv.cache import CacheEntry, KVCache, PrefixMatch
 from rabbet._engine.kv.snapshot import Snapshot
 from rabbet._engine.request import Owner, Request
 from rabbet._engine.runtime import Feed, Logits, Runtime
@@ -170,7 +171,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
         for other in self.running:
-            other.mark_branch(prompts_of([sequence.entry], other.owner))
+            other.mark_branch(self._branching([sequence.entry], other.owner))
 
     def schedule(self) -> Batch:
         self._drop_cancelled()
@@ -224,13 +225,17 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         queued = (other.entry for other in self.waiting)
-        others = prompts_of([*self._cache.running, *self._cache.idle, *queued], sequence.owner)
+        others = self._branching(chain(self._cache.running, self._cache.idle, queued), sequence.owner)
         entry = self._cache.allocate(sequence.tokens, match, sequence.owner)
         with self._isolated(sequence):
             sequence.start(entry)
             sequence.mark_branch(others)
             self._generator.start(sequence)
         self._update(sequence)
+
+    def _branching(self, entries: Iterable[CacheEntry], owner: Owner) -> Prompts:
+        """The prompts to plan a checkpoint for. Other models share a prefix of any length without one."""
+        return prompts_of(entries, owner) if self._runtime.capacity.needs_checkpoints else []
 
     def _build_batch(self) -> Batch:
         capacity = self._runtime.capacity

@@ -200,7 +200,7 @@ class Sequence:
 
     def mark_branch(self, others: Prompts) -> None:
         """Plans a checkpoint where its prompt branches from theirs, unless it is past that place."""
-        if not (self._runtime.capacity.needs_checkpoints and self.request.reuse) or self.is_decoding:
+        if not (others and self.request.reuse) or self.is_decoding:
             return
         entry = self.entry
         lengths = (at for at in shared_lengths(self.tokens, others) if entry.num_computed <= at < entry.reply_from)
