@@ -88,6 +88,23 @@ def test_a_reply_that_must_be_repeatable_uses_no_other_s_statistics(options):
     assert last > 0.8 * first
 
 
+def test_the_value_of_an_enum_that_the_text_names_is_drafted():
+    foods = ["Thai", "Greek", "Indian", "Polish"] * 4
+    schema = {"properties": {"food": {"enum": foods[:4]}}, "required": ["food"]}
+
+    def passes_for_the_last_four(write):
+        model = rabbet.testing.scripted([json.dumps({"food": food}) for food in foods])
+        for number, food in enumerate(foods):
+            if number == len(foods) - 4:
+                runtime_of(model).batches.clear()
+            reply = model.chat().send(write(chr(97 + number) * 3, food), schema=schema, temperature=0)
+            assert reply.value == {"food": food}
+        return len(runtime_of(model).batches)
+
+    named = passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}!")
+    assert named <= passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}S") - 4
+
+
 def test_the_way_that_replies_usually_begin_is_drafted_with_the_prompt():
     engine = engine_on(scripted_logits([f"Sure: {letter}" for letter in "abcdefgh"]), batch=128)
     passes = []

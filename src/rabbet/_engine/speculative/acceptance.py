@@ -18,6 +18,7 @@ _PER_SALT = 512  # entries that a salt counts for by itself, which bounds the nu
 _DECAY = 0.97  # at each trial, so that drafts back off soon when they begin to be rejected
 _PRIOR_WEIGHT = 2  # trials
 _LONGEST_STREAK = 4
+_RECENT_VALUES = 8
 
 
 class Statistics:
@@ -26,10 +27,11 @@ class Statistics:
         self.next_tokens = _UsualTokens()  # by a field and the start of its value
         self.endings = _UsualTokens()  # by field: the token that ends its value
         self.anchors = _Table[Anchor]()  # by field
+        self.choices = _RecentValues()  # by field: the values of its enum that have come up
 
     @property
     def size(self) -> int:
-        return len(self.rates) + len(self.next_tokens) + len(self.endings) + len(self.anchors)
+        return len(self.rates) + len(self.next_tokens) + len(self.endings) + len(self.anchors) + len(self.choices)
 
 
 class _Table(OrderedDict[Hashable, T]):
@@ -70,6 +72,11 @@ class _UsualTokens(_Table[_Usual]):
             self.put(key, _Usual(usual.token, usual.streak - 1))
         else:
             self.put(key, _Usual(token, 0 if usual else 1))
+
+
+class _RecentValues(_Table[tuple[bytes, ...]]):
+    def add(self, key: Hashable, value: bytes) -> None:
+        self.put(key, tuple(dict.fromkeys([value, *self.get(key, ())]))[:_RECENT_VALUES])
 
 
 @dataclass(eq=False)

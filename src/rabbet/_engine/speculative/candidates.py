@@ -61,7 +61,7 @@ def candidates(state: ReplyState, search: TextSearch, statistics: Statistics) ->
         token = search.first_token(state.expected)
         found.append(None if token is None else Candidate(token, 0.85, ("expected", ("expected", token), state.key)))
     elif not state.tokens:
-        found.append(_opening(state, search, statistics))
+        found += [_opening(state, search, statistics), _mentioned(state, search, statistics)]
     elif state.copy_at is None:
         found.append(_ending(state, statistics, None, None))
     else:
@@ -95,6 +95,15 @@ def _opening(state: ReplyState, search: TextSearch, statistics: Statistics) -> C
     if (token := search.token_at(start, capitalised=anchor.capitalised)) is None:
         return None
     return Candidate(token, 0.3 + 0.03 * alike, (("anchor", alike), (state.field, "anchor")))
+
+
+def _mentioned(state: ReplyState, search: TextSearch, statistics: Statistics) -> Candidate | None:
+    """The start of a value of the field's enum that the request's own text names."""
+    values = [value for value in statistics.choices.get(state.field, ()) if search.mentions(value)]
+    if not values or (token := search.first_token(values[0])) is None:
+        return None
+    kind = "mentioned", len(values) == 1
+    return Candidate(token, 0.7 / len(values), (kind, (state.field, *kind)))
 
 
 def _copy(state: ReplyState, token: int | None, following: str) -> Candidate | None:

@@ -37,16 +37,16 @@ class NgramProposer(Proposer):
 
     def reset(self, sequence: Sequence) -> None:
         tokens, request, encode = sequence.tokens, sequence.request, self._vocabulary.encode
-        search = TextSearch(tokens, encode, tokens.offsets[max(0, len(tokens) - len(sequence.appended))])
+        prompt = max(0, len(tokens) - len(sequence.appended))
+        cached = min(prompt, sequence.entry.num_reused)
+        search = TextSearch(tokens, encode, tokens.offsets[prompt], tokens.offsets[cached])
         if tracker := self._trackers.get(sequence):
             tracker.reset(search)
             return
         statistics = Statistics() if request.repeatable else self._statistics.of(sequence.owner)
         predicted = TextSearch(tokens.with_ids(request.prediction), encode, 0) if request.prediction else None
-        # What the cache lacked is this request's own text, where its values are likeliest to be.
-        cursor = tokens.offsets[sequence.entry.num_computed]
         kind = bool(request.matcher), bool(request.guard_plan and request.guard_plan.opening)
-        self._trackers[sequence] = _Tracker(self._vocabulary, search, statistics, cursor, predicted, kind)
+        self._trackers[sequence] = _Tracker(self._vocabulary, search, statistics, predicted, kind)
 
     def release(self, sequence: Sequence) -> None:
         tracker = self._trackers.pop(sequence, None) if sequence.status is Status.FINISHED else None
@@ -65,7 +65,6 @@ class _Tracker:
         vocabulary: Vocabulary,
         search: TextSearch,
         shared: Statistics,
-        cursor: int,
         predicted: TextSearch | None,
         kind: Hashable,
     ) -> None:
@@ -73,7 +72,7 @@ class _Tracker:
         self._search = search
         self._shared = shared
         self._own = Statistics()  # for free text, which may be a copy in one reply and not in the next
-        self._state = ReplyState(cursor)
+        self._state = ReplyState(search.own_start)
         self._start: _Start = (kind,)
         self._prediction, self._alignment = predicted and Prediction(predicted), Alignment()
 
@@ -138,6 +137,7 @@ class _Tracker:
             return state
         if (last := self._piece(state.last)).isalnum():  # it is one of an enum, and the rest of it is expected
             copied = state.value + _WORDS.findall(expected)[0]
+            statistics.choices.add(state.field, copied[:_VALUE])
         else:
             statistics.endings.add(state.field, state.last)
             statistics.endings.add(state.field[-1:], state.last)

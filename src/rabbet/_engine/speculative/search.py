@@ -1,8 +1,9 @@
 """Prompt lookup: finds the text that a reply is copying. By bytes, since a copy is often split into other tokens."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from rabbet._engine.token_buffer import NOT_TEXT, TokenBuffer
@@ -12,6 +13,7 @@ _ANCHOR = 12  # bytes
 _SEARCHED = 1 << 15  # bytes, so that a step costs the same however long the history is
 _TRIES = 16  # occurrences inside words that are passed over
 _TOKENIZED = 24  # bytes, to find their first token
+_WORD = re.compile(rb"[a-z0-9\x80-\xfe]+")
 
 
 class Anchor(NamedTuple):
@@ -25,9 +27,12 @@ class Anchor(NamedTuple):
 class TextSearch:
     """Places are byte offsets into the tokens' text."""
 
-    def __init__(self, tokens: TokenBuffer, encode: Callable[[bytes], list[int]], prompt_end: int) -> None:
+    def __init__(
+        self, tokens: TokenBuffer, encode: Callable[[bytes], list[int]], prompt_end: int, own_start: int = 0
+    ) -> None:
         self.text = tokens.text
         self.prompt_end = prompt_end
+        self.own_start = own_start  # what the cache lacked is the request's own text, where its values are likeliest
         self.first_token = lru_cache(4)(partial(_first_token, encode))
         self._tokens = tokens
 
@@ -73,6 +78,14 @@ class TextSearch:
                 return found + len(before), size
         return None
 
+    def mentions(self, value: bytes) -> bool:
+        """Whether the request's own text has those words, in any letter case."""
+        return _words(value) in self._own_words
+
+    @cached_property
+    def _own_words(self) -> bytes:
+        return _words(self.text[max(self.own_start, self.prompt_end - _SEARCHED) : self.prompt_end])
+
     def nearest(self, wanted: bytes, cursor: int) -> int | None:
         """The first occurrence from the cursor on, or else the last before it."""
         if (found := self.text.find(wanted, cursor, cursor + _SEARCHED)) < 0:
@@ -104,6 +117,11 @@ class TextSearch:
                 break
             end = found + len(wanted) - 1
         return found
+
+
+def _words(text: bytes | bytearray) -> bytes:
+    """With a space on both sides of each, so that only whole ones match."""
+    return b" ".join([b"", *_WORD.findall(text.lower()), b""])
 
 
 def _first_token(encode: Callable[[bytes], list[int]], text: bytes) -> int | None:
