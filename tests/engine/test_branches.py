@@ -1,7 +1,11 @@
 """Prompts that begin alike prefill that once, also on models that can go back only to a checkpoint."""
 
+from itertools import count
+
 import pytest
 from support.fakes import VOCABULARY, HashingRuntime, engine_on, generate, reference, start
+
+from rabbet._engine.request import Owner
 
 SHARED = [*b"an instruction and a schema. " * 8]
 pytestmark = pytest.mark.parametrize("kind", [{"window": 16}, {"recurrent": True}], ids=["window", "recurrent"])
@@ -32,3 +36,19 @@ def test_of_rows_that_come_one_by_one_the_second_finds_the_branch(kind, budget):
     engine = engine_on(runtime=HashingRuntime, offload_budget=budget, **kind)
     cached = [generate(engine, prompt(row), max_tokens=1).usage.cached_tokens for row in range(5)]
     assert cached == [0, 0, *[len(SHARED)] * 3]
+
+
+def test_a_preempted_prompt_gives_no_branch_to_another_salt(kind):
+    engine, passes, stranger, later = engine_on(runtime=HashingRuntime, **kind), count(), Owner("stranger"), []
+    run = engine.run
+
+    def arriving(batch):
+        if next(passes) == 30:
+            later.append(start(engine, prompt(1), max_tokens=1, owner=stranger))
+        return run(batch)
+
+    engine.run, owner, slots = arriving, Owner("ada", "salt"), range(engine.runtime.capacity.slots)
+    rows = engine.between_steps(lambda: [start(engine, prompt(0), max_tokens=100, owner=owner) for _ in slots])
+    assert all(row.wait().tokens == reference(prompt(0), 100) for row in rows)
+    assert later[0].wait().usage.cached_tokens == 0
+    assert generate(engine, prompt(2), max_tokens=1, owner=stranger).usage.cached_tokens == 0

@@ -42,7 +42,7 @@ class Sequence:
         self.arrival = next(_arrivals)
         self.cells_needed = self.num_uncached = 0  # to start, as of when its prompt was last matched
         self.tokens = prompt  # what the model sees: the prompt and then the reply, less what a sliding window drops
-        self.entry = CacheEntry(prompt, owner=self.owner)  # the KV state of `tokens`, with a slot only while it runs
+        self.entry = CacheEntry(prompt, self.owner)  # the KV state of `tokens`, with a slot only while it runs
         self.sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed, request.next_sampling)
         self.decoder = ConstrainedDecoder(runtime.vocabulary, request.matcher, request.guard_plan)
         self.appended: list[TokenInfo] = []  # for each of the decoder's tokens that has been appended to `tokens`
@@ -185,7 +185,7 @@ class Sequence:
             self._num_dropped += len(self.tokens) - len(ids)
             self.checkpoints_due = []
         self.tokens = self.tokens.with_ids(ids)
-        self.entry = CacheEntry(self.tokens, reply_from=self.entry.reply_from)
+        self.entry = CacheEntry(self.tokens, self.owner, reply_from=self.entry.reply_from)
         self.debt = 0  # others may wait for the prefill with which it resumes
 
     @property

@@ -35,6 +35,7 @@ class Cells(NamedTuple):
 @dataclass(eq=False)
 class CacheEntry:
     tokens: TokenBuffer
+    owner: Owner
     num_computed: int = 0  # how many of the tokens have KV state
     slot: int | None = None  # None while it is offloaded
     num_held: int = 0  # tokens in the slot; until `commit`, these include rejected ones
@@ -46,7 +47,6 @@ class CacheEntry:
     num_reused: int = 0  # tokens that it found in the cache
     multi_turn: bool = False  # whether it is a later turn of a conversation
     preempted: bool = False
-    owner: Owner = field(default_factory=Owner)
     used_at: float = field(default_factory=monotonic)
     key: object = field(default_factory=object)  # stands for this entry without keeping its state alive
 
@@ -132,7 +132,7 @@ class KVCache:
         self._latest = None  # so that the previous one evicts no others as it is offloaded
         self._offload_idle(keep_in_slot=cached)
         taken = {entry.slot for entry in self.running}
-        entry = CacheEntry(prompt, slot=min(set(range(self._capacity.slots)) - taken), owner=owner)
+        entry = CacheEntry(prompt, owner, slot=min(set(range(self._capacity.slots)) - taken))
         if cached and self._load_prefix(entry, cached, match.length):
             entry.tokens = self.new_buffer(cached.tokens.ids[: match.length] + rest)
             entry.num_computed = entry.num_held = entry.num_reused = match.length
@@ -227,13 +227,13 @@ class KVCache:
             blocks = blocks if cached.slot is None else offload(runtime, cached.slot, prefix, blocks)
             blocks = trimmed(runtime, prefix, blocks)
             return Snapshot(prefix.ids[: blocks[-1].end], blocks, {}, 0) if blocks else None
-        copy = CacheEntry(prefix, slot=(scratch := self._capacity.slots))
+        copy = CacheEntry(prefix, cached.owner, slot=(scratch := self._capacity.slots))
         blocks = offload(runtime, scratch, prefix, []) if self._load_prefix(copy, cached, match.length) else []
         runtime.rewind(scratch, 0)
         return Snapshot(prefix.ids, blocks, copy.checkpoints, min(cached.reply_from, match.length)) if blocks else None
 
     def adopt(self, snapshot: Snapshot, salt: str | None, adapter: str | None = None) -> None:
-        entry = CacheEntry(self.new_buffer(snapshot.tokens), len(snapshot.tokens), owner=Owner("", salt, adapter))
+        entry = CacheEntry(self.new_buffer(snapshot.tokens), Owner("", salt, adapter), len(snapshot.tokens))
         entry.blocks, entry.checkpoints = snapshot.blocks, snapshot.checkpoints
         entry.reply_from, entry.multi_turn = snapshot.reply_from, True
         self.idle.append(entry)
