@@ -3,11 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
-from support.fakes import Collector, HashingRuntime, engine_on, reference
+from support.fakes import Collector, HashingRuntime, engine_on, reference, start
 
 from rabbet._core.options import Sampling
 from rabbet._engine import throttle
 from rabbet._engine.request import Request
+from rabbet._engine.speculative.proposer import Proposer, Run
 
 PASS, TOKENS = 0.01, 60
 
@@ -60,3 +61,18 @@ def test_slow_replies_take_a_bounded_share_from_a_quick_one(run):
 @pytest.mark.parametrize("seconds", [(0.05,), (0.05, 0.05, 0.05), (0.001, 0)])
 def test_replies_that_are_alike_share_every_pass(run, seconds):
     assert max(run(*seconds)) == pytest.approx(TOKENS * (PASS + sum(seconds)))
+
+
+def test_each_run_of_a_draft_is_charged_as_it_is_worked_out(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(throttle, "time", SimpleNamespace(thread_time=lambda: clock.now, perf_counter=lambda: 0))
+
+    class Slow(Proposer):
+        def propose(self, sequence, lookahead):
+            clock.now += sequence.tokens.ids[0] == ord("s")
+            yield Run([0], 1)
+
+    engine = engine_on(runtime=HashingRuntime, proposers=[Slow()])
+    slow, quick = engine.between_steps(lambda: [start(engine, prompt, max_tokens=9) for prompt in (b"s", b"q")])
+    slow.wait(), quick.wait()
+    assert engine.runtime.batches.count(4) == 1  # a token and a draft of each

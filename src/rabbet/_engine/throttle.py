@@ -5,10 +5,11 @@ a share of the engine's time pays the debts off. So equally slow ones still shar
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rabbet._engine.sequence import Sequence
+from rabbet._engine.speculative.proposer import Run
 
 ALLOWANCE = 0.002  # seconds of CPU time for a token, which no ordinary grammar needs
 BURST = 0.1  # seconds of debt that are tolerated, as for a first mask or a garbage collection
@@ -21,6 +22,17 @@ def charging(sequence: Sequence) -> Iterator[None]:
     began, length = time.thread_time(), len(sequence.appended)
     yield
     sequence.debt += max(0, time.thread_time() - began - ALLOWANCE * max(1, len(sequence.appended) - length))
+
+
+def charged(sequence: Sequence, draft: Iterable[Run]) -> Iterator[Run]:
+    """For a draft that is worked out as it is read."""
+    runs = iter(draft)
+    while True:
+        with charging(sequence):
+            run = next(runs, None)
+        if not run:
+            return
+        yield run
 
 
 class Throttle:

@@ -7,6 +7,7 @@ from rabbet._engine.runtime import Costs, Feed, Logits
 from rabbet._engine.sequence import Sequence
 from rabbet._engine.speculative.proposer import Proposer, Run
 from rabbet._engine.speculative.selection import take_runs
+from rabbet._engine.throttle import charged
 
 
 class TokenGenerator:
@@ -28,7 +29,8 @@ class TokenGenerator:
             return [Run([token], 1) for token in forced[: min(tokens, rows)]]
         for proposer in self._proposers if (tokens := min(tokens, rollback)) else ():
             with sequence.decoder.lookahead() as lookahead:
-                if runs := take_runs(proposer.propose(sequence, lookahead), tokens, rows, self._costs):
+                draft = charged(sequence, proposer.propose(sequence, lookahead))
+                if runs := take_runs(draft, tokens, rows, self._costs):
                     return runs if sequence.request.logprobs is None else _token_by_token(runs)[:rows]
         return []
 
