@@ -115,6 +115,14 @@ def test_a_file_that_is_replaced_between_its_two_layouts_is_an_error(load, path,
         load("both")
 
 
+def test_a_draft_model_that_is_removed_while_loading_is_an_error(path, monkeypatch, tmp_path):
+    draft, make = shutil.copy(path, tmp_path / "draft.gguf"), runtime.DraftRuntime
+    monkeypatch.setenv("RABBET_TUNE", "0")
+    monkeypatch.setattr(runtime, "DraftRuntime", lambda *arguments: (make(*arguments), draft.unlink())[0])
+    with pytest.raises(ModelError, match=r"draft\.gguf changed"):
+        runtime.LlamaRuntime(ModelParts([path], draft=[draft]), LoadOptions(threads=1, context=512))
+
+
 def test_an_image_gets_the_layout_for_its_own_size(load, monkeypatch):
     with load("both") as model:
         monkeypatch.setattr(model.weights.layouts, "choose_for", choose := Mock())

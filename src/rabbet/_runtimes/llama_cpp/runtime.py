@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ _logger = logging.getLogger("rabbet.llama")
 class LlamaRuntime(Context):
     def __init__(self, parts: ModelParts, options: LoadOptions, budget: MemoryBudget = PROCESS_BUDGET) -> None:
         self._parts, self._options = parts, options
-        self._stamps = {path: _stamp(path) for path in parts.weights}
+        self._stamps = {path: _stamp(path) for path in (*parts.weights, parts.projector, *parts.draft) if path}
         self.threads = options.threads or usable_cores()
         with closing(Planner(parts, options)) as planner, budget.loading:
             self.files_digest = planner.files_digest
@@ -73,6 +73,7 @@ class LlamaRuntime(Context):
         with ExitStack() as resources:
             self._load_parts(plan, planner, resources)
             self._open_context(plan, planner, resources)
+            self._check_unchanged()
             self.reservation = self._reservation()
             budget.reservations.append(self.reservation)
             resources.callback(budget.reservations.remove, self.reservation)
@@ -80,7 +81,6 @@ class LlamaRuntime(Context):
 
     def _load_parts(self, plan: Plan, planner: Planner, resources: ExitStack) -> None:
         self.weights = self._load_weights(plan, planner, resources)
-        self._check_unchanged()
         self.adapters = LlamaAdapters(self.weights, self._parts.adapters) if self._parts.adapters else None
         tokenizer = resources.enter_context(closing(Tokenizer(self.weights)))
         self.vocabulary = tokenizer.vocabulary()
@@ -163,6 +163,8 @@ class LlamaRuntime(Context):
         return lambda: fixed + max(0, offload - sum(each.saved_bytes() for each in models))
 
 
-def _stamp(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    with suppress(OSError):  # a missing file is reported by what reads it
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
