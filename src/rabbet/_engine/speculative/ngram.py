@@ -148,6 +148,7 @@ class _Tracker:
         return state
 
     def reset(self, search: TextSearch) -> None:
+        search.own_start = min(self._search.own_start, search.prompt_end)  # after preemption, all of it is cached
         self._search, self._start = search, ()
         self._state = ReplyState(min(self._state.cursor, search.prompt_end), self._state.field)
         self._alignment = Alignment(None, 0, self._alignment.left)
