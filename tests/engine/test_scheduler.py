@@ -186,6 +186,16 @@ def test_beside_a_reply_under_way_a_prompt_is_prefilled_in_small_passes_of_whole
     assert engine.runtime.batches[:6] == [1, 32, 32, 32, 32, 64]
 
 
+def test_a_reply_that_has_much_to_compute_again_takes_small_passes_too():
+    engine = engine_on(runtime=HashingRuntime, proposers=[], batch=64, context=200, cells=400)
+    reply, sliding = engine.between_steps(
+        lambda: [start(engine, b"q", max_tokens=60), start(engine, range(190), max_tokens=15, window_head=1)]
+    )
+    reply.wait(), sliding.wait()
+    assert sum(engine.runtime.batches) > 190 + 60 + 64  # the window has slid
+    assert max(engine.runtime.batches[1:]) == 32
+
+
 @pytest.mark.parametrize(
     ("token_cost", "background", "at_once"), [(0.5, True, 4), (0.03, True, 12), (0.5, False, 12)], ids=str
 )

@@ -170,6 +170,18 @@ def test_a_guard_takes_tokens_back(witness, assert_cold):
 
 
 @every_family
+def test_later_rollbacks_do_not_compute_the_whole_reply_again(witness, assert_cold):
+    items = {"type": "string", "pattern": "^[a-z]x{7}$"}
+    schema = {"type": "array", "items": items, "uniqueItems": True, "minItems": 5, "maxItems": 5}
+    model, bias = witness.model(), {ord("a"): 50} | dict.fromkeys(b" \t\r\n\\", -100)
+    reply = model.chat().send("Go", schema=schema, temperature=0, logit_bias=bias, include_schema_in_prompt=False)
+    distances = [last.position - feed.position for last, feed in runtime_of(model).steps_back()]
+    assert len(set(reply.value)) == 5 and len(distances) >= 4
+    assert max(distances) < 3 * len('"axxxxxxx",')
+    assert_cold()
+
+
+@every_family
 def test_four_chats_at_once_share_a_system_message(witness, assert_cold):
     model = witness.model()
     chats = [model.chat(system=SYSTEM) for _ in range(4)]

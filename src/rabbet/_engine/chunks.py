@@ -41,8 +41,10 @@ class Chunks:
 
 
 def _room(ready: list[Sequence], capacity: Capacity) -> int:
-    decoding = [sequence for sequence in ready if sequence.is_decoding]
+    """A reply that has much to compute again, after a rollback or preemption, counts as prefill."""
+    chunk = capacity.batch // _BESIDE_DECODE
+    decoding = [sequence for sequence in ready if sequence.is_decoding and sequence.num_pending <= chunk]
     if len(decoding) in (0, len(ready)):
         return capacity.batch
-    tokens = len(ready) + sum(sequence.num_pending for sequence in decoding) + capacity.batch // _BESIDE_DECODE
+    tokens = len(ready) + sum(sequence.num_pending for sequence in decoding) + chunk
     return min(capacity.batch, TILE * math.ceil(tokens / TILE))

@@ -280,7 +280,7 @@ class Scheduler:
         """Brings the KV cache and the queues in line with the sequence's new tokens."""
         if sequence.status is not Status.RUNNING:  # it has failed
             return
-        self._cache.commit(sequence.entry, finished=sequence.finish_reason is not None)
+        self._cache.commit(sequence.entry, finished=sequence.finish_reason is not None, settled=sequence.num_settled)
         if sequence.finish_reason:
             self._finish(sequence)
         elif sequence.fills_context:

@@ -93,7 +93,7 @@ class Sequence:
     def next_chunk(self, limit: int) -> list[int]:
         """Pending tokens, as far as the next checkpoint or image."""
         start = self.entry.num_computed
-        end = min([start + limit, *(length for length in self.checkpoints_due if length > start)])
+        end = min([start + limit, *(length for length in self._checkpoint_lengths if length > start)])
         return list(takewhile(lambda token: token >= 0, self.tokens.ids[start:end]))
 
     # What comes out of it
@@ -173,6 +173,11 @@ class Sequence:
         return True
 
     @property
+    def num_settled(self) -> int:
+        """Of `tokens`: those that no rollback can remove."""
+        return len(self.tokens) - max(0, len(self.appended) - self.decoder.settled)
+
+    @property
     def fills_context(self) -> bool:
         return len(self.tokens.ids) >= self._runtime.capacity.context
 
@@ -196,7 +201,12 @@ class Sequence:
     @property
     def is_checkpoint_due(self) -> bool:
         length = self.entry.num_computed
-        return length in self.checkpoints_due and length not in self.entry.checkpoints
+        return length in self._checkpoint_lengths and length not in self.entry.checkpoints
+
+    @property
+    def _checkpoint_lengths(self) -> list[int]:
+        point = self.entry.rollback_point
+        return [*self.checkpoints_due, point] if point else self.checkpoints_due
 
     def mark_branch(self, others: Prompts) -> None:
         """Plans a checkpoint where its prompt branches from theirs, unless it is past that place."""

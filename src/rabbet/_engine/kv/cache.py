@@ -22,6 +22,8 @@ _ONE_SHOTS_KEPT = 16  # however large they are
 _ONE_SHOT_TOKENS = 512  # an entry with this many tokens of its own is worth keeping like any other
 _MAX_CHECKPOINTS = 8  # for each entry
 _TURN_CHECKPOINTS = 3  # before the user's message, after it, and before the prompt's last token
+_WORTH_A_CHECKPOINT = 8  # tokens
+_ROLLBACK_SPAN = 32  # tokens. A rollback seldom goes further back than the one before it by more
 
 
 class Cells(NamedTuple):
@@ -43,6 +45,7 @@ class CacheEntry:
     checkpoints: dict[int, State] = field(default_factory=dict)  # by length, for models that overwrite old state
     shared: list[Cells] = field(default_factory=list)  # of a prefix that other entries computed
     branch: int = 0  # the checkpoint after which other prompts differ, which is never dropped
+    rollback_point: int | None = None  # the checkpoint within a reply that has had to go back, kept while it runs
     reply_from: int = 0  # where the prompt's last turn begins
     num_reused: int = 0  # tokens that it found in the cache
     multi_turn: bool = False  # whether it is a later turn of a conversation
@@ -54,6 +57,16 @@ class CacheEntry:
         """The runtime has computed `count` more tokens. Those beyond `tokens` are a draft, and do not count yet."""
         self.num_held = self.num_computed + count
         self.num_computed = min(self.num_held, len(self.tokens.ids))
+
+    def move_rollback_point(self, length: int | None) -> None:
+        if self.rollback_point is not None:
+            self.checkpoints.pop(self.rollback_point, None)
+        self.rollback_point = length
+
+    @property
+    def turn_checkpoints(self) -> list[int]:
+        """Their lengths, in order."""
+        return sorted(at for at in self.checkpoints if at not in (self.branch, self.rollback_point))
 
     def cells(self) -> list[Cells]:
         return [*self.shared, Cells(self.key, self.shared[-1].end if self.shared else 0, self.num_computed)]
@@ -168,17 +181,25 @@ class KVCache:
 
     # After each pass, and when a sequence finishes
 
-    def commit(self, entry: CacheEntry, *, finished: bool) -> None:
-        """Drops the state of rejected draft tokens, and of tokens that were rolled back."""
+    def commit(self, entry: CacheEntry, *, finished: bool, settled: int | None = None) -> None:
+        """Drops the state of rejected draft tokens, and of tokens that were rolled back.
+
+        If that loses more, a checkpoint is planned on the way forward again, or each rollback would recompute the whole
+        reply. No rollback goes before `settled`.
+        """
         if not finished:  # one token must be pending, since only computing it gives logits
             entry.num_computed = min(entry.num_computed, len(entry.tokens.ids) - 1)
-        if entry.num_computed < entry.num_held:
+        if (wanted := entry.num_computed) < entry.num_held:
             self._rewind(entry)
+            point = 0 if settled is None else max(settled - 1, wanted - _ROLLBACK_SPAN)
+            if entry.num_computed + _WORTH_A_CHECKPOINT <= point <= wanted:
+                entry.move_rollback_point(point)
 
     def free(self, entry: CacheEntry, *, preempted: bool = False) -> None:
         """The entry turns idle. If nothing else runs it stays in its slot, as the next prompt often continues it."""
         self.running.remove(entry)
         entry.tokens.truncate(entry.num_computed)
+        entry.move_rollback_point(None)
         entry.preempted, entry.used_at = preempted, monotonic()
         self.idle.append(entry)
         if entry.num_computed:
@@ -211,7 +232,7 @@ class KVCache:
         entry.checkpoints[entry.num_computed] = self._runtime.save(entry.slot, checkpoint=True)
         if len(entry.checkpoints) > _MAX_CHECKPOINTS:
             # The first ends the system prompt, and the last are this turn's. Of the rest, the least useful goes.
-            older = sorted(entry.checkpoints.keys() - {entry.branch})[:-_TURN_CHECKPOINTS]
+            older = entry.turn_checkpoints[:-_TURN_CHECKPOINTS]
             del entry.checkpoints[min((end - start, end) for start, end in pairwise(older))[1]]
         self._trim()
 
@@ -308,7 +329,7 @@ class KVCache:
 
         if entry.slot is not None and is_over_budget():
             entry.blocks = []
-        lengths = sorted(entry.checkpoints.keys() - {entry.branch})
+        lengths = entry.turn_checkpoints
         # The latest also keeps what lets its last message be edited and its system prompt be shared.
         for length in lengths[1:-_TURN_CHECKPOINTS] if entry.key is self._latest else lengths[: 1 - _TURN_CHECKPOINTS]:
             if is_over_budget():
