@@ -21,7 +21,6 @@ from rabbet._schemas.graph.node import (
     CONSTRAINTS,
     COUNTS,
     FORMS,
-    LISTED,
     NAMED,
     ONE,
     QUOTE,
@@ -198,8 +197,8 @@ def _may_name_property(key: str) -> bool:
 
 
 def _may_be_unset(key: str, schema: dict[str, Any]) -> bool:
-    """Serialisers write null for what is not set. But in YAML, `type: null` names a type."""
-    return key != "const" and (key != "type" or any(schema.get(word) for word in (*LISTED, "$ref", "enum")))
+    """Serialisers write null for what is not set. But in YAML, `type: null` with no other limit names a type."""
+    return key != "const" and (key != "type" or any(schema.get(word) for word in CONSTRAINTS))
 
 
 def _plain_type(value: Any) -> Any:
