@@ -195,6 +195,13 @@ def test_the_table_has_rates_ratios_and_refusals(smollm):
     assert "(rabbet " in prose and (sys.platform != "linux" or memory[0].endswith(" MiB"))
 
 
+def test_a_workload_that_rabbet_refuses_fails_the_command(smollm):
+    command = [*BENCH, smollm, "--only=document", "--threads=1", "--context=512"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, done.stderr) == (1, "rabbet: the model refused document: give a longer --context\n")
+    assert "refused: HTTP 400" in done.stdout
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_the_server_too(smollm, ending):
     asked = threading.Semaphore(0)

@@ -10,7 +10,7 @@ import typer
 from rabbet._cli import terminal
 from rabbet._cli.flags import AsJson, LocalModelFlags, expand_flags
 from rabbet._core.arguments import check_choice, check_count
-from rabbet._core.errors import InvalidRequest
+from rabbet._core.errors import BackendError, InvalidRequest
 from rabbet._models.names import is_url
 
 
@@ -40,7 +40,7 @@ def bench(
 
     from rabbet._bench import report
     from rabbet._bench.client import read_server
-    from rabbet._bench.race import measure
+    from rabbet._bench.race import OURS, measure
     from rabbet._bench.workloads import MAX_SIZE, Name, workload
     from rabbet._models.draft import check_draft, draft_files
     from rabbet._models.resolve import resolve
@@ -75,8 +75,11 @@ def bench(
         )
     if as_json:
         print(json.dumps(report.as_json(rows, peak_memory)))
-        return
-    console = Console(color_system=None, width=None if sys.stdout.isatty() else 200)
-    with console.capture() as table:
-        console.print(report.as_table(rows, peak_memory))
-    terminal.write("".join(f"{line.rstrip()}\n" for line in table.get().splitlines()))
+    else:
+        console = Console(color_system=None, width=None if sys.stdout.isatty() else 200)
+        with console.capture() as table:
+            console.print(report.as_table(rows, peak_memory))
+        terminal.write("".join(f"{line.rstrip()}\n" for line in table.get().splitlines()))
+    if refusals := {name: refusal for name, row in rows.items() if (refusal := row[OURS].refusal)}:
+        advice = ": give a longer --context" * any("context length" in each for each in refusals.values())
+        raise BackendError(f"the model refused {', '.join(refusals)}{advice}")
