@@ -56,6 +56,9 @@ def test_standard_output_holds_the_record_alone(smollm):
         (["MODEL", "Hi", "--cache-memory", "lots"], b"", "512M"),
         (["MODEL"], b"", "empty"),
         (["MODEL"], b"caf\xe9", "UTF-8"),
+        (["MODEL", "caf\udce9"], b"", "UTF-8"),
+        (["MODEL", "Hi", "--system", "caf\udce9"], b"", "'--system': it is not UTF-8"),
+        (["MODEL", "Hi", "--schema", CONTACT, "--context", 64], b"", "--no-schema-in-prompt"),
     ],
 )
 def test_bad_input_gets_one_line(smollm, in_process, tmp_path, arguments, piped, cause):
@@ -64,6 +67,11 @@ def test_bad_input_gets_one_line(smollm, in_process, tmp_path, arguments, piped,
     status, _, stderr = in_process("run", *(smollm if word == "MODEL" else word for word in arguments), piped=piped)
     [line] = stderr.splitlines()
     assert status in (1, 2) and cause in line
+
+
+def test_an_argument_is_read_as_utf8_under_an_ascii_locale(smollm, in_process):
+    status, output, _ = in_process("run", smollm, "Hi", "--regex", "café".encode().decode("ascii", "surrogateescape"))
+    assert (status, output) == (0, "café\n")
 
 
 def test_ctrl_c_stops_without_a_traceback(smollm):

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
-from rabbet._backends.backend import Backend, EventQueue, Turn
+from rabbet._backends.backend import CHARACTERS_PER_TOKEN, Backend, EventQueue, Turn
 from rabbet._chat.attempt import Attempt
 from rabbet._chat.functions import CallContext
 from rabbet._chat.history import Commit, HistoryTransaction, pending_calls
 from rabbet._chat.reply import Accumulator, Reply, Rounds
-from rabbet._chat.retry import RetryPolicy
+from rabbet._chat.retry import RetryPolicy, can_enforce
 from rabbet._chat.tools import Toolbox, result_of, run_call
 from rabbet._chat.waits import Steps, Wait, in_thread
 from rabbet._constraints.decoder import DeadEnd
@@ -24,6 +24,7 @@ from rabbet._core.salt import salted
 from rabbet._schemas.quotes.passages import Passages
 
 _INTERRUPTED = "Error: the call was interrupted while it ran, so it may or may not have taken effect."
+_LARGE_SCHEMA = ". Much of it is the schema: give --no-schema-in-prompt or include_schema_in_prompt=False"
 
 
 class TurnLoop:
@@ -78,6 +79,8 @@ class TurnLoop:
             except ContextOverflow as error:
                 if failure := self._retries.last_error:
                     raise InvalidOutput(f"{failure}, and the context has no room for a retry", failure.text) from error
+                if self._schema_crowds(error.context):
+                    error.advice = _LARGE_SCHEMA
                 raise
             if not attempt.validation.failed or options.fallback == "raw" or self.history.aborted:
                 break
@@ -92,6 +95,12 @@ class TurnLoop:
         self.history.close_answer()
         yield from self._withheld or ()
         return attempt
+
+    def _schema_crowds(self, context: int) -> bool:
+        schema, options = self.turn.schema, self.turn.options
+        if not (schema and options.include_schema_in_prompt and can_enforce(options, self._backend.capabilities)):
+            return False
+        return len(schema.compiled.instruction) // CHARACTERS_PER_TOKEN > context // 2
 
     def _generate(self, options: Options) -> Steps[Attempt]:
         """One attempt: starts the backend, and passes its events on until `Finish`."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rabbet._cli import terminal
-from rabbet._cli.flags import AnswerFlags, DocumentFlags, InputFlags, ModelFlags, expand_flags
+from rabbet._cli.flags import AnswerFlags, DocumentFlags, InputFlags, ModelFlags, as_text, expand_flags
 from rabbet._core.arguments import InputType
 from rabbet._core.errors import InvalidRequest
 from rabbet._models.names import is_url
@@ -29,7 +29,8 @@ def batch(
         Path, typer.Argument(metavar="OUTPUT", help="JSON Lines, CSV, TSV or Parquet. If begun, the job goes on.")
     ],
     prompt: Annotated[
-        str | None, typer.Option(metavar="TEMPLATE", help="Makes each row's prompt, as in 'Summarise: {text}'.")
+        str | None,
+        typer.Option(metavar="TEMPLATE", callback=as_text, help="Makes each row's prompt, as in 'Summarise: {text}'."),
     ] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Ask again for the rows that failed.")] = False,
     prefix_cache: Annotated[

@@ -12,7 +12,7 @@ import rabbet
 from rabbet._cli import terminal
 from rabbet._cli.adapters import named_adapters
 from rabbet._cli.batch import ProgressLine
-from rabbet._cli.flags import AnswerFlags, AsJson, InputFlags, ModelFlags, expand_flags
+from rabbet._cli.flags import AnswerFlags, AsJson, InputFlags, ModelFlags, as_text, expand_flags
 from rabbet._models.names import is_url
 
 _PROBLEMS_SHOWN = 10
@@ -29,10 +29,15 @@ def evaluate(
     ] = None,
     prompt: Annotated[
         list[str] | None,
-        typer.Option(metavar="TEMPLATE", help=f"Makes each row's prompt, as in 'Extract: {{text}}'. {_COMPARED}"),
+        typer.Option(
+            metavar="TEMPLATE",
+            callback=as_text,
+            help=f"Makes each row's prompt, as in 'Extract: {{text}}'. {_COMPARED}",
+        ),
     ] = None,
     system: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help=f"The system message, '' for none. {_COMPARED}")
+        list[str] | None,
+        typer.Option(metavar="TEXT", callback=as_text, help=f"The system message, '' for none. {_COMPARED}"),
     ] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="A field not to score. Repeatable.")] = None,
     match_case: Annotated[bool, typer.Option("--match-case", help="Letter case counts in strings.")] = False,

@@ -32,6 +32,16 @@ _Adapters = Annotated[
 _LOCAL_MODEL = "A GGUF file, a hub repository[:QUANT], a safetensors folder or a name that `list` shows"
 
 
+def as_text(value: str | list[str] | None) -> str | list[str] | None:
+    """For an argument that a model reads. Bytes that the locale could not decode would reach it as question marks."""
+    if isinstance(value, list):
+        return [str(as_text(each)) for each in value]
+    try:
+        return value and value.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise typer.BadParameter("it is not UTF-8") from None
+
+
 def expand_flags(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Typer has no groups of flags, so it is shown the fields of each parameter that is a dataclass."""
 
@@ -136,7 +146,7 @@ class ChatFlags:
     include_schema_in_prompt: Annotated[
         bool, typer.Option("--schema-in-prompt/--no-schema-in-prompt", help="Show the model the schema.")
     ] = True
-    system: Annotated[str | None, typer.Option(help="The system message.")] = None
+    system: Annotated[str | None, typer.Option(callback=as_text, help="The system message.")] = None
     temperature: Annotated[
         float | None,
         typer.Option(
@@ -165,7 +175,9 @@ class ChatFlags:
 
 @dataclass(frozen=True)
 class AnswerFlags(ChatFlags):
-    regex: Annotated[str | None, typer.Option(help="A regular expression that the whole reply must match.")] = None
+    regex: Annotated[
+        str | None, typer.Option(callback=as_text, help="A regular expression that the whole reply must match.")
+    ] = None
     grammar: Annotated[Path | None, typer.Option(help="A GBNF file that the reply must fit.")] = None
     close_on_length: Annotated[bool, typer.Option(help="End the value validly within --max-tokens.")] = False
     max_retries: Annotated[int, typer.Option(metavar="N", help="How often an invalid reply is asked for again.")] = 3

@@ -11,7 +11,7 @@ import typer
 
 import rabbet
 from rabbet._cli import terminal
-from rabbet._cli.flags import AnswerFlags, DocumentFlags, ModelFlags, expand_flags
+from rabbet._cli.flags import AnswerFlags, DocumentFlags, ModelFlags, as_text, expand_flags
 from rabbet._core.images import read_image
 from rabbet._documents.document import Document
 
@@ -23,7 +23,9 @@ _NEW_OBJECTS = 100_000  # between garbage collections. Starting makes about as m
 
 @expand_flags()
 def run(
-    prompt: Annotated[str | None, typer.Argument(help="Piped text follows it, or takes its place.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(callback=as_text, help="Piped text follows it, or takes its place.")
+    ] = None,
     file: Annotated[
         list[Path] | None, typer.Option("--file", "-f", help="A PDF, Word, Excel or text file, to follow the prompt.")
     ] = None,

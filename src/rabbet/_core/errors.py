@@ -36,11 +36,12 @@ class ContextOverflow(RabbetError):
         super().__init__(prompt_tokens, context, estimated)
         self.prompt_tokens = prompt_tokens
         self.context = context
+        self.advice = ""
         self._about = "about " if estimated else ""
 
     def __str__(self) -> str:
         count = f"{self._about}{self.prompt_tokens}"
-        return f"the prompt has {count} tokens, which leaves no room in a context of {self.context}"
+        return f"the prompt has {count} tokens, which leaves no room in a context of {self.context}{self.advice}"
 
 
 class InvalidOutput(RabbetError):
