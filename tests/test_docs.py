@@ -28,7 +28,7 @@ DOCS = ROOT / "docs"
 REAL_MODELS = os.environ.get("REAL_MODELS") == "1"
 SERVER = "http://127.0.0.1:8000"
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LARGER_MODEL = re.compile(r"HuggingFaceTB/(SmolLM2-360M-Instruct|SmolLM3-3B:Q4_K_M)")
+LARGER_MODEL = re.compile(r"HuggingFaceTB/(SmolLM2-(360M|1\.7B)-Instruct|SmolLM3-3B:Q4_K_M)")
 # An example, and the output that follows it directly, if any.
 EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```\n(?:\s*^```(json|csv|text)\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
 RABBET_COMMAND = re.compile(r"^(?:scripts/)?rabbet (.*)\n", re.MULTILINE)
