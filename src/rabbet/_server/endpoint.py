@@ -33,7 +33,7 @@ from rabbet._server.api import (
 )
 from rabbet._server.body import parse_body, receive_body
 from rabbet._server.metrics import Monitor
-from rabbet._server.models import choose_model
+from rabbet._server.models import Choice, choose_model
 from rabbet._server.settings import Settings
 from rabbet._server.sse import Sender, drop_tracebacks
 
@@ -72,7 +72,7 @@ class Endpoint:
 
     async def _answer_at_once(self, request: Request, sender: Sender) -> None:
         """Off the event loop, since a pool of all stored models looks for new ones on disk."""
-        context, fields = Context(request.state.client, self.pool), _read_fields(request, b"")
+        context, fields = Context(request.state.client, self.pool), self._read(request, b"")[0]
         try:
             payload = await asyncio.to_thread(self.route.handle, context, fields)
         except RabbetError as error:
@@ -85,13 +85,10 @@ class Endpoint:
         self, request: Request, raw: bytes, sender: Sender, received: float, in_use: AsyncExitStack
     ) -> None:
         client: Client = request.state.client
-        inline = len(raw) <= self.route.inline_up_to
-        fields, context = await _run(partial(_read_fields, request, raw), inline=inline), Context(client, self.pool)
-        if self.route.kind and request.method == "POST":
-            name = fields.get("model")
-            inline = inline and not self.pool.needs_refresh(name if isinstance(name, str) else "")
-            choice = await _run(partial(choose_model, self.pool, name, self.route.kind), inline=inline)
-            fields = choice.with_adapter(fields)
+        inline = self._is_quick(raw)
+        fields, choice = await _run(partial(self._read, request, raw), inline=inline)
+        context = Context(client, self.pool)
+        if choice:
             context = Context(client, self.pool, await choice.hold(in_use), choice.name)
         result = await _run(partial(self._handle, request, context, fields), inline=inline)
         if isinstance(result, dict):
@@ -109,6 +106,23 @@ class Endpoint:
             await sender.send_replies(result)
             for metrics in self.monitor.recording(client):
                 metrics.observe(result.replies, result.usage)
+
+    def _is_quick(self, raw: bytes) -> bool:
+        """Whether the event loop may read the request."""
+        if len(raw) > self.route.inline_up_to:
+            return False
+        name = parse_body(raw).get("model")
+        return not self.pool.needs_refresh(name if isinstance(name, str) else "")
+
+    def _read(self, request: Request, raw: bytes) -> tuple[Json, Choice | None]:
+        """The request's fields, and the model that they ask for."""
+        if request.method != "POST":
+            return {**request.query_params, **request.path_params}, None
+        body = _with_tenant_salt(parse_body(raw), request.state.client)
+        if self.route.kind is None:
+            return body, None
+        choice = choose_model(self.pool, body.get("model"), self.route.kind)
+        return choice.with_adapter(body), choice
 
     def _handle(self, request: Request, context: Context, fields: Json) -> Json | Encoder | Deferred:
         # Here, since schemas are compiled before options are read.
@@ -134,12 +148,6 @@ class Endpoint:
 
 async def _run(work: Callable[[], T], *, inline: bool) -> T:
     return work() if inline else await asyncio.to_thread(work)
-
-
-def _read_fields(request: Request, raw: bytes) -> Json:
-    if request.method != "POST":
-        return {**request.query_params, **request.path_params}
-    return _with_tenant_salt(parse_body(raw), request.state.client)
 
 
 def _with_tenant_salt(body: Json, client: Client) -> Json:
