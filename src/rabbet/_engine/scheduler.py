@@ -13,8 +13,8 @@ from rabbet._core.salt import salted
 from rabbet._engine.adapters import Adapters, AdapterSchedule
 from rabbet._engine.chunks import Chunks
 from rabbet._engine.fairness import Loads, rotated
-from rabbet._engine.kv.branches import WORTH_SHARING, Prompts, prompts_of
-from rabbet._engine.kv.cache import CacheEntry, KVCache, PrefixMatch
+from rabbet._engine.kv.branches import Prompts, prompts_of
+from rabbet._engine.kv.cache import WORTH_A_PASS, CacheEntry, KVCache, PrefixMatch
 from rabbet._engine.kv.snapshot import Snapshot
 from rabbet._engine.request import Owner, Request
 from rabbet._engine.runtime import Feed, Logits, Runtime
@@ -349,10 +349,10 @@ class Scheduler:
         """Whether a running sequence is about to compute much of this prompt, which can then be shared."""
         for other in self.running:
             computed = other.entry.num_computed
-            is_prefilling = other.num_pending >= WORTH_SHARING or any(at > computed for at in other.checkpoints_due)
+            is_prefilling = other.num_pending >= WORTH_A_PASS or any(at > computed for at in other.checkpoints_due)
             if is_prefilling and other.owner.scope == sequence.owner.scope:
                 theirs, ours = other.tokens.common_prefixes(sequence.tokens)
-                if theirs[-1] > computed and ours[-1] >= match.covered + WORTH_SHARING:
+                if theirs[-1] > computed and ours[-1] >= match.covered + WORTH_A_PASS:
                     return True
         return False
 

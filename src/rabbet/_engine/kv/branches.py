@@ -2,13 +2,11 @@
 
 from collections.abc import Collection, Iterable
 
-from rabbet._engine.kv.cache import CacheEntry
+from rabbet._engine.kv.cache import WORTH_A_PASS, CacheEntry
 from rabbet._engine.request import Owner
 from rabbet._engine.token_buffer import TokenBuffer
 
 Prompts = list[tuple[TokenBuffer, int]]  # each with where its reply begins
-
-WORTH_SHARING = 8  # tokens. Fewer cost about as much as the extra pass that sharing them takes
 
 
 def prompts_of(entries: Iterable[CacheEntry], owner: Owner) -> Prompts:
@@ -28,5 +26,5 @@ def best_branch(lengths: Iterable[int], checkpoints: Collection[int]) -> int:
     options = []
     for sharers, length in enumerate(sorted(lengths, reverse=True), 1):
         before = max((at for at in checkpoints if at <= length), default=0)
-        options.append((sharers * (length - before), length) if length - before >= WORTH_SHARING else (0, before))
+        options.append((sharers * (length - before), length) if length - before >= WORTH_A_PASS else (0, before))
     return max(options, default=(0, 0))[1]

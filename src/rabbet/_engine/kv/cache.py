@@ -17,12 +17,12 @@ from rabbet._engine.request import Owner
 from rabbet._engine.runtime import Runtime, State
 from rabbet._engine.token_buffer import TokenBuffer, token_bytes
 
+WORTH_A_PASS = 8  # tokens. Computing fewer costs about as much as the extra pass that sharing or a checkpoint takes
 _MAX_IDLE = 256
 _ONE_SHOTS_KEPT = 16  # however large they are
 _ONE_SHOT_TOKENS = 512  # an entry with this many tokens of its own is worth keeping like any other
 _MAX_CHECKPOINTS = 8  # for each entry
 _TURN_CHECKPOINTS = 3  # before the user's message, after it, and before the prompt's last token
-_WORTH_A_CHECKPOINT = 8  # tokens
 _ROLLBACK_SPAN = 32  # tokens. A rollback seldom goes further back than the one before it by more
 
 
@@ -192,7 +192,7 @@ class KVCache:
         if (wanted := entry.num_computed) < entry.num_held:
             self._rewind(entry)
             point = 0 if settled is None else max(settled - 1, wanted - _ROLLBACK_SPAN)
-            if entry.num_computed + _WORTH_A_CHECKPOINT <= point <= wanted:
+            if entry.num_computed + WORTH_A_PASS <= point <= wanted:
                 entry.move_rollback_point(point)
 
     def free(self, entry: CacheEntry, *, preempted: bool = False) -> None:
