@@ -1,4 +1,4 @@
-"""How `table` and `stall` start rabbet and llama-server."""
+"""How the benchmarks start rabbet and llama-server."""
 
 import argparse
 import sys
@@ -20,9 +20,10 @@ MODEL, QUICK_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_K_M", "HuggingFaceTB/SmolLM2-3
 TUNING_LOADS = 3  # a measurement that other programs disturb is dropped, and made again by the next load
 
 
-def parser_for(description: str) -> argparse.ArgumentParser:
+def parser_for(description: str, *, peer: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("peer", nargs="?", help="the llama-server program; without it, rabbet runs alone")
+    if peer:
+        parser.add_argument("peer", nargs="?", help="the llama-server program; without it, rabbet runs alone")
     parser.add_argument("--model", default=MODEL, help=f"default: {MODEL}")
     parser.add_argument("--quick", dest="model", action="store_const", const=QUICK_MODEL, help=f"use {QUICK_MODEL}")
     parser.add_argument("--threads", type=int, default=2)

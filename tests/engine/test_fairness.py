@@ -1,16 +1,15 @@
 """One client's flood leaves another its share. These count passes, never time."""
 
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from support.fakes import VOCABULARY, Collector, HashingRuntime, engine_on, generate, reference
+from support.fakes import VOCABULARY, HashingRuntime, engine_on, generate, reference
+from support.timetable import run
 
-from rabbet._core.options import Sampling
 from rabbet._engine import eviction
 from rabbet._engine.images import placeholder_tokens
-from rabbet._engine.request import Owner, Request
+from rabbet._engine.request import Owner
 from rabbet._engine.runtime import Costs
 from rabbet.testing import scripted
 
@@ -21,39 +20,6 @@ FLOODS = {
     "salts": (lambda index: Owner(salt="greedy"), Owner(salt="modest")),
     "a client with many salts": (lambda index: Owner("greedy", str(index)), MODEST),
 }
-
-
-class Timed(Collector):
-    def __init__(self, runtime, due):
-        super().__init__()
-        self.runtime, self._due = runtime, due
-
-    def finish(self, finish):
-        self.passes = len(self.runtime.batches) - self._due
-        super().finish(finish)
-
-
-class Timetable(HashingRuntime):
-    """Has requests arrive during a given pass, so that a test does not depend on how threads are scheduled."""
-
-    def decode(self, feeds):
-        for submit in self.arrivals.pop(len(self.batches) + 1, []):
-            submit()
-        return super().decode(feeds)
-
-
-def run(*arrivals, **capacity):
-    """Each arrival is a pass, a prompt and a request's fields. Gives the replies, with the passes that they took."""
-    engine = engine_on(**{"runtime": Timetable, "costs": Costs.linear(1), **capacity})
-    due = engine.runtime.arrivals = {}
-    replies = [Timed(engine.runtime, at) for at, _, _ in arrivals]
-    for (at, prompt, fields), reply in zip(arrivals, replies, strict=True):
-        request = Request(prompt=list(prompt), output_processor=reply, sampling=Sampling(temperature=0), **fields)
-        due.setdefault(at, []).append(lambda request=request: engine.submit(request))
-    engine.between_steps(lambda: [submit() for submit in due.pop(0)])
-    assert [reply.wait().error for reply in replies] == [None] * len(replies)
-    engine.close()
-    return replies
 
 
 @pytest.mark.parametrize("capacity", [{}, {"slots": 8, "context": 360, "cells": 360}], ids=["slots", "cells"])
@@ -88,47 +54,6 @@ def test_two_floods_get_equal_shares():
 def test_short_prompts_without_end_do_not_starve_a_long_one(owner):
     short = [(0, [index] * 40, {"max_tokens": 1, "owner": GREEDY}) for index in range(100)]
     assert run((0, b"x" * 300, {"max_tokens": 1, "owner": owner}), *short)[0].passes < 45
-
-
-ATTENDING = replace(Costs.linear(0.3), cell=0.002)  # where every token attends over all sequences' cells
-ROOMY = {"slots": 16, "context": 8000, "cells": 8000, "costs": ATTENDING}
-
-
-def documents(count, at=0, **fields):
-    return [(at, [index] * 100, {"max_tokens": 40, "owner": GREEDY, **fields}) for index in range(count)]
-
-
-def test_sixteen_requests_at_once_take_about_as_long_as_one_at_a_time_where_sharing_passes_saves_nothing():
-    class Clocked(Timetable):
-        spent = 0
-
-        def decode(self, feeds):
-            logits = super().decode(feeds)
-            cells, tokens = sum(map(len, self._slots.values())), self.batches[-1]
-            self.spent += ATTENDING.of(tokens) + ATTENDING.cell * tokens * cells
-            return logits
-
-    def spent(**capacity):
-        return run(*documents(16), runtime=Clocked, **ROOMY | capacity)[0].runtime.spent
-
-    assert spent() < 1.02 * spent(slots=1) and spent(costs=replace(ATTENDING, cell=0)) > 2 * spent()
-
-
-def test_a_request_that_would_slow_others_waits_only_for_its_own_client():
-    assert run(*documents(16), (5, b"q" * 100, {"max_tokens": 2, "owner": MODEST}), **ROOMY)[-1].passes < 20
-
-
-def test_a_request_that_would_slow_others_waits_for_none_that_came_after_it():
-    later = [(at, [at], {"max_tokens": 30, "owner": GREEDY}) for at in range(2, 200, 6)]
-    _, long, *_ = run(*documents(1), (1, b"x" * 900, {"max_tokens": 1, "owner": GREEDY}), *later, **ROOMY)
-    assert 40 < long.passes < 150
-
-
-def test_a_reply_whose_window_slides_does_not_pause_for_earlier_ones():
-    slow = (0, b"a", {"max_tokens": 550, "owner": GREEDY})
-    sliding = (1, b"x" * 570, {"max_tokens": 60, "owner": GREEDY, "window_head": 4})
-    roomy = ROOMY | {"context": 600, "costs": replace(ATTENDING, cell=0.0004)}
-    assert run(slow, sliding, **roomy)[-1].passes < 200
 
 
 def test_one_client_s_images_do_not_hold_up_another_s():

@@ -12,9 +12,10 @@ from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, R
 from rabbet._core.salt import salted
 from rabbet._engine.adapters import Adapters, AdapterSchedule
 from rabbet._engine.chunks import Chunks
+from rabbet._engine.deferral import is_being_prefilled, is_saturated, would_slow_others
 from rabbet._engine.fairness import Loads, rotated
 from rabbet._engine.kv.branches import Prompts, prompts_of
-from rabbet._engine.kv.cache import WORTH_A_PASS, CacheEntry, KVCache, PrefixMatch
+from rabbet._engine.kv.cache import CacheEntry, KVCache, PrefixMatch
 from rabbet._engine.kv.snapshot import Snapshot
 from rabbet._engine.request import Owner, Request
 from rabbet._engine.runtime import Feed, Logits, Runtime
@@ -190,7 +191,7 @@ class Scheduler:
         for sequence in sorted((each for each in self.waiting if each not in deferred), key=loads.of):
             if not (has_slot or loads.victim_for(sequence)):
                 break
-            if not (match := self._match_or_defer(sequence)):
+            if not (match := self._match_or_defer(sequence, loads)):
                 deferred.add(sequence)
                 continue
             if has_slot and self._has_cells_for(sequence):
@@ -202,20 +203,21 @@ class Scheduler:
             return True
         return False
 
-    def _match_or_defer(self, sequence: Sequence) -> PrefixMatch | None:
+    def _match_or_defer(self, sequence: Sequence, loads: Loads) -> PrefixMatch | None:
         """Its longest cached prefix. None if it does better to wait, in which case it holds up no other."""
-        if sequence.request.background and self._is_saturated(sequence.owner):
+        running, capacity = self.running, self._runtime.capacity
+        if sequence.request.background and is_saturated(sequence, running, capacity.costs):
             return None
-        if sequence.cells_needed and self._would_slow_others(sequence):  # matching at every step would be slow
-            return None
+        if sequence.cells_needed and would_slow_others(sequence, running, loads, capacity):
+            return None  # by its last match, since matching at every step would be slow
         match = PrefixMatch()
         if sequence.request.reuse or sequence.status is Status.PREEMPTED:
             match = self._cache.match(sequence.tokens, *sequence.owner.scope)
-            if self._is_being_prefilled(sequence, match):
+            if is_being_prefilled(sequence, match, running):
                 return None
         sequence.cells_needed = self._cache.cells_needed(sequence.tokens, match)
         sequence.num_uncached = len(sequence.tokens) - match.covered
-        return None if self._would_slow_others(sequence) else match
+        return None if would_slow_others(sequence, running, loads, capacity) else match
 
     def _has_cells_for(self, sequence: Sequence) -> bool:
         reserved = sum(other.num_pending + _HEADROOM for other in self.running)
@@ -239,7 +241,7 @@ class Scheduler:
 
     def _build_batch(self) -> Batch:
         capacity = self._runtime.capacity
-        ready = [sequence for sequence in self._sharing_passes(self._adapters.active) if not sequence.next_image]
+        ready = [each for each in self.running if each.owner.adapter == self._adapters.active and not each.next_image]
         ready = self._throttle.admitted(ready)
         chunks = Chunks(ready, capacity, self._cache.free_cells())
         for proposer in self._proposers:
@@ -264,9 +266,6 @@ class Scheduler:
             with self._isolated(sequence):
                 drafts[sequence] = self._generator.propose(sequence, budget.tokens + budget.displaceable, rows, limit)
         return drafts
-
-    def _sharing_passes(self, adapter: str | None) -> list[Sequence]:
-        return [sequence for sequence in self.running if sequence.owner.adapter == adapter]
 
     # After the pass
 
@@ -307,13 +306,15 @@ class Scheduler:
         else:
             self.running.remove(sequence)
             self.waiting = rotated(self.waiting, sequence.owner)
+            for other in self.waiting:
+                other.requeue_after(sequence)
             self._image_queue = [other for other in self._image_queue if other is not sequence]
         sequence.status = status
         for proposer in self._proposers:
             with suppress(Exception):  # the queues and the cache must stay in step, and drafts only affect speed
                 proposer.release(sequence)
 
-    # Rarer cases: preemption, deferral, images, cancellation and failure
+    # Rarer cases: preemption, images, cancellation and failure
 
     def _preempt(self, sequence: Sequence) -> None:
         """Frees its cells. It waits at the head of the queue, and resumes from its offloaded state."""
@@ -321,40 +322,6 @@ class Scheduler:
         self._remove(sequence, Status.PREEMPTED)
         sequence.detach()
         self._cache.free(entry, preempted=True)
-
-    def _is_saturated(self, owner: Owner) -> bool:
-        """Whether background requests fill a pass. More only slow it, as attention runs over all of their cells."""
-        background = [sequence for sequence in self._sharing_passes(owner.adapter) if sequence.request.background]
-        tokens = sum(sequence.num_pending + sequence.num_drafted for sequence in background)
-        return any(each.owner == owner for each in background) and self._runtime.capacity.costs.is_saturated(tokens)
-
-    def _would_slow_others(self, sequence: Sequence) -> bool:
-        """Whether all would end later if it started now. If so, it waits for its owner's earlier requests.
-
-        It waits neither for later ones, which could go on for ever, nor for the prefill of a longer prompt. Nor does a
-        reply that has begun.
-        """
-        capacity, cells = self._runtime.capacity, sequence.cells_needed + _HEADROOM
-        sharing = self._sharing_passes(sequence.owner.adapter)
-        ahead = [each for each in sharing if each.arrival < sequence.arrival and each.num_pending <= cells]
-        if sequence.status is Status.PREEMPTED or not any(each.owner == sequence.owner for each in ahead):
-            return False
-        tokens = min(capacity.batch, sum(each.num_pending + each.num_drafted for each in ahead))
-        # Its prefill attends over their cells too, and gains nothing. That is spread over a short reply.
-        theirs = sum(each.cells_needed + len(each.appended) for each in ahead) // len(ahead)
-        cells += theirs * sequence.num_uncached // _HEADROOM
-        return not capacity.costs.is_worth_joining(cells, tokens, len(ahead))
-
-    def _is_being_prefilled(self, sequence: Sequence, match: PrefixMatch) -> bool:
-        """Whether a running sequence is about to compute much of this prompt, which can then be shared."""
-        for other in self.running:
-            computed = other.entry.num_computed
-            is_prefilling = other.num_pending >= WORTH_A_PASS or any(at > computed for at in other.checkpoints_due)
-            if is_prefilling and other.owner.scope == sequence.owner.scope:
-                theirs, ours = other.tokens.common_prefixes(sequence.tokens)
-                if theirs[-1] > computed and ours[-1] >= match.covered + WORTH_A_PASS:
-                    return True
-        return False
 
     def _prefill_image(self) -> None:
         """An image needs a pass of its own. Each step runs one at most, and owners take turns."""

@@ -40,6 +40,7 @@ class Sequence:
         self.owner = request.owner
         self.status = Status.WAITING
         self.arrival = next(_arrivals)
+        self.queued = self.arrival  # when it last went to the back of the queue, in the order of arrivals
         self.cells_needed = self.num_uncached = 0  # to start, as of when its prompt was last matched
         self.tokens = prompt  # what the model sees: the prompt and then the reply, less what a sliding window drops
         self.entry = CacheEntry(prompt, self.owner)  # the KV state of `tokens`, with a slot only while it runs
@@ -59,6 +60,11 @@ class Sequence:
         self._num_cached = self._num_emitted = self._num_dropped = 0
         self._started_at: float | None = None
         self._prefilled_at: float | None = None
+
+    def requeue_after(self, served: "Sequence") -> None:
+        """Its client has had a turn. Only earlier requests count, so that this cannot go on for ever."""
+        if served.owner.client == self.owner.client and served.arrival < self.arrival:
+            self.queued = next(_arrivals)
 
     def start(self, entry: CacheEntry) -> None:
         """Takes its place in the KV cache: at first, and again after preemption."""
