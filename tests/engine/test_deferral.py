@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 from support.timetable import Timetable, run
 
+from rabbet._engine import deferral
 from rabbet._engine.request import Owner
 from rabbet._engine.runtime import Costs
 
 GREEDY, MODEST = Owner("greedy"), Owner("modest")
 ATTENDING = replace(Costs.linear(0.3), cell=0.002)
 ROOMY = {"slots": 16, "context": 8000, "cells": 8000, "costs": ATTENDING, "proposers": []}
+SLIGHTLY_ATTENDING = {"costs": replace(ATTENDING, cell=0.0004)}
 OWNERS = {
     "one owner": lambda index: GREEDY,
     "a client each": lambda index: Owner(str(index)),
@@ -51,9 +53,38 @@ def test_a_request_waits_for_one_turn_of_another_client_s_flood_and_then_has_the
 
 
 def test_a_request_starts_at_once_if_another_client_has_more_than_its_share_running():
-    flood = [(0, [index], {"max_tokens": 10 + index, "owner": GREEDY}) for index in range(40)]
-    costs = replace(ATTENDING, cell=0.0004)
-    assert run(*flood, (5, b"q" * 300, {"max_tokens": 1, "owner": MODEST}), **ROOMY | {"costs": costs})[-1].passes < 40
+    flood = [(0, [index], {"max_tokens": 30 + index, "owner": GREEDY}) for index in range(40)]
+    *_, reply = run(*flood, (5, b"q" * 300, {"max_tokens": 1, "owner": MODEST}), **ROOMY | SLIGHTLY_ATTENDING)
+    assert reply.passes < 20
+
+
+def test_a_request_waits_for_one_round_of_many_floods():
+    floods = [(0, [index] * 30, {"max_tokens": 20 + index % 7, "owner": Owner(str(index % 4))}) for index in range(60)]
+    *flooded, reply = run(*floods, (5, b"q" * 600, {"max_tokens": 1, "owner": MODEST}), **ROOMY | SLIGHTLY_ATTENDING)
+    assert sum(each.passes < reply.passes for each in flooded) < 20
+
+
+def test_other_clients_still_take_turns_beside_one_that_has_more_than_its_share():
+    streams = [(0, [index], {"max_tokens": 200, "owner": GREEDY}) for index in range(2)]
+    asked = [(5, [index] * 300, {"max_tokens": 20, "owner": Owner(str(index))}) for index in range(2, 5)]
+    first, second, third = (reply.passes for reply in run(*streams, *asked, **ROOMY | SLIGHTLY_ATTENDING)[2:])
+    assert second >= 2 * first and third >= 3 * first
+
+
+def test_short_chats_of_different_clients_all_start_at_once():
+    chats = [(index, [index] * 10, {"max_tokens": 60, "owner": Owner(str(index))}) for index in range(16)]
+    assert max(reply.passes for reply in run(*chats, **ROOMY | {"costs": replace(ATTENDING, cell=0.0001)})) < 70
+
+
+def test_waiting_requests_run_together_once_the_prefix_that_they_share_is_computed():
+    sharing = [(0, [*b"s" * 600, index], {"max_tokens": 50, "owner": Owner(str(index))}) for index in range(3)]
+    _, *replies = run(*documents(1), *sharing, **ROOMY | SLIGHTLY_ATTENDING)
+    assert replies[-1].passes - replies[0].passes < 5
+
+
+def test_a_request_does_not_wait_for_another_client_s_slow_grammar(monkeypatch):
+    monkeypatch.setattr(deferral, "is_throttled", lambda sequence: sequence.owner == GREEDY)
+    assert run(*documents(1), (5, b"q" * 100, {"max_tokens": 1, "owner": MODEST}), **ROOMY)[-1].passes < 15
 
 
 @pytest.mark.parametrize("owner", [GREEDY, MODEST], ids=["its own", "another's"])
@@ -78,11 +109,10 @@ def test_a_request_waits_for_none_that_came_after_it(own):
     owners = [GREEDY if index in own else Owner(str(index)) for index in range(40)]
     later = [(2 + 10 * index, [index], {"max_tokens": 30, "owner": owner}) for index, owner in enumerate(owners)]
     first, long = (0, b"a", {"max_tokens": 40, "owner": GREEDY}), (1, b"x" * 900, {"max_tokens": 1, "owner": GREEDY})
-    assert 60 < run(first, long, *later, **ROOMY | {"costs": replace(ATTENDING, cell=0.0004)})[1].passes < 250
+    assert 60 < run(first, long, *later, **ROOMY | SLIGHTLY_ATTENDING)[1].passes < 250
 
 
 def test_a_reply_whose_window_slides_does_not_pause_for_earlier_ones():
     slow = (0, b"a", {"max_tokens": 550, "owner": GREEDY})
     sliding = (1, b"x" * 570, {"max_tokens": 60, "owner": GREEDY, "window_head": 4})
-    roomy = ROOMY | {"context": 600, "costs": replace(ATTENDING, cell=0.0004)}
-    assert run(slow, sliding, **roomy)[-1].passes < 200
+    assert run(slow, sliding, **ROOMY | SLIGHTLY_ATTENDING | {"context": 600})[-1].passes < 200

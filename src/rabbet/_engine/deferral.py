@@ -4,13 +4,15 @@ from rabbet._engine.fairness import Loads
 from rabbet._engine.kv.cache import WORTH_A_PASS, PrefixMatch
 from rabbet._engine.runtime import Capacity, Costs
 from rabbet._engine.sequence import Sequence, Status
+from rabbet._engine.throttle import is_throttled
 
 _SHORT_REPLY = 64  # tokens: the least that sharing passes is expected to last
 _USUAL_REPLY = 128  # tokens
-_PATIENCE = 2  # a request waits for none that takes more than so many times as long as itself
+_MUCH_LONGER = 2  # times
+_NEGLIGIBLE = 0.03  # of a token's cost: too little a loss to have a request wait for other owners
 
 
-def is_saturated(sequence: Sequence, running: list[Sequence], costs: Costs) -> bool:
+def is_background_saturated(sequence: Sequence, running: list[Sequence], costs: Costs) -> bool:
     """Whether background requests fill a pass. More only slow it, as attention runs over all of their cells."""
     background = [other for other in _sharing_passes(sequence, running) if other.request.background]
     return any(other.owner == sequence.owner for other in background) and costs.is_saturated(_tokens(background))
@@ -28,32 +30,57 @@ def is_being_prefilled(sequence: Sequence, match: PrefixMatch, running: list[Seq
     return False
 
 
+def would_share_more(sequence: Sequence, started: Sequence) -> bool:
+    """Whether it needs fewer cells beside the one that has started than its last match found."""
+    if not sequence.cells_needed or sequence.owner.scope != started.owner.scope:
+        return False
+    _, ours = started.tokens.common_prefixes(sequence.tokens)
+    return ours[-1] >= len(sequence.tokens) - sequence.cells_needed + WORTH_A_PASS
+
+
 def would_slow_others(sequence: Sequence, running: list[Sequence], loads: Loads, capacity: Capacity) -> bool:
     """Whether all would end later if it started now. A reply that has begun never waits for that."""
-    if not capacity.costs.cell or sequence.status is Status.PREEMPTED:
+    costs = capacity.costs
+    if not costs.cell or sequence.status is Status.PREEMPTED:
         return False
     sharing = _sharing_passes(sequence, running)
-    if loads.victim_for(sequence):  # it has less than its fair share
-        sharing = [other for other in sharing if other.owner == sequence.owner]
-    if not (ahead := [other for other in sharing if _is_ahead(other, sequence, capacity.costs)]):
+    own, others = _own_ahead(sequence, sharing), _others_ahead(sequence, sharing, loads, costs)
+    if not (ahead := own + others):
         return False
-    # Its prefill attends over their cells too, and gains nothing. That is spread over all the tokens that then share
-    # passes, and a long reply is likely to go on for as long again.
+    cells = _cells_added(sequence, ahead)
+    if not own and costs.cell * cells < _NEGLIGIBLE * costs.token:
+        return False
+    return not costs.is_worth_joining(cells, min(capacity.batch, _tokens(ahead)), len(ahead))
+
+
+def _own_ahead(sequence: Sequence, sharing: list[Sequence]) -> list[Sequence]:
+    """Of its owner's, it waits neither for later requests, which could go on for ever, nor for much longer prompts."""
+    longest = _MUCH_LONGER * (sequence.cells_needed + _SHORT_REPLY)
+    earlier = (other for other in sharing if other.owner == sequence.owner and other.arrival < sequence.arrival)
+    return [other for other in earlier if other.num_pending <= longest]
+
+
+def _others_ahead(sequence: Sequence, sharing: list[Sequence], loads: Loads, costs: Costs) -> list[Sequence]:
+    """Of other owners', it waits for those whose turn came first, while they keep to a fair share of the time."""
+    longest = _MUCH_LONGER * _cost_alone(sequence, costs)
+    earlier = (other for other in sharing if other.owner != sequence.owner and other.turn < sequence.turn)
+    quick = (other for other in earlier if _cost_alone(other, costs) <= longest and not is_throttled(other))
+    return [other for other in quick if not loads.exceeds_share(other, sequence)]
+
+
+def _cells_added(sequence: Sequence, ahead: list[Sequence]) -> int:
+    """How many more cells a token attends over if it joins them.
+
+    Its prefill attends over their cells too, and gains nothing. That is spread over all the tokens that then share
+    passes, and a long reply is likely to go on for as long again.
+    """
     theirs = sum(other.cells_needed + len(other.appended) for other in ahead)
     shared_tokens = (len(ahead) + 1) * max(_SHORT_REPLY, min(len(other.appended) for other in ahead))
-    cells = sequence.cells_needed + _SHORT_REPLY + theirs * sequence.num_uncached // shared_tokens
-    return not capacity.costs.is_worth_joining(cells, min(capacity.batch, _tokens(ahead)), len(ahead))
+    return sequence.cells_needed + _SHORT_REPLY + theirs * sequence.num_uncached // shared_tokens
 
 
-def _is_ahead(other: Sequence, sequence: Sequence, costs: Costs) -> bool:
-    """Never a later request, since those could go on for ever. Only its own owner's replies may be of any length."""
-    if other.owner == sequence.owner:
-        is_near = other.num_pending <= _PATIENCE * (sequence.cells_needed + _SHORT_REPLY)
-        return other.arrival < sequence.arrival and is_near
-    return other.arrival < sequence.queued and _time_alone(other, costs) <= _PATIENCE * _time_alone(sequence, costs)
-
-
-def _time_alone(sequence: Sequence, costs: Costs) -> float:
+def _cost_alone(sequence: Sequence, costs: Costs) -> float:
+    """In passes of one token. A reply counts as a usual one until it is longer."""
     return sequence.num_uncached * costs.token + max(_USUAL_REPLY, len(sequence.appended))
 
 

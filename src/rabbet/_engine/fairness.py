@@ -23,15 +23,16 @@ class Loads:
         return max(reversed(self._running), key=self.of)
 
     def victim_for(self, waiting: Sequence) -> Sequence | None:
-        """One to preempt for it, from an owner who is left with no fewer running, so that they never trade back."""
-        by_client, by_owner = self.of(waiting)
-        ahead = (
-            sequence
-            for sequence in reversed(self._running)
-            if self.of(sequence)[0] > by_client + 1
-            or (sequence.owner.client == waiting.owner.client and self.of(sequence)[1] > by_owner + 1)
-        )
+        """One to preempt for it."""
+        ahead = (sequence for sequence in reversed(self._running) if self.exceeds_share(sequence, waiting))
         return max(ahead, key=self.of, default=None)
+
+    def exceeds_share(self, running: Sequence, waiting: Sequence) -> bool:
+        """Whether its owner would have no fewer running if the two traded places, so that they never trade back."""
+        ours, theirs = waiting.owner, running.owner
+        if ours.client == theirs.client:
+            return self._owners[theirs] > self._owners[ours] + 1
+        return self._clients[theirs.client] > self._clients[ours.client] + 1
 
 
 def rotated(queue: Iterable[Sequence], served: Owner) -> list[Sequence]:

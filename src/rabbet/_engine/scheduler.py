@@ -12,7 +12,7 @@ from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, R
 from rabbet._core.salt import salted
 from rabbet._engine.adapters import Adapters, AdapterSchedule
 from rabbet._engine.chunks import Chunks
-from rabbet._engine.deferral import is_being_prefilled, is_saturated, would_slow_others
+from rabbet._engine.deferral import is_background_saturated, is_being_prefilled, would_share_more, would_slow_others
 from rabbet._engine.fairness import Loads, rotated
 from rabbet._engine.kv.branches import Prompts, prompts_of
 from rabbet._engine.kv.cache import CacheEntry, KVCache, PrefixMatch
@@ -206,7 +206,7 @@ class Scheduler:
     def _match_or_defer(self, sequence: Sequence, loads: Loads) -> PrefixMatch | None:
         """Its longest cached prefix. None if it does better to wait, in which case it holds up no other."""
         running, capacity = self.running, self._runtime.capacity
-        if sequence.request.background and is_saturated(sequence, running, capacity.costs):
+        if sequence.request.background and is_background_saturated(sequence, running, capacity.costs):
             return None
         if sequence.cells_needed and would_slow_others(sequence, running, loads, capacity):
             return None  # by its last match, since matching at every step would be slow
@@ -226,6 +226,9 @@ class Scheduler:
     def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
         self.waiting.remove(sequence)
         self.running.append(sequence)
+        for other in self.waiting:
+            if would_share_more(other, sequence):
+                other.cells_needed = 0
         queued = (other.entry for other in self.waiting)
         others = self._branching(chain(self._cache.running, self._cache.idle, queued), sequence.owner)
         entry = self._cache.allocate(sequence.tokens, match, sequence.owner)

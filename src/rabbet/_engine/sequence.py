@@ -40,8 +40,8 @@ class Sequence:
         self.owner = request.owner
         self.status = Status.WAITING
         self.arrival = next(_arrivals)
-        self.queued = self.arrival  # when it last went to the back of the queue, in the order of arrivals
-        self.cells_needed = self.num_uncached = 0  # to start, as of when its prompt was last matched
+        self.turn = self.arrival  # its place among all clients' requests, which moves back as its client is served
+        self.cells_needed = self.num_uncached = 0  # to start, as of its prompt's last match; 0 if it needs one
         self.tokens = prompt  # what the model sees: the prompt and then the reply, less what a sliding window drops
         self.entry = CacheEntry(prompt, self.owner)  # the KV state of `tokens`, with a slot only while it runs
         self.sampler = Sampler(request.sampling, request.prompt, runtime.vocabulary.suppressed, request.next_sampling)
@@ -64,7 +64,7 @@ class Sequence:
     def requeue_after(self, served: "Sequence") -> None:
         """Its client has had a turn. Only earlier requests count, so that this cannot go on for ever."""
         if served.owner.client == self.owner.client and served.arrival < self.arrival:
-            self.queued = next(_arrivals)
+            self.turn = next(_arrivals)
 
     def start(self, entry: CacheEntry) -> None:
         """Takes its place in the KV cache: at first, and again after preemption."""

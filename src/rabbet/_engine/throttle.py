@@ -35,6 +35,10 @@ def charged(sequence: Sequence, draft: Iterable[Run]) -> Iterator[Run]:
         yield run
 
 
+def is_throttled(sequence: Sequence) -> bool:
+    return sequence.debt > BURST
+
+
 class Throttle:
     def __init__(self) -> None:
         self._paid_at = time.perf_counter()
@@ -46,4 +50,4 @@ class Throttle:
         paid = max(paid, min((sequence.debt for sequence in sequences), default=0))
         for sequence in debtors:
             sequence.debt = max(0, sequence.debt - paid)
-        return [sequence for sequence in sequences if sequence.debt <= BURST]
+        return [sequence for sequence in sequences if not is_throttled(sequence)]
