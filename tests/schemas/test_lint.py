@@ -148,6 +148,13 @@ DEFINED = {"definitions": {"text": TEXT}}
         (field(TEXT | {"enum": None}), "x", 1),
         (field({"type": None, "items": TEXT}), ["x"], [1]),
         (field({"type": None, "maxLength": 2}), "ab", "abc"),
+        (field({"type": None, "max_length": 2}), "ab", "abc"),
+        (field({"type": None, "minimum": 0}), 5, -1),
+        (field({"type": None, "const": False}), False, None),
+        (field({"type": None, "choices": ["a"]}), "a", None),
+        (field({"type": None, "format": "url"}), "https://example.com", "no url"),
+        (field({"type": None, "description": "Nothing", "nullable": True}), None, "x"),
+        (field(TEXT | {"format": None, "dependencies": None}), "x", 1),
         (field({"type": "date"}), "2024-01-31", "soon"),
         (field(TEXT | {"maxLength": "2"}), "ab", "abc"),
         (field({"type": "object", "additionalProperties": "false"}), {}, {"n": 1}),
@@ -164,6 +171,12 @@ def test_what_has_one_plain_meaning_is_enforced(schema, good, bad):
     assert (written(schema, {"a": good}), written(schema, {"a": bad})) == ((True, True), (False, False))
     sent = jsonschema.Draft202012Validator(rabbet.Schema(schema).standardized.compiled.json)
     assert sent.is_valid({"a": good}) and ("format" in json.dumps(sent.schema) or not sent.is_valid({"a": bad}))
+
+
+def test_a_corrected_schema_keeps_what_tells_a_model_about_its_values():
+    told = {"title": "City", "description": "Where it is", "default": "Paris", "examples": ["Lyon"]}
+    sent = rabbet.Schema(field(TEXT | told | {"enum": None, "format": None})).standardized.compiled.json
+    assert sent["properties"]["a"] == {"type": ["string"], **told}
 
 
 def test_a_reply_keeps_to_what_stands_beside_a_reference():

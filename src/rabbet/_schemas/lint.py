@@ -198,7 +198,10 @@ def _may_name_property(key: str) -> bool:
 
 def _may_be_unset(key: str, schema: dict[str, Any]) -> bool:
     """Serialisers write null for what is not set. But in YAML, `type: null` with no other limit names a type."""
-    return key != "const" and (key != "type" or any(schema.get(word) for word in CONSTRAINTS))
+    if key != "type":
+        return key != "const"
+    rest = {word: value for word, value in schema.items() if word != key}
+    return not CONSTRAINTS.isdisjoint([*rest, *(intent.keyword for intent in intents(rest).values())])
 
 
 def _plain_type(value: Any) -> Any:
@@ -214,7 +217,7 @@ def _plain_type(value: Any) -> Any:
 
 
 def _sole_type(schema: dict[str, Any]) -> str:
-    given = schema.get("type", "")
+    given = schema.get("type") or ""
     if given in TYPES or not given:
         return str(given)
     plain = _plain_type(given)

@@ -88,7 +88,7 @@ class Schema(Generic[T]):
         """For another program's decoder: one that the standard reads as this one was meant."""
         if not self.compiled.deviations:
             return self
-        return Schema({"$schema": LATEST_URI} | render(self.compiled.root, plain_unions=False))
+        return Schema({"$schema": LATEST_URI} | render(self.compiled.root, plain_unions=False, annotated=True))
 
     def parse(self, text: str, context: object = None) -> T:
         """The value that `text` holds, of the schema's own type if it has one. Its validators get `context`."""

@@ -18,6 +18,7 @@ from rabbet._schemas.quotes.keyword import QuoteKeyword
 _MAX_INLINE_DEPTH = 16
 _UNIONS = ("anyOf", "oneOf")
 _MAX_QUOTED_PATTERN = 100
+_ANNOTATIONS = {"title": str, "description": str, "default": object, "examples": list}
 
 
 def build_validator(schema: JsonSchema) -> jsonschema_rs.Validator:
@@ -66,8 +67,10 @@ def _as_spelled(number: str) -> float | Decimal:
     return float(number) if abs(float(number)) < 2**53 else Decimal(number)
 
 
-def render(root: Node, without: Container[str] = (), *, plain_unions: bool = True) -> dict[str, Any]:
-    """`without` names keywords to leave out everywhere."""
+def render(
+    root: Node, without: Container[str] = (), *, plain_unions: bool = True, annotated: bool = False
+) -> dict[str, Any]:
+    """`without` names keywords to leave out everywhere. `annotated` keeps what tells a model about each value."""
     names: dict[Node, str] = {}
     pending: list[Node] = []
 
@@ -84,7 +87,7 @@ def render(root: Node, without: Container[str] = (), *, plain_unions: bool = Tru
         return {"$ref": f"#/$defs/{names[node]}"}
 
     def body(node: Node, depth: int) -> dict[str, Any]:
-        written: dict[str, Any] = {}
+        written = _annotations(node) if annotated else {}
         for keyword, value in node.keywords.items():
             if keyword in without:
                 continue
@@ -103,6 +106,11 @@ def render(root: Node, without: Container[str] = (), *, plain_unions: bool = Tru
     for node in pending:
         definitions[names[node]] = body(node, 0)
     return schema | {"$defs": definitions} if definitions else schema
+
+
+def _annotations(node: Node) -> dict[str, Any]:
+    source = node.source if isinstance(node.source, dict) else {}
+    return {key: source[key] for key, kind in _ANNOTATIONS.items() if key in source and isinstance(source[key], kind)}
 
 
 def _with_plain_unions(schema: dict[str, Any]) -> dict[str, Any]:

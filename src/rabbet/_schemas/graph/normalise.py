@@ -13,6 +13,7 @@ from rabbet._schemas.errors import InvalidSchema, brief, display_path
 from rabbet._schemas.formats import is_known, pattern_validator
 from rabbet._schemas.graph.node import (
     BOUNDS,
+    CONSTRAINTS,
     COUNTS,
     FORMS,
     LISTED,
@@ -149,8 +150,8 @@ class _Normaliser:
                 self._deviations[place.path + step(key)] = f"read as {brief({keyword: value})[1:].removesuffix('}')}"
             elif ignored:
                 self._deviations[place.path + step(key)] = "enforced, though the schema's draft ignores it"
-        unset = (key for key in schema if schema[key] is None and key in FORMS and key not in self._intents_of(schema))
-        self._deviations |= {place.path + step(key): "read as not set" for key in unset}
+        unset = (key for key in schema if schema[key] is None and key not in self._intents_of(schema))
+        self._deviations |= {place.path + step(key): "read as not set" for key in unset if key in CONSTRAINTS}
         if implied := format_as_type(schema):
             meant.setdefault("format", implied)
         return meant, keys
