@@ -20,6 +20,7 @@ from rabbet._cli.app import dispatch
 from rabbet._cli.chat.conversation import Conversation
 from rabbet._cli.chat.screen import Screen
 from rabbet._core.gguf_header import read_header
+from rabbet._runtimes.llama_cpp import adapters as llama_adapters
 
 SMALL = {"context": 256, "threads": 1}
 # Only letters, so that a reply is text and does not end early. Few, so that rounding changes none.
@@ -104,6 +105,15 @@ def test_large_adapters_that_differ_in_one_weight_are_told_apart(tiny, tmp_path)
         identity = one.backend.identity()
     with rabbet.load(tiny.path, adapters={"x": write_gguf_adapter(tmp_path / "b.gguf", tensors)}, **SMALL) as other:
         assert other.backend.identity() != identity
+
+
+def test_an_adapter_that_changes_after_its_digest_is_taken_is_an_error(tiny, tmp_path, monkeypatch):
+    rows, columns = read_header(tiny.path).shapes[name := "blk.0.ffn_up.weight"]
+    tensors = {f"{name}.lora_a": np.zeros((4, columns)), f"{name}.lora_b": np.zeros((rows, 4))}
+    path, other, load = *(write_gguf_adapter(tmp_path / f"{each}.gguf", tensors) for each in "ab"), llama_adapters._load
+    monkeypatch.setattr(llama_adapters, "_load", lambda *arguments: other.replace(path) and load(*arguments))
+    with pytest.raises(rabbet.ModelError, match=r"a\.gguf changed"):
+        rabbet.load(tiny.path, adapters={"x": path}, **SMALL)
 
 
 def test_the_server_takes_a_field_or_the_adapter_as_the_model(tiny, model):

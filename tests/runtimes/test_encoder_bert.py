@@ -1,7 +1,9 @@
 """The graph that rabbet builds for a plain BERT, against llama.cpp's own."""
 
+import shutil
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from support.encoders import MAX_LENGTH, pipeline_files, rewrite_gguf, write_ber
 from support.models import weights
 
 from rabbet._core.encoder import read_encoder_config
-from rabbet._core.errors import BackendError
+from rabbet._core.errors import BackendError, ModelError
 from rabbet._core.gguf_header import read_header
 from rabbet._core.options import LoadOptions
 from rabbet._engine.encoder import Tokens
@@ -20,6 +22,12 @@ from rabbet._runtimes.llama_cpp.planner import MemoryBudget
 # Shapes come again after the compute buffer has moved, and the same size comes with other boundaries.
 PASSES = [[1], [7], [3, 4], [7], [MAX_LENGTH] * 5, [7], [5, 2], [1], [1] * 32, [MAX_LENGTH], [3, 4]]
 DIVIDED = [[9, 30, 4, 21, 12, 3], [15, 16, 15, 15]]  # between two threads
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Keeps the imported models out of the user's own store."""
+    monkeypatch.setenv("RABBET_HOME", str(tmp_path / "home"))
 
 
 def load(path, budget=None):
@@ -40,6 +48,13 @@ def test_every_pass_gives_what_llama_cpp_gives(family, pooling, tmp_path, monkey
         for lengths in PASSES + DIVIDED:
             sequences = [Tokens(random.integers(20, size=length, dtype=np.int32)) for length in lengths]
             np.testing.assert_allclose(ours.encode(sequences), theirs.encode(sequences), atol=0.02)
+
+
+def test_a_file_that_is_removed_while_loading_is_an_error(tmp_path, monkeypatch):
+    path = Path(shutil.copy(*weights(write_bert(tmp_path / "m")), tmp_path))
+    monkeypatch.setattr(encoder, "BertPasses", lambda *arguments: (BertPasses(*arguments), path.unlink())[0])
+    with pytest.raises(ModelError, match="changed while"):
+        load(path)
 
 
 def test_a_file_with_anything_unusual_is_left_to_llama_cpp(tmp_path):

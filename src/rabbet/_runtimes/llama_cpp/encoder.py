@@ -25,6 +25,7 @@ from rabbet._runtimes.llama_cpp.machine import usable_cores
 from rabbet._runtimes.llama_cpp.plan import HOST, Footprint, Placement, Plan, plan_memory
 from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, free_for, identity_of
 from rabbet._runtimes.llama_cpp.probe import Probe
+from rabbet._runtimes.llama_cpp.stamps import Stamps
 from rabbet._runtimes.llama_cpp.weights import Weights, sample_digest
 
 _DEFAULT_CONTEXT = 8192  # at most. A sequence takes one pass, whose buffers grow with the longest that is allowed
@@ -54,7 +55,7 @@ class LlamaEncoder:
     def __init__(
         self, paths: Sequence[Path], config: EncoderConfig, options: LoadOptions, budget: MemoryBudget = PROCESS_BUDGET
     ) -> None:
-        reranks = config.kind == "reranker"
+        reranks, stamps = config.kind == "reranker", Stamps(paths)
         with budget.loading, ExitStack() as resources:
             self.plan = plan = plan_encoder(paths, options, budget)
             bert = None if reranks else _plain_bert(paths, plan)
@@ -75,6 +76,7 @@ class LlamaEncoder:
                 context = new_encoder_context(weights, plan.context, threads, reranks=reranks)
                 self._passes = _ContextPasses(context, types, self.width)
             resources.callback(self._passes.close)
+            stamps.check()
             reserved = weights.mapped_bytes + plan.footprint.compute_on(HOST)
             budget.reservations.append(reservation := lambda: reserved)
             resources.callback(budget.reservations.remove, reservation)

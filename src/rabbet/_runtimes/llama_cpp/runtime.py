@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from rabbet._core.errors import ModelError
 from rabbet._core.options import LoadOptions
 from rabbet._engine.images import ImageChunk
 from rabbet._engine.kv.offload import BLOCK
@@ -23,6 +21,7 @@ from rabbet._runtimes.llama_cpp.machine import usable_cores
 from rabbet._runtimes.llama_cpp.mtp import HeadDrafter, relative_cost
 from rabbet._runtimes.llama_cpp.plan import HOST, Plan
 from rabbet._runtimes.llama_cpp.planner import PROCESS_BUDGET, MemoryBudget, ModelParts, Planner
+from rabbet._runtimes.llama_cpp.stamps import Stamps
 from rabbet._runtimes.llama_cpp.tuning import Layout, Tuning, choose_layout, tune
 from rabbet._runtimes.llama_cpp.vision import Projector
 from rabbet._runtimes.llama_cpp.vocabulary import Tokenizer
@@ -35,7 +34,7 @@ _logger = logging.getLogger("rabbet.llama")
 class LlamaRuntime(Context):
     def __init__(self, parts: ModelParts, options: LoadOptions, budget: MemoryBudget = PROCESS_BUDGET) -> None:
         self._parts, self._options = parts, options
-        self._stamps = {path: _stamp(path) for path in (*parts.weights, parts.projector, *parts.draft) if path}
+        self._stamps = Stamps([*parts.weights, parts.projector, *parts.draft, *parts.adapters.values()])
         self.threads = options.threads or usable_cores()
         with closing(Planner(parts, options)) as planner, budget.loading:
             self.files_digest = planner.files_digest
@@ -72,8 +71,9 @@ class LlamaRuntime(Context):
     def _load(self, plan: Plan, planner: Planner, budget: MemoryBudget) -> None:
         with ExitStack() as resources:
             self._load_parts(plan, planner, resources)
+            self._stamps.check()  # before tuning is saved
             self._open_context(plan, planner, resources)
-            self._check_unchanged()
+            self._stamps.check()
             self.reservation = self._reservation()
             budget.reservations.append(self.reservation)
             resources.callback(budget.reservations.remove, self.reservation)
@@ -105,12 +105,6 @@ class LlamaRuntime(Context):
         weights = resources.enter_context(closing(load(mapped=False)))  # or the file would be resident twice
         weights.add_plain_layout(self.threads)
         return weights
-
-    def _check_unchanged(self) -> None:
-        """Or the plan, the fingerprint or one of two layouts would be another file's."""
-        for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
-                raise ModelError(f"{path} changed while it was being loaded: load it again")
 
     def _open_context(self, plan: Plan, planner: Planner, resources: ExitStack) -> None:
         """With the kernel that tuning chooses. The draft model's is opened too, since the two share their room."""
@@ -161,10 +155,3 @@ class LlamaRuntime(Context):
         fixed += plan.cache_on(HOST) if IS_LAZY else 0
         offload = min(sum(each.capacity.offload_budget for each in models), max(0, plan.left))
         return lambda: fixed + max(0, offload - sum(each.saved_bytes() for each in models))
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    with suppress(OSError):  # a missing file is reported by what reads it
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
-    return None
