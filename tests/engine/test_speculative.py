@@ -105,6 +105,35 @@ def test_the_value_of_an_enum_that_the_text_names_is_drafted():
     assert named <= passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}S") - 4
 
 
+@pytest.mark.parametrize("preempted", [False, True])
+def test_the_value_of_an_enum_that_the_text_names_is_drafted_after_preemption_too(preempted):
+    foods = ["Thai", "Greek", "Indian", "Polish"] * 4
+    schema = {"properties": {"n": {"type": "integer"}, "food": {"enum": foods[:4]}}, "required": ["n", "food"]}
+
+    def passes_for_the_last_four(write):
+        model = rabbet.testing.scripted([json.dumps({"n": 1, "food": food}) for food in foods])
+        engine, seen = model.backend._engine, set()
+
+        def schedule(schedule=engine.scheduler.schedule):
+            for sequence in engine.scheduler.running[:]:
+                if preempted and sequence.is_decoding and sequence not in seen:
+                    seen.add(sequence)
+                    engine.scheduler._preempt(sequence)
+            return schedule()
+
+        engine.scheduler.schedule = schedule
+        for number, food in enumerate(foods):
+            if number == len(foods) - 4:
+                runtime_of(model).batches.clear()
+            reply = model.chat().send(write(chr(97 + number) * 3, food), schema=schema, temperature=0)
+            assert reply.value == {"n": 1, "food": food}
+        assert len(seen) == preempted * len(foods)
+        return len(runtime_of(model).batches)
+
+    named = passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}!")
+    assert named < passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}S")
+
+
 def test_the_way_that_replies_usually_begin_is_drafted_with_the_prompt():
     engine = engine_on(scripted_logits([f"Sure: {letter}" for letter in "abcdefgh"]), batch=128)
     passes = []

@@ -173,7 +173,7 @@ class DraftProposer(Proposer):
         return False
 
     def _rival_chance(self, sequence: Sequence) -> float:
-        with salted(sequence.owner.salt), sequence.decoder.lookahead() as lookahead:
+        with salted(sequence.owner.salt), charging(sequence), sequence.decoder.lookahead() as lookahead:
             return next((run.chance for run in self._rival.propose(sequence, lookahead)), 0)
 
     def _is_worth_prefilling(self, sequence: Sequence, gain: float, recent: int) -> bool:
