@@ -47,6 +47,16 @@ def test_twelve_documents_at_once_take_no_longer_than_one_at_a_time(owners):
     assert deferring <= spent(slots=1) and spent(costs=replace(ATTENDING, cell=0)) > 2 * deferring
 
 
+def test_sharing_a_small_pass_saves_no_more_than_that_pass_wastes():
+    slow_to_start = replace(ATTENDING, passes=(*ATTENDING.passes[:-1], 8))  # as with another layout for large passes
+    assert [slow_to_start.is_worth_joining(cells, tokens=1, sequences=1) for cells in (170, 180)] == [True, False]
+
+
+def test_a_long_prompt_starts_at_once_beside_a_short_chat():
+    chat, document = (0, b"x" * 50, {"max_tokens": 300}), (9, b"q" * 5000, {"max_tokens": 1})
+    assert run(chat, document, **ROOMY | {"batch": 512, "costs": replace(ATTENDING, cell=0.0001)})[-1].passes < 45
+
+
 def test_a_request_waits_for_one_turn_of_another_client_s_flood_and_then_has_the_engine_to_itself():
     first, second, *_, reply = run(*documents(16), (5, b"q" * 100, {"max_tokens": 40, "owner": MODEST}), **ROOMY)
     assert (5 + reply.passes, second.passes) == (2 * first.passes, 3 * first.passes)
@@ -99,17 +109,17 @@ def test_a_request_does_not_wait_for_the_end_of_another_client_s_long_reply():
 
 
 def test_a_long_prompt_joins_its_owner_s_reply_once_that_has_gone_on_for_a_while():
-    story, costs = (0, b"x" * 200, {"max_tokens": 800, "owner": GREEDY}), replace(ATTENDING, cell=0.0001)
+    story, costs = (0, b"x" * 200, {"max_tokens": 1500, "owner": GREEDY}), replace(ATTENDING, cell=0.0001)
     document = (20, b"q" * 1500, {"max_tokens": 1, "owner": GREEDY})
-    assert run(story, document, **ROOMY | {"costs": costs})[-1].passes < 300
+    assert run(story, document, **ROOMY | {"costs": costs})[-1].passes < 800
 
 
 @pytest.mark.parametrize("own", [range(40), [], range(0, 40, 2)], ids=["its own", "other clients'", "both"])
 def test_a_request_waits_for_none_that_came_after_it(own):
     owners = [GREEDY if index in own else Owner(str(index)) for index in range(40)]
-    later = [(2 + 10 * index, [index], {"max_tokens": 30, "owner": owner}) for index, owner in enumerate(owners)]
-    first, long = (0, b"a", {"max_tokens": 40, "owner": GREEDY}), (1, b"x" * 900, {"max_tokens": 1, "owner": GREEDY})
-    assert 60 < run(first, long, *later, **ROOMY | SLIGHTLY_ATTENDING)[1].passes < 250
+    later = [(2 + 10 * index, [index] * 24, {"max_tokens": 38, "owner": owner}) for index, owner in enumerate(owners)]
+    long = (1, b"x" * 900, {"max_tokens": 1, "owner": GREEDY})
+    assert 60 < run(*documents(1), long, *later, **ROOMY | SLIGHTLY_ATTENDING)[1].passes < 250
 
 
 def test_a_reply_whose_window_slides_does_not_pause_for_earlier_ones():

@@ -9,7 +9,7 @@ from rabbet._engine.throttle import is_throttled
 _SHORT_REPLY = 64  # tokens: the least that sharing passes is expected to last
 _USUAL_REPLY = 128  # tokens
 _MUCH_LONGER = 2  # times
-_NEGLIGIBLE = 0.03  # of a token's cost: too little a loss to have a request wait for other owners
+_NEGLIGIBLE = 0.045  # of a token's cost: too little a loss to wait for
 
 
 def is_background_saturated(sequence: Sequence, running: list[Sequence], costs: Costs) -> bool:
@@ -47,8 +47,11 @@ def would_slow_others(sequence: Sequence, running: list[Sequence], loads: Loads,
     own, others = _own_ahead(sequence, sharing), _others_ahead(sequence, sharing, loads, costs)
     if not (ahead := own + others):
         return False
-    cells = _cells_added(sequence, ahead)
-    if not own and costs.cell * cells < _NEGLIGIBLE * costs.token:
+    # Its prefill attends over their cells, and gains nothing. That loss is spread over the replies that share passes.
+    # The cells of a long reply are left out, or the loss would grow as it waits, and it could wait for ever.
+    theirs = sum(other.cells_needed + min(len(other.appended), _USUAL_REPLY) for other in ahead)
+    cells = sequence.cells_needed + _SHORT_REPLY + theirs * sequence.num_uncached // _tokens_to_come(ahead)
+    if costs.cell * (theirs if own else min(theirs, cells)) < _NEGLIGIBLE * costs.token:
         return False
     return not costs.is_worth_joining(cells, min(capacity.batch, _tokens(ahead)), len(ahead))
 
@@ -68,15 +71,9 @@ def _others_ahead(sequence: Sequence, sharing: list[Sequence], loads: Loads, cos
     return [other for other in quick if not loads.exceeds_share(other, sequence)]
 
 
-def _cells_added(sequence: Sequence, ahead: list[Sequence]) -> int:
-    """How many more cells a token attends over if it joins them.
-
-    Its prefill attends over their cells too, and gains nothing. That is spread over all the tokens that then share
-    passes, and a long reply is likely to go on for as long again.
-    """
-    theirs = sum(other.cells_needed + len(other.appended) for other in ahead)
-    shared_tokens = (len(ahead) + 1) * max(_SHORT_REPLY, min(len(other.appended) for other in ahead))
-    return sequence.cells_needed + _SHORT_REPLY + theirs * sequence.num_uncached // shared_tokens
+def _tokens_to_come(ahead: list[Sequence]) -> int:
+    """In all of their replies. One that has outlasted a usual reply is likely to go on for as long again."""
+    return len(ahead) * max(_SHORT_REPLY, min(len(other.appended) for other in ahead) - _USUAL_REPLY)
 
 
 def _cost_alone(sequence: Sequence, costs: Costs) -> float:

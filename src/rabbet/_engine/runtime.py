@@ -46,7 +46,7 @@ class Costs:
 
         It shares what a pass costs beyond its tokens, but all then attend over its cells.
         """
-        overhead = max(0, self.passes[-1] - len(self.passes) * self.token)
+        overhead = max(0, min(self.of(size) - size * self.token for size in (tokens, len(self.passes))))
         return self.cell * cells <= overhead / tokens / (sequences + 1)
 
 
