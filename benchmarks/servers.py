@@ -50,13 +50,17 @@ def tune(arguments: argparse.Namespace) -> dict:
     return settings
 
 
+def rabbet_command(arguments: argparse.Namespace) -> list[str]:
+    return [*RABBET_SERVE, str(arguments.gguf), f"--threads={arguments.threads}", f"--context={arguments.context}"]
+
+
 @contextmanager
 def running(
     flags: dict[str, list[str]], arguments: argparse.Namespace
 ) -> Iterator[tuple[list[Client], list[ServerProcess]]]:
     """A fresh server for each name in `flags`, warmed up. All but rabbet are llama-servers."""
     gguf, threads, context = str(arguments.gguf), str(arguments.threads), str(arguments.context)
-    ours = [*RABBET_SERVE, gguf, "--threads", threads, "--context", context]
+    ours = rabbet_command(arguments)
     peer = [arguments.peer, "--model", gguf, "--threads", threads, "--ctx-size", context]
     with ExitStack() as stack:
         processes = [

@@ -35,16 +35,23 @@ def documents(count, **fields):
     return [(0, [index] * 100, {"max_tokens": 40, "owner": GREEDY, **fields}) for index in range(count)]
 
 
+def spent(requests, **capacity):
+    return run(*requests, runtime=Clocked, **ROOMY | capacity)[0].runtime.spent
+
+
+def test_sixteen_requests_at_once_take_about_as_long_as_one_at_a_time_where_sharing_passes_saves_nothing():
+    deferring = spent(requests := documents(16))
+    assert deferring < 1.02 * spent(requests, slots=1)
+    assert spent(requests, costs=replace(ATTENDING, cell=0)) > 2 * deferring
+
+
 @pytest.mark.parametrize("owners", OWNERS)
 def test_twelve_documents_at_once_take_no_longer_than_one_at_a_time(owners):
     prompts = [[index] * (500 - 80 * (index % 4)) for index in range(12)]
     requests = [(0, prompt, {"max_tokens": 20, "owner": OWNERS[owners](prompt[0])}) for prompt in prompts]
-
-    def spent(**capacity):
-        return run(*requests, runtime=Clocked, **ROOMY | capacity)[0].runtime.spent
-
-    deferring = spent()
-    assert deferring <= spent(slots=1) and spent(costs=replace(ATTENDING, cell=0)) > 2 * deferring
+    deferring = spent(requests)
+    assert deferring <= spent(requests, slots=1)
+    assert spent(requests, costs=replace(ATTENDING, cell=0)) > 2 * deferring
 
 
 def test_sharing_a_small_pass_saves_no_more_than_that_pass_wastes():

@@ -88,50 +88,42 @@ def test_a_reply_that_must_be_repeatable_uses_no_other_s_statistics(options):
     assert last > 0.8 * first
 
 
-def test_the_value_of_an_enum_that_the_text_names_is_drafted():
-    foods = ["Thai", "Greek", "Indian", "Polish"] * 4
-    schema = {"properties": {"food": {"enum": foods[:4]}}, "required": ["food"]}
+def passes_saved_by_naming_an_enum_s_value(*, numbered=False, preempted=False):
+    """Over the last four of 16 replies. A numbered one has a field before the enum."""
+    foods, before = ["Thai", "Greek", "Indian", "Polish"] * 4, {"n": 1} if numbered else {}
+    properties = {name: {"type": "integer"} for name in before} | {"food": {"enum": foods[:4]}}
+    schema = {"properties": properties, "required": list(properties)}
 
-    def passes_for_the_last_four(write):
-        model = rabbet.testing.scripted([json.dumps({"food": food}) for food in foods])
+    def passes(ending):
+        model = rabbet.testing.scripted([json.dumps({**before, "food": food}) for food in foods])
+        scheduler, seen = model.backend._engine.scheduler, set()
+
+        def schedule(schedule=scheduler.schedule):
+            for sequence in scheduler.running[:]:
+                if preempted and sequence.is_decoding and sequence not in seen:
+                    seen.add(sequence)
+                    scheduler._preempt(sequence)
+            return schedule()
+
+        scheduler.schedule = schedule
         for number, food in enumerate(foods):
             if number == len(foods) - 4:
                 runtime_of(model).batches.clear()
-            reply = model.chat().send(write(chr(97 + number) * 3, food), schema=schema, temperature=0)
-            assert reply.value == {"food": food}
+            reply = model.chat().send(f"{chr(97 + number) * 3} {food.upper()}{ending}", schema=schema, temperature=0)
+            assert reply.value == {**before, "food": food}
+        assert len(seen) == preempted * len(foods)
         return len(runtime_of(model).batches)
 
-    named = passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}!")
-    assert named <= passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}S") - 4
+    return passes("S") - passes("!")
+
+
+def test_the_value_of_an_enum_that_the_text_names_is_drafted():
+    assert passes_saved_by_naming_an_enum_s_value() >= 4
 
 
 @pytest.mark.parametrize("preempted", [False, True])
 def test_the_value_of_an_enum_that_the_text_names_is_drafted_after_preemption_too(preempted):
-    foods = ["Thai", "Greek", "Indian", "Polish"] * 4
-    schema = {"properties": {"n": {"type": "integer"}, "food": {"enum": foods[:4]}}, "required": ["n", "food"]}
-
-    def passes_for_the_last_four(write):
-        model = rabbet.testing.scripted([json.dumps({"n": 1, "food": food}) for food in foods])
-        engine, seen = model.backend._engine, set()
-
-        def schedule(schedule=engine.scheduler.schedule):
-            for sequence in engine.scheduler.running[:]:
-                if preempted and sequence.is_decoding and sequence not in seen:
-                    seen.add(sequence)
-                    engine.scheduler._preempt(sequence)
-            return schedule()
-
-        engine.scheduler.schedule = schedule
-        for number, food in enumerate(foods):
-            if number == len(foods) - 4:
-                runtime_of(model).batches.clear()
-            reply = model.chat().send(write(chr(97 + number) * 3, food), schema=schema, temperature=0)
-            assert reply.value == {"n": 1, "food": food}
-        assert len(seen) == preempted * len(foods)
-        return len(runtime_of(model).batches)
-
-    named = passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}!")
-    assert named < passes_for_the_last_four(lambda word, food: f"{word} {food.upper()}S")
+    assert passes_saved_by_naming_an_enum_s_value(numbered=True, preempted=preempted) > 0
 
 
 def test_the_way_that_replies_usually_begin_is_drafted_with_the_prompt():

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from rabbet._engine.request import Owner
+from rabbet._engine.sequence import Sequence
 
 # A time slice, in passes of one token. A switch rebuilds llama.cpp's graphs, and the other streams pause for a slice.
 SLICE = 16
@@ -18,6 +19,11 @@ class Adapters(Protocol):
 
     def activate(self, name: str | None) -> None:
         """For all later passes. `None` is the model without an adapter."""
+
+
+def under_adapter(sequences: list[Sequence], adapter: str | None) -> list[Sequence]:
+    """Those that can share a pass."""
+    return [sequence for sequence in sequences if sequence.owner.adapter == adapter]
 
 
 class AdapterSchedule:

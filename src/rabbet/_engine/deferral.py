@@ -1,5 +1,6 @@
 """When a request does better to wait, although there is room for it."""
 
+from rabbet._engine.adapters import under_adapter
 from rabbet._engine.fairness import Loads
 from rabbet._engine.kv.cache import WORTH_A_PASS, PrefixMatch
 from rabbet._engine.runtime import Capacity, Costs
@@ -14,7 +15,7 @@ _NEGLIGIBLE = 0.045  # of a token's cost: too little a loss to wait for
 
 def is_background_saturated(sequence: Sequence, running: list[Sequence], costs: Costs) -> bool:
     """Whether background requests fill a pass. More only slow it, as attention runs over all of their cells."""
-    background = [other for other in _sharing_passes(sequence, running) if other.request.background]
+    background = [other for other in under_adapter(running, sequence.owner.adapter) if other.request.background]
     return any(other.owner == sequence.owner for other in background) and costs.is_saturated(_tokens(background))
 
 
@@ -43,7 +44,7 @@ def would_slow_others(sequence: Sequence, running: list[Sequence], loads: Loads,
     costs = capacity.costs
     if not costs.cell or sequence.status is Status.PREEMPTED:
         return False
-    sharing = _sharing_passes(sequence, running)
+    sharing = under_adapter(running, sequence.owner.adapter)
     own, others = _own_ahead(sequence, sharing), _others_ahead(sequence, sharing, loads, costs)
     if not (ahead := own + others):
         return False
@@ -79,10 +80,6 @@ def _tokens_to_come(ahead: list[Sequence]) -> int:
 def _cost_alone(sequence: Sequence, costs: Costs) -> float:
     """In passes of one token. A reply counts as a usual one until it is longer."""
     return sequence.num_uncached * costs.token + max(_USUAL_REPLY, len(sequence.appended))
-
-
-def _sharing_passes(sequence: Sequence, running: list[Sequence]) -> list[Sequence]:
-    return [other for other in running if other.owner.adapter == sequence.owner.adapter]
 
 
 def _tokens(sequences: list[Sequence]) -> int:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from rabbet._core.errors import BackendError, ContextOverflow, InvalidRequest, RabbetError, RequestFailed
 from rabbet._core.salt import salted
-from rabbet._engine.adapters import Adapters, AdapterSchedule
+from rabbet._engine.adapters import Adapters, AdapterSchedule, under_adapter
 from rabbet._engine.chunks import Chunks
 from rabbet._engine.deferral import is_background_saturated, is_being_prefilled, would_share_more, would_slow_others
 from rabbet._engine.fairness import Loads, rotated
@@ -244,7 +244,7 @@ class Scheduler:
 
     def _build_batch(self) -> Batch:
         capacity = self._runtime.capacity
-        ready = [each for each in self.running if each.owner.adapter == self._adapters.active and not each.next_image]
+        ready = [sequence for sequence in under_adapter(self.running, self._adapters.active) if not sequence.next_image]
         ready = self._throttle.admitted(ready)
         chunks = Chunks(ready, capacity, self._cache.free_cells())
         for proposer in self._proposers:
